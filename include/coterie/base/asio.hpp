@@ -1,0 +1,41 @@
+#pragma once
+
+// The one place that includes Asio's core, so that its version differences stay here.
+
+#include <coterie/base/compiler.hpp>
+
+#include <coroutine>
+#include <utility>  // Asio 1.22 uses std::exchange without including it.
+
+#include <asio/version.hpp>
+
+// Asio 1.22 does not detect coroutines on Clang with libstdc++. The build exports both macros too, for programs that
+// include Asio before Coterie.
+#if ASIO_VERSION < 102400
+#ifndef ASIO_HAS_CO_AWAIT
+#define ASIO_HAS_CO_AWAIT 1
+#endif
+#ifndef ASIO_HAS_STD_COROUTINE
+#define ASIO_HAS_STD_COROUTINE 1
+#endif
+#endif
+
+#include <asio/any_io_executor.hpp>
+#include <asio/awaitable.hpp>
+#include <asio/bind_cancellation_slot.hpp>
+#include <asio/cancellation_signal.hpp>
+#include <asio/co_spawn.hpp>
+#include <asio/dispatch.hpp>
+#include <asio/io_context.hpp>
+#include <asio/post.hpp>
+#include <asio/strand.hpp>
+#include <asio/this_coro.hpp>
+#include <asio/use_awaitable.hpp>
+
+namespace coterie {
+
+/// What every waiting call returns. It is lazy: nothing happens until it is awaited.
+template <class T = void>
+using Async = asio::awaitable<T>;
+
+}  // namespace coterie

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <coterie/base/job.hpp>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+namespace coterie::detail {
+
+/// The cores that this process may run on.
+std::size_t usable_cores() noexcept;
+
+/// Where kernels run: the host's scheduler if it gave one, else a pool that starts threads as it needs them.
+class Threads {
+ public:
+  /// A `count` of zero means one for each usable core.
+  explicit Threads(std::size_t count = 0, Compute host = {});
+  Threads(const Threads&) = delete;
+  Threads& operator=(const Threads&) = delete;
+  ~Threads() { stop(); }
+
+  std::size_t count() const noexcept { return count_; }
+  void submit(Job job);
+
+  /// Calls `body(begin, end)` for disjoint pieces of `[0, size)`, none shorter than `grain` unless `size` is, and
+  /// rethrows what the first of them threw. The caller takes part and waits only for pieces that have started, so a
+  /// pool that is busy cannot deadlock it.
+  void parallel_for(std::size_t size, std::size_t grain, const std::function<void(std::size_t, std::size_t)>& body);
+
+  /// Drops queued jobs and joins idle threads. A thread that is inside a kernel ends when the kernel does.
+  void stop() noexcept;
+
+ private:
+  class Pool;
+
+  std::size_t count_;
+  Compute host_;
+  std::shared_ptr<Pool> pool_;
+};
+
+}  // namespace coterie::detail

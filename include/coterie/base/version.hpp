@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string_view>
+
+namespace coterie {
+
+/// The library's release, as `major.minor.patch`.
+std::string_view version() noexcept;
+
+}  // namespace coterie

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <coterie/kernel/call.hpp>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace coterie::detail {
+
+/// A registered op, with its kernel's signature erased.
+struct Op {
+  /// The kernel owns `inputs`: one whose buffer is unique is held by nobody else, and may become an output.
+  using Kernel = std::function<void(Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs)>;
+  /// Whether this run takes only microseconds, and so is better done on the I/O strand than handed to a thread.
+  using IsSmall = bool (*)(const Call& call, std::span<const Tensor> inputs);
+
+  static constexpr std::uint32_t any_number = 0xffff;
+
+  std::string name;
+  std::uint32_t min_inputs = 0;
+  std::uint32_t max_inputs = 0;
+  std::uint32_t outputs = 1;
+  Kernel kernel{};
+  IsSmall is_small = nullptr;
+  /// If given, any other attribute is refused, so that a misspelt one cannot be silently ignored.
+  std::optional<std::vector<std::string>> attributes{};
+};
+
+/// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.
+void invoke(const Op& op, const Workplace& workplace, Invocation invocation);
+
+}  // namespace coterie::detail

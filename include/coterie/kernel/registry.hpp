@@ -1,0 +1,59 @@
+#pragma once
+
+#include <coterie/kernel/signature.hpp>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace coterie {
+namespace detail {
+struct RegistryAccess;
+}
+
+/// The ops that a task can run. A value: a server or a context keeps a copy of the one that it is given.
+class Registry {
+ public:
+  /// No ops at all.
+  Registry() = default;
+  /// The standard ops.
+  static Registry standard();
+
+  /// Adds an op. The kernel takes an optional `Call&` and then one `Tensor` for each input, and returns nothing, a
+  /// `Tensor` or a `std::tuple` of them. It runs on the device's compute threads, perhaps on several at once, and
+  /// what it throws fails its op. Throws `already_exists` if the name is taken.
+  template <class Kernel>
+  Registry& add(std::string name, Kernel kernel) {
+    static_assert(detail::PlainKernel<Kernel>,
+                  "a kernel is a copyable function that takes an optional coterie::Call& and then coterie::Tensors, "
+                  "and returns void, a coterie::Tensor or a std::tuple of them");
+    if constexpr (detail::PlainKernel<Kernel>) insert(detail::make_op(std::move(name), std::move(kernel)));
+    return *this;
+  }
+
+  bool contains(std::string_view name) const noexcept { return find(name) != nullptr; }
+  /// In the order in which they were added.
+  std::vector<std::string> names() const;
+
+ private:
+  friend struct detail::RegistryAccess;
+
+  void insert(detail::Op op);
+  const detail::Op* find(std::string_view name) const noexcept;
+
+  std::vector<std::shared_ptr<const detail::Op>> ops_;
+};
+
+namespace detail {
+
+struct RegistryAccess {
+  static void insert(Registry& registry, Op op) { registry.insert(std::move(op)); }
+  static const Op* find(const Registry& registry, std::string_view name) noexcept { return registry.find(name); }
+  /// An op's place here is its number on the wire.
+  static const std::vector<std::shared_ptr<const Op>>& ops(const Registry& registry) noexcept { return registry.ops_; }
+};
+
+}  // namespace detail
+}  // namespace coterie

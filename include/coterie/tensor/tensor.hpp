@@ -1,0 +1,126 @@
+#pragma once
+
+#include <coterie/tensor/buffer.hpp>
+#include <coterie/tensor/dtype.hpp>
+#include <coterie/tensor/shape.hpp>
+
+#include <cstddef>
+#include <initializer_list>
+#include <memory>
+#include <span>
+#include <utility>
+
+namespace coterie {
+
+/// How the values given to `Tensor::of` are laid out. A tensor itself is always row-major.
+enum class Order : std::uint8_t { row_major, column_major };
+
+namespace detail {
+struct TensorAccess;
+}
+
+/// A dense array in this process's memory, with value semantics: copies share their bytes until one is written to.
+/// Different copies may be used from different threads. A default-constructed tensor holds nothing and tests false.
+class Tensor {
+ public:
+  Tensor() = default;
+
+  /// Uninitialised elements. Like every factory, it throws `resource_exhausted` when the memory cannot be had.
+  static Tensor empty(DType dtype, Shape shape);
+  static Tensor zeros(DType dtype, Shape shape);
+
+  /// Copies `values`. Throws `invalid_argument` unless they fill `shape` exactly.
+  template <Element T>
+  static Tensor of(Shape shape, std::span<const T> values, Order order = Order::row_major) {
+    return from_bytes(dtype_of<T>, std::move(shape), std::as_bytes(values), order);
+  }
+  template <Element T>
+  static Tensor of(Shape shape, std::initializer_list<T> values, Order order = Order::row_major) {
+    return of<T>(std::move(shape), std::span<const T>(values.begin(), values.size()), order);
+  }
+  template <Element T>
+  static Tensor scalar(T value) {
+    return of<T>({}, {value});
+  }
+  /// `of`, for a dtype that is known only at run time. The bytes are in this machine's order.
+  static Tensor from_bytes(DType dtype, Shape shape, std::span<const std::byte> bytes, Order order = Order::row_major);
+
+  explicit operator bool() const noexcept { return static_cast<bool>(buffer_); }
+  DType dtype() const noexcept { return dtype_; }
+  const Shape& shape() const& noexcept { return shape_; }
+  Shape shape() const&& { return shape_; }
+  /// The number of elements.
+  std::size_t size() const noexcept { return buffer_.size() / size_of(dtype_); }
+  std::size_t size_bytes() const noexcept { return buffer_.size(); }
+
+  /// The elements in row-major order. Throws `invalid_argument` if `T` is not the dtype's type.
+  template <Element T>
+  std::span<const T> values() const& {
+    expect(dtype_of<T>);
+    return {reinterpret_cast<const T*>(buffer_.data()), buffer_.size() / sizeof(T)};
+  }
+  template <Element T>
+  std::span<const T> values() const&& = delete;
+
+  /// The same, to write to. It copies first if the bytes are shared; copying or sending the tensor ends the span.
+  template <Element T>
+  std::span<T> mutable_values() & {
+    expect(dtype_of<T>);
+    return {reinterpret_cast<T*>(mutable_bytes().data()), buffer_.size() / sizeof(T)};
+  }
+
+  std::span<const std::byte> bytes() const& noexcept { return {buffer_.data(), buffer_.size()}; }
+  std::span<const std::byte> bytes() const&& = delete;
+  std::span<std::byte> mutable_bytes() & {
+    if (buffer_ && !buffer_.unique()) *this = from_bytes(dtype_, shape_, bytes());
+    return {buffer_.data(), buffer_.size()};
+  }
+
+  /// The only element. Throws `invalid_argument` if there is not exactly one.
+  template <Element T>
+  T item() const {
+    if (size() != 1) refuse_item();
+    return values<T>()[0];
+  }
+
+  /// The same bytes under another shape of as many elements; otherwise `invalid_argument`.
+  Tensor reshaped(Shape shape) const;
+
+  /// The same dtype, shape and bytes: a NaN equals itself, and 0.0 differs from -0.0.
+  friend bool operator==(const Tensor& a, const Tensor& b) noexcept;
+
+ private:
+  friend struct detail::TensorAccess;
+
+  Tensor(DType dtype, Shape shape, detail::Buffer buffer)
+      : buffer_(std::move(buffer)), shape_(std::move(shape)), dtype_(dtype) {}
+
+  void expect(DType wanted) const {
+    if (wanted != dtype_ || !buffer_) refuse_dtype(wanted);
+  }
+  [[noreturn]] void refuse_dtype(DType wanted) const;
+  [[noreturn]] void refuse_item() const;
+
+  detail::Buffer buffer_;
+  Shape shape_;
+  DType dtype_ = DType::f32;
+};
+
+namespace detail {
+
+struct TensorAccess {
+  /// `buffer` must be exactly as long as the shape needs.
+  static Tensor wrap(DType dtype, Shape shape, Buffer buffer) { return {dtype, std::move(shape), std::move(buffer)}; }
+  static Tensor allocate(DType dtype, Shape shape, std::shared_ptr<Allocator> allocator) {
+    Buffer buffer(shape.elements() * size_of(dtype), std::move(allocator));
+    return {dtype, std::move(shape), std::move(buffer)};
+  }
+  static const Buffer& buffer(const Tensor& tensor) noexcept { return tensor.buffer_; }
+};
+
+/// Makes every non-zero byte of a boolean tensor one. Reading any other byte as `bool` is undefined, so booleans from
+/// a file or the wire pass through here.
+void normalise_booleans(std::span<std::byte> bytes) noexcept;
+
+}  // namespace detail
+}  // namespace coterie

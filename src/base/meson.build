@@ -1,0 +1,1 @@
+sources += files('error.cpp', 'threads.cpp', 'version.cpp')

@@ -1,0 +1,174 @@
+#include <coterie/base/threads.hpp>
+
+#include <sched.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <list>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace coterie::detail {
+namespace {
+
+/// One `parallel_for`. Shares that start late find no piece left, and so never touch the caller's `body`.
+class Pieces {
+ public:
+  using Body = std::function<void(std::size_t, std::size_t)>;
+
+  Pieces(std::size_t size, std::size_t count, const Body& body) : size_(size), count_(count), body_(body) {}
+
+  void work() noexcept {
+    for (std::size_t piece = next_++; piece < count_; piece = next_++) {
+      std::exception_ptr thrown;
+      try {
+        body_(start_of(piece), start_of(piece + 1));
+      } catch (...) {
+        thrown = std::current_exception();
+      }
+      const std::lock_guard lock(mutex_);
+      if (!first_thrown_) first_thrown_ = std::move(thrown);
+      thrown = nullptr;
+      if (++ended_ == count_) all_ended_.notify_one();
+    }
+  }
+
+  void wait() {
+    std::unique_lock lock(mutex_);
+    all_ended_.wait(lock, [this] { return ended_ == count_; });
+    if (first_thrown_) std::rethrow_exception(std::exchange(first_thrown_, nullptr));
+  }
+
+ private:
+  std::size_t start_of(std::size_t piece) const { return (piece * (size_ / count_)) + std::min(piece, size_ % count_); }
+
+  const std::size_t size_, count_;
+  const Body& body_;
+  std::atomic<std::size_t> next_{0};
+  std::mutex mutex_;
+  std::condition_variable all_ended_;
+  std::size_t ended_ = 0;
+  std::exception_ptr first_thrown_;
+};
+
+class Share final : public Work {
+ public:
+  explicit Share(std::shared_ptr<Pieces> pieces) : pieces_(std::move(pieces)) {}
+
+ private:
+  void run() noexcept override { pieces_->work(); }
+
+  std::shared_ptr<Pieces> pieces_;
+};
+
+}  // namespace
+
+std::size_t usable_cores() noexcept {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return static_cast<std::size_t>(std::max(1, CPU_COUNT(&cores)));
+  return std::max(1U, std::thread::hardware_concurrency());
+}
+
+class Threads::Pool : public std::enable_shared_from_this<Pool> {
+ public:
+  void submit(Job job, std::size_t most_threads) {
+    std::unique_lock lock(mutex_);
+    if (stopped_) return;
+    if (jobs_.size() >= workers_.size() - busy_ && workers_.size() < most_threads) add_worker();
+    jobs_.push_back(std::move(job));
+    lock.unlock();
+    wake_.notify_one();
+  }
+
+  void stop() noexcept {
+    std::deque<Job> dropped;
+    std::unique_lock lock(mutex_);
+    if (std::exchange(stopped_, true)) return;
+    dropped.swap(jobs_);
+    wake_.notify_all();
+    // A thread whose kernel has just reported its result is still busy for a moment, and is worth waiting for.
+    wake_.wait_for(lock, grace, [this] { return busy_ == 0; });
+    for (Worker& worker : workers_) {
+      if (worker.busy) worker.thread.detach();
+    }
+    lock.unlock();
+    for (Worker& worker : workers_) {
+      if (worker.thread.joinable()) worker.thread.join();
+    }
+  }
+
+ private:
+  static constexpr std::chrono::milliseconds grace{20};
+
+  struct Worker {
+    std::thread thread;
+    bool busy = false;
+  };
+
+  void add_worker() {
+    Worker& worker = workers_.emplace_back();
+    try {
+      worker.thread = std::thread([self = shared_from_this(), &worker] { self->serve(worker); });
+    } catch (const std::system_error&) {
+      workers_.pop_back();
+      if (workers_.empty()) throw;
+    }
+  }
+
+  void serve(Worker& worker) {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      wake_.wait(lock, [this] { return stopped_ || !jobs_.empty(); });
+      if (stopped_) return;
+      Job job = std::move(jobs_.front());
+      jobs_.pop_front();
+      worker.busy = true;
+      ++busy_;
+      lock.unlock();
+      std::exchange(job, Job())();
+      lock.lock();
+      worker.busy = false;
+      --busy_;
+      if (stopped_) wake_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::deque<Job> jobs_;
+  std::list<Worker> workers_;
+  std::size_t busy_ = 0;
+  bool stopped_ = false;
+};
+
+Threads::Threads(std::size_t count, Compute host)
+    : count_(count != 0 ? count : usable_cores()), host_(std::move(host)), pool_(std::make_shared<Pool>()) {}
+
+void Threads::submit(Job job) {
+  if (host_) {
+    host_(std::move(job));
+  } else {
+    pool_->submit(std::move(job), count_);
+  }
+}
+
+void Threads::parallel_for(std::size_t size, std::size_t grain,
+                           const std::function<void(std::size_t, std::size_t)>& body) {
+  // More pieces than threads, so that a thread which starts late or loses its core delays the rest only a little.
+  constexpr std::size_t pieces_a_thread = 4;
+  const std::size_t count = std::clamp<std::size_t>(size / std::max<std::size_t>(grain, 1), 1, count_ * pieces_a_thread);
+  const auto pieces = std::make_shared<Pieces>(size, count, body);
+  try {
+    for (std::size_t i = 1; i < std::min(count, count_); ++i) submit(Job(std::make_shared<Share>(pieces)));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): this thread does the pieces that no other could be asked to do.
+  }
+  pieces->work();
+  pieces->wait();
+}
+
+void Threads::stop() noexcept { pool_->stop(); }
+
+}  // namespace coterie::detail

@@ -1,0 +1,42 @@
+#include <coterie/kernel/registry.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+namespace coterie {
+
+std::vector<std::string> Registry::names() const {
+  std::vector<std::string> names;
+  names.reserve(ops_.size());
+  for (const auto& op : ops_) names.push_back(op->name);
+  return names;
+}
+
+void Registry::insert(detail::Op op) {
+  if (op.name.empty()) throw Error(Code::invalid_argument, "an op needs a name");
+  if (contains(op.name)) throw Error(Code::already_exists, fmt::format("an op named '{}' is registered already", op.name));
+  ops_.push_back(std::make_shared<const detail::Op>(std::move(op)));
+}
+
+const detail::Op* Registry::find(std::string_view name) const noexcept {
+  const auto found = std::ranges::find_if(ops_, [&](const auto& op) { return op->name == name; });
+  return found != ops_.end() ? found->get() : nullptr;
+}
+
+void detail::invoke(const Op& op, const Workplace& workplace, Invocation invocation) {
+  for (const Attribute& given : invocation.attributes) {
+    if (!op.attributes || std::ranges::find(*op.attributes, given.name) != op.attributes->end()) continue;
+    const std::string known = op.attributes->empty() ? "none" : fmt::format("{}", fmt::join(*op.attributes, ", "));
+    throw Error(Code::invalid_argument, fmt::format("there is no attribute '{}'; the op takes {}", given.name, known));
+  }
+  Call call(workplace, invocation);
+  op.kernel(call, invocation.inputs, invocation.outputs);
+  for (std::size_t i = 0; i < invocation.outputs.size(); ++i) {
+    if (invocation.outputs[i]) continue;
+    throw Error(Code::internal, fmt::format("the kernel returned a tensor that holds nothing as output {}", i));
+  }
+}
+
+}  // namespace coterie

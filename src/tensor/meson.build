@@ -1,0 +1,1 @@
+sources += files('attribute.cpp', 'buffer.cpp', 'dtype.cpp', 'shape.cpp', 'tensor.cpp')

@@ -1,0 +1,15 @@
+# Catch2 2 has no library: its runner is compiled here, once.
+catch2 = dependency('catch2-with-main', required: false, include_type: 'system')
+if not catch2.found()
+  catch2 = declare_dependency(link_with: static_library('catch2_main', 'support/catch2_main.cpp', override_options: ['optimization=0']))
+endif
+
+test_deps = [coterie_dep, catch2, fmt, declare_dependency(include_directories: include_directories('.'))]
+
+# Test code is compiled without optimisation, which halves its build time; the library keeps the build's own level.
+test_options = ['optimization=0']
+
+subdir('base')
+subdir('tensor')
+subdir('cluster')
+subdir('kernel')

@@ -40,7 +40,6 @@ std::byte* map(std::size_t length) {
 
 Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
   // Small bytes follow their block in one allocation; those long enough for vector loops start on a cache line.
-  static_assert(sizeof(Block) % alignof(std::max_align_t) == 0);
   const bool mapped = size >= smallest_mapping;
   const std::size_t slack = size >= 4 * cache_line ? cache_line : 0;
   std::size_t room = mapped ? 0 : size + slack;

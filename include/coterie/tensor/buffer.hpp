@@ -40,7 +40,7 @@ class Buffer {
   bool unique() const noexcept { return block_ != nullptr && block_->references.load(std::memory_order_acquire) == 1; }
 
  private:
-  struct Block {
+  struct alignas(std::max_align_t) Block {
     std::atomic<std::uint32_t> references{1};
     bool mapped = false;
     std::byte* data = nullptr;

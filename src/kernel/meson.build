@@ -1,1 +1,1 @@
-sources += files('registry.cpp')
+sources += files('registry.cpp', 'standard.cpp')

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <coterie/base/error.hpp>
+
+#include <fcntl.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <system_error>
+
+namespace coterie::detail {
+
+/// What a failed file call means to the caller, as `cannot ACTION: REASON`.
+inline Error file_error(std::string_view action, int number = errno) {
+  Code code = Code::unknown;
+  if (number == ENOENT || number == ENOTDIR) code = Code::not_found;
+  if (number == EACCES || number == EPERM || number == EROFS) code = Code::permission_denied;
+  if (number == EISDIR || number == ENAMETOOLONG || number == ELOOP) code = Code::invalid_argument;
+  if (number == ENOSPC || number == EDQUOT || number == EFBIG || number == EMFILE || number == ENFILE) {
+    code = Code::resource_exhausted;
+  }
+  return {code, "cannot " + std::string(action) + ": " + std::generic_category().message(number)};
+}
+
+/// `error`, as having been met in the file at `path`.
+inline Error in_file(const std::string& path, const Error& error) { return {error.code(), path + ": " + error.what()}; }
+
+/// An open file that no child process inherits.
+class File {
+ public:
+  File(const std::string& path, int flags, mode_t mode = 0) : descriptor_(open(path.c_str(), flags | O_CLOEXEC, mode)) {
+    if (descriptor_ < 0) throw file_error((flags & O_CREAT) != 0 ? "create the file" : "open the file");
+  }
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File() { close(descriptor_); }
+
+  int descriptor() const noexcept { return descriptor_; }
+
+ private:
+  int descriptor_;
+};
+
+/// Fills `into`, and returns how many bytes that was: fewer only at the end of the file.
+inline std::size_t read_fully(int descriptor, std::span<std::byte> into) {
+  std::size_t done = 0;
+  while (done < into.size()) {
+    const ssize_t count = read(descriptor, into.data() + done, into.size() - done);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) throw file_error("read the file");
+    if (count > 0) done += static_cast<std::size_t>(count);
+  }
+  return done;
+}
+
+inline void write_fully(int descriptor, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = write(descriptor, bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) throw file_error("write the file");
+    if (count > 0) bytes = bytes.subspan(static_cast<std::size_t>(count));
+  }
+}
+
+/// All of a file or a pipe. Throws `invalid_argument` if that is more than `most` bytes.
+inline std::string read_small_file(const std::string& path, std::size_t most) {
+  constexpr std::size_t chunk = 4096;
+  const File file(path, O_RDONLY);
+  std::string text;
+  for (std::size_t count = chunk; count == chunk;) {
+    const std::size_t before = text.size();
+    text.resize(before + chunk);
+    count = read_fully(file.descriptor(), std::as_writable_bytes(std::span(text).subspan(before)));
+    text.resize(before + count);
+    if (text.size() > most) {
+      throw Error(Code::invalid_argument, "the file is longer than the limit of " + std::to_string(most) + " bytes");
+    }
+  }
+  return text;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,195 @@
+#include <coterie/cluster/device_name.hpp>
+
+#include "base/text.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <ostream>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace coterie {
+namespace {
+
+constexpr std::size_t longest_word = 255;
+constexpr std::string_view word_rule = "a letter and then at most 254 letters, digits, '_' or '-'";
+
+bool is_word(std::string_view text) {
+  return !text.empty() && text.size() <= longest_word && detail::is_letter(text.front()) &&
+         std::all_of(text.begin(), text.end(),
+                     [](char c) { return detail::is_letter(c) || detail::is_digit(c) || c == '_' || c == '-'; });
+}
+
+void check_word(std::string_view what, std::string_view word) {
+  if (is_word(word)) return;
+  throw Error(Code::invalid_argument, fmt::format("{} {} must be {}", what, detail::quote(word), word_rule));
+}
+
+void check_number(std::string_view what, int number) {
+  if (number < 0) throw Error(Code::invalid_argument, fmt::format("{} {} is negative", what, number));
+}
+
+/// Walks through a name token by token, and remembers where the last one began, for the error.
+class Reader {
+ public:
+  explicit Reader(std::string_view text) : text_(text) {}
+
+  bool at_end() const { return next_ == text_.size(); }
+
+  bool skip(char separator) {
+    if (at_end() || text_[next_] != separator) return false;
+    ++next_;
+    return true;
+  }
+
+  void expect(char separator) {
+    mark_ = next_;
+    if (!skip(separator)) refuse(fmt::format("expected '{}'", separator));
+  }
+
+  std::string_view token() {
+    mark_ = next_;
+    next_ = std::min(text_.find_first_of("/:", mark_), text_.size());
+    return text_.substr(mark_, next_ - mark_);
+  }
+
+  std::optional<std::string> word(std::string_view what) {
+    expect(':');
+    const std::string_view text = token();
+    if (text == "*") return {};
+    if (!is_word(text)) refuse(fmt::format("{} must be {}", what, word_rule));
+    return std::string(text);
+  }
+
+  std::optional<int> number(std::string_view what) {
+    const std::string_view text = token();
+    if (text == "*") return {};
+    const std::optional<int> value = detail::parse_digits<int>(text);
+    if (!value) refuse(fmt::format("{} must be a number from 0 to {}", what, std::numeric_limits<int>::max()));
+    return value;
+  }
+
+  /// Refuses a field that was given before, even as `*`.
+  void claim(std::string_view field) {
+    if (std::find(claimed_.begin(), claimed_.end(), field) != claimed_.end()) {
+      refuse(fmt::format("the {} is given twice", field));
+    }
+    claimed_.push_back(field);
+  }
+
+  [[noreturn]] void refuse(std::string_view why) const {
+    throw Error(Code::invalid_argument,
+                fmt::format("{} is no device name: at position {} ({}), {}", detail::quote(text_), mark_,
+                            mark_ == text_.size() ? "the end" : detail::quote(text_.substr(mark_)), why));
+  }
+
+ private:
+  std::string_view text_;
+  std::size_t next_ = 0;
+  std::size_t mark_ = 0;
+  std::vector<std::string_view> claimed_;
+};
+
+}  // namespace
+
+DeviceName::DeviceName(const char* text) {
+  if (text == nullptr) throw Error(Code::invalid_argument, "a null pointer is no device name");
+  *this = parse(text);
+}
+
+DeviceName DeviceName::parse(std::string_view text) {
+  DeviceName name;
+  Reader reader(text);
+  reader.skip('/');
+  if (reader.at_end()) return name;
+
+  while (true) {
+    const std::string_view field = reader.token();
+    if (field == "job") {
+      reader.claim(field);
+      name.job_ = reader.word("the job");
+    } else if (field == "replica" || field == "task") {
+      reader.claim(field);
+      reader.expect(':');
+      (field == "task" ? name.task_ : name.replica_) = reader.number(field == "task" ? "the task" : "the replica");
+    } else if (field == "device") {
+      reader.claim(field);
+      if (const auto type = reader.word("the device's type")) name.type_ = detail::upper_case(*type);
+      if (reader.skip(':')) name.index_ = reader.number("the device's index");
+    } else if (std::string type = detail::upper_case(std::string(field)); type == "CPU" || type == "GPU") {
+      reader.claim("device");
+      reader.expect(':');
+      name.type_ = std::move(type);
+      name.index_ = reader.number("the device's index");
+    } else {
+      reader.refuse("expected job, replica, task, device, cpu or gpu");
+    }
+    if (reader.at_end()) return name;
+    reader.expect('/');
+  }
+}
+
+DeviceName DeviceName::of_task(std::string job, int task) {
+  check_word("job", job);
+  check_number("task index", task);
+  DeviceName name;
+  name.job_ = std::move(job);
+  name.replica_ = 0;
+  name.task_ = task;
+  return name;
+}
+
+DeviceName DeviceName::with_device(std::string type, int index) const {
+  check_word("device type", type);
+  check_number("device index", index);
+  DeviceName name = *this;
+  name.type_ = detail::upper_case(std::move(type));
+  name.index_ = index;
+  return name;
+}
+
+DeviceName DeviceName::task_name() const {
+  DeviceName name = *this;
+  name.type_.reset();
+  name.index_.reset();
+  return name;
+}
+
+DeviceName DeviceName::merged(const DeviceName& other) const {
+  const auto unite = [&](std::string_view field, const auto& mine, const auto& theirs) {
+    if (mine && theirs && *mine != *theirs) {
+      throw Error(Code::invalid_argument,
+                  fmt::format("{} and {} disagree on the {}: {} or {}", str(), other.str(), field, *mine, *theirs));
+    }
+    return mine ? mine : theirs;
+  };
+  DeviceName name;
+  name.job_ = unite("job", job_, other.job_);
+  name.replica_ = unite("replica", replica_, other.replica_);
+  name.task_ = unite("task", task_, other.task_);
+  name.type_ = unite("device type", type_, other.type_);
+  name.index_ = unite("device index", index_, other.index_);
+  return name;
+}
+
+bool DeviceName::matches(const DeviceName& name) const noexcept {
+  const auto allows = [](const auto& wanted, const auto& given) { return !wanted || wanted == given; };
+  return allows(task_, name.task_) && allows(job_, name.job_) && allows(replica_, name.replica_) &&
+         allows(type_, name.type_) && allows(index_, name.index_);
+}
+
+std::string DeviceName::str() const {
+  std::string text;
+  if (job_) text += "/job:" + *job_;
+  if (replica_) text += "/replica:" + std::to_string(*replica_);
+  if (task_) text += "/task:" + std::to_string(*task_);
+  if (type_ || index_) text += "/device:" + type_.value_or("*");
+  if (index_) text += ":" + std::to_string(*index_);
+  return text;
+}
+
+std::ostream& operator<<(std::ostream& out, const DeviceName& name) { return out << name.str(); }
+
+}  // namespace coterie

@@ -1,0 +1,87 @@
+#include "base/text.hpp"
+#include "cluster/spec_formats.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <set>
+#include <string>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+/// The pieces between any of `separators`, trimmed.
+std::vector<std::string_view> split(std::string_view text, std::string_view separators) {
+  std::vector<std::string_view> pieces;
+  for (std::size_t begin = 0; begin <= text.size();) {
+    const std::size_t end = std::min(text.find_first_of(separators, begin), text.size());
+    pieces.push_back(trim(text.substr(begin, end - begin)));
+    begin = end + 1;
+  }
+  return pieces;
+}
+
+/// Drops comments, and turns the line breaks that end a job into semicolons.
+std::string as_one_line(std::string_view text) {
+  std::string joined;
+  for (const std::string_view whole : split(text, "\r\n")) {
+    const std::string_view line = trim(whole.substr(0, whole.find('#')));
+    if (line.empty()) continue;
+    const bool continues = joined.ends_with(',') || joined.ends_with('=');
+    if (!continues || line.substr(0, line.find(';')).find('=') != std::string_view::npos) joined += ';';
+    joined += line;
+  }
+  return joined;
+}
+
+void read_job(ClusterSpec& cluster, std::string_view job, std::string_view list) {
+  if (list.ends_with(',')) list.remove_suffix(1);
+  if (list.empty()) throw Error(Code::invalid_argument, fmt::format("job {} has no address", quote(job)));
+
+  constexpr int last_index = std::numeric_limits<int>::max();
+  std::int64_t index = 0;
+  for (std::string_view entry : split(list, ",")) {
+    std::string_view address = entry;
+    if (const std::size_t at = entry.find('@'); at != std::string_view::npos) {
+      index = parse_digits<std::int64_t>(trim(entry.substr(0, at))).value_or(-1);
+      address = entry.substr(at + 1);
+    }
+    if (index < 0 || index > last_index) {
+      throw Error(Code::invalid_argument, fmt::format("in job {}, the index of {} must be a number from 0 to {}",
+                                                      quote(job), quote(entry), last_index));
+    }
+    if (address.find('=') != std::string_view::npos) {
+      throw Error(Code::invalid_argument,
+                  fmt::format("in job {}, {} holds another job: put ';' between jobs", quote(job), quote(entry)));
+    }
+    if (cluster.contains(job, static_cast<int>(index))) {
+      throw Error(Code::invalid_argument, fmt::format("task {} of job {} is given twice", index, quote(job)));
+    }
+    cluster.set(job, static_cast<int>(index++), address);
+  }
+}
+
+}  // namespace
+
+ClusterSpec read_short_form(std::string_view text) {
+  const std::string line = as_one_line(text);
+  ClusterSpec cluster;
+  std::set<std::string_view> jobs;
+  for (const std::string_view part : split(line, ";")) {
+    if (part.empty()) continue;
+    const std::size_t equals = part.find('=');
+    if (equals == std::string_view::npos) {
+      throw Error(Code::invalid_argument,
+                  fmt::format("{} names no job: write JOB=HOST:PORT,HOST:PORT, with ';' between jobs", quote(part)));
+    }
+    const std::string_view job = trim(part.substr(0, equals));
+    if (!jobs.insert(job).second) throw Error(Code::invalid_argument, fmt::format("job {} is given twice", quote(job)));
+    read_job(cluster, job, trim(part.substr(equals + 1)));
+  }
+  return cluster;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,96 @@
+// From bytes, as an editor or a shell left them, to the reader for their format.
+
+#include "base/file.hpp"
+#include "base/text.hpp"
+#include "cluster/spec_formats.hpp"
+
+#include <filesystem>
+#include <string>
+#include <system_error>
+
+#include <fmt/format.h>
+
+namespace coterie {
+namespace {
+
+constexpr std::size_t longest_spec = std::size_t{16} << 20U;
+
+/// Every field that is read is ASCII, so other characters need only stay visible in an error: they become `?`.
+std::string from_utf16(std::string_view bytes, bool little_endian) {
+  if (bytes.size() % 2 != 0) throw Error(Code::invalid_argument, "the cluster is UTF-16, but ends in half a character");
+  std::string text;
+  for (std::size_t i = 0; i < bytes.size(); i += 2) {
+    const char low = bytes[little_endian ? i : i + 1];
+    const char high = bytes[little_endian ? i + 1 : i];
+    text += high == 0 && static_cast<unsigned char>(low) < 0x80 ? low : '?';
+  }
+  return text;
+}
+
+std::string decode(std::string_view bytes) {
+  if (bytes.size() > longest_spec) {
+    throw Error(Code::invalid_argument, fmt::format("the cluster is longer than the limit of {} bytes", longest_spec));
+  }
+  std::string text;
+  if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
+    text = from_utf16(bytes.substr(2), bytes[0] == '\xff');
+  } else if (bytes.size() >= 2 && (bytes[0] == 0) != (bytes[1] == 0)) {
+    text = from_utf16(bytes, bytes[1] == 0);
+  } else {
+    text = bytes.substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0);
+  }
+  // The JSON library would take it for the end, and ignore the rest.
+  if (text.find('\0') != std::string::npos) {
+    throw Error(Code::invalid_argument, "the cluster holds a zero byte, so it is neither UTF-8 nor UTF-16 text");
+  }
+  return text;
+}
+
+bool is_json(std::string_view text) {
+  text = detail::trim(text);
+  const bool list = text.starts_with('[') && !text.starts_with("[:");
+  return list || text.starts_with('{') || text.starts_with('"') || text.starts_with("//") || text.starts_with("/*");
+}
+
+void check_whole(const ClusterSpec& cluster) {
+  if (cluster.empty()) {
+    throw Error(Code::invalid_argument, "the cluster has no task: list some, as in worker=HOST:PORT,HOST:PORT");
+  }
+  cluster.validate();
+}
+
+/// Whether `spec` is meant as a path, so that a missing file is reported as one, and not as a malformed cluster.
+bool is_path(std::string_view spec) {
+  if (spec.find('\0') != std::string_view::npos || detail::trim(spec).empty()) return false;
+  std::error_code ignored;
+  if (std::filesystem::exists(spec, ignored)) return true;
+  if (spec.find_first_of("{[:") != std::string_view::npos) return false;
+  return spec.find('=') == std::string_view::npos || spec.find('/') != std::string_view::npos;
+}
+
+}  // namespace
+
+ClusterSpec ClusterSpec::parse(std::string_view text) {
+  const std::string decoded = decode(text);
+  ClusterSpec cluster = is_json(decoded) ? detail::read_json_cluster(decoded) : detail::read_short_form(decoded);
+  check_whole(cluster);
+  return cluster;
+}
+
+ClusterSpec ClusterSpec::load(std::string_view spec) {
+  if (!is_path(spec)) return parse(spec);
+  const std::string path(spec);
+  try {
+    return parse(detail::read_small_file(path, longest_spec));
+  } catch (const Error& error) {
+    throw detail::in_file(path, error);
+  }
+}
+
+TfConfig TfConfig::parse(std::string_view json) {
+  TfConfig config = detail::read_tf_config(decode(json));
+  check_whole(config.cluster);
+  return config;
+}
+
+}  // namespace coterie

@@ -61,8 +61,11 @@ Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
     if (allocator) allocator->refund(size);
     throw;
   }
-  block_ = new (memory) Block{
-      .mapped = mapped, .data = static_cast<std::byte*>(data), .size = size, .allocator = std::move(allocator), .owner{}};
+  block_ = new (memory) Block{.mapped = mapped,
+                              .data = static_cast<std::byte*>(data),
+                              .size = size,
+                              .allocator = std::move(allocator),
+                              .owner{}};
 }
 
 Buffer Buffer::adopt(void* data, std::size_t size, std::shared_ptr<void> owner) {
@@ -103,7 +106,8 @@ std::byte* Allocator::take_mapping(std::size_t length) {
     const std::lock_guard lock(mutex_);
     spares_.reserve(most_spares + 1);  // so that `keep_mapping` cannot throw
     // The newest is the likeliest to be in cache still.
-    const auto spare = std::find_if(spares_.rbegin(), spares_.rend(), [&](const Spare& s) { return s.length == length; });
+    const auto spare =
+        std::find_if(spares_.rbegin(), spares_.rend(), [&](const Spare& s) { return s.length == length; });
     if (spare != spares_.rend()) {
       std::byte* data = spare->data;
       spares_.erase(std::next(spare).base());

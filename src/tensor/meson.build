@@ -1,1 +1,1 @@
-sources += files('attribute.cpp', 'buffer.cpp', 'dtype.cpp', 'shape.cpp', 'tensor.cpp')
+sources += files('attribute.cpp', 'buffer.cpp', 'dtype.cpp', 'npy.cpp', 'npy_header.cpp', 'shape.cpp', 'tensor.cpp')

@@ -6,7 +6,8 @@
 namespace coterie {
 
 void Shape::refuse(std::int64_t extent) const {
-  if (extent < 0) throw Error(Code::invalid_argument, fmt::format("axis {} of a shape is negative: {}", rank(), extent));
+  if (extent < 0)
+    throw Error(Code::invalid_argument, fmt::format("axis {} of a shape is negative: {}", rank(), extent));
   if (rank() == max_rank) throw Error(Code::invalid_argument, fmt::format("a shape has at most {} axes", max_rank));
   throw Error(Code::invalid_argument,
               fmt::format("a shape overflows: {} times {} is more than 2^59 elements", to_string(*this), extent));

@@ -2,30 +2,45 @@
 
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
 #include <fmt/format.h>
 
 namespace coterie {
 namespace {
 
-/// Writes `to` in order, and steps through `from` like an odometer whose first wheel is the one with stride 1.
+/// Transposes tile by tile, so that neither side walks through memory a whole stride at a time. Strides count bytes.
 template <std::size_t Width>
-void copy_from_column_major(const Shape& shape, const std::byte* from, std::byte* to) {
-  const std::vector<std::size_t> extents(shape.begin(), shape.end());
-  std::vector<std::size_t> strides(extents.size(), Width);
-  for (std::size_t axis = 1; axis < extents.size(); ++axis) strides[axis] = strides[axis - 1] * extents[axis - 1];
-
-  std::vector<std::size_t> index(extents.size(), 0);
-  std::size_t offset = 0;
-  for (std::size_t left = shape.elements(); left > 0; --left, to += Width) {
-    std::memcpy(to, from + offset, Width);
-    for (std::size_t axis = extents.size(); axis-- > 0;) {
-      offset += strides[axis];
-      if (++index[axis] < extents[axis]) break;
-      offset -= strides[axis] * extents[axis];
-      index[axis] = 0;
+void transpose_plane(std::size_t rows, std::size_t columns, const std::byte* from, std::size_t column_stride,
+                     std::byte* to, std::size_t row_stride) {
+  constexpr std::size_t tile = 32;
+  for (std::size_t top = 0; top < rows; top += tile) {
+    for (std::size_t left = 0; left < columns; left += tile) {
+      for (std::size_t row = top; row < std::min(top + tile, rows); ++row) {
+        for (std::size_t column = left; column < std::min(left + tile, columns); ++column) {
+          std::memcpy(to + (row * row_stride) + (column * Width), from + (row * Width) + (column * column_stride),
+                      Width);
+        }
+      }
     }
+  }
+}
+
+/// The first and last axes span a plane, and each combination of the axes between them picks one such plane.
+template <std::size_t Width>
+void transpose_planes(const Shape& shape, const std::byte* from, std::byte* to) {
+  const auto extent = [&](std::size_t axis) { return static_cast<std::size_t>(shape[axis]); };
+  const std::size_t rows = extent(0);
+  const std::size_t columns = extent(shape.rank() - 1);
+  const std::size_t planes = shape.elements() / (rows * columns);
+  for (std::size_t plane = 0; plane < planes; ++plane) {
+    std::size_t mirrored = 0;  // the same plane's number when the first axis varies fastest
+    std::size_t rest = plane;
+    for (std::size_t axis = shape.rank() - 2; axis > 0; --axis) {
+      mirrored = (mirrored * extent(axis)) + (rest % extent(axis));
+      rest /= extent(axis);
+    }
+    transpose_plane<Width>(rows, columns, from + (mirrored * rows * Width), planes * rows * Width,
+                           to + (plane * columns * Width), planes * columns * Width);
   }
 }
 
@@ -57,9 +72,7 @@ Tensor Tensor::from_bytes(DType dtype, Shape shape, std::span<const std::byte> b
   Tensor tensor = empty(dtype, std::move(shape));
   std::byte* to = tensor.buffer_.data();
   if (order == Order::column_major && tensor.shape_.rank() > 1) {
-    detail::visit_dtype(dtype, [&]<class T>(std::type_identity<T>) {
-      copy_from_column_major<sizeof(T)>(tensor.shape_, bytes.data(), to);
-    });
+    detail::copy_from_column_major(dtype, tensor.shape_, bytes.data(), to);
   } else if (!bytes.empty()) {
     std::memcpy(to, bytes.data(), bytes.size());
   }
@@ -90,6 +103,11 @@ void Tensor::refuse_dtype(DType wanted) const {
 
 void Tensor::refuse_item() const {
   throw Error(Code::invalid_argument, fmt::format("item() needs one element, but the tensor has {}", size()));
+}
+
+void detail::copy_from_column_major(DType dtype, const Shape& shape, const std::byte* from, std::byte* to) {
+  if (shape.elements() == 0) return;
+  visit_dtype(dtype, [&]<class T>(std::type_identity<T>) { transpose_planes<sizeof(T)>(shape, from, to); });
 }
 
 void detail::normalise_booleans(std::span<std::byte> bytes) noexcept {

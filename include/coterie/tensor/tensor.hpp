@@ -118,6 +118,9 @@ struct TensorAccess {
   static const Buffer& buffer(const Tensor& tensor) noexcept { return tensor.buffer_; }
 };
 
+/// Lays the elements of `shape`, which has at least two axes, out in row-major order.
+void copy_from_column_major(DType dtype, const Shape& shape, const std::byte* from, std::byte* to);
+
 /// Makes every non-zero byte of a boolean tensor one. Reading any other byte as `bool` is undefined, so booleans from
 /// a file or the wire pass through here.
 void normalise_booleans(std::span<std::byte> bytes) noexcept;

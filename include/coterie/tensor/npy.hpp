@@ -1,0 +1,36 @@
+#pragma once
+
+#include <coterie/tensor/tensor.hpp>
+
+#include <bit>
+#include <filesystem>
+#include <memory>
+
+namespace coterie {
+
+/// How `save_npy` lays a file out. The defaults give what `numpy.save` gives.
+struct NpyOptions {
+  Order order = Order::row_major;
+  std::endian endian = std::endian::native;
+  /// The format's version: 1, 2 or 3. Every tensor fits each of them.
+  int version = 1;
+};
+
+/// Reads a NumPy `.npy` file or pipe, of either order, either endianness and format version 1 to 3. Blocks.
+///
+/// Errors name the file: `data_loss` if it is truncated, malformed or disagrees with its own header, which is found
+/// before the tensor is allocated; `unimplemented` for a dtype that tensors lack; `not_found`; `permission_denied`.
+Tensor load_npy(const std::filesystem::path& path);
+
+/// Writes a `.npy` file, and blocks until it is on the disk. A reader, or a crash, finds the old file or the whole new
+/// one; a pipe or a device is simply written to. Throws `invalid_argument` for `bf16`, which the format lacks.
+void save_npy(const std::filesystem::path& path, const Tensor& tensor, NpyOptions options = {});
+
+namespace detail {
+
+/// Reads one array from the descriptor's position, and leaves it just after that array.
+Tensor read_npy(int descriptor, const std::shared_ptr<Allocator>& allocator = {});
+void write_npy(int descriptor, const Tensor& tensor, NpyOptions options = {});
+
+}  // namespace detail
+}  // namespace coterie

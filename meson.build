@@ -34,3 +34,11 @@ subdir('src')
 if get_option('tests').allowed()
   subdir('tests')
 endif
+
+install_subdir('include/coterie', install_dir: get_option('includedir'))
+import('pkgconfig').generate(
+  libcoterie,
+  description: 'A C++20 coroutine runtime for distributed tensor operations',
+  libraries: public_deps,
+  extra_cflags: public_args,
+)

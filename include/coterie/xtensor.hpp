@@ -1,6 +1,6 @@
 #pragma once
 
-// Between tensors and xtensor's arrays. Include it before xtensor's own headers: old releases need its shim.
+// Between tensors and xtensor's arrays. The only header of Coterie's that includes xtensor.
 
 #include <coterie/tensor/tensor.hpp>
 

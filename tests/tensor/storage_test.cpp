@@ -56,7 +56,8 @@ void check_every_value(int fraction_bits) {
   for (unsigned bits = infinite + 1; bits < 0x8000U; ++bits) {
     if (!std::isnan(widen<Half>(bits)) || !std::isnan(float{Half(widen<Half>(bits))})) wrong.push_back(bits);
   }
-  CHECK(wrong == std::vector<unsigned>{});
+  CAPTURE(wrong);
+  CHECK(wrong.empty());
 
   CHECK(widen<Half>(infinite) == infinity);
   CHECK(narrows_to(infinity, infinite));

@@ -39,12 +39,14 @@ TEST_CASE("expressions of any layout arrive logically equal", "[xtensor][X7]") {
   xt::xarray<float, xt::layout_type::column_major> columns = a;
   CHECK(co::from_xtensor(columns) == two_by_three());
   CHECK(co::from_xtensor(xt::transpose(columns)) == co::Tensor::of<float>({3, 2}, {1, 4, 2, 5, 3, 6}));
-  CHECK(co::from_xtensor(std::move(columns)) == two_by_three());
+  const co::Tensor from_columns = co::from_xtensor(std::move(columns));
+  CHECK(from_columns == two_by_three());
 
   using Dynamic = xt::xarray<float, xt::layout_type::dynamic>;
   Dynamic dynamic(Dynamic::shape_type{2, 3}, xt::layout_type::column_major);
   std::iota(dynamic.data(), dynamic.data() + 6, 1.0F);
-  CHECK(co::from_xtensor(std::move(dynamic)) == co::Tensor::of<float>({2, 3}, {1, 3, 5, 2, 4, 6}));
+  const co::Tensor from_dynamic = co::from_xtensor(std::move(dynamic));
+  CHECK(from_dynamic == co::Tensor::of<float>({2, 3}, {1, 3, 5, 2, 4, 6}));
 }
 
 TEST_CASE("an owning row-major rvalue is taken over", "[xtensor]") {

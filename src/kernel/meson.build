@@ -1,1 +1,28 @@
-sources += files('registry.cpp', 'standard.cpp')
+sources += files(
+  'blas.cpp',
+  'cast_loops.cpp',
+  'elementwise.cpp',
+  'layout.cpp',
+  'loops.cpp',
+  'making.cpp',
+  'matmul.cpp',
+  'ranking.cpp',
+  'reducing.cpp',
+  'registry.cpp',
+  'standard.cpp',
+  'vector_loops.cpp',
+  'walk.cpp',
+)
+
+highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
+
+# OpenBLAS is opened at run time, so only its header and its folder are wanted here: blas.cpp says why.
+openblas = dependency('openblas', include_type: 'system')
+openblas_dir = openblas.get_variable(pkgconfig: 'libdir', default_value: get_option('prefix') / get_option('libdir'))
+
+private_deps += [
+  highway,
+  dependency('dl'),
+  openblas.partial_dependency(compile_args: true, includes: true),
+  declare_dependency(compile_args: '-DCOTERIE_OPENBLAS_DIR="@0@"'.format(openblas_dir)),
+]

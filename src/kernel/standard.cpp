@@ -1,59 +1,79 @@
-#include <coterie/kernel/registry.hpp>
+#include "kernel/standard.hpp"
 
-#include <algorithm>
-
-#include <fmt/format.h>
+#include <cstring>
 
 namespace coterie {
-namespace {
-
-void identity(Call& /*call*/, std::span<Tensor> in, std::span<Tensor> out) { out[0] = std::move(in[0]); }
-
-void fill(Call& call, std::span<Tensor> /*in*/, std::span<Tensor> out) {
-  out[0] = call.allocate(DType::f32, call.attr<Shape>("shape"));
-  std::ranges::fill(out[0].mutable_values<float>(), call.attr<float>("value"));
-}
-
-void add_f32(Call& call, std::span<Tensor> in, std::span<Tensor> out) {
-  if (in[0].shape() != in[1].shape()) {
-    throw Error(Code::invalid_argument,
-                fmt::format("shapes {} and {} do not broadcast", to_string(in[0].shape()), to_string(in[1].shape())));
-  }
-  out[0] = call.allocate(DType::f32, in[0].shape());
-  std::ranges::transform(in[0].values<float>(), in[1].values<float>(), out[0].mutable_values<float>().begin(),
-                         std::plus{});
-}
-
-void matmul(Call& call, std::span<Tensor> in, std::span<Tensor> out) {
-  const Shape& a = in[0].shape();
-  const Shape& b = in[1].shape();
-  if (a.rank() != 2 || b.rank() != 2 || a[1] != b[0]) {
-    throw Error(Code::invalid_argument, fmt::format("shapes {} and {} do not multiply", to_string(a), to_string(b)));
-  }
-  out[0] = call.allocate(DType::f32, {a[0], b[1]});
-  float* to = out[0].mutable_values<float>().data();
-  for (std::int64_t i = 0; i < a[0]; ++i) {
-    for (std::int64_t j = 0; j < b[1]; ++j, ++to) {
-      *to = 0;
-      for (std::int64_t k = 0; k < a[1]; ++k) {
-        *to += in[0].values<float>().data()[(i * a[1]) + k] * in[1].values<float>().data()[(k * b[1]) + j];
-      }
-    }
-  }
-}
-
-bool is_small(const Call& /*call*/, std::span<const Tensor> in) { return !in.empty() && in[0].size() <= 1024; }
-
-}  // namespace
 
 Registry Registry::standard() {
-  using Names = std::vector<std::string>;
   Registry registry;
-  registry.insert({"Identity", 1, 1, 1, identity, is_small, Names{}});
-  registry.insert({"Fill", 0, 0, 1, fill, is_small, Names{"shape", "value"}});
-  registry.insert({"Add", 2, 2, 1, add_f32, is_small, Names{}});
-  registry.insert({"MatMul", 2, 2, 1, matmul, is_small, Names{}});
+  detail::kernels::add_making_ops(registry);
+  detail::kernels::add_layout_ops(registry);
+  detail::kernels::add_elementwise_ops(registry);
+  detail::kernels::add_reducing_ops(registry);
+  detail::kernels::add_ranking_ops(registry);
+  detail::kernels::add_matmul(registry);
   return registry;
 }
 
+namespace detail::kernels {
+
+void define(Registry& registry, const char* name, Arity arity, void (*kernel)(Call&, Tensors, Tensors),
+            Op::IsSmall is_small, std::initializer_list<const char*> attributes) {
+  RegistryAccess::insert(registry, {.name = name,
+                                    .min_inputs = arity.min_inputs,
+                                    .max_inputs = arity.max_inputs,
+                                    .outputs = arity.outputs,
+                                    .kernel = kernel,
+                                    .is_small = is_small,
+                                    .attributes = std::vector<std::string>(attributes.begin(), attributes.end())});
+}
+
+void throw_formatted(Code code, fmt::string_view format, fmt::format_args arguments) {
+  throw Error(code, fmt::vformat(format, arguments));
+}
+
+void refuse_dtype(DType dtype, std::string_view wanted) {
+  refuse("the op takes {}, not {}; Cast first", wanted, to_string(dtype));
+}
+
+void expect_same_dtype(const Tensor& a, const Tensor& b) {
+  if (a.dtype() == b.dtype()) return;
+  refuse("dtypes {} and {} differ; Cast one of them", to_string(a.dtype()), to_string(b.dtype()));
+}
+
+std::size_t resolve_axis(std::int64_t axis, const Shape& shape) {
+  const auto rank = static_cast<std::int64_t>(shape.rank());
+  if (axis < -rank || axis >= rank) refuse("shape {} has no axis {}", to_string(shape), axis);
+  return static_cast<std::size_t>(axis < 0 ? axis + rank : axis);
+}
+
+Around around(const Shape& shape, std::size_t axis) {
+  Around parts{.length = extent(shape, axis)};
+  for (std::size_t i = 0; i < axis; ++i) parts.outer *= extent(shape, i);
+  for (std::size_t i = axis + 1; i < shape.rank(); ++i) parts.inner *= extent(shape, i);
+  return parts;
+}
+
+void throw_if_stopped(const Call& call) {
+  if (call.stop_requested()) throw Error(Code::cancelled, "the result is no longer wanted");
+}
+
+void spread_chunks(const Call& call, std::size_t size, std::size_t chunk,
+                   const std::function<void(std::size_t, std::size_t)>& body) {
+  call.parallel_for(divide_up(size, chunk), 1, [&](std::size_t first, std::size_t last) {
+    for (std::size_t i = first; i < last; ++i) {
+      throw_if_stopped(call);
+      body(i * chunk, std::min(size, (i + 1) * chunk));
+    }
+  });
+}
+
+Tensor zeros(const Call& call, DType dtype, Shape shape) {
+  Tensor result = call.allocate(dtype, std::move(shape));
+  for_each_chunk(call, result.size_bytes(), 8 * chunk_steps,
+                 [&](std::size_t begin, std::size_t end) { std::memset(data(result) + begin, 0, end - begin); });
+  return result;
+}
+
+}  // namespace detail::kernels
 }  // namespace coterie

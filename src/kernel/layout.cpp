@@ -1,0 +1,297 @@
+// The ops that move elements without looking at them.
+
+#include "kernel/indices.hpp"
+#include "kernel/standard.hpp"
+#include "kernel/walk.hpp"
+
+#include <bitset>
+#include <cstring>
+
+#include <fmt/ranges.h>
+
+namespace coterie::detail::kernels {
+namespace {
+
+using Integers = std::vector<std::int64_t>;
+
+std::string listed(const Integers& integers) { return fmt::format("[{}]", fmt::join(integers, ",")); }
+
+Tensor with_shape(const Tensor& tensor, Shape shape) {
+  return TensorAccess::wrap(tensor.dtype(), std::move(shape), TensorAccess::buffer(tensor));
+}
+
+void identity(Call& /*call*/, Tensors inputs, Tensors outputs) { outputs[0] = std::move(inputs[0]); }
+
+void reshape(Call& call, Tensors inputs, Tensors outputs) {
+  auto extents = call.attr<Integers>("shape");
+  if (std::ranges::count(extents, -1) > 1) refuse("shape {} has more than one -1", listed(extents));
+  if (const auto open = std::ranges::find(extents, -1); open != extents.end()) {
+    *open = 1;
+    const std::size_t rest = Shape(extents).elements();
+    *open = -1;
+    if (rest == 0 || inputs[0].size() % rest != 0) {
+      refuse("shape {} cannot become {}", to_string(inputs[0].shape()), listed(extents));
+    }
+    *open = static_cast<std::int64_t>(inputs[0].size() / rest);
+  }
+  outputs[0] = inputs[0].reshaped(Shape(extents));
+}
+
+/// Fills `result` with the elements that `walk` meets, starting at `from`.
+void copy_walk(const Call& call, const Walk& walk, const std::byte* from, const Tensor& result) {
+  const std::size_t stride = walk.innermost().strides[0];
+  visit_width(size_of(result.dtype()), [&]<class T>(std::type_identity<T>) {
+    const auto copy_run = [&](std::size_t position, const Offsets& offsets, std::size_t count) {
+      const std::byte* in = from + (offsets[0] * sizeof(T));
+      std::byte* out = data(result) + (position * sizeof(T));
+      if (stride == 1) {
+        std::memcpy(out, in, count * sizeof(T));
+        return;
+      }
+      for (std::size_t i = 0; i < count; ++i)
+        std::memcpy(out + (i * sizeof(T)), in + (i * stride * sizeof(T)), sizeof(T));
+    };
+    for_each_chunk(call, walk.size(), chunk_steps,
+                   [&](std::size_t begin, std::size_t end) { walk.for_each_run(begin, end, copy_run); });
+  });
+}
+
+constexpr std::size_t tile_edge = 32;
+
+/// The same for a walk whose innermost axis strides far through the input, and whose second operand is the result.
+/// Square tiles over that axis and the input's own innermost use all of each cache line that they touch.
+void copy_tiles(const Call& call, const Walk& walk, const std::byte* from, const Tensor& result) {
+  const Walk::Axis columns = walk.innermost();
+  Walk::Axis rows{};
+  Walk planes;
+  for (const Walk::Axis& axis : walk.axes().first(walk.axes().size() - 1)) {
+    if (axis.strides[0] == 1) {
+      rows = axis;
+    } else {
+      planes.push_back(axis);
+    }
+  }
+  const std::size_t across = divide_up(columns.extent, tile_edge);
+  const std::size_t tiles = across * divide_up(rows.extent, tile_edge);
+
+  visit_width(size_of(result.dtype()), [&]<class T>(std::type_identity<T>) {
+    const auto copy_tile = [=, &planes, to = data(result)](std::size_t tile) {
+      const Offsets plane = planes.offsets_of(tile / tiles);
+      const std::size_t top = tile % tiles / across * tile_edge;
+      const std::size_t left = tile % across * tile_edge;
+      const std::size_t width = std::min(tile_edge, columns.extent - left);
+      for (std::size_t row = top; row < std::min(rows.extent, top + tile_edge); ++row) {
+        const std::byte* in = from + ((plane[0] + row + (left * columns.strides[0])) * sizeof(T));
+        std::byte* out = to + ((plane[1] + (row * rows.strides[1]) + left) * sizeof(T));
+        for (std::size_t i = 0; i < width; ++i) {
+          std::memcpy(out + (i * sizeof(T)), in + (i * columns.strides[0] * sizeof(T)), sizeof(T));
+        }
+      }
+    };
+    for_each_chunk(call, planes.size() * tiles, chunk_of(tile_edge * tile_edge),
+                   [&](std::size_t begin, std::size_t end) {
+                     for (std::size_t tile = begin; tile < end; ++tile) copy_tile(tile);
+                   });
+  });
+}
+
+Integers permutation(const Call& call, const Shape& shape) {
+  Integers perm;
+  if (!call.has_attr("perm")) {
+    for (std::size_t axis = shape.rank(); axis-- > 0;) perm.push_back(static_cast<std::int64_t>(axis));
+    return perm;
+  }
+  perm = call.attr<Integers>("perm");
+  std::bitset<Shape::max_rank> seen;
+  for (const std::int64_t axis : perm) seen.set(resolve_axis(axis, shape));
+  if (perm.size() != shape.rank() || seen.count() != shape.rank()) {
+    refuse("perm {} does not name each axis of shape {} once", listed(perm), to_string(shape));
+  }
+  return perm;
+}
+
+void transpose(Call& call, Tensors inputs, Tensors outputs) {
+  const Tensor& x = inputs[0];
+  const Integers perm = permutation(call, x.shape());
+  Shape shape;
+  for (const std::int64_t axis : perm) shape.push_back(x.shape()[resolve_axis(axis, x.shape())]);
+
+  const Strides from = strides_of(x.shape());
+  const Strides to = strides_of(shape);
+  Walk walk;
+  for (std::size_t axis = 0; axis < shape.rank() && x.size() != 0; ++axis) {
+    walk.push_back({extent(shape, axis), {from[resolve_axis(perm[axis], x.shape())], to[axis]}});
+  }
+  if (walk.axes().size() <= 1) {
+    outputs[0] = with_shape(x, std::move(shape));
+    return;
+  }
+  outputs[0] = call.allocate(x.dtype(), std::move(shape));
+  const bool far = walk.innermost().strides[0] >= tile_edge / 2 && walk.innermost().extent >= tile_edge / 2;
+  (far ? copy_tiles : copy_walk)(call, walk, data(x), outputs[0]);
+}
+
+struct Box {
+  Shape shape;
+  std::size_t offset = 0;
+};
+
+Box box_of(const Call& call, const Shape& whole) {
+  const auto begin = call.attr<Integers>("begin");
+  const auto size = call.attr<Integers>("size");
+  if (begin.size() != whole.rank() || size.size() != whole.rank()) {
+    refuse("begin {} and size {} need one entry for each axis of shape {}", listed(begin), listed(size),
+           to_string(whole));
+  }
+  const Strides strides = strides_of(whole);
+  Box box;
+  for (std::size_t axis = 0; axis < whole.rank(); ++axis) {
+    if (begin[axis] < 0 || begin[axis] > whole[axis] || size[axis] < -1 || size[axis] > whole[axis] - begin[axis]) {
+      refuse<Code::out_of_range>("begin {} and size {} do not lie within shape {}", listed(begin), listed(size),
+                                 to_string(whole));
+    }
+    box.shape.push_back(size[axis] == -1 ? whole[axis] - begin[axis] : size[axis]);
+    box.offset += static_cast<std::size_t>(begin[axis]) * strides[axis];
+  }
+  return box;
+}
+
+void slice(Call& call, Tensors inputs, Tensors outputs) {
+  const Tensor& x = inputs[0];
+  const Box box = box_of(call, x.shape());
+  outputs[0] = box.shape == x.shape() ? x : call.allocate(x.dtype(), box.shape);
+  if (box.shape == x.shape() || box.shape.elements() == 0) return;
+
+  const Strides strides = strides_of(x.shape());
+  Walk walk;
+  for (std::size_t axis = 0; axis < box.shape.rank(); ++axis)
+    walk.push_back({extent(box.shape, axis), {strides[axis]}});
+  copy_walk(call, walk, data(x) + (box.offset * size_of(x.dtype())), outputs[0]);
+}
+
+/// `shape` with `replacement` in the place of one axis.
+Shape spliced(const Shape& shape, std::size_t axis, const Shape& replacement) {
+  Shape result(std::span(shape.begin(), axis));
+  for (const std::int64_t length : replacement) result.push_back(length);
+  for (std::size_t i = axis + 1; i < shape.rank(); ++i) result.push_back(shape[i]);
+  return result;
+}
+
+Shape joined_shape(ConstTensors inputs, std::size_t axis) {
+  const Shape& first = inputs[0].shape();
+  const Shape rest = spliced(first, axis, {});
+  Shape total{0};
+  for (const Tensor& input : inputs) {
+    expect_same_dtype(inputs[0], input);
+    if (input.shape().rank() != first.rank() || spliced(input.shape(), axis, {}) != rest) {
+      refuse("shapes {} and {} do not join along axis {}", to_string(first), to_string(input.shape()), axis);
+    }
+    total = {total[0] + input.shape()[axis]};  // as a shape, so that it is refused before it can overflow
+  }
+  return spliced(first, axis, total);
+}
+
+void concat(Call& call, Tensors inputs, Tensors outputs) {
+  const std::size_t axis = resolve_axis(call.attr<std::int64_t>("axis", 0), inputs[0].shape());
+  if (inputs.size() == 1) {
+    outputs[0] = std::move(inputs[0]);
+    return;
+  }
+  outputs[0] = call.allocate(inputs[0].dtype(), joined_shape(inputs, axis));
+  const Tensor& result = outputs[0];
+  if (result.size() == 0) return;
+
+  // Each row of the result is one row of every part; `end` is where a part's ends in it, in bytes.
+  struct Part {
+    const std::byte* data;
+    std::size_t length, end;
+  };
+  const std::size_t rows = around(result.shape(), axis).outer;
+  std::vector<Part> parts;
+  std::size_t row_length = 0;
+  for (const Tensor& input : inputs) {
+    const std::size_t length = input.size_bytes() / rows;
+    row_length += length;
+    if (length != 0) parts.push_back({data(input), length, row_length});
+  }
+
+  for_each_chunk(call, result.size_bytes(), 4 * chunk_steps, [&](std::size_t begin, std::size_t end) {
+    std::size_t row = begin / row_length;
+    auto part = std::ranges::upper_bound(parts, begin % row_length, {}, &Part::end);
+    std::size_t skipped = (begin % row_length) - (part->end - part->length);
+    for (std::size_t position = begin; position < end; skipped = 0) {
+      const std::size_t count = std::min(part->length - skipped, end - position);
+      std::memcpy(data(result) + position, part->data + (row * part->length) + skipped, count);
+      position += count;
+      if (++part != parts.end()) continue;
+      part = parts.begin();
+      ++row;
+    }
+  });
+}
+
+bool concat_is_small(const Call& /*call*/, ConstTensors inputs) {
+  constexpr std::size_t steps_an_input = 16;
+  std::size_t steps = 0;
+  for (const Tensor& input : inputs) steps += input.size() + steps_an_input;
+  return is_little(steps, 4);
+}
+
+std::size_t gather_axis(const Call& call, const Tensor& x) {
+  return resolve_axis(call.attr<std::int64_t>("axis", 0), x.shape());
+}
+
+void gather(Call& call, Tensors inputs, Tensors outputs) {
+  const Tensor& x = inputs[0];
+  const std::size_t axis = gather_axis(call, x);
+  const Tensor indices = checked_indices(call, std::move(inputs[1]), 0, x.shape()[axis]);
+  outputs[0] = call.allocate(x.dtype(), spliced(x.shape(), axis, indices.shape()));
+  if (outputs[0].size() == 0) return;
+
+  const Around parts = around(x.shape(), axis);
+  const std::size_t count = indices.size();
+  const auto copy_slices = [&](auto bytes) {
+    for_each_chunk(call, parts.outer * count, chunk_of(parts.inner + 4), [&](std::size_t begin, std::size_t end) {
+      const auto* index = data_as<std::int64_t>(indices);
+      const std::byte* in = data(x) + (begin / count * parts.length * bytes);
+      std::byte* out = data(outputs[0]);
+      for (std::size_t slice = begin, i = begin % count; slice < end; ++slice) {
+        std::memcpy(out + (slice * bytes), in + (static_cast<std::size_t>(index[i]) * bytes), bytes);
+        if (++i != count) continue;
+        i = 0;
+        in += parts.length * bytes;
+      }
+    });
+  };
+  if (parts.inner != 1) {
+    copy_slices(parts.inner * size_of(x.dtype()));
+    return;
+  }
+  // With a constant length, each copy is one move rather than a call.
+  visit_width(size_of(x.dtype()),
+              [&]<class T>(std::type_identity<T>) { copy_slices(std::integral_constant<std::size_t, sizeof(T)>()); });
+}
+
+bool gather_is_small(const Call& call, ConstTensors inputs) {
+  const Shape shape = spliced(inputs[0].shape(), gather_axis(call, inputs[0]), inputs[1].shape());
+  return is_little(inputs[1].size(), 32) && is_little(shape.elements(), 4);  // each index may miss the cache
+}
+
+bool always_small(const Call& /*call*/, ConstTensors /*inputs*/) { return true; }
+bool transpose_is_small(const Call& /*call*/, ConstTensors inputs) { return is_little(inputs[0].size(), 4); }
+bool slice_is_small(const Call& call, ConstTensors inputs) {
+  return is_little(inputs[0].size(), 4) || is_little(box_of(call, inputs[0].shape()).shape.elements(), 8);
+}
+
+}  // namespace
+
+void add_layout_ops(Registry& registry) {
+  define(registry, "Identity", {1}, identity, always_small);
+  define(registry, "Reshape", {1}, reshape, always_small, {"shape"});
+  define(registry, "Transpose", {1}, transpose, transpose_is_small, {"perm"});
+  define(registry, "Slice", {1}, slice, slice_is_small, {"begin", "size"});
+  define(registry, "Concat", {1, Op::any_number}, concat, concat_is_small, {"axis"});
+  define(registry, "Gather", {2}, gather, gather_is_small, {"axis"});
+}
+
+}  // namespace coterie::detail::kernels

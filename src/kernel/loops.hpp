@@ -1,0 +1,73 @@
+#pragma once
+
+// The innermost loops, with their element types erased, so that what drives them is compiled once for all dtypes.
+
+#include <coterie/tensor/dtype.hpp>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace coterie::detail::kernels {
+
+inline constexpr std::size_t most_operands = 3;
+
+/// Elements that lie side by side. An input's step is 1, or 0 to repeat its first element. The output is either
+/// disjoint from an input or exactly that input.
+struct Strip {
+  std::array<const std::byte*, most_operands> in{};
+  std::byte* out = nullptr;
+  std::size_t count = 0;
+  std::array<std::size_t, most_operands> step{1, 1, 1};
+};
+
+// clang-format off
+enum class Map : std::uint8_t {
+  neg, abs, square, sqrt, exp, log, tanh, sigmoid, relu,
+  add, sub, mul, div, pow, maximum, minimum,
+  equal, less, greater,
+};
+// clang-format on
+enum class Fold : std::uint8_t { sum, max, min };
+
+using MapLoop = void (*)(const Strip& strip);
+/// Folds `count` elements, at least one, into `out`.
+using FoldLoop = void (*)(const std::byte* in, std::size_t count, std::byte* out);
+/// The place of the first element that equals `value`, where a NaN equals any other. There must be one.
+using FindLoop = std::size_t (*)(const std::byte* in, std::size_t count, const std::byte* value);
+
+// Each is null where the dtype has no such loop. f16 and bf16 have none: their callers work in f32.
+MapLoop map_loop(Map map, DType dtype);
+FoldLoop fold_loop(Fold fold, DType dtype);
+FindLoop find_loop(DType dtype);
+
+// The part of the above that is written with vectors, for f32 and f64, in the best form that this processor runs.
+MapLoop vector_map_loop(Map map, DType dtype);
+FoldLoop vector_fold_loop(Fold fold, DType dtype);
+FindLoop vector_find_loop(DType dtype);
+
+/// The inputs are the condition, then the elements for true and for false.
+MapLoop select_loop(DType dtype);
+
+/// Converts `count` elements. The two ranges are disjoint.
+using CastLoop = void (*)(const std::byte* in, std::size_t count, std::byte* out);
+CastLoop cast_loop(DType from, DType to);
+
+/// Writes `count` copies of the `width` bytes at `element`.
+void repeat(const std::byte* element, std::size_t width, std::size_t count, std::byte* out);
+
+/// Calls `f(std::type_identity<T>{})` with the unsigned integer of `width` bytes, for work that only moves bits.
+template <class F>
+decltype(auto) visit_width(std::size_t width, F&& f) {
+  if (width == 1) return f(std::type_identity<std::uint8_t>{});
+  if (width == 2) return f(std::type_identity<std::uint16_t>{});
+  if (width == 4) return f(std::type_identity<std::uint32_t>{});
+  return f(std::type_identity<std::uint64_t>{});
+}
+
+/// The type in which arithmetic on a `T` wraps: `std::uint16_t` itself would be promoted to `int`, and overflow.
+template <class T>
+using Wrapping = std::conditional_t<std::is_floating_point_v<T>, T,
+                                    std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>>;
+
+}  // namespace coterie::detail::kernels

@@ -1,0 +1,196 @@
+#include "kernel/blas.hpp"
+#include "kernel/elementwise.hpp"
+#include "kernel/walk.hpp"
+
+namespace coterie::detail::kernels {
+namespace {
+
+/// One input, as a stack of matrices with their extents as they are after transposing.
+struct Factor {
+  Shape batch;
+  std::size_t rows = 1, columns = 1;
+  bool transposed = false;
+
+  std::size_t leading() const noexcept { return transposed ? rows : columns; }
+};
+
+/// A vector is one row on the left and one column on the right.
+Factor factor_of(const Shape& shape, bool transposed, bool left) {
+  const std::size_t rank = shape.rank();
+  if (rank == 1) return {.batch{}, .rows = left ? 1 : extent(shape, 0), .columns = left ? extent(shape, 0) : 1};
+  return {.batch = Shape(std::span(shape.begin(), rank - 2)),
+          .rows = extent(shape, rank - (transposed ? 1 : 2)),
+          .columns = extent(shape, rank - (transposed ? 2 : 1)),
+          .transposed = transposed};
+}
+
+struct Problem {
+  Factor a, b;
+  Shape batch, result;
+
+  /// The multiplications for one matrix of the result, which can pass 2^64.
+  double work() const noexcept {
+    return static_cast<double>(a.rows) * static_cast<double>(a.columns) * static_cast<double>(b.columns);
+  }
+};
+
+Problem problem_of(const Call& call, const Shape& a, const Shape& b) {
+  const bool transpose_a = call.attr("transpose_a", false);
+  const bool transpose_b = call.attr("transpose_b", false);
+  if (a.rank() != 0 && b.rank() != 0) {
+    Problem problem{factor_of(a, transpose_a, true), factor_of(b, transpose_b, false), {}, {}};
+    const std::optional<Shape> batch = broadcast(problem.a.batch, problem.b.batch);
+    if (batch && problem.a.columns == problem.b.rows) {
+      problem.result = problem.batch = *batch;
+      if (a.rank() > 1) problem.result.push_back(static_cast<std::int64_t>(problem.a.rows));
+      if (b.rank() > 1) problem.result.push_back(static_cast<std::int64_t>(problem.b.columns));
+      return problem;
+    }
+  }
+  refuse("shapes {}{} and {}{} do not multiply", to_string(a), transpose_a ? " transposed" : "", to_string(b),
+         transpose_b ? " transposed" : "");
+}
+
+/// Up to this many multiplications, plain loops are done before BLAS would have packed its operands.
+constexpr double most_plain_work = 4096;
+
+/// For integers, which BLAS lacks, and for products too small or too long for it.
+template <class T>
+void multiply_plainly(const Call& call, const Product<T> p) {
+  using Number = Wrapping<T>;
+  const std::size_t a_step = p.a.column_stride();
+  for (std::size_t i = 0; i < p.m; ++i) {
+    if (i % 16 == 15) throw_if_stopped(call);
+    const T* a = p.a.data + (i * p.a.row_stride());
+    T* __restrict c = p.c + (i * p.c_leading);
+    if (p.b.transposed || p.n < 4) {
+      for (std::size_t j = 0; j < p.n; ++j) {
+        const T* b = p.b.data + (j * p.b.column_stride());
+        Number total = 0;
+        for (std::size_t l = 0; l < p.k; ++l) total += Number{a[l * a_step]} * Number{b[l * p.b.row_stride()]};
+        c[j] = static_cast<T>(total);
+      }
+      continue;
+    }
+    std::fill_n(c, p.n, T{0});
+    for (std::size_t l = 0; l < p.k; ++l) {
+      const Number scale = a[l * a_step];
+      const T* b = p.b.data + (l * p.b.leading);
+      for (std::size_t j = 0; j < p.n; ++j) c[j] = static_cast<T>(c[j] + (scale * b[j]));
+    }
+  }
+}
+
+/// How a result matrix is cut up for the threads. Rounding depends on the cuts, so only the shapes may decide them.
+struct Tiling {
+  std::size_t height, width;
+  std::size_t down = 1, across = 1;
+};
+
+Tiling tiling_of(std::size_t m, std::size_t n, std::size_t k, std::size_t matrices) {
+  // BLAS packs both operands anew for each tile, so smaller tiles cost more: they are made only until threads have
+  // enough to share, or so that a cancelled product ends soon.
+  constexpr std::size_t enough_tiles = 32;
+  constexpr std::size_t shortest_edge = 256;
+  constexpr double least_work = 1U << 21U;
+  constexpr double most_work = std::uint64_t{1} << 32U;
+
+  Tiling tiling{m, n};
+  for (;;) {
+    std::size_t& edge = tiling.height >= tiling.width ? tiling.height : tiling.width;
+    const double work = static_cast<double>(tiling.height * tiling.width) * static_cast<double>(k);
+    const bool too_few = matrices * tiling.down * tiling.across < enough_tiles && work >= 2 * least_work;
+    if (edge < 2 * shortest_edge || !(too_few || work > most_work)) return tiling;
+    edge = divide_up(edge, 32) * 16;  // half, in whole vectors
+    tiling.down = divide_up(m, tiling.height);
+    tiling.across = divide_up(n, tiling.width);
+  }
+}
+
+template <class T>
+void multiply(const Call& call, const Problem& problem, const Tensor& a, const Tensor& b, const Tensor& result) {
+  const std::size_t m = problem.a.rows;
+  const std::size_t n = problem.b.columns;
+  const std::size_t k = problem.a.columns;
+  const Walk batch = broadcast_walk(problem.batch, std::array{&problem.a.batch, &problem.b.batch});
+  const Tiling tiling = tiling_of(m, n, k, batch.size());
+  const std::size_t tiles = tiling.down * tiling.across;
+  const bool by_blas = std::is_floating_point_v<T> && problem.work() > most_plain_work &&
+                       std::max({n, k, problem.a.leading(), tiling.height}) <= blas_limit;
+
+  const auto multiply_tiles = [&](std::size_t begin, std::size_t end) {
+    for (std::size_t tile = begin; tile < end; ++tile) {
+      if (tile != begin) throw_if_stopped(call);
+      const Offsets matrix = batch.offsets_of(tile / tiles);
+      const std::size_t top = tile % tiles / tiling.across * tiling.height;
+      const std::size_t left = tile % tiling.across * tiling.width;
+      Product<T> product{.a = {data_as<T>(a) + (matrix[0] * m * k), problem.a.leading(), problem.a.transposed},
+                         .b = {data_as<T>(b) + (matrix[1] * k * n), problem.b.leading(), problem.b.transposed},
+                         .c = data_as<T>(result) + (((tile / tiles * m) + top) * n) + left,
+                         .c_leading = n,
+                         .m = std::min(tiling.height, m - top),
+                         .n = std::min(tiling.width, n - left),
+                         .k = k};
+      product.a.data += top * product.a.row_stride();
+      product.b.data += left * product.b.column_stride();
+      if (!by_blas) {
+        multiply_plainly(call, product);
+      } else if constexpr (std::is_floating_point_v<T>) {
+        blas_multiply(product);
+      }
+    }
+  };
+
+  const std::size_t count = batch.size() * tiles;
+  if (by_blas && !blas_wants_callers_threads()) {
+    multiply_tiles(0, count);
+    return;
+  }
+  const double steps = (problem.work() / static_cast<double>(tiles) / (by_blas ? 16 : 1)) + 16;
+  for_each_chunk(call, count, chunk_of(static_cast<std::size_t>(std::min(steps, double{chunk_steps}))), multiply_tiles);
+}
+
+void matmul(Call& call, Tensors inputs, Tensors outputs) {
+  expect_same_dtype(inputs[0], inputs[1]);
+  const DType dtype = inputs[0].dtype();
+  if (dtype == DType::boolean) refuse_dtype(dtype, "numbers");
+  Problem problem = problem_of(call, inputs[0].shape(), inputs[1].shape());
+  if (inputs[0].size_bytes() == 0 || inputs[1].size_bytes() == 0) {
+    outputs[0] = zeros(call, dtype, std::move(problem.result));
+    return;
+  }
+  // A stack of matrices times one matrix is one tall product, which BLAS does faster.
+  if (problem.b.batch.elements() == 1 && !problem.a.transposed) {
+    problem.a.rows *= problem.batch.elements();
+    problem.batch = problem.a.batch = problem.b.batch = {};
+  }
+
+  const DType working = working_dtype(dtype);
+  Tensor result = call.allocate(working, std::move(problem.result));
+  const Tensor a = cast(call, std::move(inputs[0]), working);
+  const Tensor b = cast(call, std::move(inputs[1]), working);
+  const auto multiply_as = [&]<class T>(std::type_identity<T>) { multiply<T>(call, problem, a, b, result); };
+  if (working == DType::f32) {
+    multiply_as(std::type_identity<float>());
+  } else if (working == DType::f64) {
+    multiply_as(std::type_identity<double>());
+  } else {
+    visit_width(size_of(dtype), multiply_as);
+  }
+  outputs[0] = cast(call, std::move(result), dtype);
+}
+
+/// Only what never reaches BLAS, whose first use loads a library.
+bool matmul_is_small(const Call& call, ConstTensors inputs) {
+  const Problem problem = problem_of(call, inputs[0].shape(), inputs[1].shape());
+  const std::size_t elements = problem.result.elements();
+  return is_little(elements, 8) && problem.work() * static_cast<double>(problem.batch.elements()) <= most_plain_work;
+}
+
+}  // namespace
+
+void add_matmul(Registry& registry) {
+  define(registry, "MatMul", {2}, matmul, matmul_is_small, {"transpose_a", "transpose_b"});
+}
+
+}  // namespace coterie::detail::kernels

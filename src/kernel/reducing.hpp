@@ -1,0 +1,26 @@
+#pragma once
+
+#include "kernel/loops.hpp"
+#include "kernel/standard.hpp"
+
+#include <bitset>
+
+namespace coterie::detail::kernels {
+
+using Axes = std::bitset<Shape::max_rank>;
+
+/// The most elements of a row that are folded at once. Longer rows are folded as a tree, which keeps a sum's rounding
+/// error small and gives threads something to share.
+inline constexpr std::size_t row_block = 2048;
+
+/// The shape that is left when `axes` are reduced, by the attribute `keep_dims`.
+Shape reduced_shape(const Call& call, const Shape& shape, Axes axes);
+
+// Both take a tensor that is not empty and whose dtype has the fold, seen as `parts`.
+
+/// Folds each `block` along the middle axis. The result is `[outer, blocks, inner]`.
+Tensor fold_blocks(const Call& call, Fold fold, const Tensor& x, Around parts, std::size_t block);
+/// Folds all of the middle axis. The result has `outer * inner` elements, in no particular shape.
+Tensor fold_axis(const Call& call, Fold fold, Tensor x, Around parts);
+
+}  // namespace coterie::detail::kernels

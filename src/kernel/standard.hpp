@@ -1,0 +1,99 @@
+#pragma once
+
+// What the files of the standard ops share.
+
+#include <coterie/kernel/registry.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace coterie::detail::kernels {
+
+void add_making_ops(Registry& registry);
+void add_layout_ops(Registry& registry);
+void add_elementwise_ops(Registry& registry);
+void add_reducing_ops(Registry& registry);
+void add_ranking_ops(Registry& registry);
+void add_matmul(Registry& registry);
+
+using Tensors = std::span<Tensor>;
+using ConstTensors = std::span<const Tensor>;
+
+struct Arity {
+  std::uint32_t min_inputs;
+  std::uint32_t max_inputs = min_inputs;
+  std::uint32_t outputs = 1;
+};
+
+void define(Registry& registry, const char* name, Arity arity, void (*kernel)(Call&, Tensors, Tensors),
+            Op::IsSmall is_small, std::initializer_list<const char*> attributes = {});
+
+[[noreturn]] void throw_formatted(Code code, fmt::string_view format, fmt::format_args arguments);
+
+template <Code Why = Code::invalid_argument, class... Args>
+[[noreturn]] void refuse(fmt::format_string<const Args&...> format, const Args&... arguments) {
+  throw_formatted(Why, format, fmt::make_format_args(arguments...));
+}
+
+[[noreturn]] void refuse_dtype(DType dtype, std::string_view wanted);
+void expect_same_dtype(const Tensor& a, const Tensor& b);
+
+/// `axis` counted from the front. Throws `invalid_argument` if `shape` has no such axis.
+std::size_t resolve_axis(std::int64_t axis, const Shape& shape);
+
+constexpr bool is_half(DType dtype) { return dtype == DType::f16 || dtype == DType::bf16; }
+constexpr bool is_real(DType dtype) { return is_half(dtype) || dtype == DType::f32 || dtype == DType::f64; }
+constexpr bool is_integer(DType dtype) { return dtype != DType::boolean && !is_real(dtype); }
+/// The dtype in which arithmetic on `dtype` is done.
+constexpr DType working_dtype(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
+
+/// A tensor's bytes. Write only to those of a tensor that the kernel alone holds.
+inline std::byte* data(const Tensor& tensor) { return TensorAccess::buffer(tensor).data(); }
+template <class T>
+T* data_as(const Tensor& tensor) {
+  return reinterpret_cast<T*>(data(tensor));
+}
+
+inline std::size_t extent(const Shape& shape, std::size_t axis) { return static_cast<std::size_t>(shape[axis]); }
+constexpr std::size_t divide_up(std::size_t size, std::size_t piece) { return (size + piece - 1) / piece; }
+
+/// A shape seen as three axes: all before one axis, that axis, and all after it.
+struct Around {
+  std::size_t outer = 1, length = 1, inner = 1;
+};
+Around around(const Shape& shape, std::size_t axis);
+
+/// Whether `count` steps, each costing as much as `weight` plain ones, take only microseconds.
+constexpr bool is_little(std::size_t count, std::size_t weight = 1) { return count <= 16384 / weight; }
+
+/// As many plain steps as are worth waking a thread for.
+inline constexpr std::size_t chunk_steps = std::size_t{1} << 17U;
+/// How many items of `steps` steps each make a chunk.
+constexpr std::size_t chunk_of(std::size_t steps) { return divide_up(chunk_steps, std::max<std::size_t>(steps, 1)); }
+
+void throw_if_stopped(const Call& call);
+void spread_chunks(const Call& call, std::size_t size, std::size_t chunk,
+                   const std::function<void(std::size_t, std::size_t)>& body);
+
+/// Calls `body(begin, end)` for each `chunk` of `[0, size)`, on the device's threads, until the op is cancelled. The
+/// cuts do not depend on how many threads there are, and so no result does.
+template <class Body>
+void for_each_chunk(const Call& call, std::size_t size, std::size_t chunk, const Body& body) {
+  if (size > chunk) {
+    spread_chunks(call, size, chunk, std::cref(body));
+  } else if (size > 0) {
+    body(std::size_t{0}, size);
+  }
+}
+
+/// A tensor in which every byte is zero.
+Tensor zeros(const Call& call, DType dtype, Shape shape);
+
+}  // namespace coterie::detail::kernels

@@ -1,0 +1,272 @@
+// Highway includes this file again for each instruction set.
+
+#include "kernel/loops.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+// On x86 this leaves the baseline, AVX2 and AVX-512. The variants between and beyond them add nothing to these loops.
+#ifndef HWY_DISABLED_TARGETS
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | (HWY_AVX3 - 1))
+#endif
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernel/vector_loops.cpp"
+#include <hwy/foreach_target.h>
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace coterie::detail::kernels::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <class T>
+constexpr T infinity = std::numeric_limits<T>::infinity();
+template <class T>
+constexpr T not_a_number = std::numeric_limits<T>::quiet_NaN();
+
+// Highway's functions are defined on part of the line only. These extend them to every input, as <cmath> has it.
+
+/// `x` brought into `[-bound, bound]`; a NaN becomes `bound`.
+template <class D, class V>
+HWY_INLINE V confine(D d, V x, hn::TFromD<D> bound) {
+  return hn::Max(hn::IfThenElse(hn::Lt(x, hn::Set(d, bound)), x, hn::Set(d, bound)), hn::Set(d, -bound));
+}
+
+template <class D, class V>
+HWY_INLINE V exp_of(D d, V x) {
+  // Beyond this the result is zero or infinite already.
+  constexpr hn::TFromD<D> bound = sizeof(hn::TFromD<D>) == 4 ? 105 : 750;
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(d, confine(d, x, bound)));
+}
+
+template <class D, class V>
+HWY_INLINE V log_of(D d, V x) {
+  using T = hn::TFromD<D>;
+  const auto positive = hn::Gt(x, hn::Zero(d));
+  const auto ordinary = hn::And(positive, hn::Lt(x, hn::Set(d, infinity<T>)));
+  const V rest = hn::IfThenElse(hn::Eq(x, hn::Zero(d)), hn::Set(d, -infinity<T>), hn::Set(d, not_a_number<T>));
+  return hn::IfThenElse(ordinary, hn::Log(d, hn::IfThenElse(ordinary, x, hn::Set(d, T{1}))),
+                        hn::IfThenElse(positive, x, rest));
+}
+
+template <class D, class V>
+HWY_INLINE V sigmoid_of(D d, V x) {
+  // The exponent is never positive, so nothing overflows and both tails keep their precision.
+  const V one = hn::Set(d, hn::TFromD<D>{1});
+  const V small = exp_of(d, hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfThenElse(hn::Lt(x, hn::Zero(d)), small, one), hn::Add(one, small));
+}
+
+template <Map M, class D, class V>
+HWY_INLINE V apply([[maybe_unused]] D d, V x) {
+  if constexpr (M == Map::neg) return hn::Neg(x);
+  if constexpr (M == Map::abs) return hn::Abs(x);
+  if constexpr (M == Map::square) return hn::Mul(x, x);
+  if constexpr (M == Map::sqrt) return hn::Sqrt(x);
+  if constexpr (M == Map::exp) return exp_of(d, x);
+  if constexpr (M == Map::log) return log_of(d, x);
+  if constexpr (M == Map::tanh) return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, confine(d, x, 20)));
+  if constexpr (M == Map::sigmoid) return sigmoid_of(d, x);
+  if constexpr (M == Map::relu) return hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x);
+}
+
+template <Map M, class V>
+HWY_INLINE V combine(V a, V b) {
+  if constexpr (M == Map::add) return hn::Add(a, b);
+  if constexpr (M == Map::sub) return hn::Sub(a, b);
+  if constexpr (M == Map::mul) return hn::Mul(a, b);
+  if constexpr (M == Map::div) return hn::Div(a, b);
+  if constexpr (M == Map::maximum) return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+  if constexpr (M == Map::minimum) return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
+}
+
+template <Map M, class T>
+void unary(const Strip& strip) {
+  const hn::ScalableTag<T> d;
+  const std::size_t lanes = hn::Lanes(d);
+  const std::size_t count = strip.count;
+  const auto* in = reinterpret_cast<const T*>(strip.in[0]);
+  auto* out = reinterpret_cast<T*>(strip.out);
+
+  std::size_t i = 0;
+  for (; i + lanes <= count; i += lanes) hn::StoreU(apply<M>(d, hn::LoadU(d, in + i)), d, out + i);
+  if (i == count) return;
+  std::array<T, hn::MaxLanes(hn::ScalableTag<T>())> tail{};
+  std::copy(in + i, in + count, tail.data());
+  hn::StoreU(apply<M>(d, hn::LoadU(d, tail.data())), d, tail.data());
+  std::copy_n(tail.data(), count - i, out + i);
+}
+
+template <Map M, class T>
+void binary(const Strip& strip) {
+  const hn::ScalableTag<T> d;
+  const std::size_t lanes = hn::Lanes(d);
+  const std::size_t count = strip.count;
+  const auto* a = reinterpret_cast<const T*>(strip.in[0]);
+  const auto* b = reinterpret_cast<const T*>(strip.in[1]);
+  const std::size_t a_step = strip.step[0];
+  const std::size_t b_step = strip.step[1];
+  auto* out = reinterpret_cast<T*>(strip.out);
+
+  std::size_t i = 0;
+  if (a_step == 1 && b_step == 1) {
+    for (; i + lanes <= count; i += lanes) hn::StoreU(combine<M>(hn::LoadU(d, a + i), hn::LoadU(d, b + i)), d, out + i);
+  } else if (a_step == 1) {
+    const auto repeated = hn::Set(d, *b);
+    for (; i + lanes <= count; i += lanes) hn::StoreU(combine<M>(hn::LoadU(d, a + i), repeated), d, out + i);
+  } else if (b_step == 1) {
+    const auto repeated = hn::Set(d, *a);
+    for (; i + lanes <= count; i += lanes) hn::StoreU(combine<M>(repeated, hn::LoadU(d, b + i)), d, out + i);
+  }
+  const hn::CappedTag<T, 1> one;
+  for (; i < count; ++i) out[i] = hn::GetLane(combine<M>(hn::Set(one, a[i * a_step]), hn::Set(one, b[i * b_step])));
+}
+
+template <class T>
+void sum(const std::byte* bytes, std::size_t count, std::byte* out) {
+  const hn::ScalableTag<T> d;
+  const std::size_t lanes = hn::Lanes(d);
+  const auto* in = reinterpret_cast<const T*>(bytes);
+
+  T total = 0;
+  std::size_t i = 0;
+  if (count >= lanes) {
+    auto s0 = hn::Zero(d);
+    auto s1 = s0;
+    auto s2 = s0;
+    auto s3 = s0;
+    for (; i + (4 * lanes) <= count; i += 4 * lanes) {
+      s0 = hn::Add(s0, hn::LoadU(d, in + i));
+      s1 = hn::Add(s1, hn::LoadU(d, in + i + lanes));
+      s2 = hn::Add(s2, hn::LoadU(d, in + i + (2 * lanes)));
+      s3 = hn::Add(s3, hn::LoadU(d, in + i + (3 * lanes)));
+    }
+    for (; i + lanes <= count; i += lanes) s0 = hn::Add(s0, hn::LoadU(d, in + i));
+    total = hn::GetLane(hn::SumOfLanes(d, hn::Add(hn::Add(s0, s1), hn::Add(s2, s3))));
+  }
+  for (; i < count; ++i) total += in[i];
+  *reinterpret_cast<T*>(out) = total;
+}
+
+template <Fold F, class V>
+HWY_INLINE V better(V a, V b) {
+  if constexpr (F == Fold::max) return hn::Max(a, b);
+  if constexpr (F == Fold::min) return hn::Min(a, b);
+}
+
+template <Fold F, class T>
+T extreme_of(const T* in, std::size_t count) {
+  const hn::ScalableTag<T> d;
+  const std::size_t lanes = hn::Lanes(d);
+  if (count < lanes) {
+    T best = in[0];
+    for (std::size_t i = 1; i < count; ++i) {
+      if (std::isnan(in[i])) return in[i];
+      best = F == Fold::max ? std::max(best, in[i]) : std::min(best, in[i]);
+    }
+    return best;
+  }
+
+  // Seeing an element twice is harmless, so the last whole vector stands in for a tail. What `Max` and `Min` make of
+  // a NaN differs among processors, so NaNs are tracked apart.
+  auto even = hn::LoadU(d, in + count - lanes);
+  auto odd = even;
+  auto nans = hn::IsNaN(even);
+  std::size_t i = 0;
+  for (; i + (2 * lanes) <= count; i += 2 * lanes) {
+    const auto first = hn::LoadU(d, in + i);
+    const auto second = hn::LoadU(d, in + i + lanes);
+    even = better<F>(even, first);
+    odd = better<F>(odd, second);
+    nans = hn::Or(nans, hn::Or(hn::IsNaN(first), hn::IsNaN(second)));
+  }
+  const auto last = hn::LoadU(d, in + std::min(i, count - lanes));
+  if (!hn::AllFalse(d, hn::Or(nans, hn::IsNaN(last)))) return not_a_number<T>;
+  const auto best = better<F>(better<F>(even, odd), last);
+  return hn::GetLane(F == Fold::max ? hn::MaxOfLanes(d, best) : hn::MinOfLanes(d, best));
+}
+
+template <Fold F, class T>
+void extreme(const std::byte* in, std::size_t count, std::byte* out) {
+  *reinterpret_cast<T*>(out) = extreme_of<F>(reinterpret_cast<const T*>(in), count);
+}
+
+template <class T>
+std::size_t find(const std::byte* bytes, std::size_t count, const std::byte* value) {
+  const hn::ScalableTag<T> d;
+  const std::size_t lanes = hn::Lanes(d);
+  const auto* in = reinterpret_cast<const T*>(bytes);
+  const T wanted = *reinterpret_cast<const T*>(value);
+
+  std::size_t i = 0;
+  if (std::isnan(wanted)) {
+    while (i + 1 < count && !std::isnan(in[i])) ++i;
+    return i;
+  }
+  for (; i + lanes <= count; i += lanes) {
+    const auto lane = hn::FindFirstTrue(d, hn::Eq(hn::LoadU(d, in + i), hn::Set(d, wanted)));
+    if (lane >= 0) return i + static_cast<std::size_t>(lane);
+  }
+  while (i + 1 < count && in[i] != wanted) ++i;
+  return i;
+}
+
+template <class T>
+MapLoop map_loop_of(Map map) {
+  // clang-format off
+  switch (map) {
+    case Map::neg: return unary<Map::neg, T>;
+    case Map::abs: return unary<Map::abs, T>;
+    case Map::square: return unary<Map::square, T>;
+    case Map::sqrt: return unary<Map::sqrt, T>;
+    case Map::exp: return unary<Map::exp, T>;
+    case Map::log: return unary<Map::log, T>;
+    case Map::tanh: return unary<Map::tanh, T>;
+    case Map::sigmoid: return unary<Map::sigmoid, T>;
+    case Map::relu: return unary<Map::relu, T>;
+    case Map::add: return binary<Map::add, T>;
+    case Map::sub: return binary<Map::sub, T>;
+    case Map::mul: return binary<Map::mul, T>;
+    case Map::div: return binary<Map::div, T>;
+    case Map::maximum: return binary<Map::maximum, T>;
+    case Map::minimum: return binary<Map::minimum, T>;
+    default: return nullptr;
+  }
+  // clang-format on
+}
+
+template <class T>
+FoldLoop fold_loop_of(Fold fold) {
+  if (fold == Fold::sum) return sum<T>;
+  return fold == Fold::max ? extreme<Fold::max, T> : extreme<Fold::min, T>;
+}
+
+MapLoop choose_map(Map map, DType dtype) {
+  return dtype == DType::f32 ? map_loop_of<float>(map) : map_loop_of<double>(map);
+}
+FoldLoop choose_fold(Fold fold, DType dtype) {
+  return dtype == DType::f32 ? fold_loop_of<float>(fold) : fold_loop_of<double>(fold);
+}
+FindLoop choose_find(DType dtype) { return dtype == DType::f32 ? find<float> : find<double>; }
+
+}  // namespace
+}  // namespace coterie::detail::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace coterie::detail::kernels {
+
+HWY_EXPORT(choose_map);
+HWY_EXPORT(choose_fold);
+HWY_EXPORT(choose_find);
+
+MapLoop vector_map_loop(Map map, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_map)(map, dtype); }
+FoldLoop vector_fold_loop(Fold fold, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_fold)(fold, dtype); }
+FindLoop vector_find_loop(DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_find)(dtype); }
+
+}  // namespace coterie::detail::kernels
+#endif

@@ -28,10 +28,6 @@ void define(Registry& registry, const char* name, Arity arity, void (*kernel)(Ca
                                     .attributes = std::vector<std::string>(attributes.begin(), attributes.end())});
 }
 
-void throw_formatted(Code code, fmt::string_view format, fmt::format_args arguments) {
-  throw Error(code, fmt::vformat(format, arguments));
-}
-
 void refuse_dtype(DType dtype, std::string_view wanted) {
   refuse("the op takes {}, not {}; Cast first", wanted, to_string(dtype));
 }

@@ -35,11 +35,9 @@ struct Arity {
 void define(Registry& registry, const char* name, Arity arity, void (*kernel)(Call&, Tensors, Tensors),
             Op::IsSmall is_small, std::initializer_list<const char*> attributes = {});
 
-[[noreturn]] void throw_formatted(Code code, fmt::string_view format, fmt::format_args arguments);
-
 template <Code Why = Code::invalid_argument, class... Args>
 [[noreturn]] void refuse(fmt::format_string<const Args&...> format, const Args&... arguments) {
-  throw_formatted(Why, format, fmt::make_format_args(arguments...));
+  throw Error(Why, fmt::format(format, arguments...));
 }
 
 [[noreturn]] void refuse_dtype(DType dtype, std::string_view wanted);

@@ -140,7 +140,7 @@ void select(const Strip& strip) {
 }
 
 template <Map M, class T>
-void fold(const std::byte* bytes, std::size_t count, std::byte* out) {
+void fold_all(const std::byte* bytes, std::size_t count, std::byte* out) {
   const auto* in = reinterpret_cast<const T*>(bytes);
   T result = M == Map::add ? T{0} : in[0];
   for (std::size_t i = 0; i < count; ++i) result = combine<M>(result, in[i]);
@@ -208,15 +208,15 @@ MapLoop map_loop(Map map, DType dtype) {
   });
 }
 
-FoldLoop fold_loop(Fold kind, DType dtype) {
-  return visit_dtype(dtype, [kind]<class T>(std::type_identity<T>) -> FoldLoop {
+FoldLoop fold_loop(Fold fold, DType dtype) {
+  return visit_dtype(dtype, [fold]<class T>(std::type_identity<T>) -> FoldLoop {
     if constexpr (std::is_same_v<T, bool>) {
-      return kind == Fold::sum ? nullptr : fold_loop(kind, DType::u8);
+      return fold == Fold::sum ? nullptr : fold_loop(fold, DType::u8);
     } else if constexpr (std::is_integral_v<T>) {
-      if (kind == Fold::sum) return fold<Map::add, std::make_unsigned_t<T>>;
-      return kind == Fold::max ? fold<Map::maximum, T> : fold<Map::minimum, T>;
+      if (fold == Fold::sum) return fold_all<Map::add, std::make_unsigned_t<T>>;
+      return fold == Fold::max ? fold_all<Map::maximum, T> : fold_all<Map::minimum, T>;
     } else {
-      return std::is_floating_point_v<T> ? vector_fold_loop(kind, dtype_of<T>) : nullptr;
+      return std::is_floating_point_v<T> ? vector_fold_loop(fold, dtype_of<T>) : nullptr;
     }
   });
 }

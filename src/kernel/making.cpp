@@ -93,7 +93,8 @@ class Progression {
       const std::uint64_t distance = delta_ > 0 ? bits(limit) - bits(start_) : bits(start_) - bits(limit);
       size_ = ((distance - 1) / (delta_ > 0 ? bits(delta_) : 0 - bits(delta_))) + 1;
     } else {
-      size_ = static_cast<std::size_t>(std::clamp(std::ceil((limit - start_) / delta_), 1.0, double{too_many}));
+      size_ = static_cast<std::size_t>(
+          std::clamp(std::ceil((limit - start_) / delta_), 1.0, static_cast<double>(too_many)));
     }
     if (size_ >= too_many) {
       refuse<Code::resource_exhausted>("a range from {} to {} by {} has too many elements", start_, limit, delta_);

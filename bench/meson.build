@@ -1,0 +1,26 @@
+bench_program = executable(
+  'coterie-bench',
+  files('footprint.cpp', 'main.cpp', 'membership.cpp', 'ops.cpp', 'report.cpp', 'transfers.cpp'),
+  dependencies: [
+    example_support,
+    fmt,
+    dependency('CLI11', include_type: 'system'),
+    dependency('nlohmann_json', include_type: 'system'),
+  ],
+  build_rpath: meson.project_build_root() / 'src',  # for its copy in bin/, if the library is a shared one
+  install: true,
+)
+programs += bench_program
+
+# Each workload checks its own results.
+if get_option('tests').allowed()
+  foreach workload : ['op_roundtrip', 'op_throughput', 'pingpong', 'context_create', 'footprint']
+    test(
+      'bench_' + workload,
+      bench_program,
+      args: ['--only', workload, '--brief', '--json', '--coterie', coterie_program],
+      suite: 'bench',
+      timeout: 60,
+    )
+  endforeach
+endif

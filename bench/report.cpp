@@ -1,0 +1,59 @@
+#include "report.hpp"
+
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cstdio>
+
+namespace bench {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+double four_digits(double value) { return std::stod(fmt::format("{:.4g}", value)); }
+
+template <class T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+std::string cell(const Json& value) {
+  if (value.is_null()) return "-";
+  return value.is_string() ? value.get<std::string>() : fmt::format("{:.10g}", value.get<double>());
+}
+
+template <class Cell>
+void print_line(const Cell& at, const std::string& note) {
+  fmt::print("{:<20} {:>9} {:>5} {:>11} {:<6} {:>11} {:>11} {:>2}{}{}\n", at("workload"), at("bytes"), at("ranks"),
+             at("value"), at("unit"), at("min"), at("max"), at("n"), note.empty() ? "" : "  ", note);
+}
+
+}  // namespace
+
+void Report::add(Row row) {
+  std::ranges::sort(row.samples);
+  const std::size_t n = row.samples.size();
+  const auto between = [&](std::size_t low, std::size_t high) {
+    return n == 0 ? Json() : Json(four_digits((row.samples[low] + row.samples[high]) / 2));
+  };
+  Json fields{{"peer", peer_},
+              {"workload", row.workload},
+              {"bytes", or_null(row.bytes)},
+              {"ranks", or_null(row.ranks)},
+              {"value", between((n - 1) / 2, n / 2)},
+              {"unit", row.unit},
+              {"min", between(0, 0)},
+              {"max", between(n - 1, n - 1)},
+              {"n", n}};
+  if (json_) {
+    if (!row.note.empty()) fields["note"] = row.note;
+    fmt::print("{}\n", fields.dump());
+  } else {
+    if (!std::exchange(has_heading_, true)) print_line([](const char* name) { return name; }, "note");
+    print_line([&](const char* name) { return cell(fields.at(name)); }, row.note);
+  }
+  std::fflush(stdout);
+}
+
+}  // namespace bench

@@ -1,0 +1,29 @@
+# Child processes and local workers, which the benchmarks need too.
+example_support = declare_dependency(
+  link_with: static_library('example_support', 'support/process.cpp', 'support/workers.cpp', dependencies: coterie_dep),
+  include_directories: include_directories('.'),
+  dependencies: coterie_dep,
+)
+coterie_path = '-DCOTERIE_PROGRAM="@0@"'.format(coterie_program.full_path())
+
+nearest_neighbour = executable(
+  'nearest_neighbour',
+  'nearest_neighbour.cpp',
+  'nearest_neighbour/data.cpp',
+  'nearest_neighbour/idx.cpp',
+  'nearest_neighbour/options.cpp',
+  cpp_args: coterie_path,
+  dependencies: [example_support, fmt, dependency('zlib', include_type: 'system')],
+)
+alias_target('demo', nearest_neighbour, coterie_program)
+
+if get_option('tests').allowed()
+  nearest_neighbour_test = executable(
+    'nearest_neighbour_test',
+    'nearest_neighbour/test.cpp',
+    cpp_args: [coterie_path, '-DDEMO_PROGRAM="@0@"'.format(nearest_neighbour.full_path())],
+    dependencies: test_deps + [example_support],
+    override_options: test_options,
+  )
+  test('nearest_neighbour', nearest_neighbour_test, depends: [nearest_neighbour, coterie_program], timeout: 120)
+endif

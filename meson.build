@@ -29,16 +29,31 @@ public_include = include_directories('include')
 # Only <coterie/xtensor.hpp> and the tests need it.
 xtensor = dependency('xtensor', required: get_option('tests'), include_type: 'system')
 
+subdir('schemas')
 subdir('src')
 
 if get_option('tests').allowed()
   subdir('tests')
 endif
+subdir('docs/examples')
+subdir('bench')
+
+# Meson builds a program beside its meson.build, so they are copied to one place.
+bin = custom_target(
+  input: programs,
+  output: 'bin',
+  command: [find_program('install'), '-D', '-t', '@OUTPUT@', '@INPUT@'],
+  build_by_default: true,
+)
+alias_target('programs', bin)
 
 install_subdir('include/coterie', install_dir: get_option('includedir'))
+
+# Spelt out, because Meson would export the library's private flags and link OpenBLAS, which is opened on first use.
 import('pkgconfig').generate(
-  libcoterie,
+  name: 'coterie',
   description: 'A C++20 coroutine runtime for distributed tensor operations',
-  libraries: public_deps,
+  libraries: ['-L${libdir}', '-lcoterie', '-ldl', public_deps],
+  requires: ['capnp-rpc', 'fmt', 'libcrypto', 'libhwy'],
   extra_cflags: public_args,
 )

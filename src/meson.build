@@ -4,7 +4,14 @@ private_deps = [fmt]
 subdir('base')
 subdir('tensor')
 subdir('cluster')
+subdir('net')
+subdir('step')
 subdir('kernel')
+subdir('exec')
+subdir('session')
+subdir('server')
+subdir('client')
+subdir('command')
 
 libcoterie = library(
   'coterie',
@@ -21,3 +28,12 @@ coterie_dep = declare_dependency(
   compile_args: public_args,
   dependencies: public_deps,
 )
+
+coterie_program = executable(
+  'coterie',
+  'command/main.cpp',
+  dependencies: coterie_dep,
+  build_rpath: meson.current_build_dir(),  # for its copy in bin/, if the library is a shared one
+  install: true,
+)
+programs = [coterie_program]

@@ -1,1 +1,13 @@
-sources += files('error.cpp', 'threads.cpp', 'version.cpp')
+sources += files(
+  'async.cpp',
+  'clock.cpp',
+  'error.cpp',
+  'lane.cpp',
+  'loop.cpp',
+  'promise.cpp',
+  'runtime.cpp',
+  'scope.cpp',
+  'strand.cpp',
+  'threads.cpp',
+  'version.cpp',
+)

@@ -7,3 +7,4 @@ sources += files(
   'spec_text.cpp',
 )
 private_deps += dependency('nlohmann_json', include_type: 'system')
+sources += files('view.cpp')

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <coterie/base/asio.hpp>
+#include <coterie/base/clock.hpp>
+#include <coterie/base/result.hpp>
+#include <coterie/base/scope.hpp>
+
+#include <chrono>
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace coterie {
+namespace detail {
+
+/// Shared, because a child can outlive its parent's frame when their loop is destroyed.
+template <class T>
+using Keep = std::shared_ptr<std::optional<Stored<T>>>;
+
+template <class T>
+Keep<T> make_keep() {
+  return std::make_shared<std::optional<Stored<T>>>();
+}
+
+/// Erases the type of `body`, so that the machinery behind the calls below is compiled once.
+template <class T>
+Async<> keep_result(Async<T> body, Keep<T> keep) {
+  if constexpr (std::is_void_v<T>) {
+    co_await std::move(body);
+    keep->emplace();
+  } else {
+    keep->emplace(co_await std::move(body));
+  }
+}
+
+template <class T>
+Stored<T> take_result(const Keep<T>& keep) {
+  return std::move(keep->value());  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+/// `thrown`, but with Asio's own exception for cancellation turned into an `Error`.
+std::exception_ptr translate(const std::exception_ptr& thrown);
+
+Async<> run_within(Duration limit, Async<> body);
+Async<> run_all(std::vector<Async<>> bodies);
+Async<std::optional<Error>> run_attempt(Async<> body);
+/// Runs `body` where no cancellation reaches it. A caller that may be cancelled already must not throw on that.
+Async<> sheltered(Async<> body);
+Async<> run_finally(Async<> body, Async<> cleanup);
+
+template <class... T, std::size_t... I>
+Async<std::tuple<Stored<T>...>> all_of(std::index_sequence<I...> /*places*/, Async<T>... bodies) {
+  const std::tuple<Keep<T>...> keeps{make_keep<T>()...};
+  std::vector<Async<>> erased;
+  (erased.push_back(keep_result(std::move(bodies), std::get<I>(keeps))), ...);
+  co_await run_all(std::move(erased));
+  co_return std::tuple<Stored<T>...>(take_result<T>(std::get<I>(keeps))...);
+}
+
+/// Paces a periodic job. After a stall it does not catch up, so that the loop reads its sockets between any two beats.
+class Metronome {
+ public:
+  explicit Metronome(Duration period) : period_(period) {}
+  Async<> beat();
+
+ private:
+  Duration period_;
+  std::optional<Instant> due_;
+};
+
+}  // namespace detail
+
+/// Waits for `duration`. Throws `cancelled` if the coroutine is cancelled first.
+Async<> sleep(Duration duration);
+
+/// Runs `body`; once `limit` has passed, cancels it, waits for it to end and throws `deadline_exceeded`. A value that
+/// `body` got before it noticed is returned, never lost.
+template <class T>
+Async<T> within(Duration limit, Async<T> body) {
+  const auto keep = detail::make_keep<T>();
+  co_await detail::run_within(limit, detail::keep_result(std::move(body), keep));
+  if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(keep);
+}
+
+template <class Clock, class Unit, class T>
+Async<T> within(std::chrono::time_point<Clock, Unit> deadline, Async<T> body) {
+  const Duration left = Duration(deadline.time_since_epoch()) - Duration(Clock::now().time_since_epoch());
+  co_return co_await within(left, std::move(body));
+}
+
+/// Runs all of `bodies` side by side. The first error cancels the rest, and is thrown once they have ended.
+/// An `Async<>` gives `std::monostate`.
+template <class... T>
+Async<std::tuple<detail::Stored<T>...>> all(Async<T>... bodies) {
+  return detail::all_of<T...>(std::index_sequence_for<T...>(), std::move(bodies)...);
+}
+
+template <class T>
+Async<std::vector<T>> all(std::vector<Async<T>> bodies) {
+  std::vector<detail::Keep<T>> keeps;
+  std::vector<Async<>> erased;
+  for (Async<T>& body : bodies) {
+    keeps.push_back(detail::make_keep<T>());
+    erased.push_back(detail::keep_result(std::move(body), keeps.back()));
+  }
+  co_await detail::run_all(std::move(erased));
+  std::vector<T> results;
+  results.reserve(keeps.size());
+  for (const auto& keep : keeps) results.push_back(detail::take_result<T>(keep));
+  co_return results;
+}
+
+inline Async<> all(std::vector<Async<>> bodies) { return detail::run_all(std::move(bodies)); }
+
+/// The value of `body`, or what it threw as an `Error`. Cancellation of the awaiting coroutine is still thrown.
+template <class T>
+Async<Result<T>> attempt(Async<T> body) {
+  const auto keep = detail::make_keep<T>();
+  const std::optional<Error> error = co_await detail::run_attempt(detail::keep_result(std::move(body), keep));
+  if (error) co_return Result<T>(*error);
+  co_return Result<T>(detail::take_result<T>(keep));
+}
+
+/// Runs `body` and then `cleanup`, which no cancellation reaches. If both throw, the error of `body` wins.
+template <class T>
+Async<T> finally(Async<T> body, Async<> cleanup) {
+  const auto keep = detail::make_keep<T>();
+  co_await detail::run_finally(detail::keep_result(std::move(body), keep), std::move(cleanup));
+  if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(keep);
+}
+
+}  // namespace coterie

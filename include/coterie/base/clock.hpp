@@ -1,0 +1,60 @@
+#pragma once
+
+#include <coterie/base/asio.hpp>
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace coterie {
+
+/// A length of time. Any `std::chrono` duration converts to it, `0.5s` included.
+using Duration = std::chrono::duration<double>;
+
+namespace detail {
+
+using Instant = std::chrono::steady_clock::time_point;
+
+/// `start + wait`, with a negative wait taken as none and an endless one as a century.
+inline Instant later(Instant start, Duration wait) {
+  constexpr Duration century = std::chrono::hours(24 * 365 * 100);
+  if (!(wait > Duration::zero())) return start;
+  return start + std::chrono::ceil<Instant::duration>(wait < century ? wait : century);
+}
+
+/// As in `250 ms` or `1.5 s`.
+std::string describe(Duration duration);
+
+/// Time, as everything on one loop sees it. The tests replace it with virtual time.
+class Clock {
+ public:
+  /// Destroying it takes the alarm back, unless it is already on its way to the executor.
+  using Alarm = std::shared_ptr<void>;
+
+  virtual ~Clock() = default;
+  virtual Instant now() const = 0;
+  virtual Alarm set_alarm(const asio::any_io_executor& executor, Instant when, std::function<void()> ring) = 0;
+};
+
+/// Randomness, as everything on one loop sees it. The system's is fit for secrets; the tests' comes from a seed.
+class Random {
+ public:
+  virtual ~Random() = default;
+  virtual void fill(std::span<std::byte> bytes) = 0;
+
+  /// Never zero, which stands for "none" wherever these are used as names.
+  std::uint64_t identifier() {
+    std::uint64_t value = 0;
+    while (value == 0) fill(std::as_writable_bytes(std::span(&value, 1)));
+    return value;
+  }
+};
+
+std::shared_ptr<Clock> system_clock();
+std::shared_ptr<Random> system_random();
+
+}  // namespace detail
+}  // namespace coterie

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <coterie/base/asio.hpp>
+#include <coterie/base/threads.hpp>
+
+#include <memory>
+#include <utility>
+
+namespace coterie::detail {
+
+/// An Asio executor that runs its handlers one at a time as `Job`s, on compute threads. Timers and sockets made with
+/// it belong to `context`, whose destruction waits for the running handler and drops the rest.
+class Lane {
+ public:
+  Lane(asio::execution_context& context, std::shared_ptr<Threads> threads);
+
+  asio::execution_context& query(asio::execution::context_t /*property*/) const noexcept { return *context_; }
+  static constexpr asio::execution::blocking_t query(asio::execution::blocking_t /*property*/) noexcept {
+    return asio::execution::blocking_t::never;
+  }
+  Lane require(asio::execution::blocking_t::never_t /*property*/) const { return *this; }
+
+  template <class F>
+  void execute(F f) const {
+    push(std::make_unique<HandlerOf<F>>(std::move(f)));
+  }
+
+  friend bool operator==(const Lane& a, const Lane& b) noexcept { return a.queue_ == b.queue_; }
+
+ private:
+  class Queue;
+
+  struct Handler {
+    virtual ~Handler() = default;
+    virtual void run() = 0;
+  };
+  template <class F>
+  struct HandlerOf final : Handler {
+    explicit HandlerOf(F function) : f(std::move(function)) {}
+    void run() override { std::move(f)(); }
+    F f;
+  };
+
+  void push(std::unique_ptr<Handler> handler) const;
+
+  asio::execution_context* context_;
+  std::shared_ptr<Queue> queue_;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+
+namespace coterie {
+
+enum class LogLevel : std::uint8_t { debug, info, warning, error };
+
+/// Receives one line at a time, perhaps from several threads. Coterie says nothing unless it is given a sink.
+using LogSink = std::function<void(LogLevel, std::string_view)>;
+
+namespace detail {
+
+inline void log(const LogSink& sink, LogLevel level, std::string_view line) noexcept {
+  try {
+    if (sink) sink(level, line);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): there is nowhere to report that reporting failed.
+  }
+}
+
+}  // namespace detail
+}  // namespace coterie

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <coterie/base/error.hpp>
+
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+namespace coterie {
+namespace detail {
+
+/// What stands for `T` where `void` cannot.
+template <class T>
+using Stored = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
+
+}  // namespace detail
+
+/// A value or the `Error` that took its place. Reading the value of a failed result throws that error.
+template <class T = void>
+class Result {
+ public:
+  using Value = detail::Stored<T>;
+
+  /// Holds a `failed_precondition` error.
+  Result() : Result(Error(Code::failed_precondition, "the result is empty")) {}
+  Result(Value value) : state_(std::in_place_index<0>, std::move(value)) {}
+  Result(const Error& error) : state_(std::in_place_index<1>, error) {}
+
+  bool has_value() const noexcept { return state_.index() == 0; }
+  explicit operator bool() const noexcept { return has_value(); }
+
+  Value& value() & { return checked(*this); }
+  const Value& value() const& { return checked(*this); }
+  Value value() && { return std::move(checked(*this)); }
+  Value& operator*() & { return value(); }
+  const Value& operator*() const& { return value(); }
+  Value operator*() && { return std::move(checked(*this)); }
+  Value* operator->() { return &value(); }
+  const Value* operator->() const { return &value(); }
+
+  /// Throws `failed_precondition` if there is a value.
+  const Error& error() const& {
+    if (has_value()) throw Error(Code::failed_precondition, "the result holds a value, not an error");
+    return std::get<1>(state_);
+  }
+  Error error() const&& { return error(); }
+
+ private:
+  template <class Self>
+  static auto& checked(Self& self) {
+    if (!self.has_value()) throw Error(std::get<1>(self.state_));
+    return std::get<0>(self.state_);
+  }
+
+  std::variant<Value, Error> state_;
+};
+
+}  // namespace coterie

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <coterie/base/async.hpp>
+#include <coterie/base/promise.hpp>
+
+#include <functional>
+#include <memory>
+#include <utility>
+
+namespace coterie::detail {
+
+/// The way from any thread to the state of one server or context, which is touched only on this strand. It may outlive
+/// its loop; what is posted then is dropped.
+class Strand : public std::enable_shared_from_this<Strand> {
+ public:
+  explicit Strand(const asio::any_io_executor& executor);
+  Strand(const Strand&) = delete;
+  Strand& operator=(const Strand&) = delete;
+  ~Strand();
+
+  /// False, with `f` dropped, if the loop has ended.
+  template <class F>
+  bool post(F f) {
+    return loop_->unless_ended([&](auto&) { asio::post(seat_->executor, std::move(f)); });
+  }
+
+  /// Awaits, from any loop, the coroutine that `make()` returns on the strand. Cancellation is passed on to it.
+  template <class T>
+  Async<T> run(std::function<Async<T>()> make) {
+    return run_typed<T>(shared_from_this(), std::move(make));
+  }
+
+  // The rest is for code that runs on the loop.
+
+  const asio::any_io_executor& executor() const noexcept { return seat_->executor; }
+  Clock& clock() const noexcept { return loop_->clock(); }
+  Random& random() const noexcept { return loop_->random(); }
+  /// Makes the loop the owner of `resident`, in place of the one before; null for none.
+  void keep(std::shared_ptr<Resident> resident);
+
+ private:
+  struct Seat final : Resident {
+    void abandon() noexcept override {
+      if (const auto leaving = std::move(resident)) leaving->abandon();
+    }
+    asio::any_io_executor executor;
+    std::shared_ptr<Resident> resident;
+  };
+
+  static Async<> run_erased(std::shared_ptr<Strand> self, std::function<Async<>()> make);
+
+  template <class T>
+  static Async<T> run_typed(std::shared_ptr<Strand> self, std::function<Async<T>()> make) {
+    const auto keep = make_keep<T>();
+    std::function<Async<>()> erased = [make = std::move(make), keep] { return keep_result(make(), keep); };
+    co_await run_erased(std::move(self), std::move(erased));
+    if constexpr (!std::is_void_v<T>) co_return take_result<T>(keep);
+  }
+
+  std::shared_ptr<Loop> loop_;
+  Loop::Place place_;
+  Seat* seat_ = nullptr;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <coterie/base/small_vector.hpp>
+#include <coterie/client/handle.hpp>
+#include <coterie/tensor/attribute.hpp>
+
+#include <cstddef>
+#include <forward_list>
+#include <iterator>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace coterie::detail {
+
+/// The arguments of one `Device::run`, with their types erased. It refers to the caller's, and so lives for the call.
+struct Arguments {
+  /// A handle or a tensor.
+  struct Input {
+    const Handle* handle = nullptr;
+    const Tensor* tensor = nullptr;
+  };
+
+  template <class T>
+  void add(T&& argument) {
+    using Plain = std::remove_cvref_t<T>;
+    if constexpr (std::is_same_v<Plain, Handle>) {
+      inputs.push_back({.handle = &argument});
+    } else if constexpr (std::is_same_v<Plain, Tensor>) {
+      inputs.push_back({.tensor = &argument});
+    } else if constexpr (std::is_same_v<Plain, After>) {
+      predecessors.push_back(&argument.handle);
+    } else if constexpr (std::is_same_v<Plain, Attribute>) {
+      attributes.push_back(std::forward<T>(argument));
+    } else {
+      static_assert(
+          requires { std::begin(argument); },
+          "an op's arguments are handles, tensors, coterie::attr(...), coterie::after(...), or ranges of them");
+      for (auto&& element : argument) add(kept(element));
+    }
+  }
+
+  SmallVector<Input, 4> inputs;
+  SmallVector<const Handle*, 2> predecessors;
+  std::vector<Attribute> attributes;
+
+ private:
+  // A range may make its elements as it goes.
+  const Handle& kept(const Handle& handle) { return handles_.emplace_front(handle); }
+  const Tensor& kept(const Tensor& tensor) { return tensors_.emplace_front(tensor); }
+  const After& kept(const After& after) { return afters_.emplace_front(after); }
+  static const Attribute& kept(const Attribute& attribute) { return attribute; }
+
+  std::forward_list<Handle> handles_;
+  std::forward_list<Tensor> tensors_;
+  std::forward_list<After> afters_;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <coterie/client/arguments.hpp>
+#include <coterie/client/handle.hpp>
+#include <coterie/cluster/device_name.hpp>
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace coterie {
+namespace detail {
+struct DeviceState;
+}
+
+/// Where a device is.
+struct Locality {
+  /// The same for all devices of one machine; empty if its task was never reached.
+  std::string host{};
+  /// Whether that machine is the client's.
+  bool same_host = false;
+};
+
+/// A place in a context where tensors live and ops run. If its task is replaced, it means the replacement. Cheap to
+/// copy, and usable from any thread.
+///
+/// `put` and `run` never wait. A wrong call throws and harms nothing; what goes wrong later, a lost task included, is
+/// found in the handles. Past the context's `Limits` they throw `resource_exhausted`.
+class Device {
+ public:
+  Device() = default;
+
+  /// Sends `tensor` here. The caller may change or drop its own copy at once.
+  Handle put(Tensor tensor) const;
+
+  /// Runs an op here, even if its handle is dropped. The arguments are handles, tensors and ranges of them, which are
+  /// its inputs; `attr(name, value)`; and `after(handle)`. An op with no output gives a handle to wait on.
+  /// Throws `not_found` for an unknown op, and `invalid_argument` for a wrong number of inputs or outputs.
+  template <class... Args>
+  Handle run(std::string_view op, Args&&... args) const {
+    Handle output;
+    issue(op, gather(std::forward<Args>(args)...), std::span(&output, 1));
+    return output;
+  }
+  /// The same, for an op with `N` outputs.
+  template <std::size_t N, class... Args>
+  std::array<Handle, N> run(std::string_view op, Args&&... args) const {
+    std::array<Handle, N> outputs;
+    issue(op, gather(std::forward<Args>(args)...), outputs);
+    return outputs;
+  }
+  /// The same, with as many handles as the op turns out to have outputs, and at least one.
+  template <class... Args>
+  std::vector<Handle> run_all(std::string_view op, Args&&... args) const {
+    detail::Arguments arguments = gather(std::forward<Args>(args)...);
+    std::vector<Handle> outputs(count_outputs(op, arguments.inputs.size()));
+    issue(op, std::move(arguments), outputs);
+    return outputs;
+  }
+
+  /// In full, as in `/job:worker/replica:0/task:1/device:CPU:0`.
+  DeviceName name() const;
+  Locality locality() const;
+  /// False once the context knows that its task is lost or removed, until an update replaces it.
+  bool alive() const;
+
+  explicit operator bool() const noexcept { return state_ != nullptr; }
+  friend bool operator==(const Device& a, const Device& b) noexcept;
+
+ private:
+  friend struct detail::ClientAccess;
+
+  template <class... Args>
+  static detail::Arguments gather(Args&&... args) {
+    detail::Arguments arguments;
+    (arguments.add(std::forward<Args>(args)), ...);
+    return arguments;
+  }
+  void issue(std::string_view op, detail::Arguments&& arguments, std::span<Handle> outputs) const;
+  std::size_t count_outputs(std::string_view op, std::size_t inputs) const;
+
+  std::shared_ptr<const detail::DeviceState> state_;
+};
+
+}  // namespace coterie

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <coterie/cluster/cluster_spec.hpp>
+#include <coterie/net/requests.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+namespace coterie::detail {
+
+/// The ops that one task said it can run.
+class OpTable {
+ public:
+  struct Entry {
+    std::uint32_t number = 0;
+    std::uint32_t outputs = 0;
+  };
+
+  explicit OpTable(std::vector<OpSignature> ops);
+  OpTable(const OpTable&) = delete;
+  OpTable& operator=(const OpTable&) = delete;
+  ~OpTable() = default;
+
+  /// Throws `not_found`, with the nearest name, or `invalid_argument` for a wrong number of inputs.
+  Entry find(std::string_view op, std::size_t inputs, const DeviceName& task) const;
+
+ private:
+  std::vector<OpSignature> ops_;
+  std::unordered_map<std::string_view, std::uint32_t> numbers_;
+};
+
+/// What the client knows of one membership of one task. Handles keep it, so they can say what became of it.
+struct Member {
+  MemberId id = 0;
+  DeviceName task{};
+  std::string address{};
+  std::uint64_t incarnation = 0;
+  std::string host{};
+  std::uint16_t devices = 1;
+  /// Null if the task was missing when it was added.
+  std::unique_ptr<const OpTable> ops{};
+
+  // The rest is guarded by the outbox's lock.
+
+  /// Set once it is lost, removed or replaced.
+  FailurePtr failure{};
+  /// Where the parcel that is being filled for it lies, and in which round of the outbox.
+  std::size_t parcel = 0;
+  std::uint64_t round = 0;
+  std::uint64_t issued = 0;
+  std::uint64_t ended = 0;
+  std::int64_t put_bytes = 0;
+  std::int64_t drained = 0;
+  bool congested = false;
+};
+
+/// A task across its memberships, so that a `Device` follows a replacement. Guarded by the outbox's lock.
+struct Post {
+  std::shared_ptr<Member> member;
+};
+
+/// The client's picture of its cluster. Immutable.
+struct Roster {
+  std::uint64_t view_id = 0;
+  ClusterSpec cluster{};
+  ViewPtr view{};
+  std::map<MemberId, std::shared_ptr<Post>> posts{};
+};
+
+}  // namespace coterie::detail

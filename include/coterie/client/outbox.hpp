@@ -1,0 +1,111 @@
+#pragma once
+
+#include <coterie/base/strand.hpp>
+#include <coterie/client/member.hpp>
+#include <coterie/net/messages.hpp>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+namespace coterie::detail {
+
+/// A batch for one member, with the client's own halves of its transfers.
+struct Parcel {
+  std::shared_ptr<Member> member;
+  Batch batch{};
+  std::vector<std::pair<Id, Tensor>> puts{};
+  std::vector<std::pair<Id, Promise<Tensor>>> fetches{};
+  /// In `Mode::sync`: later parcels wait until the member reports this barrier.
+  Id barrier = 0;
+  std::size_t weight = 0;
+};
+
+/// Where calls from any thread become batches. Its one lock gives a context's instructions their one order, and the
+/// strand collects whatever was written while it was busy.
+class Outbox {
+ public:
+  /// Holds the lock. What is written through one `Writer` is contiguous in that order.
+  class Writer {
+   public:
+    explicit Writer(Outbox& outbox) : outbox_(outbox), lock_(outbox.mutex_) {}
+    Writer(const Writer&) = delete;
+    Writer& operator=(const Writer&) = delete;
+    ~Writer();
+
+    /// Throws why the context can no longer be used.
+    void check_open() const;
+    bool open() const noexcept { return !outbox_.closed_; }
+    /// Throws `resource_exhausted` if the member's queue is full, or would be with `bytes` more.
+    void check_room(const Member& member, std::size_t bytes = 0) const;
+
+    /// The first of `count` consecutive ids.
+    Id name(std::size_t count = 1) noexcept { return std::exchange(outbox_.next_id_, outbox_.next_id_ + count); }
+    void add(const std::shared_ptr<Member>& member, const Instruction& instruction, std::span<const Id> operands = {},
+             std::span<Attribute> attributes = {});
+    void release(const std::shared_ptr<Member>& member, Id id);
+    /// Names a new result on `member`, to which `tensor` is sent.
+    Id put(const std::shared_ptr<Member>& member, std::uint16_t device, Tensor tensor);
+    /// Names a new result on `to`, to which `from` sends its result `source`, or only how that ended.
+    Id copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to, std::uint16_t device,
+            bool with_tensor);
+    void fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise);
+    /// Holds back everything later until all that `member` has been given has ended.
+    void hold_for(const std::shared_ptr<Member>& member);
+
+    /// Changes whenever a copy may have failed that would work if it were made again.
+    std::uint64_t& faults() noexcept { return outbox_.faults_; }
+
+   private:
+    Parcel& parcel_for(const std::shared_ptr<Member>& member);
+
+    Outbox& outbox_;
+    std::unique_lock<std::mutex> lock_;
+    bool wake_ = false;
+  };
+
+  /// `collect` is posted to the strand when there is something new to `take`.
+  Outbox(std::shared_ptr<Strand> strand, const Limits& limits) : strand_(std::move(strand)), limits_(limits) {}
+  void on_mail(std::function<void()> collect) { collect_ = std::move(collect); }
+
+  std::shared_ptr<const Roster> roster() const;
+  Async<> throttle();
+
+  // For the strand.
+
+  /// Swaps what has been written with `parcels`, which must be empty.
+  void take(std::vector<Parcel>& parcels);
+  void on_progress(Member& member, std::uint64_t ended, std::int64_t drained);
+  /// Marks the member gone, and says whether it had unfinished work.
+  bool fail(Member& member, FailurePtr failure);
+  /// Also moves each post on to the member that `members` has under the same id.
+  void publish(std::shared_ptr<const Roster> roster, const std::map<MemberId, std::shared_ptr<Member>>& members);
+  void close(const Error& reason);
+
+ private:
+  void judge(Member& member) noexcept;
+  void wake_producers(std::unique_lock<std::mutex>& lock);
+
+  const std::shared_ptr<Strand> strand_;
+  const Limits limits_;
+  std::function<void()> collect_;
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Roster> roster_;
+  std::vector<Parcel> parcels_;
+  /// A member's parcel can be added to only in the round in which it was begun.
+  std::uint64_t round_ = 1;
+  Instant first_written_;
+  Id next_id_ = 1;
+  std::uint64_t faults_ = 0;
+  std::size_t congested_ = 0;
+  std::vector<Promise<>> producers_;
+  std::optional<Error> closed_;
+};
+
+}  // namespace coterie::detail

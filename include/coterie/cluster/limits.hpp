@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+
+namespace coterie {
+
+/// The bounds on a context's queues. They hold on every task of the context.
+struct Limits {
+  /// `throttle` waits while one task has this many unfinished ops and transfers...
+  std::size_t throttle_ops = 16'384;
+  /// ...or this many bytes that are on their way to it, or that only its unfinished ops still hold.
+  std::size_t throttle_bytes = std::size_t{64} << 20U;
+  /// Past these, `put`, `run` and `to` throw `resource_exhausted`. One tensor alone may always be larger.
+  std::size_t pending_ops = 2'000'000;
+  std::size_t pending_bytes = std::size_t{16} << 30U;
+
+  /// A rendezvous `send` waits while its channel holds this many bytes that nobody has received.
+  std::size_t channel_bytes = std::size_t{16} << 20U;
+  /// Past this many unreceived bytes at one peer, further tensors stay with their sender until they are asked for.
+  std::size_t peer_bytes = std::size_t{128} << 20U;
+  /// Past this many channels with unreceived values at one peer, `send` throws `resource_exhausted`.
+  std::size_t peer_channels = 65'536;
+};
+
+}  // namespace coterie

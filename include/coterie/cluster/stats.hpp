@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace coterie {
+
+/// What a task holds, summed over all the contexts that it serves. Whatever is no longer reachable leaves these counts.
+struct Stats {
+  /// Tensors, finished or not, that a client has a name for.
+  std::size_t handles = 0;
+  /// The sizes of those tensors, and of the ones that only unfinished ops still need.
+  std::size_t bytes = 0;
+  /// Values on their way: sent here and not yet received, or accepted here and not yet sent.
+  std::size_t buffered_bytes = 0;
+  /// Sessions: one for each context that has a lease here.
+  std::size_t contexts = 0;
+  /// Ops and transfers that have arrived and not ended.
+  std::size_t pending_ops = 0;
+  /// Rendezvous channels that hold a value or a waiter.
+  std::size_t channels = 0;
+  /// Open links, to clients and to other workers.
+  std::size_t links = 0;
+  /// Tensor memory that counts against `ServerOptions::max_memory`.
+  std::size_t allocated_bytes = 0;
+  /// Tensor bytes that the present sessions have sent to other tasks, and received from them.
+  std::uint64_t sent_bytes = 0;
+  std::uint64_t received_bytes = 0;
+
+  friend bool operator==(const Stats&, const Stats&) = default;
+};
+
+}  // namespace coterie

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <coterie/base/error.hpp>
+#include <coterie/cluster/device_name.hpp>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace coterie::detail {
+
+/// A task's join epoch: its number in one context, drawn afresh each time that it is added or replaced. Handles,
+/// channels and links name members, not tasks, so nothing meant for an earlier membership can reach the present one.
+using MemberId = std::uint32_t;
+inline constexpr MemberId client_member = 0;
+
+/// A device, in the numbers that the wire uses.
+struct Place {
+  MemberId member = 0;
+  std::uint16_t device = 0;
+
+  friend auto operator<=>(const Place&, const Place&) = default;
+};
+
+/// An error on its way through the dataflow.
+struct Failure {
+  Error error;
+  /// What failed first: an op's id, or `origin_of` a member. With it, `sync` reports each cause once. Zero until known.
+  std::uint64_t origin = 0;
+};
+using FailurePtr = std::shared_ptr<const Failure>;
+
+inline FailurePtr make_failure(const Error& error, std::uint64_t origin = 0) {
+  return std::make_shared<const Failure>(Failure{error, origin});
+}
+constexpr std::uint64_t origin_of(MemberId member) { return (std::uint64_t{1} << 63U) | member; }
+constexpr bool is_member_origin(std::uint64_t origin) { return origin >= origin_of(0); }
+
+/// An immutable snapshot of a context's membership.
+struct View {
+  struct Member {
+    MemberId id = 0;
+    DeviceName task{};
+    std::string address{};
+    /// Zero while it is not known.
+    std::uint16_t devices = 0;
+    std::optional<Error> lost{};
+  };
+
+  /// Rises with every change, a loss included, so that applying views is idempotent and needs no order.
+  std::uint64_t revision = 0;
+  /// Every member so far has a lower id than this: one that is lower and absent has left, a higher one is still to
+  /// come.
+  MemberId next_member = 1;
+  /// Sorted by id; the client is the first.
+  std::vector<Member> members{};
+
+  const Member* find(MemberId id) const noexcept;
+  /// The one device that `pattern` means; for a task, its first. Throws `not_found` or `invalid_argument`.
+  Place resolve(const DeviceName& pattern) const;
+  /// Open if the member is not in this view.
+  DeviceName name_of(Place place) const;
+};
+using ViewPtr = std::shared_ptr<const View>;
+
+}  // namespace coterie::detail

@@ -1,0 +1,13 @@
+#pragma once
+
+// All of Coterie but the interop headers.
+
+#include <coterie/base/async.hpp>
+#include <coterie/base/runtime.hpp>
+#include <coterie/base/scope.hpp>
+#include <coterie/base/version.hpp>
+#include <coterie/client/context.hpp>
+#include <coterie/client/ops.hpp>
+#include <coterie/server/server.hpp>
+#include <coterie/server/worker_main.hpp>
+#include <coterie/tensor/npy.hpp>

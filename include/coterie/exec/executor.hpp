@@ -1,0 +1,106 @@
+#pragma once
+
+#include <coterie/base/strand.hpp>
+#include <coterie/cluster/stats.hpp>
+#include <coterie/exec/handle_table.hpp>
+#include <coterie/exec/local_device.hpp>
+#include <coterie/step/transfers.hpp>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace coterie::detail {
+
+/// An instruction that has not ended.
+struct Node {
+  Instruction instruction;
+  SmallVector<Slot*, 3> operands;
+  SmallVector<Slot*, 1> outputs;
+  std::vector<Attribute> attributes;
+  std::uint32_t missing = 0;  // operands that are not ready
+  bool voided = false;        // a send whose receiver has given up
+  Node* older = nullptr;      // all nodes, in the order of their arrival
+  Node* newer = nullptr;
+  Node* next_ready = nullptr;
+};
+
+/// Runs a client's instructions as a dataflow: each as soon as its operands exist, and a failure reaches only what
+/// depends on it. Small standard kernels run here, on the strand, and the rest on their device's threads.
+class Executor : public std::enable_shared_from_this<Executor> {
+ public:
+  class Host : public Courier {
+   public:
+    /// Null unless the member is lost or gone.
+    virtual FailurePtr failure_of(MemberId member) = 0;
+    virtual void on_reset(MemberId member, std::uint64_t generation, const std::string& reason) = 0;
+    /// A kernel has ended on another thread, so there may be more to `run`, and to report.
+    virtual void on_progress() = 0;
+
+   protected:
+    ~Host() = default;
+  };
+
+  /// `host` and `transfers` are used until `close`.
+  Executor(MemberId self, const DeviceName& task, std::shared_ptr<const Equipment> equipment,
+           std::shared_ptr<Strand> strand, Transfers& transfers, Host& host);
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor() { close(); }
+
+  /// Throws `data_loss` for what no client of ours would send.
+  void install(Batch batch);
+  /// Runs what is ready, for about 100 µs at most. True if it stopped early.
+  bool run();
+  /// Drops everything, and asks running kernels to stop. Transfers must have been failed first.
+  void close() noexcept;
+
+  /// Moves what the client has yet to hear into `report`.
+  void fill(Report& report);
+  bool has_news() const noexcept { return !failures_.empty() || !barriers_.empty(); }
+  std::uint64_t ended() const noexcept { return ended_; }
+  std::int64_t drained() const noexcept { return static_cast<std::int64_t>(from_client_ - table_.backlog_bytes()); }
+  void add_to(Stats& stats) const;
+
+ private:
+  void check(const Instruction& instruction) const;
+  void install(const Instruction& instruction, std::span<const Id> operands, std::span<Attribute> attributes);
+  void make_ready(Node* node) noexcept;
+  void step(Node* node);
+  void run_op(Node* node);
+  void launch(Node* node);
+  void send(Node* node);
+  void receive(Node* node);
+  void reset(Node* node);
+  void fail_here(Node* node, const Error& error);
+  void finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure);
+  void unlink(Node* node) noexcept;
+
+  const MemberId self_;
+  const std::string task_;
+  const std::shared_ptr<const Equipment> equipment_;
+  const std::shared_ptr<Strand> strand_;
+  std::vector<std::shared_ptr<Workplace>> workplaces_;
+  Transfers& transfers_;
+  Host& host_;
+
+  HandleTable table_;
+  Pool<Node> nodes_;
+  Node* oldest_ = nullptr;
+  Node* newest_ = nullptr;
+  Node* first_ready_ = nullptr;
+  Node* last_ready_ = nullptr;
+  std::vector<Tensor> inputs_;  // of the op being run
+  std::vector<Tensor> outputs_;
+  bool closed_ = false;
+
+  std::uint64_t installed_ = 0;
+  std::uint64_t ended_ = 0;
+  std::uint64_t from_client_ = 0;
+  std::vector<FailurePtr> failures_;
+  std::vector<Id> barriers_;
+};
+
+}  // namespace coterie::detail

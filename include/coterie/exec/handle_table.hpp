@@ -1,0 +1,59 @@
+#pragma once
+
+#include <coterie/base/id_map.hpp>
+#include <coterie/base/pool.hpp>
+#include <coterie/base/small_vector.hpp>
+#include <coterie/net/messages.hpp>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace coterie::detail {
+
+struct Node;
+
+/// A result, finished or not. The client's name for it counts as one reference, and so does each op that uses it.
+struct Slot {
+  Outcome outcome;
+  SmallVector<Node*, 2> waiters;
+  std::uint32_t references = 1;
+  bool ready = false;
+  bool named = false;
+};
+
+/// One session's results, by the names that its client gave them.
+class HandleTable {
+ public:
+  HandleTable() = default;
+  HandleTable(const HandleTable&) = delete;
+  HandleTable& operator=(const HandleTable&) = delete;
+  ~HandleTable() { release_all(); }
+
+  /// An unfinished slot called `id`, with a reference for the caller. Throws `data_loss` if the name is zero or taken.
+  Slot* create(Id id);
+  /// The slot called `id`, with a reference for the caller. A name that this context never gave yields a failed one.
+  Slot* use(Id id);
+  void drop(Slot* slot) noexcept;
+  void release(Id id);
+  void release_all() noexcept;
+
+  void fill(Slot& slot, Outcome outcome) noexcept;
+  /// The tensor, for a holder of one reference. If that is the last, the slot gives it up, so its buffer can be reused.
+  Tensor take(Slot& slot);
+
+  std::size_t handles() const noexcept { return names_.size(); }
+  std::size_t bytes() const noexcept { return bytes_; }
+  /// Of results that have been released, and that only unfinished ops keep.
+  std::size_t backlog_bytes() const noexcept { return backlog_bytes_; }
+
+ private:
+  void unname(Slot* slot) noexcept;
+  void uncount(const Slot& slot) noexcept;
+
+  Pool<Slot> pool_;
+  IdMap<Slot*> names_;
+  std::size_t bytes_ = 0;
+  std::size_t backlog_bytes_ = 0;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <coterie/net/messages.hpp>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace coterie::detail {
+
+/// The tensor that follows a `Value`'s header. The decoder has checked that its length is what its shape needs.
+struct Payload {
+  DType dtype = DType::f32;
+  Shape shape{};
+  std::size_t length = 0;
+  /// Names the chunks that carry it; zero if it follows in the header's own frame.
+  std::uint32_t tag = 0;
+};
+
+/// Turns messages into Cap'n Proto headers and back. Tensor bytes do not pass through it.
+class Codec {
+ public:
+  struct Decoded {
+    DataMessage message;
+    std::optional<Payload> payload{};
+    /// What follows the header in its frame.
+    std::span<const std::byte> rest{};
+  };
+
+  /// Appends the header of `message` to `out`. `tag` is for the `Payload`, if the message has one.
+  void encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out);
+  /// Throws `data_loss` for anything malformed.
+  Decoded decode(std::span<const std::byte> frame);
+
+ private:
+  std::vector<std::uint64_t> building_;  // all zeros between calls
+  std::vector<std::uint64_t> aligned_;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,118 @@
+#pragma once
+
+// Framing, without I/O. A frame is a 32-bit length, a 32-bit tag, and that many bytes.
+
+#include <coterie/net/codec.hpp>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace coterie::detail {
+
+struct FramePrefix {
+  static constexpr std::uint32_t ping = 0;
+  static constexpr std::uint32_t control = 1;  // a piece of the RPC byte stream
+  static constexpr std::uint32_t message = 2;
+  static constexpr std::uint32_t first_payload = 16;  // this tag and those above it name a large tensor's chunks
+
+  static constexpr std::uint32_t longest = 8U << 20U;
+
+  std::uint32_t length = 0;
+  std::uint32_t tag = 0;
+};
+
+/// Queues frames. Headers keep their order and go first; large tensors follow in chunks, straight from their own
+/// memory, and take turns, so that a small message waits for one chunk at most.
+class FrameWriter {
+ public:
+  /// Tensors up to this size are copied in behind their header, which is cheaper than a chunk of their own.
+  static constexpr std::size_t largest_inline = 4096;
+  static constexpr std::size_t chunk_size = 256U << 10U;
+
+  void add_ping() { add_frame(FramePrefix::ping, {}); }
+  void add_control(std::span<const std::byte> bytes);
+  void add_message(const DataMessage& message);
+
+  bool empty() const noexcept { return writing_.empty() && queued_.empty() && tensors_.empty(); }
+  /// Queued bytes of headers and of RPC.
+  std::size_t header_bytes() const noexcept { return queued_.size(); }
+  /// Queued bytes of large tensors.
+  std::size_t tensor_bytes() const noexcept { return tensor_bytes_; }
+
+  /// What to write next: everything that was queued during the last write, and then a chunk. Not if `empty`.
+  std::array<std::span<const std::byte>, 2> next();
+  void consume(std::size_t bytes);
+
+ private:
+  struct Outgoing {
+    Tensor tensor;
+    std::uint32_t tag;
+    std::size_t sent = 0;
+  };
+
+  void add_frame(std::uint32_t tag, std::span<const std::byte> bytes);
+
+  Codec codec_;
+  std::vector<std::byte> queued_;
+  std::vector<std::byte> writing_;
+  std::size_t written_ = 0;
+  std::span<const std::byte> chunk_;  // of the first tensor; its prefix ends `writing_`
+  std::deque<Outgoing> tensors_;
+  std::size_t tensor_bytes_ = 0;
+  std::uint32_t next_tag_ = FramePrefix::first_payload;
+};
+
+/// Turns bytes into messages. A large tensor is read straight into its own memory.
+class FrameReader {
+ public:
+  class Sink {
+   public:
+    virtual void on_control(std::span<const std::byte> bytes) = 0;
+    virtual void on_message(DataMessage message) = 0;
+
+   protected:
+    ~Sink() = default;
+  };
+
+  /// Until this is called, a message with a tensor is refused.
+  void allocate_from(std::shared_ptr<Allocator> allocator) noexcept { allocator_ = std::move(allocator); }
+
+  /// Where the next bytes belong. The first span is never empty.
+  std::array<std::span<std::byte>, 2> room();
+  /// Takes `bytes` that were put there. Throws `data_loss` if they break the protocol.
+  void commit(std::size_t bytes, Sink& sink);
+
+  /// The sizes of the tensors that have begun to arrive.
+  std::size_t tensor_bytes() const noexcept;
+
+ private:
+  struct Incoming {
+    Value value;  // without a tensor if there was no memory for it: its bytes are then skipped
+    std::size_t length = 0;
+    std::size_t received = 0;
+  };
+
+  bool take_frame(Sink& sink);
+  void take_message(std::span<const std::byte> frame, Sink& sink);
+  void begin_chunk(FramePrefix prefix);
+  void advance_chunk(std::size_t bytes, Sink& sink);
+  std::byte* chunk_target() const noexcept;
+
+  Codec codec_;
+  std::shared_ptr<Allocator> allocator_;
+  std::vector<std::byte> buffer_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+  std::size_t wanted_ = 0;  // the size of the frame at `begin_`, once its prefix is known
+  std::map<std::uint32_t, Incoming> incoming_;
+  std::map<std::uint32_t, Incoming>::iterator current_;
+  std::size_t chunk_left_ = 0;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,151 @@
+#pragma once
+
+// The data plane's messages, as plain structs. schemas/data.capnp is their form on the wire.
+
+#include <coterie/cluster/view.hpp>
+#include <coterie/tensor/attribute.hpp>
+#include <coterie/tensor/tensor.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace coterie::detail {
+
+/// The client's name for a result. One counter names results, transfers and barriers, and zero names nothing.
+using Id = std::uint64_t;
+/// Zero is the context's own scope, which lasts as long as it does.
+using StepId = std::uint64_t;
+
+/// A tensor, or the failure that took its place, or neither: an op without outputs ends with neither.
+struct Outcome {
+  Tensor tensor{};
+  FailurePtr failure{};
+};
+
+struct Instruction {
+  enum class Kind : std::uint8_t {
+    run,      // op number `op`, whose outputs are named `id`, `id + 1`...
+    send,     // the operand, to `peer` as transfer `id`; only how it ended, if it is no input
+    receive,  // transfer `id` from `peer`, and name it `id`
+    barrier,  // report `id` once everything before has ended
+    reset,    // forget the link to `peer`, whose next generation is `amount`; the attribute says why
+  };
+
+  Kind kind = Kind::run;
+  std::uint16_t device = 0;
+  // The instruction takes this many of its batch's operands, first inputs and then mere predecessors, and attributes.
+  std::uint16_t inputs = 0;
+  std::uint16_t predecessors = 0;
+  std::uint16_t attributes = 0;
+  std::uint32_t op = 0;
+  MemberId peer = 0;
+  Id id = 0;
+  /// For a `receive` from the client, the tensor's size.
+  std::uint64_t amount = 0;
+};
+
+inline Instruction send_instruction(MemberId peer, Id transfer, bool with_tensor) {
+  return {.kind = Instruction::Kind::send,
+          .inputs = static_cast<std::uint16_t>(with_tensor),
+          .predecessors = static_cast<std::uint16_t>(!with_tensor),
+          .peer = peer,
+          .id = transfer};
+}
+
+/// About how many bytes an attribute takes on the wire.
+inline std::size_t weight_of(const Attribute& attribute) {
+  const auto of_value = [](const auto& value) -> std::size_t {
+    if constexpr (requires { value.size(); }) return value.size() * sizeof value[0];
+    return 0;
+  };
+  return 48 + attribute.name.size() + std::visit(of_value, attribute.value);
+}
+
+/// Client to task. The releases count as coming after the instructions, so a release never overtakes a use.
+struct Batch {
+  std::vector<Instruction> instructions{};
+  std::vector<Id> operands{};
+  std::vector<Attribute> attributes{};
+  std::vector<Id> releases{};
+};
+
+/// A rendezvous channel, less the two members, which the link implies.
+struct Channel {
+  StepId step = 0;
+  std::uint16_t target_device = 0;
+  std::string name{};
+  std::uint16_t source_device = 0;
+
+  friend auto operator<=>(const Channel&, const Channel&) = default;
+};
+
+/// Any task to any other: one value of a transfer or of a named channel.
+struct Value {
+  enum class Stage : std::uint8_t {
+    whole,
+    offered,    // the tensor stays with its sender until it is pulled
+    announced,  // the tensor is on its way; only a receiving link makes these, to keep a channel's order
+    filled,     // the tensor of a value that was offered or announced
+  };
+
+  Stage stage = Stage::whole;
+  /// The transfer's id, or zero on a named channel.
+  Id transfer = 0;
+  /// Counts the values on all named channels from one member to another.
+  std::uint64_t serial = 0;
+  Channel channel{};
+  Outcome outcome{};
+};
+
+/// Receiver to sender, about values on named channels.
+struct Claims {
+  std::vector<std::uint64_t> taken{};
+  std::vector<std::uint64_t> pulled{};
+  /// The other way round: a send is waiting for room, so do not sit on the next claims.
+  bool hurry = false;
+};
+
+/// Task to client.
+struct Report {
+  /// A link between two workers that broke, or could not be made.
+  struct Cut {
+    MemberId peer = 0;
+    std::uint64_t generation = 0;
+    std::string reason{};
+  };
+
+  /// Instructions that have ended, since the session began.
+  std::uint64_t ended = 0;
+  /// Bytes received from the client since then, less those that only unfinished ops still hold.
+  std::int64_t drained = 0;
+  std::vector<FailurePtr> failures{};
+  std::vector<Id> barriers{};
+  std::vector<Cut> cuts{};
+};
+
+/// Task to client, and from there to every task.
+struct Abort {
+  StepId step = 0;
+  FailurePtr failure{};
+};
+
+/// The last message on a link that is closed on purpose.
+struct Goodbye {
+  FailurePtr failure{};
+};
+
+using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Goodbye>;
+
+/// Takes messages for other members, or for this one. It never calls back from inside `send`.
+class Courier {
+ public:
+  virtual void send(MemberId to, DataMessage message) = 0;
+
+ protected:
+  ~Courier() = default;
+};
+
+}  // namespace coterie::detail

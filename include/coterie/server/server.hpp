@@ -1,0 +1,37 @@
+#pragma once
+
+#include <coterie/base/asio.hpp>
+#include <coterie/cluster/stats.hpp>
+#include <coterie/server/server_options.hpp>
+
+#include <memory>
+#include <string>
+
+namespace coterie {
+
+/// The part of a process that owns devices, listens, and serves any number of contexts. Copies share it, and may be
+/// used from any thread; dropping the last one stops it. Once its loop has ended, waits throw `failed_precondition`.
+class Server {
+ public:
+  Server() = default;
+
+  /// Listens, on the awaiting coroutine's executor. Throws `already_exists` if the port is taken, `permission_denied`
+  /// for an unguarded address beyond loopback, and `invalid_argument` for bad options.
+  static Async<Server> start(ServerOptions options = {});
+
+  /// `HOST:PORT`, for a `ClusterSpec`: the advertised address, or else the bound one.
+  std::string address() const;
+  Async<Stats> stats() const;
+  /// Frees the port, sends what was accepted, says goodbye and frees every session: within about two seconds, whatever
+  /// the peers do. Kernels that are running are asked to stop, and not waited for. It may be called again.
+  Async<> stop() const;
+
+  explicit operator bool() const noexcept { return state_ != nullptr; }
+
+ private:
+  struct State;
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace coterie

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <coterie/base/job.hpp>
+#include <coterie/base/log.hpp>
+#include <coterie/cluster/cluster_spec.hpp>
+#include <coterie/kernel/registry.hpp>
+
+#include <cstddef>
+#include <string>
+
+namespace coterie {
+
+struct ServerOptions {
+  /// `HOST:PORT`; port 0 takes a free one. If empty: the address of `task` in `cluster`, or else `127.0.0.1:0`.
+  /// Anything but loopback needs `secret` or `insecure`.
+  std::string listen{};
+  /// What `Server::address` gives, where others reach this server by another name; port 0 stands for the bound port.
+  /// The machine's host name is never guessed at.
+  std::string advertise{};
+  Registry ops = Registry::standard();
+  int cpu_devices = 1;
+  /// A cluster that this server belongs to, its own place there, and the task that leads. A server needs none of them
+  /// to serve contexts, each of which brings its own cluster.
+  ClusterSpec cluster{};
+  DeviceName task{};
+  DeviceName leader{};
+  /// If given, only those who know it may connect, and it is used to reach other workers.
+  std::string secret{};
+  /// Runs kernels on the host's threads, in place of the built-in pool.
+  Compute compute{};
+  /// Allows listening beyond loopback with no secret: anyone who reaches the port can then run ops.
+  bool insecure = false;
+  /// The threads that run kernels, or that `compute` has; zero means one for each core.
+  std::size_t threads = 0;
+  /// Bytes of tensors; past it, puts and ops fail with `resource_exhausted`. Zero means no budget.
+  std::size_t max_memory = 0;
+  LogSink log{};
+};
+
+}  // namespace coterie

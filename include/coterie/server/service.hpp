@@ -1,0 +1,81 @@
+#pragma once
+
+#include <coterie/base/latch.hpp>
+#include <coterie/server/server_options.hpp>
+#include <coterie/session/session_core.hpp>
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace coterie::detail {
+
+/// A running server, on its strand: it accepts links, answers their calls, and holds a lease for each context.
+class Service final : public Resident, public std::enable_shared_from_this<Service> {
+ public:
+  Service(std::shared_ptr<Strand> strand, ServerOptions options);
+
+  /// Starts serving, and gives the bound address. From then on the loop owns the service, until it is stopped.
+  static Async<Address> listen(std::shared_ptr<Service> self, Address address);
+  static Async<> stop(std::shared_ptr<Service> self);
+  /// The same, for when nobody is left to wait.
+  void stop_unattended();
+  Stats stats() const;
+
+ private:
+  using Key = std::pair<std::uint64_t, MemberId>;  // the context, and this task's place in it
+
+  struct Lease {
+    std::shared_ptr<SessionCore> session;
+    std::shared_ptr<Link> link;
+    std::uint32_t attempt = 0;
+    std::string task;
+    std::unique_ptr<Scope> watch;
+  };
+
+  static Async<> accept_all(std::shared_ptr<Service> self);
+  static Async<> admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> stream);
+  static Async<Reply> answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request);
+  static Async<> watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive);
+  static Async<> say_goodbye(std::map<MemberId, std::shared_ptr<Link>> links, Error reason);
+  static Async<> trim_memory(std::shared_ptr<Service> self);
+  static Async<> wind_down(std::shared_ptr<Service> self);
+
+  Reply on(const std::shared_ptr<Link>& link, const CreateContext& request);
+  Reply on(const std::shared_ptr<Link>& link, const Attach& request);
+  Reply on(const std::shared_ptr<Link>& link, const Explain& request);
+  Reply on(const std::shared_ptr<Link>& link, const KeepAlive& request);
+  Reply on(const std::shared_ptr<Link>& link, const UpdateView& request);
+  Reply on(const std::shared_ptr<Link>& link, const GetStats& request);
+  Reply on(const std::shared_ptr<Link>& link, const CloseContext& request);
+
+  Key key_of(const Link& link) const;
+  Error why_gone(Key key) const;
+  void end_lease(Key key, Code code, const std::string& why, LogLevel level);
+  void abandon() noexcept override;
+
+  const std::shared_ptr<Strand> strand_;
+  const std::string secret_;
+  const LogSink log_;
+  const std::shared_ptr<const Equipment> equipment_;
+  const std::uint64_t incarnation_;
+  std::string host_;
+  std::unique_ptr<Listener> listener_;
+  std::map<Key, Lease> leases_;
+  std::map<const Link*, Key> keys_;
+  std::deque<std::pair<Key, Error>> ended_;  // the latest, to tell late callers why
+  Scope serving_;
+  Scope leaving_;
+  Scope stopping_;
+  /// Whether it may listen beyond loopback.
+  const bool guarded_;
+  Latch stopped_;
+  bool stop_begun_ = false;
+  bool trimming_ = false;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <coterie/step/inflow.hpp>
+#include <coterie/step/outflow.hpp>
+#include <coterie/step/step_set.hpp>
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace coterie::detail {
+
+/// One session's named channels, of all its steps. Users call it from any thread, with no hop to the strand; what it
+/// has for other members waits until the session drains it there.
+class Exchange final : private Courier {
+ public:
+  /// One device's place in one step's rendezvous.
+  struct End {
+    StepId step = 0;
+    std::uint16_t device = 0;
+  };
+
+  static constexpr std::size_t longest_name = 1024;
+
+  /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post.
+  Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake);
+
+  // For users. Each throws an `Error`.
+
+  bool try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
+  Async<> send(End end, DeviceName to, std::string name, Tensor tensor);
+  Async<Delivery> receive(End end, std::optional<DeviceName> from, std::string name);
+  void abort(StepId step, const Error& error);
+  DeviceName name_of(Place place) const;
+
+  // For the session.
+
+  void drain(Courier& courier);
+  void on_value(MemberId from, Value value);
+  void on_claims(MemberId from, const Claims& claims);
+  void on_abort(const Abort& abort);
+  /// Tells a member that has just joined which rendezvous are aborted.
+  void brief(MemberId member);
+  void flush_claims();
+  /// `gone` gives the failure of each member that was in the view before and is not in this one.
+  void apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone);
+  /// The link to `member` was reset, and what was on it is lost.
+  void reset(MemberId member, const FailurePtr& failure);
+  /// Present and later users of these steps get `aborted`, and late values are dropped.
+  void end_steps(StepId first, StepId last);
+  /// Present and later users get `reason`.
+  void close(const Error& reason);
+
+  /// Whether a value that was accepted has yet to be handed to its link.
+  bool has_unsent() const;
+  void add_to(Stats& stats) const;
+
+ private:
+  class Guard;
+
+  void send(MemberId to, DataMessage message) override;
+  void deliver_local();
+  void take_value(MemberId from, Value value);
+  void take_claims(MemberId from, const Claims& claims);
+  void take_abort(const Abort& abort, bool made_here);
+  void check_open(StepId step) const;
+  std::pair<Outflow*, Channel> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
+  std::optional<Error> nobody_left() const;
+
+  const MemberId self_;
+  const Limits limits_;
+  const std::function<void()> wake_;
+
+  mutable std::mutex mutex_;
+  ViewPtr view_;
+  Inflow inflow_;
+  std::map<MemberId, Outflow> outflows_;
+  std::map<StepId, FailurePtr> aborted_;
+  StepSet ended_;
+  std::optional<Error> closed_;
+  std::vector<std::pair<MemberId, DataMessage>> outgoing_;
+  std::vector<DataMessage> local_;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <coterie/base/promise.hpp>
+#include <coterie/cluster/limits.hpp>
+#include <coterie/net/messages.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <optional>
+
+namespace coterie::detail {
+
+/// What a value counts against a budget. Even an empty one costs something, so their number is bounded too.
+constexpr std::size_t cost_of(std::size_t bytes) { return bytes + 256; }
+
+/// The sending half of the named channels from this member to one other, without I/O. It numbers the values, and
+/// counts each against its channel's budget and the peer's until the peer claims it.
+class Outflow {
+ public:
+  Outflow(MemberId peer, const Limits& limits, Courier& courier) : peer_(peer), limits_(limits), courier_(courier) {}
+
+  /// Accepts the tensor if its channel has room. Throws `resource_exhausted` past the limit on channels.
+  bool try_send(const Channel& channel, const Tensor& tensor);
+  /// The same, but it waits its turn for room. A send that is no longer wanted by then is dropped.
+  void send(const Channel& channel, Tensor tensor, Promise<> accepted);
+  /// Drops the waiting sends that have been cancelled.
+  void sweep(const Channel& channel);
+
+  void on_claims(const Claims& claims);
+  /// After the link was reset, any unclaimed value may be lost: `failure` is sent again in the place of each, and the
+  /// receiver keeps whichever it has first.
+  void resend_as(const FailurePtr& failure);
+  /// Fails the sends that wait on `step`, or on any. Accepted values still go, unless `drop_accepted`.
+  void fail(std::optional<StepId> step, const Error& error, bool drop_accepted);
+
+  /// Tensors that are kept until the peer pulls them.
+  std::size_t held_bytes() const noexcept;
+
+ private:
+  struct Waiting {
+    Tensor tensor;
+    Promise<> accepted;
+  };
+  struct Budget {
+    std::size_t used = 0;
+    std::deque<Waiting> waiting;
+  };
+  using Channels = std::map<Channel, Budget>;
+  struct Unclaimed {
+    Channels::iterator channel;
+    std::size_t cost = 0;
+    bool eager = false;
+    Tensor held{};
+  };
+
+  bool has_room(const Budget& budget) const noexcept { return budget.used < limits_.channel_bytes; }
+  void emit(Channels::iterator channel, Tensor tensor);
+  void admit_waiting(Channels::iterator channel);
+  void ask_to_hurry();
+
+  const MemberId peer_;
+  const Limits& limits_;
+  Courier& courier_;
+  Channels channels_;
+  std::map<std::uint64_t, Unclaimed> unclaimed_;
+  std::uint64_t next_serial_ = 1;
+  std::size_t eager_bytes_ = 0;
+  bool hurrying_ = false;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,71 @@
+# The control plane. include/coterie/net/requests.hpp says what the fields mean. A call that fails sets `error`, which
+# keeps the code and the task that an RPC exception would lose.
+@0xc57e90d2a41b8f36;
+
+using Cxx = import "/capnp/c++.capnp";
+$Cxx.namespace("coterie::wire");
+
+using import "common.capnp".Error;
+
+interface Worker {
+  # The bootstrap capability of every connection that a server accepts.
+
+  createContext @0 (terms :Terms, member :UInt32, attempt :UInt32, view :View)
+      -> (error :Error, lease :Lease, incarnation :UInt64, host :Text, devices :UInt16, ops :List(OpSignature));
+  attach @1 (context :UInt64, from :UInt32, to :UInt32, generation :UInt64) -> (error :Error, accepted :Bool);
+  explain @2 (context :UInt64, member :UInt32, incarnation :UInt64) -> (error :Error);
+}
+
+interface Lease {
+  # One context's hold on one task.
+
+  keepAlive @0 () -> (error :Error);
+  update @1 (view :View) -> (error :Error);
+  stats @2 () -> (error :Error, stats :Stats);
+  close @3 () -> (error :Error);
+}
+
+struct Terms {
+  context @0 :UInt64;
+  keepAliveSeconds @1 :Float64;
+  peerTimeoutSeconds @2 :Float64;
+  throttleOps @3 :UInt64;
+  throttleBytes @4 :UInt64;
+  channelBytes @5 :UInt64;
+  peerBytes @6 :UInt64;
+  peerChannels @7 :UInt64;
+}
+
+struct View {
+  revision @0 :UInt64;
+  nextMember @1 :UInt32;
+  members @2 :List(Member);
+
+  struct Member {
+    id @0 :UInt32;
+    task @1 :Text;
+    address @2 :Text;
+    devices @3 :UInt16;
+    lost @4 :Error;
+  }
+}
+
+struct OpSignature {
+  name @0 :Text;
+  minInputs @1 :UInt32;
+  maxInputs @2 :UInt32;
+  outputs @3 :UInt32;
+}
+
+struct Stats {
+  handles @0 :UInt64;
+  bytes @1 :UInt64;
+  bufferedBytes @2 :UInt64;
+  contexts @3 :UInt64;
+  pendingOps @4 :UInt64;
+  channels @5 :UInt64;
+  links @6 :UInt64;
+  allocatedBytes @7 :UInt64;
+  sentBytes @8 :UInt64;
+  receivedBytes @9 :UInt64;
+}

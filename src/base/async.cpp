@@ -1,0 +1,134 @@
+#include <coterie/base/async.hpp>
+
+#include <coterie/base/promise.hpp>
+
+#include <algorithm>
+
+namespace coterie {
+namespace detail {
+namespace {
+
+Async<> sleep_until(Instant when) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  const Future<> rung;
+  const Clock::Alarm alarm =
+      Loop::of(executor)->clock().set_alarm(executor, when, [promise = rung.promise()] { promise.set(); });
+  co_await rung.get();
+}
+
+/// A body against its deadline. Both run on the scope's strand.
+struct Race {
+  explicit Race(const asio::any_io_executor& executor) : scope(executor) {}
+  Scope scope;
+  bool finished = false;
+  bool expired = false;
+};
+
+Async<> run_body(std::shared_ptr<Race> race, Async<> body) {
+  co_await std::move(body);
+  race->finished = true;
+  race->scope.cancel();
+}
+
+Async<> run_deadline(std::shared_ptr<Race> race, Instant deadline) {
+  co_await sleep_until(deadline);
+  race->expired = true;
+  race->scope.cancel();
+}
+
+Async<> report_to(Promise<> promise, Async<> body) {
+  try {
+    co_await std::move(body);
+    promise.set();
+  } catch (...) {
+    promise.fail(std::current_exception());
+  }
+}
+
+}  // namespace
+
+std::exception_ptr translate(const std::exception_ptr& thrown) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const asio::system_error& error) {
+    if (error.code() == asio::error::operation_aborted) return std::make_exception_ptr(to_error(thrown));
+    return thrown;
+  } catch (...) {
+    return thrown;
+  }
+}
+
+Async<> run_within(Duration limit, Async<> body) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  const auto race = std::make_shared<Race>(executor);
+  race->scope.spawn(run_body(race, std::move(body)));
+  race->scope.spawn(run_deadline(race, later(Loop::of(executor)->clock().now(), limit)));
+  try {
+    co_await race->scope.join();
+  } catch (const Error&) {
+    if (!race->finished) throw;
+  }
+  if (race->finished) co_return;
+  if (!race->expired) throw Error(Code::cancelled, "the wait was cancelled");
+  throw Error(Code::deadline_exceeded, "no result within " + describe(std::max(limit, Duration::zero())));
+}
+
+Async<> run_all(std::vector<Async<>> bodies) {
+  Scope scope(co_await asio::this_coro::executor);
+  for (Async<>& body : bodies) scope.spawn(std::move(body));
+  co_await scope.join();
+}
+
+Async<std::optional<Error>> run_attempt(Async<> body) {
+  std::optional<Error> error;
+  try {
+    co_await std::move(body);
+  } catch (const std::exception&) {
+    error = to_error(std::current_exception());
+  }
+  const asio::cancellation_state state = co_await asio::this_coro::cancellation_state;
+  if (error && state.cancelled() != asio::cancellation_type::none)
+    throw Error(Code::cancelled, "the wait was cancelled");
+  co_return error;
+}
+
+Async<> sheltered(Async<> body) {
+  const Future<> ended;
+  Scope shelter(co_await asio::this_coro::executor);
+  shelter.spawn(report_to(ended.promise(), std::move(body)));
+  std::function<void()> ignore_cancellation = [] {};
+  co_await ended.get(std::move(ignore_cancellation));
+}
+
+Async<> run_finally(Async<> body, Async<> cleanup) {
+  std::exception_ptr thrown;
+  try {
+    co_await std::move(body);
+  } catch (...) {
+    thrown = translate(std::current_exception());
+  }
+  const bool throws = co_await asio::this_coro::throw_if_cancelled();
+  co_await asio::this_coro::throw_if_cancelled(false);
+  try {
+    co_await sheltered(std::move(cleanup));
+  } catch (...) {
+    if (!thrown) thrown = translate(std::current_exception());
+  }
+  co_await asio::this_coro::throw_if_cancelled(throws);
+  if (thrown) std::rethrow_exception(thrown);
+}
+
+Async<> Metronome::beat() {
+  const Instant now = Loop::of(co_await asio::this_coro::executor)->clock().now();
+  due_ = std::max(later(due_.value_or(now), period_), later(now, period_ / 2));
+  co_await sleep_until(*due_);
+}
+
+}  // namespace detail
+
+Async<> sleep(Duration duration) {
+  const detail::Instant now = detail::Loop::of(co_await asio::this_coro::executor)->clock().now();
+  co_await detail::sleep_until(detail::later(now, duration));
+}
+
+}  // namespace coterie

@@ -1,0 +1,140 @@
+#include <coterie/base/lane.hpp>
+
+#include <coterie/base/loop.hpp>
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+namespace coterie::detail {
+
+class Lane::Queue : public std::enable_shared_from_this<Queue> {
+ public:
+  Queue(std::shared_ptr<Loop> loop, std::shared_ptr<Threads> threads)
+      : loop_(std::move(loop)), threads_(std::move(threads)) {}
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue() {
+    loop_->unless_ended([this](auto& residents) { residents.erase(place_); });
+  }
+
+  void move_in() {
+    auto seat = std::make_shared<Seat>(weak_from_this());
+    closed_ = !loop_->unless_ended([&](auto& residents) { place_ = residents.insert(residents.end(), seat); });
+  }
+
+  void push(std::unique_ptr<Handler> handler) {
+    std::unique_lock lock(mutex_);
+    if (closed_) {
+      lock.unlock();
+      return;
+    }
+    handlers_.push_back(std::move(handler));
+    if (std::exchange(scheduled_, true)) return;
+    lock.unlock();
+    schedule();
+  }
+
+ private:
+  class Seat final : public Resident {
+   public:
+    explicit Seat(std::weak_ptr<Queue> queue) : queue_(std::move(queue)) {}
+    void abandon() noexcept override {
+      if (const auto queue = queue_.lock()) queue->close();
+    }
+
+   private:
+    std::weak_ptr<Queue> queue_;
+  };
+
+  class Turn final : public Work {
+   public:
+    explicit Turn(std::shared_ptr<Queue> queue) : queue_(std::move(queue)) {}
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() override {
+      if (!started()) queue_->drop_unrun();
+    }
+
+   private:
+    void run() noexcept override { queue_->take_turn(); }
+
+    std::shared_ptr<Queue> queue_;
+  };
+
+  void schedule() noexcept {
+    try {
+      threads_->submit(Job(std::make_shared<Turn>(shared_from_this())));
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the job was dropped unrun, which has ended the coroutine.
+    }
+  }
+
+  /// Runs a few handlers and then queues again, so that one coroutine cannot keep a thread from the others.
+  void take_turn() noexcept {
+    constexpr int handlers_a_turn = 16;
+    std::unique_lock lock(mutex_);
+    running_ = true;
+    for (int i = 0; i < handlers_a_turn && !closed_ && !handlers_.empty(); ++i) {
+      std::unique_ptr<Handler> handler = std::move(handlers_.front());
+      handlers_.pop_front();
+      lock.unlock();
+      try {
+        handler->run();
+      } catch (...) {  // NOLINT(bugprone-empty-catch): a kernel's stray callback must not end the process.
+      }
+      handler.reset();
+      lock.lock();
+    }
+    running_ = false;
+    idle_.notify_all();
+    scheduled_ = !closed_ && !handlers_.empty();
+    if (!scheduled_) return;
+    lock.unlock();
+    schedule();
+  }
+
+  /// Destroys the handlers, and with them the coroutine, whose own clean-up reports that it never ended.
+  void drop_unrun() noexcept {
+    std::unique_lock lock(mutex_);
+    if (std::exchange(closed_, true)) return;
+    running_ = true;
+    auto dropped = std::exchange(handlers_, {});
+    lock.unlock();
+    dropped.clear();
+    lock.lock();
+    running_ = false;
+    idle_.notify_all();
+  }
+
+  void close() noexcept {
+    std::unique_lock lock(mutex_);
+    closed_ = true;
+    idle_.wait(lock, [this] { return !running_; });
+    const auto dropped = std::exchange(handlers_, {});
+    lock.unlock();
+  }
+
+  const std::shared_ptr<Loop> loop_;
+  const std::shared_ptr<Threads> threads_;
+  Loop::Place place_;
+
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  std::deque<std::unique_ptr<Handler>> handlers_;
+  bool scheduled_ = false;
+  bool running_ = false;
+  bool closed_ = false;
+};
+
+Lane::Lane(asio::execution_context& context, std::shared_ptr<Threads> threads)
+    : context_(&context), queue_(std::make_shared<Queue>(Loop::of(context), std::move(threads))) {
+  queue_->move_in();
+}
+
+void Lane::push(std::unique_ptr<Handler> handler) const {
+  // The handler may own the last executor that refers to this queue.
+  const std::shared_ptr<Queue> queue = queue_;
+  queue->push(std::move(handler));
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,61 @@
+#include <coterie/base/loop.hpp>
+
+#include <coterie/base/lane.hpp>
+
+#include <typeinfo>
+
+namespace coterie::detail {
+namespace {
+
+class LoopService final : public asio::execution_context::service {
+ public:
+  using key_type = LoopService;                  // NOLINT(readability-identifier-naming): Asio's name
+  static inline asio::execution_context::id id;  // Asio tells services apart by this object's address.
+
+  explicit LoopService(asio::execution_context& context) : service(context) {}
+
+  const std::shared_ptr<Loop>& loop() const noexcept { return loop_; }
+
+ private:
+  void shutdown() override { loop_->end(); }
+
+  std::shared_ptr<Loop> loop_ = std::make_shared<Loop>();
+};
+
+}  // namespace
+
+std::shared_ptr<Loop> Loop::of(asio::execution_context& context) {
+  return asio::use_service<LoopService>(context).loop();
+}
+
+std::shared_ptr<Loop> Loop::of(const asio::any_io_executor& executor) {
+  if (!executor) throw Error(Code::invalid_argument, "the executor is empty");
+  return of(asio::query(executor, asio::execution::context));
+}
+
+asio::any_io_executor Loop::serialised(const asio::any_io_executor& executor) const {
+  const std::type_info& type = executor.target_type();
+  if (one_thread_ || type == typeid(asio::strand<asio::any_io_executor>) ||
+      type == typeid(asio::strand<asio::io_context::executor_type>) || type == typeid(Lane)) {
+    return executor;
+  }
+  return asio::make_strand(executor);
+}
+
+void Loop::end() noexcept {
+  std::list<std::shared_ptr<Resident>> leaving;
+  {
+    const std::lock_guard lock(mutex_);
+    ended_ = true;
+    leaving.swap(residents_);
+  }
+  for (const auto& resident : leaving) resident->abandon();
+}
+
+Error loop_has_ended() {
+  return {Code::failed_precondition,
+          "the loop that it was started on has ended, as sync_wait's does when it returns; to keep a context or a "
+          "server between blocking calls, start it with coterie::Runtime"};
+}
+
+}  // namespace coterie::detail

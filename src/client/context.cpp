@@ -1,0 +1,174 @@
+#include <coterie/client/context.hpp>
+
+#include <coterie/client/driver.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "client/state.hpp"
+
+namespace coterie {
+namespace detail {
+
+ContextState::ContextState(const asio::any_io_executor& executor, const ContextOptions& options)
+    : strand(std::make_shared<Strand>(executor)),
+      outbox(std::make_shared<Outbox>(strand, options.limits)),
+      placement(options.placement),
+      mode(options.mode),
+      placement_log(options.log_placement ? options.log : nullptr) {}
+
+ContextState::~ContextState() {
+  strand->post([weak = driver] {
+    if (const auto running = weak.lock()) running->close_unattended();
+  });
+}
+
+namespace {
+
+using State = std::shared_ptr<ContextState>;
+
+const State& checked(const State& state) {
+  if (!state) throw Error(Code::failed_precondition, "the context is empty: get one from Context::connect");
+  return state;
+}
+
+const State& open(const State& state) {
+  Outbox::Writer(*checked(state)->outbox).check_open();
+  return state;
+}
+
+std::shared_ptr<Driver> running(const std::weak_ptr<Driver>& driver) {
+  if (auto locked = driver.lock()) return locked;
+  throw Error(Code::aborted, "the context was closed");
+}
+
+void check(const ContextOptions& options) {
+  const auto require = [](bool holds, std::string_view rule) {
+    if (!holds) throw Error(Code::invalid_argument, std::string(rule));
+  };
+  require(options.keep_alive >= Duration::zero(), "keep_alive must not be negative");
+  require(options.peer_timeout >= Duration::zero(), "peer_timeout must not be negative");
+  require(options.connect_timeout > Duration::zero(), "connect_timeout must be positive");
+  const Limits& limits = options.limits;
+  require(std::min({limits.throttle_ops, limits.throttle_bytes, limits.pending_ops, limits.pending_bytes,
+                    limits.channel_bytes, limits.peer_bytes, limits.peer_channels}) > 0,
+          "every limit must be positive");
+}
+
+Async<> connect_on_strand(State state, ClusterSpec cluster, ContextOptions options) {
+  const std::shared_ptr<Driver> driver = Driver::start(state->strand, state->outbox, std::move(options));
+  state->driver = driver;
+  state->exchange = driver->exchange();
+  state->host = Network::of(state->strand->executor())->host();
+  co_await Driver::change(driver, std::move(cluster), true);
+}
+
+/// Awaits the driver's coroutine `call(driver, arguments...)`.
+template <class T, class Call, class... Args>
+Async<T> run_on_driver(State state, Call call, Args... arguments) {
+  std::function<Async<T>()> make = [weak = open(state)->driver, call, arguments...] {
+    return call(running(weak), arguments...);
+  };
+  co_return co_await state->strand->run(std::move(make));
+}
+
+/// Awaits the promise that the driver's `method` is given. The driver learns whether the waiter was cancelled first.
+template <class T>
+Async<T> ask_driver(State state, void (Driver::*method)(Promise<T>)) {
+  const Future<T> answer;
+  open(state)->strand->post([weak = state->driver, method, promise = answer.promise()] {
+    try {
+      (*running(weak).*method)(promise);
+    } catch (const Error& error) {
+      promise.fail(error);
+    }
+  });
+  co_return co_await answer.get();
+}
+
+Async<> close_if_running(std::weak_ptr<Driver> weak) {
+  if (const auto driver = weak.lock()) co_await Driver::close(driver);
+}
+
+Async<> close_context(State state) {
+  std::function<Async<>()> make = [weak = checked(state)->driver] { return close_if_running(weak); };
+  if (!state->closed) co_await state->strand->run(std::move(make));
+  state->closed = true;
+}
+
+Async<> throttle_on(State state) { co_await checked(state)->outbox->throttle(); }
+
+Device device_at(const State& state, const Roster& roster, Place place) {
+  return ClientAccess::make<Device>(std::make_shared<const DeviceState>(
+      DeviceState{state, roster.posts.at(place.member), place.device, roster.view->name_of(place)}));
+}
+
+}  // namespace
+}  // namespace detail
+
+Async<Context> Context::connect(ClusterSpec cluster, ContextOptions options) {
+  detail::check(options);
+  Context context;
+  context.state_ = std::make_shared<detail::ContextState>(co_await asio::this_coro::executor, options);
+  std::function<Async<>()> make = [state = context.state_, cluster = std::move(cluster),
+                                   options = std::move(options)]() mutable {
+    return detail::connect_on_strand(std::move(state), std::move(cluster), std::move(options));
+  };
+  co_await context.state_->strand->run(std::move(make));
+  co_return context;
+}
+
+Device Context::device(const DeviceName& name) const {
+  const auto roster = detail::open(state_)->outbox->roster();
+  return detail::device_at(state_, *roster, roster->view->resolve(name));
+}
+
+std::vector<Device> Context::devices(const DeviceName& pattern) const {
+  const auto roster = detail::open(state_)->outbox->roster();
+  std::vector<Device> devices;
+  for (const detail::View::Member& member : roster->view->members) {
+    if (member.id == detail::client_member && !pattern.job()) continue;
+    for (std::uint16_t index = 0; index == 0 || index < member.devices; ++index) {
+      if (pattern.matches(member.task.with_device("CPU", index))) {
+        devices.push_back(detail::device_at(state_, *roster, {member.id, index}));
+      }
+    }
+  }
+  std::ranges::sort(devices, {},
+                    [](const Device& device) -> const DeviceName& { return detail::state_of(device)->name; });
+  return devices;
+}
+
+Device Context::local() const { return detail::device_at(state_, *detail::open(state_)->outbox->roster(), {}); }
+
+std::vector<DeviceName> Context::tasks(std::string_view job) const {
+  const ClusterSpec spec = cluster();
+  std::vector<DeviceName> names;
+  for (const ClusterSpec::Task& task : job.empty() ? spec.tasks() : spec.tasks(job)) names.push_back(task.name());
+  return names;
+}
+
+ClusterSpec Context::cluster() const { return detail::checked(state_)->outbox->roster()->cluster; }
+
+std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox->roster()->view_id; }
+
+Rendezvous Context::rendezvous() const { return {detail::checked(state_)->exchange, 0, 0}; }
+
+Async<> Context::sync() const { return detail::ask_driver<void>(state_, &detail::Driver::sync); }
+
+Async<> Context::throttle() const { return detail::throttle_on(state_); }
+
+Async<Stats> Context::stats(DeviceName task) const {
+  return detail::run_on_driver<Stats>(state_, &detail::Driver::stats, std::move(task));
+}
+
+Async<> Context::update(ClusterSpec cluster) const {
+  return detail::run_on_driver<void>(state_, &detail::Driver::change, std::move(cluster), false);
+}
+
+Async<Event> Context::next_event() const { return detail::ask_driver<Event>(state_, &detail::Driver::next_event); }
+
+Async<> Context::close() const { return detail::close_context(state_); }
+
+}  // namespace coterie

@@ -1,0 +1,265 @@
+#include <coterie/client/driver.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+Async<> trim_memory(std::shared_ptr<Allocator> allocator) {
+  for (;;) {
+    co_await sleep(1s);
+    allocator->trim();
+  }
+}
+
+Async<> ask_why(std::string address, std::string secret, Explain request) {
+  const LinkHold hold = co_await Link::dial(std::move(address), std::move(secret));
+  const Result<Done> answer = co_await attempt(hold.link()->call(request));
+  hold.link()->close(Error(Code::cancelled, "the question has been answered"));
+  answer.value();
+}
+
+}  // namespace
+
+Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, ContextOptions options)
+    : strand_(std::move(strand)),
+      outbox_(std::move(outbox)),
+      options_(std::move(options)),
+      terms_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits},
+      equipment_(std::make_shared<Equipment>(options_.ops, 1, 0, 0, options_.compute)),
+      background_(strand_->executor()),
+      closing_(strand_->executor()) {}
+
+std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox,
+                                      ContextOptions options) {
+  auto self = std::make_shared<Driver>(std::move(strand), std::move(outbox), std::move(options));
+  const DeviceName task = DeviceName::of_task("client", 0);
+  self->members_[client_member] = std::make_shared<Member>(Member{
+      .task = task,
+      .host = Network::of(self->strand_->executor())->host(),
+      .ops = std::make_unique<OpTable>(self->equipment_->signatures()),
+  });
+  Driver* driver = self.get();  // the session calls nobody once it has ended
+  self->session_ = SessionCore::start({
+      .strand = self->strand_,
+      .equipment = self->equipment_,
+      .terms = self->terms_,
+      .view = std::make_shared<View>(View{.members = {{.task = task, .devices = 1}}}),
+      .secret = {},
+      .on_broken = [driver](MemberId member, const Error& error) { driver->on_lost(member, error); },
+      .on_report = [driver](MemberId from, const Report& report) { driver->on_report(from, report); },
+  });
+  self->outbox_->on_mail([weak = self->weak_from_this()] {
+    if (const auto running = weak.lock()) running->collect();
+  });
+  self->publish({}, 0);
+  self->background_.spawn(trim_memory(self->equipment_->allocator()));
+  self->strand_->keep(self);
+  return self;
+}
+
+void Driver::collect() {
+  outbox_->take(taken_);
+  for (Parcel& parcel : taken_) held_.push_back(std::move(parcel));
+  taken_.clear();
+  for (; !held_.empty() && !holding_for_; held_.pop_front()) {
+    dispatch(std::move(held_.front()));
+    // A worker can start on this batch while the next is encoded.
+    if (held_.size() > 1 && held_[1].batch.instructions.size() > 1) session_->peers().flush();
+  }
+  session_->turn();
+}
+
+void Driver::dispatch(Parcel parcel) {
+  const MemberId member = parcel.member->id;
+  if (parcel.member->failure) return refuse(std::move(parcel));
+  if (parcel.barrier != 0) {
+    holding_for_.emplace(member, parcel.barrier);
+    return;
+  }
+  for (auto& [transfer, promise] : parcel.fetches) {
+    session_->transfers().receive(transfer, member, [this, promise = std::move(promise)](Outcome outcome) {
+      if (outcome.failure) return fail_wait(promise, outcome.failure);
+      promise.offer(outcome.tensor);
+    });
+  }
+  session_->send(member, std::move(parcel.batch));
+  for (auto& [transfer, tensor] : parcel.puts) {
+    session_->send(member, Value{.transfer = transfer, .outcome = {std::move(tensor)}});
+  }
+}
+
+void Driver::refuse(Parcel parcel) {
+  const auto is_work = [](const Instruction& instruction) {
+    return instruction.kind != Instruction::Kind::barrier && instruction.kind != Instruction::Kind::reset;
+  };
+  if (std::ranges::any_of(parcel.batch.instructions, is_work)) ledger_.record_again(parcel.member->failure);
+  for (auto& [transfer, promise] : parcel.fetches) fail_with_cause(parcel.member, std::move(promise));
+}
+
+void Driver::fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure) {
+  if (wait.fail(failure->error)) ledger_.mark_seen(failure->origin);
+}
+
+/// A broken link does not say whether the worker has restarted since, so a later use asks whoever listens there now.
+void Driver::fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tensor> wait) {
+  if (!explicable_.contains(member->id)) return fail_wait(wait, member->failure);
+  std::vector<Promise<Tensor>>& waits = inquiries_[member->id];
+  waits.push_back(std::move(wait));
+  if (waits.size() == 1) background_.spawn(inquire(shared_from_this(), member));
+}
+
+Async<> Driver::inquire(std::shared_ptr<Driver> self, std::shared_ptr<Member> member) {
+  const Explain request{self->terms_.context, member->id, member->incarnation};
+  const Result<> answer = co_await attempt(within(250ms, ask_why(member->address, self->options_.secret, request)));
+  // Only an address that refuses at once is worth asking again.
+  const Code code = answer ? Code::unknown : answer.error().code();
+  if (code != Code::unavailable && self->explicable_.erase(member->id) != 0 && code == Code::aborted) {
+    self->outbox_->fail(*member, make_failure(blame(answer.error(), member->task.str()), origin_of(member->id)));
+  }
+  if (const auto waits = self->inquiries_.extract(member->id)) {
+    for (const Promise<Tensor>& wait : waits.mapped()) self->fail_wait(wait, member->failure);
+  }
+}
+
+void Driver::on_report(MemberId from, const Report& report) {
+  outbox_->on_progress(*members_.at(from), report.ended, report.drained);
+  for (const FailurePtr& failure : report.failures) {
+    ledger_.record(failure);
+    if (failure->error.code() == Code::resource_exhausted) ++Outbox::Writer(*outbox_).faults();
+  }
+  for (const Report::Cut& cut : report.cuts) on_cut(from, cut);
+  for (const Id barrier : report.barriers) on_barrier(from, barrier);
+}
+
+void Driver::on_barrier(MemberId from, Id barrier) {
+  if (holding_for_ == std::pair(from, barrier)) {
+    holding_for_.reset();
+    strand_->post([self = shared_from_this()] { self->collect(); });
+  }
+  const auto found = syncs_.find(barrier);
+  if (found == syncs_.end()) return;
+  found->second.waiting.erase(from);
+  if (!found->second.waiting.empty()) return;
+  const Promise<> promise = std::move(found->second.promise);
+  syncs_.erase(found);
+  if (const FailurePtr failure = ledger_.first_unseen()) {
+    if (promise.fail(failure->error)) ledger_.mark_seen(failure->origin);
+  } else {
+    promise.set();
+  }
+}
+
+/// Two live workers have lost their link. Whatever was on it fails, and later transfers dial afresh.
+void Driver::on_cut(MemberId from, const Report::Cut& cut) {
+  if (from == cut.peer || !links_.contains(from) || !links_.contains(cut.peer)) return;
+  std::uint64_t& generation = generations_[std::minmax(from, cut.peer)];
+  if (cut.generation != generation) return;  // both ends report the same cut
+  ++generation;
+  log(options_.log, LogLevel::warning,
+      fmt::format("the link from {} to {} failed: {}", members_.at(from)->task.str(), members_.at(cut.peer)->task.str(),
+                  cut.reason));
+  Outbox::Writer writer(*outbox_);
+  if (!writer.open()) return;
+  ++writer.faults();
+  for (const auto& [end, peer] : {std::pair(from, cut.peer), std::pair(cut.peer, from)}) {
+    Attribute reason{"reason", cut.reason};
+    writer.add(members_.at(end),
+               {.kind = Instruction::Kind::reset, .attributes = 1, .peer = peer, .amount = generation}, {},
+               std::span(&reason, 1));
+  }
+}
+
+void Driver::sync(Promise<> promise) {
+  if (closed_) throw Error(*closed_);
+  for (const auto& [id, member] : members_) {
+    if (member->failure && member->failure->error.code() == Code::aborted) throw Error(member->failure->error);
+  }
+  Outbox::Writer writer(*outbox_);
+  const Id barrier = writer.name();
+  Sync& sync = syncs_[barrier] = {{}, std::move(promise)};
+  for (const auto& [id, member] : members_) {
+    if (member->failure) continue;
+    sync.waiting.insert(id);
+    writer.add(member, {.kind = Instruction::Kind::barrier, .id = barrier});
+  }
+}
+
+void Driver::next_event(Promise<Event> promise) {
+  if (closed_) throw Error(*closed_);
+  events_.pop(std::move(promise));
+}
+
+Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
+  if (self->closed_) throw Error(*self->closed_);
+  self->collect();  // so that the answer counts the releases made before the call
+  const std::shared_ptr<Member> member = self->members_.at(self->session_->view()->resolve(task).member);
+  if (member->id == client_member) {
+    Stats stats{.allocated_bytes = self->equipment_->allocator()->bytes_in_use()};
+    self->session_->add_to(stats);
+    co_return stats;
+  }
+  if (member->failure) {
+    const Future<Tensor> never;
+    self->fail_with_cause(member, never.promise());
+    co_await never.get();
+  }
+  const Result<Stats> stats = co_await attempt(self->links_.at(member->id)->call(GetStats{}));
+  if (stats) co_return *stats;
+  if (self->closed_) throw Error(*self->closed_);
+  throw member->failure ? member->failure->error : blame(stats.error(), member->task.str());
+}
+
+void Driver::close_unattended() {
+  if (closed_) return;
+  collect();
+  closed_.emplace(Code::aborted, "the context was closed");
+  outbox_->close(*closed_);
+  if (change_ != nullptr) change_->cancel();
+  closing_.spawn(wind_down(shared_from_this()));
+}
+
+Async<> Driver::wind_down(std::shared_ptr<Driver> self) {
+  co_await self->session_->flush();
+  std::vector<std::shared_ptr<Link>> links;
+  for (auto& [member, link] : self->end(Error(Code::aborted, "the context was closed")))
+    links.push_back(std::move(link));
+  co_await dismiss(std::move(links));
+  if (const auto change = self->change_ended_) co_await change->wait();
+  co_await attempt(self->background_.join());
+  self->equipment_->retire();
+  self->strand_->keep(nullptr);
+  self->gone_.open();
+}
+
+Async<> Driver::close(std::shared_ptr<Driver> self) {
+  self->close_unattended();
+  co_await self->gone_.wait();
+}
+
+std::map<MemberId, std::shared_ptr<Link>> Driver::end(const Error& reason) {
+  background_.cancel();
+  events_.fail(reason);
+  for (const auto& [barrier, sync] : std::exchange(syncs_, {})) sync.promise.fail(reason);
+  for (const auto& [member, waits] : std::exchange(inquiries_, {})) {
+    for (const Promise<Tensor>& wait : waits) wait.fail(reason);
+  }
+  for (const Parcel& parcel : std::exchange(held_, {})) {
+    for (const auto& [transfer, wait] : parcel.fetches) wait.fail(reason);
+  }
+  links_.clear();
+  return session_->end(reason);
+}
+
+void Driver::abandon() noexcept {
+  if (!closed_) closed_ = loop_has_ended();
+  outbox_->close(*closed_);
+  for (const auto& [member, link] : end(*closed_)) link->cut(*closed_);
+  equipment_->retire();
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,102 @@
+#include <coterie/client/join.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+Async<> renew_for_ever(std::shared_ptr<Link> link, Duration keep_alive) {
+  constexpr int renewals = 5;
+  for (Metronome metronome(std::max<Duration>(keep_alive / renewals, 1ms));;) {
+    co_await metronome.beat();
+    // Not awaited: a late answer must not delay the next renewal. Pings cover for a link that is backed up.
+    if (!link->has_unsent()) link->tell(KeepAlive{});
+  }
+}
+
+Async<> stop_with(std::shared_ptr<Link> link) {
+  co_await link->ended();
+  throw Error(Code::unavailable, "the link has ended");
+}
+
+Async<> renew(std::shared_ptr<Link> link, Duration keep_alive) {
+  co_await attempt(all(renew_for_ever(link, keep_alive), stop_with(link)));
+}
+
+Async<> try_once(std::shared_ptr<Candidate> candidate, std::shared_ptr<const Invitation> invitation,
+                 std::uint32_t number) {
+  LinkHold hold = co_await Link::dial(candidate->place.address, invitation->secret);
+  const CreateContext request{invitation->terms, candidate->place.id, number, invitation->view};
+  candidate->reply = co_await hold.link()->call(request);
+  if (candidate->reply.devices == 0) throw Error(Code::failed_precondition, "the worker has no device");
+  candidate->hold = std::move(hold);
+}
+
+bool worth_repeating(Code code) {
+  return code == Code::unavailable || code == Code::deadline_exceeded || code == Code::aborted ||
+         code == Code::cancelled;
+}
+
+Async<> keep_trying(std::shared_ptr<Candidate> candidate, std::shared_ptr<const Invitation> invitation, Scope* leases) {
+  const Clock& clock = Loop::of(co_await asio::this_coro::executor)->clock();
+  const Instant deadline =
+      later(clock.now(), candidate->optional ? std::min<Duration>(invitation->timeout, 1s) : invitation->timeout);
+  const std::string task = candidate->place.task.str();
+  Instant next_log = clock.now();
+  Duration pause = 2ms;
+  Duration patience = 2s;
+  for (std::uint32_t number = 1;; ++number) {
+    // A try that meets silence is given up for a fresh one, with more patience.
+    const Duration limit = std::min<Duration>(patience, deadline - clock.now());
+    const Result<> tried = co_await attempt(within(limit, try_once(candidate, invitation, number)));
+    if (tried) break;
+
+    const Error& error = tried.error();
+    const bool silent = error.code() == Code::deadline_exceeded;
+    if (silent && limit == patience) patience *= 2;
+    if (!silent) candidate->error = error;
+    if (candidate->optional) co_return;
+    const std::string cause = fmt::format("at {}: {}", candidate->place.address, candidate->error.message());
+    if (!worth_repeating(error.code())) throw Error(error.code(), cause, task);
+    if (clock.now() >= next_log) {
+      log(invitation->log, LogLevel::info, fmt::format("waiting for {} {}", task, cause));
+      next_log = later(clock.now(), 5s);
+    }
+    co_await sleep(std::min<Duration>(pause, deadline - clock.now()));
+    if (clock.now() >= deadline) co_return;
+    pause = std::min<Duration>(2 * pause, 100ms);
+  }
+  if (invitation->terms.keep_alive > Duration::zero())
+    leases->spawn(renew(candidate->hold.link(), invitation->terms.keep_alive));
+}
+
+Async<> dismiss_one(std::shared_ptr<Link> link) {
+  // The worker's answer, or its goodbye, comes once it has freed everything.
+  const Result<Done> closed = co_await attempt(within(1s, link->call(CloseContext{})));
+  const Error reason(Code::aborted, "the context was closed");
+  if (!closed) co_return link->cut(reason);
+  link->close(reason);
+  co_await link->ended();
+}
+
+}  // namespace
+
+Async<> invite(std::shared_ptr<std::vector<Candidate>> candidates, Invitation invitation, Scope& leases) {
+  const auto shared = std::make_shared<const Invitation>(std::move(invitation));
+  std::vector<Async<>> tries;
+  for (Candidate& candidate : *candidates) tries.push_back(keep_trying({candidates, &candidate}, shared, &leases));
+  return all(std::move(tries));
+}
+
+Async<> dismiss(std::vector<std::shared_ptr<Link>> links) {
+  std::vector<Async<>> farewells;
+  farewells.reserve(links.size());
+  for (std::shared_ptr<Link>& link : links) farewells.push_back(dismiss_one(std::move(link)));
+  return all(std::move(farewells));
+}
+
+}  // namespace coterie::detail

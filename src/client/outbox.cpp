@@ -1,0 +1,197 @@
+#include <coterie/client/outbox.hpp>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+using Kind = Instruction::Kind;
+
+/// Small enough that a worker runs one batch while the next is encoded, and that each fits a frame.
+constexpr std::size_t most_instructions = 256;
+constexpr std::size_t most_weight = 64U << 10U;
+
+}  // namespace
+
+Outbox::Writer::~Writer() {
+  lock_.unlock();
+  if (wake_) outbox_.strand_->post(outbox_.collect_);
+}
+
+void Outbox::Writer::check_open() const {
+  if (outbox_.closed_) throw Error(*outbox_.closed_);
+}
+
+void Outbox::Writer::check_room(const Member& member, std::size_t bytes) const {
+  if (member.failure) return;
+  const Limits& limits = outbox_.limits_;
+  const auto full = [&](const std::string& what) {
+    return Error(Code::resource_exhausted, what + "; await Context::throttle to hold the producer back",
+                 member.task.str());
+  };
+  if (member.issued - member.ended >= limits.pending_ops) {
+    throw full(fmt::format("{} ops are pending (the limit pending_ops)", member.issued - member.ended));
+  }
+  // Less than a report's step may be long gone, so it cannot count as a full queue.
+  const std::int64_t pending = member.put_bytes - member.drained;
+  if (bytes != 0 && std::cmp_greater(pending, limits.throttle_bytes / 8) &&
+      static_cast<std::size_t>(pending) + bytes > limits.pending_bytes) {
+    throw full(fmt::format("{} bytes are pending, and {} more would pass the limit pending_bytes", pending, bytes));
+  }
+}
+
+Parcel& Outbox::Writer::parcel_for(const std::shared_ptr<Member>& member) {
+  std::vector<Parcel>& parcels = outbox_.parcels_;
+  const bool begun = member->round == outbox_.round_;
+  if (begun) {
+    Parcel& parcel = parcels[member->parcel];
+    if (parcel.batch.instructions.size() < most_instructions && parcel.weight < most_weight) return parcel;
+  }
+  if (parcels.empty()) {
+    wake_ = true;
+    outbox_.first_written_ = outbox_.strand_->clock().now();
+  }
+  member->round = outbox_.round_;
+  member->parcel = parcels.size();
+  Batch& batch = parcels.emplace_back(Parcel{member}).batch;
+  const std::size_t expected = begun ? most_instructions : 4;
+  batch.instructions.reserve(expected);
+  batch.operands.reserve(2 * expected);
+  batch.releases.reserve(expected);
+  return parcels.back();
+}
+
+void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instruction& instruction,
+                         std::span<const Id> operands, std::span<Attribute> attributes) {
+  Parcel& parcel = parcel_for(member);
+  parcel.batch.instructions.push_back(instruction);
+  for (const Id operand : operands) parcel.batch.operands.push_back(operand);
+  parcel.weight += operands.size_bytes();
+  for (Attribute& attribute : attributes) {
+    parcel.weight += weight_of(attribute);
+    parcel.batch.attributes.push_back(std::move(attribute));
+  }
+  ++member->issued;
+  outbox_.judge(*member);
+}
+
+void Outbox::Writer::release(const std::shared_ptr<Member>& member, Id id) {
+  if (member->failure || outbox_.closed_) return;
+  Parcel& parcel = parcel_for(member);
+  parcel.batch.releases.push_back(id);
+  parcel.weight += sizeof id;
+}
+
+Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t device, Tensor tensor) {
+  const Id id = name();
+  member->put_bytes += static_cast<std::int64_t>(tensor.size_bytes());
+  add(member,
+      {.kind = Kind::receive, .device = device, .peer = client_member, .id = id, .amount = tensor.size_bytes()});
+  outbox_.parcels_[member->parcel].puts.emplace_back(id, std::move(tensor));
+  return id;
+}
+
+Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to,
+                        std::uint16_t device, bool with_tensor) {
+  const Id id = name();
+  add(to, {.kind = Kind::receive, .device = device, .peer = from->id, .id = id});
+  add(from, send_instruction(to->id, id, with_tensor), std::span(&source, 1));
+  return id;
+}
+
+void Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise) {
+  const Id id = name();
+  add(from, send_instruction(client_member, id, with_tensor), std::span(&source, 1));
+  outbox_.parcels_[from->parcel].fetches.emplace_back(id, std::move(promise));
+}
+
+void Outbox::Writer::hold_for(const std::shared_ptr<Member>& member) {
+  const Id id = name();
+  add(member, {.kind = Kind::barrier, .id = id});
+  // What the member waits for may be in a parcel that was begun after its own.
+  outbox_.parcels_.push_back({.member = member, .barrier = id});
+  ++outbox_.round_;
+}
+
+std::shared_ptr<const Roster> Outbox::roster() const {
+  const std::lock_guard lock(mutex_);
+  return roster_;
+}
+
+void Outbox::judge(Member& member) noexcept {
+  const bool congested =
+      !member.failure && (member.issued - member.ended >= limits_.throttle_ops ||
+                          std::cmp_greater_equal(member.put_bytes - member.drained, limits_.throttle_bytes));
+  if (congested == member.congested) return;
+  member.congested = congested;
+  congested_ = congested ? congested_ + 1 : congested_ - 1;
+}
+
+Async<> Outbox::throttle() {
+  // A producer on the context's own thread must let the loop run, but not so often that batches stay small.
+  constexpr Duration longest_unsent = std::chrono::microseconds(100);
+  std::optional<Future<>> room;
+  {
+    const std::lock_guard lock(mutex_);
+    if (closed_) throw Error(*closed_);
+    if (congested_ != 0 || (!parcels_.empty() && strand_->clock().now() - first_written_ > longest_unsent)) {
+      std::erase_if(producers_, [](const Promise<>& producer) { return !producer.wanted(); });
+      producers_.push_back(room.emplace().promise());
+    }
+  }
+  if (room) co_await room->get();
+}
+
+void Outbox::wake_producers(std::unique_lock<std::mutex>& lock) {
+  if (congested_ != 0 || producers_.empty()) return;
+  const std::vector<Promise<>> producers = std::exchange(producers_, {});
+  lock.unlock();
+  for (const Promise<>& producer : producers) producer.set();
+}
+
+void Outbox::take(std::vector<Parcel>& parcels) {
+  std::unique_lock lock(mutex_);
+  parcels.swap(parcels_);
+  ++round_;
+  wake_producers(lock);
+}
+
+void Outbox::on_progress(Member& member, std::uint64_t ended, std::int64_t drained) {
+  std::unique_lock lock(mutex_);
+  member.ended = std::min(ended, member.issued);
+  constexpr std::int64_t most_backlog = std::int64_t{1} << 62;
+  member.drained = std::clamp(drained, -most_backlog, member.put_bytes);
+  judge(member);
+  wake_producers(lock);
+}
+
+bool Outbox::fail(Member& member, FailurePtr failure) {
+  std::unique_lock lock(mutex_);
+  const bool had_work = !member.failure && member.issued != member.ended;
+  member.failure = std::move(failure);
+  judge(member);
+  wake_producers(lock);
+  return had_work;
+}
+
+void Outbox::publish(std::shared_ptr<const Roster> roster, const std::map<MemberId, std::shared_ptr<Member>>& members) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, post] : roster->posts) post->member = members.at(id);
+  roster_.swap(roster);
+}
+
+void Outbox::close(const Error& reason) {
+  std::unique_lock lock(mutex_);
+  if (closed_) return;
+  closed_ = reason;
+  const std::vector<Parcel> parcels = std::exchange(parcels_, {});
+  const std::vector<Promise<>> producers = std::exchange(producers_, {});
+  ++round_;
+  lock.unlock();
+  for (const Promise<>& producer : producers) producer.fail(reason);
+  for (const Parcel& parcel : parcels) {
+    for (const auto& [id, fetch] : parcel.fetches) fetch.fail(reason);
+  }
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,66 @@
+#include <coterie/exec/handle_table.hpp>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+
+Slot* HandleTable::create(Id id) {
+  Slot* slot = pool_.make();
+  if (!names_.insert(id, slot)) {
+    pool_.destroy(slot);
+    throw Error(Code::data_loss, fmt::format("{} cannot name a new result", id));
+  }
+  slot->named = true;
+  ++slot->references;
+  return slot;
+}
+
+Slot* HandleTable::use(Id id) {
+  if (Slot** found = names_.find(id)) {
+    ++(*found)->references;
+    return *found;
+  }
+  Slot* slot = pool_.make();
+  fill(*slot, {.failure = make_failure(Error(Code::not_found, fmt::format("this context has no handle {} here", id)))});
+  return slot;
+}
+
+void HandleTable::uncount(const Slot& slot) noexcept {
+  bytes_ -= slot.outcome.tensor.size_bytes();
+  if (!slot.named) backlog_bytes_ -= slot.outcome.tensor.size_bytes();
+}
+
+void HandleTable::drop(Slot* slot) noexcept {
+  if (--slot->references != 0) return;
+  uncount(*slot);
+  pool_.destroy(slot);
+}
+
+void HandleTable::unname(Slot* slot) noexcept {
+  slot->named = false;
+  backlog_bytes_ += slot->outcome.tensor.size_bytes();
+  drop(slot);
+}
+
+void HandleTable::release(Id id) {
+  if (Slot* slot = names_.take(id)) unname(slot);
+}
+
+void HandleTable::release_all() noexcept {
+  std::exchange(names_, {}).for_each([this](Id, Slot* slot) { unname(slot); });
+}
+
+void HandleTable::fill(Slot& slot, Outcome outcome) noexcept {
+  slot.outcome = std::move(outcome);
+  slot.ready = true;
+  bytes_ += slot.outcome.tensor.size_bytes();
+  if (!slot.named) backlog_bytes_ += slot.outcome.tensor.size_bytes();
+}
+
+Tensor HandleTable::take(Slot& slot) {
+  if (slot.references != 1) return slot.outcome.tensor;
+  uncount(slot);
+  return std::move(slot.outcome.tensor);
+}
+
+}  // namespace coterie::detail

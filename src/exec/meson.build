@@ -1,0 +1,1 @@
+sources += files('executor.cpp', 'handle_table.cpp', 'launch.cpp')

@@ -1,0 +1,215 @@
+#include <coterie/net/frames.hpp>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+constexpr std::size_t usual_buffer = 32U << 10U;
+// Read along with the end of a chunk: enough for the small frames between two chunks, and little to copy if it turns
+// out to be the next chunk's start.
+constexpr std::size_t look_ahead = 512;
+
+void append(std::vector<std::byte>& out, std::span<const std::byte> bytes) {
+  out.insert(out.end(), bytes.begin(), bytes.end());
+}
+
+void append_prefix(std::vector<std::byte>& out, std::size_t length, std::uint32_t tag) {
+  const FramePrefix prefix{static_cast<std::uint32_t>(length), tag};
+  append(out, std::as_bytes(std::span(&prefix, 1)));
+}
+
+[[noreturn]] void malformed(const std::string& what) { throw Error(Code::data_loss, "a malformed frame: " + what); }
+
+std::span<std::byte> bytes_of(const Tensor& tensor) {
+  return {TensorAccess::buffer(tensor).data(), tensor.size_bytes()};
+}
+
+void deliver(Value value, FrameReader::Sink& sink) {
+  if (value.outcome.tensor.dtype() == DType::boolean) normalise_booleans(bytes_of(value.outcome.tensor));
+  sink.on_message(std::move(value));
+}
+
+}  // namespace
+
+void FrameWriter::add_frame(std::uint32_t tag, std::span<const std::byte> bytes) {
+  append_prefix(queued_, bytes.size(), tag);
+  append(queued_, bytes);
+}
+
+void FrameWriter::add_control(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const std::size_t length = std::min(bytes.size(), chunk_size);
+    add_frame(FramePrefix::control, bytes.first(length));
+    bytes = bytes.subspan(length);
+  }
+}
+
+void FrameWriter::add_message(const DataMessage& message) {
+  const auto* value = std::get_if<Value>(&message);
+  const Tensor* tensor = value != nullptr && !value->outcome.failure ? &value->outcome.tensor : nullptr;
+  std::uint32_t tag = 0;
+  if (tensor != nullptr && tensor->size_bytes() > largest_inline) {
+    tag = next_tag_;
+    next_tag_ = tag == std::numeric_limits<std::uint32_t>::max() ? FramePrefix::first_payload : tag + 1;
+    tensors_.push_back({*tensor, tag});
+    tensor_bytes_ += tensor->size_bytes();
+  }
+
+  const std::size_t start = queued_.size();
+  append_prefix(queued_, 0, FramePrefix::message);
+  codec_.encode(message, tag, queued_);
+  if (tensor != nullptr && tag == 0) append(queued_, tensor->bytes());
+  const auto length = static_cast<std::uint32_t>(queued_.size() - start - sizeof(FramePrefix));
+  std::memcpy(&queued_[start], &length, sizeof length);
+}
+
+std::array<std::span<const std::byte>, 2> FrameWriter::next() {
+  if (writing_.empty()) {
+    writing_.swap(queued_);
+    if (!tensors_.empty()) {
+      Outgoing& turn = tensors_.front();
+      chunk_ = turn.tensor.bytes().subspan(turn.sent, std::min(chunk_size, turn.tensor.size_bytes() - turn.sent));
+      turn.sent += chunk_.size();
+      append_prefix(writing_, chunk_.size(), turn.tag);
+    }
+  }
+  return {std::span(writing_).subspan(written_), chunk_};
+}
+
+void FrameWriter::consume(std::size_t bytes) {
+  const std::size_t of_headers = std::min(bytes, writing_.size() - written_);
+  written_ += of_headers;
+  const bool had_chunk = !chunk_.empty();
+  chunk_ = chunk_.subspan(bytes - of_headers);
+  if (written_ < writing_.size() || !chunk_.empty()) return;
+
+  written_ = 0;
+  writing_.clear();
+  if (writing_.capacity() > 4 * chunk_size) writing_.shrink_to_fit();
+  if (!had_chunk) return;
+  Outgoing turn = std::move(tensors_.front());
+  tensors_.pop_front();
+  if (turn.sent < turn.tensor.size_bytes()) {
+    tensors_.push_back(std::move(turn));
+  } else {
+    tensor_bytes_ -= turn.sent;
+  }
+}
+
+std::byte* FrameReader::chunk_target() const noexcept {
+  if (chunk_left_ == 0 || !current_->second.value.outcome.tensor) return nullptr;
+  return bytes_of(current_->second.value.outcome.tensor).data() + current_->second.received;
+}
+
+std::array<std::span<std::byte>, 2> FrameReader::room() {
+  if (begin_ != 0) {
+    std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
+    end_ -= std::exchange(begin_, 0);
+  }
+  // The buffer grows with what has really arrived, and shrinks again after a long frame.
+  if (end_ == 0 && buffer_.size() != usual_buffer) std::vector<std::byte>(usual_buffer).swap(buffer_);
+  if (end_ == buffer_.size()) buffer_.resize(std::min(2 * end_, wanted_));
+
+  const std::span<std::byte> free = std::span(buffer_).subspan(end_);
+  if (std::byte* target = chunk_target()) return {std::span(target, chunk_left_), free.first(look_ahead)};
+  return {free, {}};
+}
+
+void FrameReader::commit(std::size_t bytes, Sink& sink) {
+  const std::size_t direct = chunk_target() != nullptr ? std::min(bytes, chunk_left_) : 0;
+  end_ += bytes - direct;
+  if (direct != 0) advance_chunk(direct, sink);
+
+  while (begin_ < end_) {
+    if (chunk_left_ != 0) {
+      const std::size_t buffered = std::min(chunk_left_, end_ - begin_);
+      if (std::byte* target = chunk_target()) std::memcpy(target, &buffer_[begin_], buffered);
+      begin_ += buffered;
+      advance_chunk(buffered, sink);
+    } else if (!take_frame(sink)) {
+      return;
+    }
+  }
+}
+
+bool FrameReader::take_frame(Sink& sink) {
+  FramePrefix prefix;
+  if (end_ - begin_ < sizeof prefix) return false;
+  std::memcpy(&prefix, &buffer_[begin_], sizeof prefix);
+  if (prefix.tag >= FramePrefix::first_payload) {
+    begin_ += sizeof prefix;
+    begin_chunk(prefix);
+    return true;
+  }
+  if (prefix.tag > FramePrefix::message) malformed(fmt::format("{} is no known tag", prefix.tag));
+  if (prefix.length > FramePrefix::longest) {
+    malformed(fmt::format("it claims {} bytes, and the limit is {}", prefix.length, FramePrefix::longest));
+  }
+  wanted_ = sizeof prefix + prefix.length;
+  if (end_ - begin_ < wanted_) return false;
+
+  const auto body = std::span(buffer_).subspan(begin_ + sizeof prefix, prefix.length);
+  begin_ += wanted_;
+  if (prefix.tag == FramePrefix::control) sink.on_control(body);
+  if (prefix.tag == FramePrefix::message) take_message(body, sink);
+  return true;
+}
+
+void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
+  Codec::Decoded decoded = codec_.decode(frame);
+  if (!decoded.payload) return sink.on_message(std::move(decoded.message));
+
+  Payload& payload = *decoded.payload;
+  const bool chunked = payload.tag != 0;
+  if (!allocator_) malformed("a tensor came before any context");
+  if (decoded.rest.size() != (chunked ? 0 : payload.length)) malformed("a tensor's length disagrees with its frame's");
+  if (chunked && (payload.tag < FramePrefix::first_payload || payload.length == 0 || incoming_.contains(payload.tag))) {
+    malformed(fmt::format("tag {} cannot name a new tensor", payload.tag));
+  }
+
+  auto& value = std::get<Value>(decoded.message);
+  try {
+    value.outcome.tensor = TensorAccess::allocate(payload.dtype, std::move(payload.shape), allocator_);
+  } catch (const Error& error) {
+    value.outcome.failure = make_failure(error);
+  }
+  if (!chunked) {
+    std::ranges::copy(decoded.rest.first(value.outcome.tensor.size_bytes()), bytes_of(value.outcome.tensor).begin());
+    return deliver(std::move(value), sink);
+  }
+  const bool keeps_a_place = value.stage == Value::Stage::whole && value.transfer == 0;
+  value.stage = Value::Stage::filled;
+  const Value& kept = incoming_.emplace(payload.tag, Incoming{std::move(value), payload.length}).first->second.value;
+  if (keeps_a_place)
+    sink.on_message(Value{.stage = Value::Stage::announced, .serial = kept.serial, .channel = kept.channel});
+}
+
+void FrameReader::begin_chunk(FramePrefix prefix) {
+  current_ = incoming_.find(prefix.tag);
+  if (current_ == incoming_.end()) malformed(fmt::format("tag {} names no tensor", prefix.tag));
+  if (prefix.length > current_->second.length - current_->second.received) malformed("a chunk overruns its tensor");
+  chunk_left_ = prefix.length;
+}
+
+void FrameReader::advance_chunk(std::size_t bytes, Sink& sink) {
+  chunk_left_ -= bytes;
+  Incoming& incoming = current_->second;
+  incoming.received += bytes;
+  if (incoming.received < incoming.length) return;
+  Value value = std::move(incoming.value);
+  incoming_.erase(current_);
+  deliver(std::move(value), sink);
+}
+
+std::size_t FrameReader::tensor_bytes() const noexcept {
+  std::size_t bytes = 0;
+  for (const auto& [tag, incoming] : incoming_) bytes += incoming.value.outcome.tensor.size_bytes();
+  return bytes;
+}
+
+}  // namespace coterie::detail

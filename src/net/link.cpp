@@ -1,0 +1,200 @@
+#include <coterie/net/link.hpp>
+
+namespace coterie::detail {
+namespace {
+
+/// A peer that makes calls faster than it reads their answers must not fill this task's memory.
+constexpr std::size_t most_unanswered = 1U << 16U;
+/// Written in one go before the loop's other work gets a turn.
+constexpr std::size_t longest_burst = 1U << 20U;
+
+}  // namespace
+
+Async<LinkHold> Link::dial(std::string address, std::string secret) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  const std::shared_ptr<Network> network = Network::of(executor);
+  std::unique_ptr<Stream> stream = co_await network->dial(Address::parse(address));
+  stream = co_await shake_hands(std::move(stream), Side::dialler, std::move(secret));
+  const auto link = std::make_shared<Link>(executor, std::move(stream), Side::dialler, Service());
+  link->read();
+  co_return LinkHold(link);
+}
+
+Async<LinkHold> Link::accept(std::unique_ptr<Stream> stream, std::string secret, Service service) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  stream = co_await shake_hands(std::move(stream), Side::acceptor, std::move(secret));
+  const auto link = std::make_shared<Link>(executor, std::move(stream), Side::acceptor, std::move(service));
+  link->read();
+  co_return LinkHold(link);
+}
+
+Link::Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Side side, Service service)
+    : executor_(std::move(executor)),
+      stream_(std::move(stream)),
+      service_(std::move(service)),
+      control_(side),
+      calls_(executor_) {}
+
+void Link::own(Owner owner) {
+  if (!open()) return;
+  ever_owned_ = true;
+  reader_.allocate_from(owner.allocator);
+  owner_ = std::make_shared<const Owner>(std::move(owner));
+}
+
+std::shared_ptr<Stream::Observer> Link::observer() {
+  return {shared_from_this(), static_cast<Stream::Observer*>(this)};
+}
+
+void Link::read() {
+  const auto [first, second] = reader_.room();
+  stream_->read(first, second, observer());
+}
+
+void Link::on_read(std::size_t bytes, std::error_code error) {
+  if (finished_.is_open()) return;
+  if (bytes == 0) {
+    return fail(
+        Error(Code::unavailable, error ? "the connection broke: " + error.message() : "the connection was closed"));
+  }
+  ++heard_;
+  try {
+    reader_.commit(bytes, *this);
+  } catch (const std::exception&) {
+    const Error cause = to_error(std::current_exception());
+    return fail(Error(Code::unavailable, "the link was dropped: " + cause.message()));
+  }
+  if (const auto owner = owner_) owner->on_quiet();
+  if (!finished_.is_open()) read();
+}
+
+void Link::on_control(std::span<const std::byte> bytes) {
+  if (open()) act(control_.receive(bytes));
+}
+
+void Link::on_message(DataMessage message) {
+  if (const auto* goodbye = std::get_if<Goodbye>(&message)) return fail(goodbye->failure->error);
+  if (!ever_owned_) throw Error(Code::data_loss, "a data message came before any context");
+  if (const auto owner = owner_) owner->on_message(std::move(message));
+}
+
+void Link::send(const DataMessage& message) {
+  if (!open() || writing_ended_) return;
+  writer_.add_message(message);
+  flush_soon();
+}
+
+void Link::ping() {
+  if (!open() || !writer_.empty()) return;
+  writer_.add_ping();
+  flush();
+}
+
+void Link::flush_soon() {
+  if (blocked_ || std::exchange(flush_posted_, true)) return;
+  asio::post(executor_, [self = shared_from_this()] {
+    self->flush_posted_ = false;
+    self->flush();
+  });
+}
+
+void Link::flush() {
+  for (std::size_t burst = 0; !blocked_ && !writing_ended_;) {
+    if (writer_.empty() && goodbye_) writer_.add_message(*std::exchange(goodbye_, std::nullopt));
+    if (writer_.empty()) {
+      writing_ended_ = !open();
+      if (writing_ended_) stream_->end_writing();
+      return;
+    }
+    if (burst >= longest_burst) return flush_soon();
+
+    const auto [headers, chunk] = writer_.next();
+    std::error_code error;
+    const std::size_t written = stream_->write(headers, chunk, error);
+    if (error) {
+      // Reading goes on: it delivers what the peer sent before, perhaps its goodbye, and then meets the error too.
+      writing_ended_ = true;
+      writer_ = {};
+      return;
+    }
+    writer_.consume(written);
+    burst += written;
+    blocked_ = written < headers.size() + chunk.size();
+    if (blocked_) stream_->await_writable(observer());
+  }
+}
+
+void Link::on_writable() {
+  blocked_ = false;
+  flush();
+}
+
+Future<Reply> Link::tell(const Request& request) {
+  Future<Reply> reply;
+  if (error_) {
+    reply.promise().fail(*error_);
+  } else {
+    act(control_.call(request, reply.promise()));
+  }
+  return reply;
+}
+
+void Link::act(Control::Actions actions) {
+  unanswered_ += actions.calls.size();
+  if (actions.broken || unanswered_ > most_unanswered) {
+    asio::post(executor_, [self = shared_from_this()] {
+      if (self->open()) self->fail(Error(Code::unavailable, "the link was dropped: the peer broke the RPC protocol"));
+    });
+    return;
+  }
+  if (!writing_ended_) writer_.add_control(actions.bytes);
+  flush();
+  for (Control::Incoming& call : actions.calls) calls_.spawn(serve(shared_from_this(), std::move(call)));
+}
+
+Async<> Link::serve(std::shared_ptr<Link> self, Control::Incoming call) {
+  if (!self->open()) co_return;
+  Result<Reply> reply = co_await attempt(self->service_(self, std::move(call.request)));
+  --self->unanswered_;
+  if (self->open()) self->act(self->control_.answer(call.number, std::move(reply)));
+}
+
+void Link::close(const Error& reason) {
+  if (!open()) return;
+  error_ = reason;
+  owner_.reset();
+  control_.fail(reason);
+  goodbye_ = Goodbye{make_failure(reason)};
+  // Closing a socket with unread input resets it and drops its unsent output, so reading goes on until the peer ends.
+  Clock& clock = Loop::of(executor_)->clock();
+  linger_ = clock.set_alarm(executor_, later(clock.now(), linger), [weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->finish();
+  });
+  flush();
+}
+
+void Link::cut(const Error& reason) {
+  owner_.reset();
+  fail(reason);
+}
+
+void Link::fail(const Error& error) {
+  if (open()) {
+    error_ = error;
+    control_.fail(error);
+  }
+  finish();
+  if (const auto owner = std::exchange(owner_, nullptr)) owner->on_broken(error);
+}
+
+void Link::finish() {
+  if (finished_.is_open()) return;
+  finished_.open();
+  writing_ended_ = true;
+  stream_->close();
+  writer_ = {};
+  linger_.reset();
+  calls_.cancel();
+}
+
+}  // namespace coterie::detail

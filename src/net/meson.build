@@ -1,0 +1,19 @@
+sources += schema_headers
+sources += files(
+  'codec.cpp',
+  'control.cpp',
+  'control_codec.cpp',
+  'frames.cpp',
+  'handshake.cpp',
+  'link.cpp',
+  'peers.cpp',
+  'resolve.cpp',
+  'schemas.cpp',
+  'tcp.cpp',
+  'transport.cpp',
+)
+private_deps += [
+  dependency('capnp-rpc', include_type: 'system'),
+  dependency('libcrypto', include_type: 'system'),
+  declare_dependency(include_directories: schema_include),
+]

@@ -1,0 +1,229 @@
+#include <coterie/server/service.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// How long a connection may take over its handshake, and then again to name its context.
+constexpr Duration introduction_limit = 10s;
+
+}  // namespace
+
+Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
+    : strand_(std::move(strand)),
+      secret_(std::move(options.secret)),
+      log_(std::move(options.log)),
+      equipment_(std::make_shared<Equipment>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
+                                             options.max_memory, options.threads, std::move(options.compute))),
+      incarnation_(strand_->random().identifier()),
+      serving_(strand_->executor()),
+      leaving_(strand_->executor()),
+      stopping_(strand_->executor()),
+      guarded_(options.insecure || !secret_.empty()) {}
+
+Async<Address> Service::listen(std::shared_ptr<Service> self, Address address) {
+  const std::shared_ptr<Network> network = Network::of(self->strand_->executor());
+  self->listener_ = co_await network->listen(std::move(address), self->guarded_);
+  self->host_ = network->host();
+  self->strand_->keep(self);
+  self->serving_.spawn(accept_all(self));
+  co_return self->listener_->address();
+}
+
+Async<> Service::accept_all(std::shared_ptr<Service> self) {
+  for (bool failing = false; !self->stop_begun_;) {
+    Result<std::unique_ptr<Stream>> stream = co_await attempt(self->listener_->accept());
+    if (self->stop_begun_) co_return;
+    if (stream) self->serving_.spawn(admit(self, std::move(*stream)));
+    if (!stream && !failing) log(self->log_, LogLevel::error, "cannot accept connections: " + stream.error().message());
+    failing = !stream;
+    // Out of descriptors, most likely. The connection stays in the backlog, so trying again at once would spin.
+    if (failing) co_await sleep(50ms);
+  }
+}
+
+Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> stream) {
+  const std::string peer = stream->peer();
+  const auto dropped = [&](const Error& cause) {
+    log(self->log_, LogLevel::warning, fmt::format("dropped a connection from {}: {}", peer, cause.message()));
+  };
+  Link::Service service = [weak = self->weak_from_this()](std::shared_ptr<Link> link, Request request) {
+    return answer(weak, std::move(link), std::move(request));
+  };
+  const Result<LinkHold> accepted =
+      co_await attempt(within(introduction_limit, Link::accept(std::move(stream), self->secret_, std::move(service))));
+  if (!accepted) co_return dropped(accepted.error());
+
+  const std::shared_ptr<Link>& link = accepted->link();
+  co_await attempt(within(introduction_limit, link->ended()));
+  if (link->ever_owned()) co_return;
+  const Error cause = link->error().value_or(Error(Code::deadline_exceeded, "it named no context in time"));
+  if (cause.code() != Code::cancelled) dropped(cause);
+}
+
+Async<Reply> Service::answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request) {
+  const auto self = weak.lock();
+  if (!self || self->stop_begun_) throw Error(Code::unavailable, "the worker is stopping");
+  co_return std::visit([&](const auto& call) { return self->on(link, call); }, request);
+}
+
+Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& request) {
+  const Key key{request.terms.context, request.member};
+  if (link->ever_owned()) throw Error(Code::failed_precondition, "this connection serves a context already");
+  if (request.member == client_member) throw Error(Code::invalid_argument, "a worker cannot take the client's place");
+  if (const auto earlier = leases_.find(key); earlier != leases_.end()) {
+    if (earlier->second.attempt >= request.attempt)
+      throw Error(Code::aborted, "a later attempt has created the context");
+    end_lease(key, Code::aborted, "the context was created afresh", LogLevel::debug);
+  }
+
+  const auto on_broken = [this, key](MemberId /*client*/, const Error& error) {
+    end_lease(key, Code::unavailable, "the link to the client ended: " + error.message(), LogLevel::warning);
+  };
+  const auto session = SessionCore::start(
+      {strand_, equipment_, request.terms, request.member, request.view, secret_, on_broken, nullptr});
+  session->peers().adopt(client_member, link);
+  Lease& lease = leases_[key] = {session, link, request.attempt, request.view->find(request.member)->task.str(),
+                                 std::make_unique<Scope>(strand_->executor())};
+  keys_[link.get()] = key;
+  if (request.terms.keep_alive > Duration::zero()) {
+    lease.watch->spawn(watch_lease(shared_from_this(), key, link, request.terms.keep_alive));
+  }
+  if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
+  log(log_, LogLevel::info, fmt::format("context {:016x} from {}: this is {}", key.first, link->peer(), lease.task));
+
+  return CreateContext::Reply{incarnation_, host_, static_cast<std::uint16_t>(equipment_->devices().size()),
+                              equipment_->signatures()};
+}
+
+Reply Service::on(const std::shared_ptr<Link>& link, const Attach& request) {
+  const auto found = leases_.find({request.context, request.to});
+  if (found == leases_.end()) throw why_gone({request.context, request.to});
+  if (link->ever_owned()) throw Error(Code::failed_precondition, "this connection serves a context already");
+  return Attach::Reply{found->second.session->peers().attach(request, link)};
+}
+
+Reply Service::on(const std::shared_ptr<Link>& /*link*/, const Explain& request) {
+  if (request.incarnation != incarnation_)
+    throw Error(Code::aborted, "the worker restarted, and its contexts are gone");
+  if (!leases_.contains({request.context, request.member})) throw why_gone({request.context, request.member});
+  return Done{};
+}
+
+Reply Service::on(const std::shared_ptr<Link>& link, const KeepAlive& /*request*/) {
+  // The call's bytes have renewed the lease, as any would.
+  leases_.at(key_of(*link)).session->report_now();
+  return Done{};
+}
+
+Reply Service::on(const std::shared_ptr<Link>& link, const UpdateView& request) {
+  leases_.at(key_of(*link)).session->apply(request.view);
+  return Done{};
+}
+
+Reply Service::on(const std::shared_ptr<Link>& /*link*/, const GetStats& /*request*/) { return stats(); }
+
+Reply Service::on(const std::shared_ptr<Link>& link, const CloseContext& /*request*/) {
+  end_lease(key_of(*link), Code::aborted, "the context was closed", LogLevel::info);
+  return Done{};
+}
+
+Service::Key Service::key_of(const Link& link) const {
+  const auto found = keys_.find(&link);
+  if (found == keys_.end()) throw Error(Code::aborted, "the context is gone");
+  return found->second;
+}
+
+Error Service::why_gone(Key key) const {
+  const auto found =
+      std::find_if(ended_.rbegin(), ended_.rend(), [&](const auto& entry) { return entry.first == key; });
+  return found != ended_.rend() ? found->second : Error(Code::aborted, "the context never existed here");
+}
+
+Async<> Service::watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive) {
+  Metronome metronome(Silence::beat_for(keep_alive));
+  for (Silence silence(keep_alive); !silence.beat(link->heard());) co_await metronome.beat();
+  if (!self->keys_.contains(link.get())) co_return;
+  self->end_lease(key, Code::aborted,
+                  fmt::format("the context's lease expired after {} of silence (keep_alive)", describe(keep_alive)),
+                  LogLevel::warning);
+}
+
+void Service::end_lease(Key key, Code code, const std::string& why, LogLevel level) {
+  const auto node = leases_.extract(key);
+  if (!node) return;
+  const Lease& lease = node.mapped();
+  keys_.erase(lease.link.get());
+  const Error reason(code, why, lease.task);
+  constexpr std::size_t remembered = 1024;
+  if (ended_.size() == remembered) ended_.pop_front();
+  ended_.emplace_back(key, reason);
+  log(log_, level, fmt::format("context {:016x} ended: {}", key.first, why));
+  leaving_.spawn(say_goodbye(lease.session->end(reason), reason));
+}
+
+/// The client hears last: it tells everyone that this task is lost, after which they would read no more from it.
+Async<> Service::say_goodbye(std::map<MemberId, std::shared_ptr<Link>> links, Error reason) {
+  const auto client = links.extract(client_member);
+  for (const auto& [member, link] : links) link->close(reason);
+  for (const auto& [member, link] : links) co_await link->ended();
+  if (!client) co_return;
+  client.mapped()->close(reason);
+  co_await client.mapped()->ended();
+}
+
+/// Runs only while there is memory that may become spare, so that an idle worker never wakes.
+Async<> Service::trim_memory(std::shared_ptr<Service> self) {
+  for (int idle_rounds = 0; idle_rounds < 2; idle_rounds = self->leases_.empty() ? idle_rounds + 1 : 0) {
+    co_await sleep(1s);
+    self->equipment_->allocator()->trim();
+  }
+  self->trimming_ = false;
+}
+
+Stats Service::stats() const {
+  Stats stats{.allocated_bytes = equipment_->allocator()->bytes_in_use()};
+  for (const auto& [key, lease] : leases_) lease.session->add_to(stats);
+  return stats;
+}
+
+void Service::stop_unattended() {
+  if (std::exchange(stop_begun_, true)) return;
+  listener_->close();
+  serving_.cancel();
+  stopping_.spawn(wind_down(shared_from_this()));
+}
+
+Async<> Service::wind_down(std::shared_ptr<Service> self) {
+  std::vector<std::shared_ptr<SessionCore>> sessions;
+  std::vector<Async<>> flushes;
+  for (const auto& [key, lease] : self->leases_) flushes.push_back(sessions.emplace_back(lease.session)->flush());
+  co_await all(std::move(flushes));
+  while (!self->leases_.empty()) {
+    self->end_lease(self->leases_.begin()->first, Code::unavailable, "the worker was stopped", LogLevel::info);
+  }
+  co_await attempt(self->leaving_.join());
+  co_await attempt(self->serving_.join());
+  self->equipment_->retire();
+  self->strand_->keep(nullptr);
+  self->stopped_.open();
+}
+
+Async<> Service::stop(std::shared_ptr<Service> self) {
+  self->stop_unattended();
+  co_await self->stopped_.wait();
+}
+
+void Service::abandon() noexcept {
+  stop_begun_ = true;
+  listener_->close();
+  leases_.clear();
+  equipment_->retire();
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,258 @@
+#include <coterie/step/exchange.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+Error step_has_ended(StepId step) { return {Code::aborted, fmt::format("step {} has ended", step)}; }
+
+void check_name(const std::string& name) {
+  if (name.size() <= Exchange::longest_name) return;
+  throw Error(Code::invalid_argument,
+              fmt::format("a channel's name has {} bytes, and the limit is {}", name.size(), Exchange::longest_name));
+}
+
+}  // namespace
+
+/// Holds the lock. Before it lets go, it delivers what this member sent itself, and wakes the session for the rest.
+class Exchange::Guard {
+ public:
+  explicit Guard(Exchange& exchange)
+      : exchange_(exchange), lock_(exchange.mutex_), was_idle_(exchange.outgoing_.empty()) {}
+  Guard(const Guard&) = delete;
+  Guard& operator=(const Guard&) = delete;
+  ~Guard() {
+    exchange_.deliver_local();
+    if (was_idle_ && !exchange_.outgoing_.empty()) exchange_.wake_();
+  }
+
+ private:
+  Exchange& exchange_;
+  std::lock_guard<std::mutex> lock_;
+  bool was_idle_;
+};
+
+Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake)
+    : self_(self), limits_(limits), wake_(std::move(wake)), view_(std::move(view)), inflow_(self, limits_, *this) {}
+
+void Exchange::send(MemberId to, DataMessage message) {
+  if (to == self_) {
+    local_.push_back(std::move(message));
+  } else if (!closed_) {
+    outgoing_.emplace_back(to, std::move(message));
+  }
+}
+
+void Exchange::deliver_local() {
+  while (!local_.empty()) {
+    for (DataMessage& message : std::exchange(local_, {})) {
+      if (auto* value = std::get_if<Value>(&message)) take_value(self_, std::move(*value));
+      if (const auto* claims = std::get_if<Claims>(&message)) take_claims(self_, *claims);
+    }
+  }
+}
+
+void Exchange::check_open(StepId step) const {
+  if (const auto found = aborted_.find(step); found != aborted_.end()) throw Error(found->second->error);
+  if (closed_) throw Error(*closed_);
+  if (ended_.contains(step)) throw step_has_ended(step);
+}
+
+std::pair<Outflow*, Channel> Exchange::route(End end, const DeviceName& to, const std::string& name,
+                                             const Tensor& tensor) {
+  check_open(end.step);
+  check_name(name);
+  if (!tensor) throw Error(Code::invalid_argument, "the tensor to send holds nothing");
+  const Place target = view_->resolve(to);
+  if (const auto& lost = view_->find(target.member)->lost) throw Error(*lost);
+  inflow_.flush_claims(target.member);  // they ride along
+  Courier& courier = *this;
+  return {&outflows_.try_emplace(target.member, target.member, limits_, courier).first->second,
+          Channel{end.step, target.device, name, end.device}};
+}
+
+bool Exchange::try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor) {
+  const Guard guard(*this);
+  const auto [outflow, channel] = route(end, to, name, tensor);
+  return outflow->try_send(channel, tensor);
+}
+
+Async<> Exchange::send(End end, DeviceName to, std::string name, Tensor tensor) {
+  const Future<> accepted;
+  Channel channel;
+  {
+    const Guard guard(*this);
+    Outflow* outflow = nullptr;
+    std::tie(outflow, channel) = route(end, to, name, tensor);
+    outflow->send(channel, std::move(tensor), accepted.promise());
+  }
+  try {
+    co_await accepted.get();
+  } catch (const Error&) {
+    const Guard guard(*this);
+    for (auto& [member, outflow] : outflows_) outflow.sweep(channel);
+    throw;
+  }
+}
+
+Async<Delivery> Exchange::receive(End end, std::optional<DeviceName> from, std::string name) {
+  const Future<Delivery> delivery;
+  const Inflow::Key key{end.step, end.device, std::move(name)};
+  {
+    const Guard guard(*this);
+    check_open(end.step);
+    check_name(key.name);
+    std::optional<Place> source;
+    if (from) source = view_->resolve(*from);
+    const std::optional<Error> hopeless = source ? view_->find(source->member)->lost : nobody_left();
+    if (!inflow_.receive(key, source, delivery.promise(), hopeless.has_value()) && hopeless) throw Error(*hopeless);
+  }
+  try {
+    co_return co_await delivery.get();
+  } catch (const Error&) {
+    const Guard guard(*this);
+    inflow_.sweep(key);
+    throw;
+  }
+}
+
+std::optional<Error> Exchange::nobody_left() const {
+  std::optional<Error> last;
+  for (const View::Member& member : view_->members) {
+    if (member.id != self_ && !member.lost) return std::nullopt;
+    if (member.lost) last = member.lost;
+  }
+  return last;
+}
+
+void Exchange::abort(StepId step, const Error& error) {
+  const Guard guard(*this);
+  if (!closed_) take_abort({step, make_failure(error)}, true);
+}
+
+void Exchange::on_abort(const Abort& abort) {
+  const Guard guard(*this);
+  take_abort(abort, false);
+}
+
+/// A worker tells the client, and the client everyone: workers need no links of their own for it.
+void Exchange::take_abort(const Abort& abort, bool made_here) {
+  if (ended_.contains(abort.step) || !aborted_.emplace(abort.step, abort.failure).second) return;
+  inflow_.fail(abort.step, abort.failure->error);
+  for (auto& [member, outflow] : outflows_) outflow.fail(abort.step, abort.failure->error, true);
+  if (self_ != client_member) {
+    if (made_here) send(client_member, abort);
+    return;
+  }
+  for (const View::Member& member : view_->members) {
+    if (member.id != self_ && !member.lost) send(member.id, abort);
+  }
+}
+
+void Exchange::brief(MemberId member) {
+  const Guard guard(*this);
+  for (const auto& [step, failure] : aborted_) send(member, Abort{step, failure});
+}
+
+DeviceName Exchange::name_of(Place place) const {
+  const std::lock_guard lock(mutex_);
+  return view_->name_of(place);
+}
+
+void Exchange::drain(Courier& courier) {
+  std::unique_lock lock(mutex_);
+  if (outgoing_.empty()) return;
+  auto outgoing = std::exchange(outgoing_, {});
+  lock.unlock();
+  for (auto& [member, message] : outgoing) courier.send(member, std::move(message));
+}
+
+void Exchange::on_value(MemberId from, Value value) {
+  const Guard guard(*this);
+  take_value(from, std::move(value));
+}
+
+void Exchange::take_value(MemberId from, Value value) {
+  const StepId step = value.channel.step;
+  inflow_.on_value(from, std::move(value), closed_ || aborted_.contains(step) || ended_.contains(step));
+}
+
+void Exchange::on_claims(MemberId from, const Claims& claims) {
+  const Guard guard(*this);
+  take_claims(from, claims);
+}
+
+void Exchange::take_claims(MemberId from, const Claims& claims) {
+  if (claims.hurry) inflow_.on_hurry(from);
+  if (const auto found = outflows_.find(from); found != outflows_.end()) found->second.on_claims(claims);
+}
+
+void Exchange::flush_claims() {
+  const Guard guard(*this);
+  inflow_.flush_claims(std::nullopt);
+}
+
+void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone) {
+  const Guard guard(*this);
+  const ViewPtr before = std::exchange(view_, std::move(view));
+  for (const View::Member& was : before->members) {
+    const View::Member* now = view_->find(was.id);
+    if (now != nullptr && (was.lost || !now->lost)) continue;
+    const FailurePtr failure = gone(was.id);
+    if (const auto outflow = outflows_.extract(was.id)) outflow.mapped().fail(std::nullopt, failure->error, true);
+    inflow_.interrupt(was.id, failure);
+    if (now == nullptr) inflow_.forget(was.id);
+  }
+  if (const std::optional<Error> hopeless = nobody_left()) inflow_.fail_open_waiters(*hopeless);
+}
+
+void Exchange::reset(MemberId member, const FailurePtr& failure) {
+  const Guard guard(*this);
+  // A value that overtook the failures of those before it would make the receiver take them for repeats.
+  std::erase_if(outgoing_, [&](const auto& queued) { return queued.first == member; });
+  inflow_.interrupt(member, failure);
+  const auto outflow = outflows_.find(member);
+  if (outflow == outflows_.end()) return;
+  const Error& error = failure->error;
+  outflow->second.fail(std::nullopt, error, false);
+  outflow->second.resend_as(make_failure(Error(error.code(), error.message(), view_->find(self_)->task.str())));
+}
+
+void Exchange::end_steps(StepId first, StepId last) {
+  const Guard guard(*this);
+  ended_.insert(first, last);
+  aborted_.erase(aborted_.lower_bound(first), aborted_.upper_bound(last));
+  // Only a member that has just joined is told of a range, and it has nothing of those steps.
+  if (first != last) return;
+  const Error error = step_has_ended(first);
+  inflow_.fail(first, error);
+  for (auto& [member, outflow] : outflows_) outflow.fail(first, error, false);
+}
+
+void Exchange::close(const Error& reason) {
+  const Guard guard(*this);
+  if (closed_) return;
+  closed_ = reason;
+  inflow_.fail(std::nullopt, reason);
+  for (auto& [member, outflow] : std::exchange(outflows_, {})) outflow.fail(std::nullopt, reason, true);
+  outgoing_.clear();
+  local_.clear();
+}
+
+bool Exchange::has_unsent() const {
+  const std::lock_guard lock(mutex_);
+  return !outgoing_.empty() || std::ranges::any_of(outflows_, [this](const auto& outflow) {
+    return outflow.first != self_ && outflow.second.held_bytes() != 0;
+  });
+}
+
+void Exchange::add_to(Stats& stats) const {
+  const std::lock_guard lock(mutex_);
+  inflow_.add_to(stats);
+  for (const auto& [member, outflow] : outflows_) stats.buffered_bytes += outflow.held_bytes();
+}
+
+}  // namespace coterie::detail

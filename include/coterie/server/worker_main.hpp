@@ -1,0 +1,14 @@
+#pragma once
+
+#include <coterie/kernel/registry.hpp>
+
+namespace coterie {
+
+/// `coterie worker` with your own ops: the whole of a `main`. It takes that command's flags, with or without the word
+/// `worker` before them, prints `listening on HOST:PORT`, and serves on this thread until SIGTERM or SIGINT.
+///
+/// Returns the exit code: 0 after a signal, 2 for a bad command line, and 1 for any other failure, which it prints.
+/// Unlike the rest of Coterie it handles signals (those two and SIGPIPE) while it runs, and writes to standard error.
+int worker_main(int argc, char** argv, Registry ops = Registry::standard());
+
+}  // namespace coterie

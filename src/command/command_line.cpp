@@ -1,0 +1,196 @@
+// The only file that includes CLI11, which is slow to compile.
+
+#include <coterie/base/version.hpp>
+#include <coterie/cluster/address.hpp>
+#include <coterie/server/worker_main.hpp>
+
+#include "base/text.hpp"
+#include "command/commands.hpp"
+#include "command/terminal.hpp"
+#include "command/values.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+#include <CLI/CLI.hpp>
+
+namespace coterie {
+namespace detail {
+namespace {
+
+constexpr int exit_failed = 1;
+constexpr int exit_misused = 2;
+constexpr int most_cpu_devices = 1024;
+constexpr int most_threads = 4096;
+
+using Words = std::vector<std::string>;
+using Take = std::function<void(const std::string&)>;
+
+/// An option with one value. What `take` throws is reported as a mistake in the command line.
+CLI::Option* add_option(CLI::App& app, const std::string& name, const std::string& value, const std::string& help,
+                        Take take) {
+  const auto take_each = [name, take = std::move(take)](const CLI::results_t& texts) {
+    try {
+      std::for_each(texts.begin(), texts.end(), take);
+    } catch (const Error& error) {
+      throw CLI::ValidationError(name, error.what());
+    }
+    return true;
+  };
+  return app.add_option(name, CLI::callback_t(take_each), help)->type_name(value);
+}
+
+CLI::Option* repeatable(CLI::Option* option) { return option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll); }
+
+void add_secret_option(CLI::App& app, std::optional<std::string>& file) {
+  add_option(app, "--secret-file", "FILE", "Holds the cluster's shared secret (default: the variable COTERIE_SECRET)",
+             [&](const std::string& text) { file = text; });
+}
+
+void add_log_option(CLI::App& app, LogLevel& level) {
+  add_option(app, "--log-level", "LEVEL", fmt::format("debug, info, warning or error (default: {})", to_string(level)),
+             [&](const std::string& text) { level = parse_log_level(text); });
+}
+
+void add_version_flag(CLI::App& app) { app.set_version_flag("--version", fmt::format("coterie {}", version())); }
+
+void describe(CLI::App& app, WorkerCommand& command) {
+  app.description("Serves ops until SIGTERM or SIGINT. The first line of output is 'listening on HOST:PORT'.");
+  add_version_flag(app);
+  add_option(app, "--listen", "HOST:PORT", "Where to listen; port 0 picks a free one (default: 127.0.0.1:0)",
+             [&](const std::string& text) { command.listen = Address::parse(text).str(); });
+  add_option(app, "--advertise", "HOST:PORT",
+             "What to report instead, for others to dial; port 0 stands for the real one",
+             [&](const std::string& text) { command.advertise = Address::parse(text).str(); });
+  add_option(app, "--cpu-devices", "N", "How many CPU devices to offer (default: 1)",
+             [&](const std::string& text) { command.cpu_devices = parse_count(text, most_cpu_devices); });
+  add_option(app, "--threads", "N", "How many threads run kernels (default: one a core)",
+             [&](const std::string& text) { command.threads = parse_count(text, most_threads); });
+  add_option(app, "--max-memory", "SIZE", "The budget for tensors, such as 512M or 2GiB (default: 0, for none)",
+             [&](const std::string& text) { command.max_memory = parse_size(text); });
+  add_secret_option(app, command.secret_file);
+  app.add_flag_callback(
+      "--insecure", [&] { command.insecure = true; }, "Listen beyond loopback with no secret: anyone may run ops");
+  add_log_option(app, command.log_level);
+}
+
+void add_attribute(std::vector<Attribute>& attributes, Attribute attribute) {
+  if (std::ranges::any_of(attributes, [&](const Attribute& other) { return other.name == attribute.name; })) {
+    throw Error(Code::invalid_argument, quote(attribute.name) + " is given twice");
+  }
+  attributes.push_back(std::move(attribute));
+}
+
+/// Shares the files out: those after an `-o` that follows the inputs are outputs too, as in `IN -o OUT1 OUT2`.
+void assign_files(const CLI::App& app, const CLI::Option& inputs, const CLI::Option& outputs, RunCommand& command) {
+  // CLI11 takes a word in square brackets for a list, and splits it.
+  if (std::cmp_not_equal(std::ranges::count(app.parse_order(), &inputs), inputs.results().size())) {
+    throw CLI::ValidationError("IN", "put ./ before a file name that is in square brackets");
+  }
+  auto input = inputs.results().begin();
+  auto output = outputs.results().begin();
+  bool past_inputs = false;
+  for (const CLI::Option* option : app.parse_order()) {
+    if (option == &inputs) (past_inputs ? command.outputs : command.inputs).push_back(*input++);
+    if (option != &outputs) continue;
+    command.outputs.push_back(*output++);
+    past_inputs = !command.inputs.empty();
+  }
+}
+
+void describe(CLI::App& app, RunCommand& command) {
+  app.description("Runs one op on a worker, from and to .npy files.");
+  app.footer(
+      "Example: coterie run --cluster worker=127.0.0.1:7070 --on /task:0 TopK x.npy --attr k=3 -o v.npy -o i.npy");
+  add_version_flag(app);
+  add_option(app, "--cluster", "SPEC", "JOB=HOST:PORT,HOST:PORT;JOB=..., JSON, or a file that holds either",
+             [&](const std::string& text) { command.cluster = text; })
+      ->required();
+  add_option(app, "--on", "DEVICE", "Where to run, such as /job:worker/task:0", [&](const std::string& text) {
+    command.device = text;
+  })->required();
+  add_option(app, "OP", "", "The op, such as MatMul", [&](const std::string& text) { command.op = text; })->required();
+  const CLI::Option* inputs =
+      repeatable(app.add_option("IN", "A .npy file for each of its inputs")->expected(0, -1)->allow_extra_args());
+  repeatable(add_option(app, "--attr", "NAME=VALUE", "An attribute: true, 3, 0.5, [2,3], f32 or other text; repeatable",
+                        [&](const std::string& text) { add_attribute(command.attributes, parse_attribute(text)); }));
+  const CLI::Option* outputs =
+      repeatable(app.add_option("-o,--output", "A .npy file to write; one for each output")->type_name("OUT"));
+  add_secret_option(app, command.secret_file);
+  add_option(app, "--connect-timeout", "TIME", "How long to wait for the worker, such as 500ms (default: 30s)",
+             [&](const std::string& text) { command.connect_timeout = parse_duration(text); });
+  add_log_option(app, command.log_level);
+  app.callback([&app, inputs, outputs, &command] { assign_files(app, *inputs, *outputs, command); });
+}
+
+/// Parses `words` and calls `act`; turns whatever goes wrong into one line and an exit code.
+int run_program(CLI::App& app, Words words, const std::function<void()>& act) {
+  fill_closed_streams();
+  const auto name = [&] {
+    const auto chosen = app.get_subcommands();
+    return chosen.empty() ? app.get_name() : app.get_name() + " " + chosen.front()->get_name();
+  };
+  const auto misused = [&](std::string_view why) {
+    print_line(STDERR_FILENO, fmt::format("{0}: {1} (see '{0} --help')", name(), why));
+    return exit_misused;
+  };
+  try {
+    std::reverse(words.begin(), words.end());  // CLI11 reads from the back
+    app.parse(words);
+    act();
+    return 0;
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ExtrasError& error) {
+    // Only the first word, without its value: the rest could be a secret, given to a flag that does not exist.
+    const Words extras = app.remaining(/*recurse=*/true);
+    if (extras.empty()) return misused(error.what());
+    return misused(quote(extras.front().substr(0, extras.front().find('='))) + " is not expected here");
+  } catch (const CLI::ParseError& error) {
+    return misused(error.what());
+  } catch (...) {
+    print_line(STDERR_FILENO, fmt::format("{}: {}", name(), to_error(std::current_exception()).what()));
+    return exit_failed;
+  }
+}
+
+Words arguments(int argc, char** argv) { return argc > 1 ? Words(argv + 1, argv + argc) : Words(); }
+
+}  // namespace
+
+int command_main(int argc, char** argv) {
+  WorkerCommand worker;
+  RunCommand run;
+  CLI::App app("Runs tensor ops on other processes and machines.", "coterie");
+  add_version_flag(app);
+  app.require_subcommand(0, 1);
+  describe(*app.add_subcommand("worker"), worker);
+  describe(*app.add_subcommand("run"), run);
+
+  return run_program(app, arguments(argc, argv), [&] {
+    if (app.got_subcommand("worker")) return execute(worker, Registry::standard());
+    if (app.got_subcommand("run")) return execute(run);
+    throw CLI::RequiredError("a command, worker or run,");
+  });
+}
+
+}  // namespace detail
+
+int worker_main(int argc, char** argv, Registry ops) {
+  const std::string path = argc > 0 ? argv[0] : "worker";
+  detail::Words words = detail::arguments(argc, argv);
+  if (!words.empty() && words.front() == "worker") words.erase(words.begin());
+
+  detail::WorkerCommand command;
+  CLI::App app("", path.substr(path.rfind('/') + 1));
+  detail::describe(app, command);
+  return detail::run_program(app, std::move(words), [&] { detail::execute(command, std::move(ops)); });
+}
+
+}  // namespace coterie

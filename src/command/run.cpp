@@ -1,0 +1,100 @@
+#include <coterie/coterie.hpp>
+
+#include "command/commands.hpp"
+#include "command/terminal.hpp"
+#include "command/values.hpp"
+
+#include <filesystem>
+#include <set>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+/// The one task that `device` can be on. Only it is dialled, so that another which is down cannot fail the run.
+ClusterSpec::Task choose_task(const ClusterSpec& cluster, const DeviceName& device) {
+  std::vector<ClusterSpec::Task> matches = cluster.tasks();
+  std::erase_if(matches, [&](const ClusterSpec::Task& task) { return !device.task_name().matches(task.name()); });
+  if (matches.empty()) {
+    throw Error(Code::not_found, fmt::format("--on {} matches no task of the cluster {}", device.str(), cluster.str()));
+  }
+  if (matches.size() > 1) {
+    throw Error(Code::invalid_argument,
+                fmt::format("--on '{}' is ambiguous: it matches {} tasks, such as {} and {}", device.str(),
+                            matches.size(), matches[0].name().str(), matches[1].name().str()));
+  }
+  return matches.front();
+}
+
+/// Finds the usual mistakes before the op has run, rather than after.
+void check_outputs(const std::vector<std::string>& outputs) {
+  namespace fs = std::filesystem;
+  std::set<fs::path> seen;
+  for (const std::string& output : outputs) {
+    std::error_code ignored;
+    const fs::path path = fs::absolute(output, ignored);
+    if (!fs::is_directory(path.parent_path(), ignored)) {
+      throw Error(Code::not_found, fmt::format("-o {}: there is no such folder", output));
+    }
+    if (fs::is_directory(path, ignored)) throw Error(Code::invalid_argument, fmt::format("-o {} is a folder", output));
+    if (fs::is_character_file(path, ignored)) continue;  // `/dev/null` may stand for any number of unwanted outputs
+    if (!seen.insert(path.lexically_normal()).second) {
+      throw Error(Code::invalid_argument, fmt::format("-o {} is given twice", output));
+    }
+  }
+}
+
+Async<std::vector<Tensor>> run_and_fetch(Context context, RunCommand command, std::vector<Tensor> inputs) {
+  const std::vector<Handle> handles = context.device(command.device).run_all(command.op, inputs, command.attributes);
+  if (command.outputs.empty() && handles.size() == 1) {
+    // An op with no output gives one handle too: it becomes ready, but cannot be fetched.
+    co_await handles.front().ready();
+    const Result<Tensor> output = co_await attempt(handles.front().fetch());
+    if (!output && output.error().code() == Code::invalid_argument) co_return std::vector<Tensor>();
+  }
+  if (handles.size() != command.outputs.size()) {
+    throw Error(Code::invalid_argument,
+                fmt::format("{} has {} output{}, so it needs as many -o files, not {}", command.op, handles.size(),
+                            handles.size() == 1 ? "" : "s", command.outputs.size()));
+  }
+  std::vector<Tensor> results;
+  results.reserve(handles.size());
+  for (const Handle& handle : handles) results.push_back(co_await handle.fetch());
+  co_return results;
+}
+
+Async<std::vector<Tensor>> run_in_context(ClusterSpec cluster, ContextOptions options, RunCommand command,
+                                          std::vector<Tensor> inputs) {
+  Context context = co_await Context::connect(std::move(cluster), std::move(options));
+  co_return co_await finally(run_and_fetch(context, std::move(command), std::move(inputs)), context.close());
+}
+
+}  // namespace
+
+void execute(const RunCommand& command) {
+  const ClusterSpec::Task task = choose_task(ClusterSpec::load(command.cluster), command.device);
+  ClusterSpec cluster;
+  cluster.set(task.job, task.index, task.address);
+  RunCommand placed = command;
+  placed.device = command.device.merged(task.name());  // `/task:0` alone would match the client too
+
+  ContextOptions options;
+  if (command.connect_timeout) options.connect_timeout = *command.connect_timeout;
+  options.secret = read_secret(command.secret_file);
+  options.log = log_to_stderr(command.log_level);
+
+  // Files are read and written while no loop runs, so that a slow disk cannot make a lease expire.
+  check_outputs(command.outputs);
+  std::vector<Tensor> inputs;
+  inputs.reserve(command.inputs.size());
+  for (const std::string& path : command.inputs) inputs.push_back(load_npy(path));
+  const std::vector<Tensor> results =
+      sync_wait(run_in_context(std::move(cluster), std::move(options), std::move(placed), std::move(inputs)));
+  for (std::size_t i = 0; i < results.size(); ++i) save_npy(command.outputs[i], results[i]);
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,147 @@
+#include "command/values.hpp"
+
+#include "base/file.hpp"
+#include "base/text.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <cstdint>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+constexpr std::array<std::string_view, 4> level_names{"debug", "info", "warning", "error"};
+
+[[noreturn]] void refuse_value(std::string_view text, std::string_view why) {
+  throw Error(Code::invalid_argument, fmt::format("{} {}", quote(text), why));
+}
+
+/// Nothing unless all of `text` is such a number. One that is too large for a `T` is refused.
+template <class T>
+std::optional<T> read_number(std::string_view text) {
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  T value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error == std::errc::invalid_argument || end != text.data() + text.size()) return {};
+  if (error != std::errc{}) refuse_value(text, "is out of range");
+  return value;
+}
+
+/// The number that `text` begins with, and the unit after it in lower case.
+std::pair<std::optional<double>, std::string> read_quantity(std::string_view text) {
+  const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
+  return {read_number<double>(number), lower_case(std::string(trim(text.substr(number.size()))))};
+}
+
+std::optional<double> bytes_in(std::string_view unit) {
+  if (unit.empty() || unit == "b") return 1;
+  const std::size_t place = std::string_view("kmgt").find(unit.front());
+  unit.remove_prefix(1);
+  if (place == std::string_view::npos || (!unit.empty() && unit != "i" && unit != "ib" && unit != "b")) return {};
+  return std::pow(unit == "b" ? 1000.0 : 1024.0, static_cast<double>(place + 1));
+}
+
+bool is_enclosed(std::string_view text, char first, char last) {
+  return text.size() >= 2 && text.front() == first && text.back() == last;
+}
+
+/// Numbers between commas; nothing if one is no number.
+std::optional<AttributeValue> read_list(std::string_view text) {
+  std::vector<std::int64_t> integers;
+  std::vector<double> reals;
+  for (text = trim(text); !text.empty();) {
+    const std::size_t comma = std::min(text.find(','), text.size());
+    const std::string_view item = trim(text.substr(0, comma));
+    text.remove_prefix(std::min(comma + 1, text.size()));
+    const std::optional<double> real = read_number<double>(item);
+    if (!real) return {};
+    reals.push_back(*real);
+    if (const auto integer = read_number<std::int64_t>(item)) integers.push_back(*integer);
+  }
+  if (integers.size() == reals.size()) return integers;
+  return reals;
+}
+
+AttributeValue read_value(std::string_view text) {
+  if (is_enclosed(text, '"', '"') || is_enclosed(text, '\'', '\'')) return std::string(text.substr(1, text.size() - 2));
+  if (text == "true" || text == "True") return true;
+  if (text == "false" || text == "False") return false;
+  if (const auto large = parse_digits<std::uint64_t>(text)) return attr("", *large).value;
+  if (const auto integer = read_number<std::int64_t>(text)) return *integer;
+  if (const auto real = read_number<double>(text)) return *real;
+
+  if (text.starts_with('[') || text.starts_with('(')) {
+    const bool closed = is_enclosed(text, '[', ']') || is_enclosed(text, '(', ')');
+    auto list = closed ? read_list(text.substr(1, text.size() - 2)) : std::nullopt;
+    if (!list) refuse_value(text, "is no list of numbers, such as [2,3]");
+    return std::move(*list);
+  }
+  if (text.find(',') == std::string_view::npos) return std::string(text);
+  return read_list(text).value_or(std::string(text));
+}
+
+}  // namespace
+
+int parse_count(std::string_view text, int most) {
+  const int count = parse_digits<int>(text).value_or(0);
+  if (count < 1 || count > most) refuse_value(text, fmt::format("is no whole number from 1 to {}", most));
+  return count;
+}
+
+std::size_t parse_size(std::string_view text) {
+  const auto [number, unit] = read_quantity(text);
+  const std::optional<double> scale = bytes_in(unit);
+  if (!number || !scale) refuse_value(text, "is no size, such as 512M or 2GiB");
+  const double bytes = *number * *scale;
+  if (bytes >= 0x1p63 || (bytes > 0 && bytes < 1)) refuse_value(text, "is out of range");
+  return static_cast<std::size_t>(std::llround(bytes));
+}
+
+std::chrono::duration<double> parse_duration(std::string_view text) {
+  constexpr std::array<std::pair<std::string_view, double>, 6> units{
+      {{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}}};
+  const auto [number, unit] = read_quantity(text);
+  for (const auto& [name, seconds] : units) {
+    if (name == unit && number && *number > 0) return std::chrono::duration<double>(*number * seconds);
+  }
+  refuse_value(text, "is no time above zero, such as 30s or 500ms");
+}
+
+LogLevel parse_log_level(std::string_view text) {
+  for (std::size_t level = 0; level < level_names.size(); ++level) {
+    if (lower_case(std::string(text)) == level_names[level]) return static_cast<LogLevel>(level);
+  }
+  refuse_value(text, "is none of debug, info, warning and error");
+}
+
+std::string_view to_string(LogLevel level) noexcept { return level_names[static_cast<std::size_t>(level)]; }
+
+Attribute parse_attribute(std::string_view text) {
+  const std::size_t equals = text.find('=');
+  const std::string_view name = trim(text.substr(0, equals));
+  if (equals == std::string_view::npos || name.empty()) refuse_value(text, "is not NAME=VALUE, such as k=3");
+  return {std::string(name), read_value(trim(text.substr(equals + 1)))};
+}
+
+std::string read_secret(const std::optional<std::string>& file) {
+  constexpr std::size_t longest_secret = std::size_t{64} << 10U;
+  const char* variable = std::getenv("COTERIE_SECRET");
+  if (!file && variable == nullptr) return {};
+  try {
+    std::string secret = file ? read_small_file(*file, longest_secret) : variable;
+    while (secret.ends_with('\n') || secret.ends_with('\r')) secret.pop_back();
+    if (secret.empty()) throw Error(Code::invalid_argument, "the secret is empty");
+    return secret;
+  } catch (const Error& error) {
+    throw in_file(file.value_or("COTERIE_SECRET"), error);
+  }
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+// The values that flags take. Each reader throws `invalid_argument`, with an example of what it wanted.
+
+#include <coterie/base/log.hpp>
+#include <coterie/tensor/attribute.hpp>
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace coterie::detail {
+
+/// A whole number from 1 to `most`.
+int parse_count(std::string_view text, int most);
+
+/// Bytes, as in `512M` or `1.5GiB`. As with GNU tools, `K` and `KiB` are 1024, and `KB` is 1000.
+std::size_t parse_size(std::string_view text);
+
+/// More than zero seconds, as in `30`, `1.5s`, `500ms` or `2m`.
+std::chrono::duration<double> parse_duration(std::string_view text);
+
+LogLevel parse_log_level(std::string_view text);
+std::string_view to_string(LogLevel level) noexcept;
+
+/// `NAME=VALUE`. The value is a bool, a number or a list of numbers if it reads as one; otherwise, or if it is in
+/// quotes, a string, which also serves as a dtype.
+Attribute parse_attribute(std::string_view text);
+
+/// What `file` holds, else `COTERIE_SECRET`, without line breaks at its end; empty if there is neither. A secret that
+/// is given but empty is refused, since it would turn authentication off.
+std::string read_secret(const std::optional<std::string>& file);
+
+}  // namespace coterie::detail

@@ -1,0 +1,50 @@
+#include <coterie/base/runtime.hpp>
+#include <coterie/server/server.hpp>
+
+#include "command/commands.hpp"
+#include "command/terminal.hpp"
+#include "command/values.hpp"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <utility>
+
+#include <asio/signal_set.hpp>
+
+namespace coterie::detail {
+namespace {
+
+Async<> serve_until_signalled(ServerOptions options) {
+  // Both are in place before the greeting, which tells a supervisor that it may send signals, or stop reading.
+  // SIGPIPE is caught, not ignored, because a process that a kernel starts would inherit the ignoring.
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  asio::signal_set stop_signals(executor, SIGTERM, SIGINT);
+  const asio::signal_set broken_pipe(executor, SIGPIPE);
+
+  const LogSink sink = options.log;
+  Server server = co_await Server::start(std::move(options));
+  print_line(STDOUT_FILENO, "listening on " + server.address());
+
+  const int signal = co_await stop_signals.async_wait(asio::use_awaitable);
+  log(sink, LogLevel::info, signal == SIGTERM ? "stopping on SIGTERM" : "stopping on SIGINT");
+  co_await server.stop();
+}
+
+}  // namespace
+
+void execute(const WorkerCommand& command, Registry ops) {
+  ServerOptions options;
+  options.ops = std::move(ops);
+  if (command.listen) options.listen = *command.listen;
+  if (command.advertise) options.advertise = *command.advertise;
+  if (command.cpu_devices) options.cpu_devices = *command.cpu_devices;
+  if (command.threads) options.threads = *command.threads;
+  if (command.max_memory) options.max_memory = *command.max_memory;
+  options.secret = read_secret(command.secret_file);
+  options.insecure = command.insecure;
+  options.log = log_to_stderr(command.log_level);
+  sync_wait(serve_until_signalled(std::move(options)));
+}
+
+}  // namespace coterie::detail

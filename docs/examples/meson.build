@@ -20,7 +20,7 @@ alias_target('demo', nearest_neighbour, coterie_program)
 if get_option('tests').allowed()
   nearest_neighbour_test = executable(
     'nearest_neighbour_test',
-    'nearest_neighbour/test.cpp',
+    'nearest_neighbour_test.cpp',
     cpp_args: [coterie_path, '-DDEMO_PROGRAM="@0@"'.format(nearest_neighbour.full_path())],
     dependencies: test_deps + [example_support],
     override_options: test_options,

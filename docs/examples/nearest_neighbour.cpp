@@ -72,6 +72,7 @@ co::Async<std::vector<std::int64_t>> predict(co::ClusterSpec cluster, co::Contex
   Progress progress(queries, workers);
 
   std::vector<Shard> shards;
+  shards.reserve(workers);
   for (std::int64_t i = 0; i < workers; ++i) {
     shards.push_back(make_shard(ctx.device(tasks[i].name()), data, rows * i / workers, rows * (i + 1) / workers));
   }

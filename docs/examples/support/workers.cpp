@@ -6,7 +6,7 @@
 namespace support {
 
 Workers::Workers(const std::string& program, int count, const std::vector<std::string>& options) {
-  std::vector<std::string> command{program, "worker", "--listen", "127.0.0.1:0"};
+  std::vector<std::string> command{program, "worker", "--listen", "127.0.0.1:0", "--log-level", "warning"};
   command.insert(command.end(), options.begin(), options.end());
   for (int task = 0; task < count; ++task) processes_.emplace_back(command);
 

@@ -1,6 +1,6 @@
 // What one lone worker costs: time to start, memory, CPU while idle, and disk.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <ctime>

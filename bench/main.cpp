@@ -1,6 +1,6 @@
 #include <coterie/base/version.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <CLI/CLI.hpp>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 // The cost of joining a cluster.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "measure.hpp"
 #include "support/workers.hpp"

@@ -1,6 +1,6 @@
 #include "data.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <coterie/tensor/npy.hpp>
 
 #include <algorithm>

@@ -132,7 +132,7 @@ class Connection final : private kj::TaskSet::ErrorHandler {
       replies.emplace_back(number, Error(unknown_method ? Code::unimplemented : Code::unavailable,
                                          std::string("the call failed: ") + exception.getDescription().cStr()));
     };
-    tasks_.add(response.then(on_response).catch_(on_exception));
+    tasks_.add(response.then(kj::mv(on_response)).catch_(kj::mv(on_exception)));
   }
 
   void taskFailed(kj::Exception&& /*exception*/) override { pipe.shutdownWrite(); }

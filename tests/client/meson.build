@@ -1,0 +1,15 @@
+client_test = executable(
+  'client_test',
+  files('context_test.cpp', 'execution_test.cpp', 'kernels_test.cpp', 'update_test.cpp'),
+  dependencies: test_deps,
+  override_options: test_options,
+)
+test('client', client_test, timeout: 300)
+
+# It holds two copies of 4 GiB, and passes over them too slowly without optimisation or with a sanitizer.
+if get_option('buildtype') == 'release' and get_option('b_sanitize') == 'none'
+  test('client_huge', client_test, args: '[huge]', is_parallel: false, timeout: 300)
+endif
+
+threads_test = executable('threads_test', 'threads_test.cpp', dependencies: test_deps, override_options: test_options)
+test('threads', threads_test, suite: 'threads', timeout: 300)

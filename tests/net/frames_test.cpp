@@ -1,0 +1,243 @@
+#include <coterie/net/frames.hpp>
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <numeric>
+#include <random>
+
+#include "support/catch.hpp"
+
+namespace {
+
+using namespace co::detail;
+using Bytes = std::vector<std::byte>;
+
+co::Tensor ramp(std::size_t count, int first = 0) {
+  co::Tensor tensor = co::Tensor::empty(co::DType::i32, {count});
+  std::iota(tensor.mutable_values<int>().data(), tensor.mutable_values<int>().data() + count, first);
+  return tensor;
+}
+
+Value transfer(Id id, co::Tensor tensor) { return {.transfer = id, .outcome = {std::move(tensor)}}; }
+
+/// Takes at most `step()` bytes at a time, as a socket might.
+Bytes drain(FrameWriter& writer, const std::function<std::size_t()>& step = [] { return SIZE_MAX; }) {
+  Bytes wire;
+  while (!writer.empty()) {
+    const std::size_t before = wire.size();
+    const std::size_t most = step();
+    for (const auto piece : writer.next()) {
+      const auto taken = piece.first(std::min(piece.size(), most - (wire.size() - before)));
+      wire.resize(wire.size() + taken.size());
+      if (!taken.empty()) std::memcpy(&wire[wire.size() - taken.size()], taken.data(), taken.size());
+    }
+    writer.consume(wire.size() - before);
+  }
+  return wire;
+}
+
+Bytes wire_of(const std::vector<DataMessage>& messages) {
+  FrameWriter writer;
+  for (const DataMessage& message : messages) writer.add_message(message);
+  return drain(writer);
+}
+
+class Receiver final : public FrameReader::Sink {
+ public:
+  explicit Receiver(std::size_t budget = 0) : allocator(std::make_shared<Allocator>(budget)) {
+    reader.allocate_from(allocator);
+  }
+
+  void feed(std::span<const std::byte> wire, const std::function<std::size_t()>& step = [] { return SIZE_MAX; }) {
+    while (!wire.empty()) {
+      const std::size_t most = std::min(wire.size(), step());
+      std::size_t put = 0;
+      for (const auto room : reader.room()) {
+        const std::size_t count = std::min(room.size(), most - put);
+        if (count != 0) std::memcpy(room.data(), &wire[put], count);
+        put += count;
+      }
+      if (put == 0) FAIL("the reader has no room");
+      reader.commit(put, *this);
+      wire = wire.subspan(put);
+    }
+  }
+  const Value& value(std::size_t place) const { return std::get<Value>(messages.at(place)); }
+
+  void on_control(std::span<const std::byte> bytes) override {
+    control.insert(control.end(), bytes.begin(), bytes.end());
+  }
+  void on_message(DataMessage message) override { messages.push_back(std::move(message)); }
+
+  std::shared_ptr<Allocator> allocator;
+  FrameReader reader;
+  Bytes control;
+  std::vector<DataMessage> messages;
+};
+
+/// One of each kind, with no field left at its default.
+std::vector<DataMessage> every_kind() {
+  const FailurePtr failure = make_failure(co::Error(co::Code::not_found, "why", "where", "what"), 5);
+  return {
+      Batch{.instructions = {{Instruction::Kind::reset, 1, 2, 1, 5, 4, 5, 6, 7}},
+            .operands = {8, 9, 10},
+            .attributes = {co::attr("a", true), co::attr("b", "text"), co::attr("c", {1, 2}), co::attr("d", 0.5),
+                           co::attr("e", co::DType::u8)},
+            .releases = {11}},
+      transfer(1, co::Tensor::of<std::uint8_t>({3}, {1, 2, 3})),  // leaves the next header unaligned
+      Value{Value::Stage::offered, 0, 2, {3, 4, "name", 5}},
+      Value{.transfer = 3, .outcome = {.failure = failure}},
+      Claims{{1, 2}, {3}, true},
+      Report{1, -2, {failure}, {3}, {{4, 5, "cut"}}},
+      Abort{6, failure},
+      Goodbye{failure},
+      Value{.stage = Value::Stage::filled, .transfer = 4, .outcome = {ramp(1100)}},
+  };
+}
+
+/// Replaces the first 64-bit word that is `from`.
+void overwrite(Bytes& wire, std::uint64_t from, std::uint64_t to) {
+  const auto found = std::ranges::search(wire, std::as_bytes(std::span(&from, 1)));
+  REQUIRE_FALSE(found.empty());
+  std::memcpy(found.data(), &to, sizeof to);
+}
+
+void check_refused(const Bytes& wire, const std::string& why) {
+  Receiver receiver;
+  check_error(error_of([&] { receiver.feed(wire); }), co::Code::data_loss, why);
+  CHECK(receiver.messages.empty());
+  CHECK(receiver.allocator->bytes_in_use() == 0);
+}
+
+}  // namespace
+
+TEST_CASE("every kind of message survives a split at any byte", "[frames]") {
+  const Bytes wire = wire_of(every_kind());
+  // Of the last tensor's bytes, only the first few are places of their own.
+  for (std::size_t split = 0; split < wire.size() - 4380; ++split) {
+    Receiver receiver;
+    receiver.feed(std::span(wire).first(split));
+    receiver.feed(std::span(wire).subspan(split));
+    REQUIRE((wire_of(receiver.messages) == wire));
+  }
+
+  Receiver receiver;
+  receiver.feed(wire, [] { return 1; });
+  const Batch& batch = std::get<Batch>(receiver.messages.at(0));
+  CHECK(batch.instructions.at(0).amount == 7);
+  CHECK(batch.operands == std::vector<Id>{8, 9, 10});
+  CHECK(std::get<std::string>(batch.attributes.at(1).value) == "text");
+  CHECK((receiver.value(2).channel == Channel{3, 4, "name", 5}));
+  check_error(receiver.value(3).outcome.failure->error, co::Code::not_found, "what on where: why");
+  CHECK(std::get<Report>(receiver.messages.at(5)).drained == -2);
+  CHECK(receiver.value(8).outcome.tensor == ramp(1100));
+}
+
+TEST_CASE("large tensors, long headers and RPC bytes survive random splits", "[frames]") {
+  std::mt19937 random(GENERATE(1U, 2U, 3U, 4U));
+  const auto step = [&] { return 1 + (random() % (1U << (random() % 20))); };
+  const std::vector<std::size_t> counts{200'000, 0, 1024, 1025, 65'536, 65'537, 1};
+  const co::Tensor control = ramp(70'000);
+  const Batch releases{.releases = std::vector<Id>(20'000, 3)};
+  FrameWriter writer;
+  for (std::size_t i = 0; i < counts.size(); ++i)
+    writer.add_message(transfer(i + 1, ramp(counts[i], static_cast<int>(i))));
+  writer.add_ping();
+  writer.add_control(control.bytes());
+  writer.add_message(releases);
+
+  Receiver receiver;
+  receiver.feed(drain(writer, step), step);
+  CHECK(writer.tensor_bytes() + receiver.reader.tensor_bytes() == 0);
+  CHECK(std::ranges::equal(receiver.control, control.bytes()));
+  REQUIRE(receiver.messages.size() == counts.size() + 1);
+  for (const DataMessage& message : receiver.messages) {
+    if (const auto* value = std::get_if<Value>(&message)) {
+      CHECK(value->outcome.tensor == ramp(counts.at(value->transfer - 1), static_cast<int>(value->transfer - 1)));
+    } else {
+      CHECK((std::get<Batch>(message).releases == releases.releases));
+    }
+  }
+}
+
+TEST_CASE("a small message waits for one chunk at most, and a channel keeps its order", "[frames][C6][R1]") {
+  FrameWriter writer;
+  Receiver receiver;
+  writer.add_message(Value{.serial = 1, .outcome = {ramp(FrameWriter::chunk_size)}});
+  const auto [headers, chunk] = writer.next();
+  receiver.feed(headers);
+  receiver.feed(chunk);
+  writer.add_message(Value{.serial = 2, .outcome = {ramp(1)}});
+  writer.consume(headers.size() + chunk.size());
+  receiver.feed(writer.next()[0]);
+
+  REQUIRE(receiver.messages.size() == 2);
+  CHECK(receiver.value(0).stage == Value::Stage::announced);
+  CHECK(receiver.value(0).serial == 1);
+  CHECK(receiver.value(1).outcome.tensor == ramp(1));
+}
+
+TEST_CASE("a tensor that does not fit the budget is skipped, and fails alone", "[frames][X9]") {
+  Receiver receiver(1000);
+  receiver.feed(wire_of({transfer(1, ramp(500)), transfer(2, ramp(100'000))}));
+  receiver.feed(wire_of({transfer(3, ramp(3))}));
+  check_error(receiver.value(0).outcome.failure->error, co::Code::resource_exhausted);
+  check_error(receiver.value(1).outcome.failure->error, co::Code::resource_exhausted);
+  CHECK(receiver.value(2).outcome.tensor == ramp(3));
+}
+
+TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames][G2]") {
+  const co::Tensor tensor = ramp(77 * 91).reshaped({77, 91});
+  Bytes wire = wire_of({transfer(1, tensor)});
+  SECTION("dtype") {
+    const Bytes other = wire_of({transfer(1, co::Tensor::zeros(co::DType::u32, {77, 91}))});
+    *std::ranges::mismatch(wire, other).in1 = std::byte{200};
+    check_refused(wire, "no dtype");
+  }
+  SECTION("a shape whose size wraps round to the length") {
+    overwrite(wire, 77, (std::uint64_t{1} << 62U) + 77);
+    check_refused(wire, "malformed");
+  }
+  SECTION("a negative extent") {
+    overwrite(wire, 77, static_cast<std::uint64_t>(-77));
+    check_refused(wire, "malformed");
+  }
+  SECTION("length") {
+    overwrite(wire, tensor.size_bytes(), std::uint64_t{1} << 40U);
+    check_refused(wire, "disagrees with shape");
+  }
+  SECTION("a frame that is shorter than its tensor") {
+    wire = wire_of({transfer(1, ramp(77))});
+    overwrite(wire, 77, 78);
+    overwrite(wire, 77 * sizeof(int), 78 * sizeof(int));
+    check_refused(wire, "disagrees with its frame");
+  }
+  SECTION("a batch that miscounts its operands") {
+    check_refused(wire_of({Batch{.instructions = {{.inputs = 2}}, .operands = {1}}}), "do not add up");
+  }
+}
+
+TEST_CASE("a chunk must belong to a tensor, and fit it", "[frames][G2]") {
+  Bytes wire = wire_of({transfer(1, ramp(2000))});
+  const std::size_t place = wire.size() - 8000 - sizeof(FramePrefix);
+  const FramePrefix prefix = GENERATE(FramePrefix{8001, FramePrefix::first_payload}, FramePrefix{8000, 77});
+  std::memcpy(&wire[place], &prefix, sizeof prefix);
+  Receiver receiver;
+  check_error(error_of([&] { receiver.feed(wire); }), co::Code::data_loss);
+}
+
+TEST_CASE("damage to any byte gives messages or data_loss, and nothing worse", "[frames][G2]") {
+  const Bytes good = wire_of(every_kind());
+  for (std::size_t place = 0; place < good.size() - 4400; ++place) {
+    for (const std::byte flip : {std::byte{0x01}, std::byte{0x80}}) {
+      Bytes wire = good;
+      wire[place] ^= flip;
+      try {
+        Receiver(1U << 20U).feed(wire);
+      } catch (const co::Error& error) {
+        REQUIRE(error.code() == co::Code::data_loss);
+      }
+    }
+  }
+}

@@ -68,4 +68,8 @@ struct Stats {
   allocatedBytes @7 :UInt64;
   sentBytes @8 :UInt64;
   receivedBytes @9 :UInt64;
+  resources @10 :UInt64;
+  functions @11 :UInt64;
+  steps @12 :UInt64;
+  batches @13 :UInt64;
 }

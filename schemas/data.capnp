@@ -14,14 +14,27 @@ struct Message {
     report @3 :Report;
     abort @4 :Abort;
     goodbye @5 :Error;
+    cancel @6 :UInt64;
   }
 }
 
 struct Batch {
+  program @0 :Program;
+  releases @1 :List(UInt64);
+  parts @2 :List(Part);
+}
+
+struct Program {
   instructions @0 :List(Instruction);
   operands @1 :List(UInt64);
   attributes @2 :List(Attribute);
-  releases @3 :List(UInt64);
+}
+
+struct Part {
+  id @0 :UInt64;
+  span @1 :UInt64;
+  program @2 :Program;
+  exports @3 :List(UInt64);
 }
 
 struct Instruction {
@@ -34,6 +47,7 @@ struct Instruction {
   predecessors @6 :UInt16;
   attributes @7 :UInt16;
   kind @8 :UInt8;
+  step @9 :UInt64;
 }
 
 struct Attribute {

@@ -10,8 +10,7 @@ namespace coterie::detail {
 
 class Lane::Queue : public std::enable_shared_from_this<Queue> {
  public:
-  Queue(std::shared_ptr<Loop> loop, std::shared_ptr<Threads> threads)
-      : loop_(std::move(loop)), threads_(std::move(threads)) {}
+  Queue(std::shared_ptr<Loop> loop, Compute submit) : loop_(std::move(loop)), submit_(std::move(submit)) {}
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue() {
@@ -62,12 +61,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
     std::shared_ptr<Queue> queue_;
   };
 
-  void schedule() noexcept {
-    try {
-      threads_->submit(Job(std::make_shared<Turn>(shared_from_this())));
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the job was dropped unrun, which has ended the coroutine.
-    }
-  }
+  void schedule() noexcept { submit_(Job(std::make_shared<Turn>(shared_from_this()))); }
 
   /// Runs a few handlers and then queues again, so that one coroutine cannot keep a thread from the others.
   void take_turn() noexcept {
@@ -115,7 +109,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   }
 
   const std::shared_ptr<Loop> loop_;
-  const std::shared_ptr<Threads> threads_;
+  const Compute submit_;
   Loop::Place place_;
 
   std::mutex mutex_;
@@ -126,8 +120,8 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   bool closed_ = false;
 };
 
-Lane::Lane(asio::execution_context& context, std::shared_ptr<Threads> threads)
-    : context_(&context), queue_(std::make_shared<Queue>(Loop::of(context), std::move(threads))) {
+Lane::Lane(asio::execution_context& context, Compute submit)
+    : context_(&context), queue_(std::make_shared<Queue>(Loop::of(context), std::move(submit))) {
   queue_->move_in();
 }
 

@@ -86,11 +86,12 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
   void stop() noexcept {
     std::deque<Job> dropped;
     std::unique_lock lock(mutex_);
-    if (std::exchange(stopped_, true)) return;
+    if (std::exchange(stopping_, true)) return;
+    // Kernels that have been told to stop, or have just reported their result, need only a moment more.
+    idle_.wait_for(lock, grace, [this] { return busy_ == 0 && jobs_.empty(); });
+    stopped_ = true;
     dropped.swap(jobs_);
     wake_.notify_all();
-    // A thread whose kernel has just reported its result is still busy for a moment, and is worth waiting for.
-    wake_.wait_for(lock, grace, [this] { return busy_ == 0; });
     for (Worker& worker : workers_) {
       if (worker.busy) worker.thread.detach();
     }
@@ -132,15 +133,17 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
       lock.lock();
       worker.busy = false;
       --busy_;
-      if (stopped_) wake_.notify_all();
+      if (stopping_) idle_.notify_all();
     }
   }
 
   std::mutex mutex_;
   std::condition_variable wake_;
+  std::condition_variable idle_;
   std::deque<Job> jobs_;
   std::list<Worker> workers_;
   std::size_t busy_ = 0;
+  bool stopping_ = false;
   bool stopped_ = false;
 };
 
@@ -159,7 +162,8 @@ void Threads::parallel_for(std::size_t size, std::size_t grain,
                            const std::function<void(std::size_t, std::size_t)>& body) {
   // More pieces than threads, so that a thread which starts late or loses its core delays the rest only a little.
   constexpr std::size_t pieces_a_thread = 4;
-  const std::size_t count = std::clamp<std::size_t>(size / std::max<std::size_t>(grain, 1), 1, count_ * pieces_a_thread);
+  const std::size_t count =
+      std::clamp<std::size_t>(size / std::max<std::size_t>(grain, 1), 1, count_ * pieces_a_thread);
   const auto pieces = std::make_shared<Pieces>(size, count, body);
   try {
     for (std::size_t i = 1; i < std::min(count, count_); ++i) submit(Job(std::make_shared<Share>(pieces)));

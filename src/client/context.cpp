@@ -155,6 +155,18 @@ std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox-
 
 Rendezvous Context::rendezvous() const { return {detail::checked(state_)->exchange, 0, 0}; }
 
+Step Context::step() const {
+  Step step;
+  step.state_ = std::make_shared<detail::StepState>(detail::open(state_));
+  step.counted_ = true;
+  return step;
+}
+
+Function Context::record(std::string name, std::size_t inputs,
+                         const std::function<std::vector<Handle>(std::span<Handle>)>& body) const {
+  return detail::trace_function(detail::open(state_), std::move(name), inputs, body);
+}
+
 Async<> Context::sync() const { return detail::ask_driver<void>(state_, &detail::Driver::sync); }
 
 Async<> Context::throttle() const { return detail::throttle_on(state_); }

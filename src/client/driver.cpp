@@ -63,13 +63,13 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
 }
 
 void Driver::collect() {
-  outbox_->take(taken_);
+  for (const StepId step : outbox_->take(taken_)) cancel_step(step);
   for (Parcel& parcel : taken_) held_.push_back(std::move(parcel));
   taken_.clear();
   for (; !held_.empty() && !holding_for_; held_.pop_front()) {
     dispatch(std::move(held_.front()));
     // A worker can start on this batch while the next is encoded.
-    if (held_.size() > 1 && held_[1].batch.instructions.size() > 1) session_->peers().flush();
+    if (held_.size() > 1 && held_[1].batch.program.instructions.size() > 1) session_->peers().flush();
   }
   session_->turn();
 }
@@ -95,9 +95,9 @@ void Driver::dispatch(Parcel parcel) {
 
 void Driver::refuse(Parcel parcel) {
   const auto is_work = [](const Instruction& instruction) {
-    return instruction.kind != Instruction::Kind::barrier && instruction.kind != Instruction::Kind::reset;
+    return instruction.kind <= Instruction::Kind::receive || instruction.kind == Instruction::Kind::call;
   };
-  if (std::ranges::any_of(parcel.batch.instructions, is_work)) ledger_.record_again(parcel.member->failure);
+  if (std::ranges::any_of(parcel.batch.program.instructions, is_work)) ledger_.record_again(parcel.member->failure);
   for (auto& [transfer, promise] : parcel.fetches) fail_with_cause(parcel.member, std::move(promise));
 }
 
@@ -141,16 +141,55 @@ void Driver::on_barrier(MemberId from, Id barrier) {
     holding_for_.reset();
     strand_->post([self = shared_from_this()] { self->collect(); });
   }
-  const auto found = syncs_.find(barrier);
-  if (found == syncs_.end()) return;
+  const auto found = rolls_.find(barrier);
+  if (found == rolls_.end()) return;
   found->second.waiting.erase(from);
-  if (!found->second.waiting.empty()) return;
-  const Promise<> promise = std::move(found->second.promise);
-  syncs_.erase(found);
-  if (const FailurePtr failure = ledger_.first_unseen()) {
-    if (promise.fail(failure->error)) ledger_.mark_seen(failure->origin);
-  } else {
-    promise.set();
+  if (found->second.waiting.empty()) on_all_answered(rolls_.extract(found).mapped());
+}
+
+void Driver::call_roll(Instruction instruction, Promise<> promise) {
+  Outbox::Writer writer(*outbox_);
+  instruction.id = writer.name();
+  Roll& roll = rolls_[instruction.id] = {instruction, std::move(promise)};
+  if (!writer.open()) return;  // closing fails the promise
+  for (const auto& [id, member] : members_) {
+    if (member->failure) continue;
+    roll.waiting.insert(id);
+    writer.add(member, instruction);
+  }
+}
+
+void Driver::on_all_answered(const Roll& roll) {
+  const Instruction& instruction = roll.instruction;
+  if (instruction.kind == Instruction::Kind::drain_step) {
+    // Only now, because an op on one task may still have needed another task's end of the rendezvous.
+    return call_roll({.kind = Instruction::Kind::end_step, .step = instruction.step}, roll.promise);
+  }
+  cancelled_.erase(instruction.step);
+  const FailurePtr unseen = instruction.kind == Instruction::Kind::barrier ? ledger_.first_unseen() : nullptr;
+  if (!unseen) {
+    roll.promise.set();
+  } else if (roll.promise.fail(unseen->error)) {
+    ledger_.mark_seen(unseen->origin);
+  }
+}
+
+void Driver::end_step(StepId step, Promise<> promise) {
+  if (closed_) {
+    promise.set();  // the step goes with its context
+    return;
+  }
+  call_roll({.kind = Instruction::Kind::drain_step, .step = step}, std::move(promise));
+}
+
+void Driver::cancel_step(StepId step) {
+  // Past its drain there is nothing left to cancel.
+  const auto is_ending = [&](const auto& roll) {
+    return roll.second.instruction.kind == Instruction::Kind::end_step && roll.second.instruction.step == step;
+  };
+  if (exchange()->has_ended(step) || std::ranges::any_of(rolls_, is_ending) || !cancelled_.insert(step).second) return;
+  for (const auto& [id, member] : members_) {
+    if (!member->failure) session_->send(id, Cancel{step});
   }
 }
 
@@ -179,14 +218,7 @@ void Driver::sync(Promise<> promise) {
   for (const auto& [id, member] : members_) {
     if (member->failure && member->failure->error.code() == Code::aborted) throw Error(member->failure->error);
   }
-  Outbox::Writer writer(*outbox_);
-  const Id barrier = writer.name();
-  Sync& sync = syncs_[barrier] = {{}, std::move(promise)};
-  for (const auto& [id, member] : members_) {
-    if (member->failure) continue;
-    sync.waiting.insert(id);
-    writer.add(member, {.kind = Instruction::Kind::barrier, .id = barrier});
-  }
+  call_roll({.kind = Instruction::Kind::barrier}, std::move(promise));
 }
 
 void Driver::next_event(Promise<Event> promise) {
@@ -199,7 +231,8 @@ Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
   self->collect();  // so that the answer counts the releases made before the call
   const std::shared_ptr<Member> member = self->members_.at(self->session_->view()->resolve(task).member);
   if (member->id == client_member) {
-    Stats stats{.allocated_bytes = self->equipment_->allocator()->bytes_in_use()};
+    Stats stats;
+    self->equipment_->add_to(stats);
     self->session_->add_to(stats);
     co_return stats;
   }
@@ -231,7 +264,7 @@ Async<> Driver::wind_down(std::shared_ptr<Driver> self) {
   co_await dismiss(std::move(links));
   if (const auto change = self->change_ended_) co_await change->wait();
   co_await attempt(self->background_.join());
-  self->equipment_->retire();
+  self->equipment_->retire(Error(Code::aborted, "the context was closed"));
   self->strand_->keep(nullptr);
   self->gone_.open();
 }
@@ -244,7 +277,7 @@ Async<> Driver::close(std::shared_ptr<Driver> self) {
 std::map<MemberId, std::shared_ptr<Link>> Driver::end(const Error& reason) {
   background_.cancel();
   events_.fail(reason);
-  for (const auto& [barrier, sync] : std::exchange(syncs_, {})) sync.promise.fail(reason);
+  for (const auto& [id, roll] : std::exchange(rolls_, {})) roll.promise.fail(reason);
   for (const auto& [member, waits] : std::exchange(inquiries_, {})) {
     for (const Promise<Tensor>& wait : waits) wait.fail(reason);
   }
@@ -259,7 +292,7 @@ void Driver::abandon() noexcept {
   if (!closed_) closed_ = loop_has_ended();
   outbox_->close(*closed_);
   for (const auto& [member, link] : end(*closed_)) link->cut(*closed_);
-  equipment_->retire();
+  equipment_->retire(*closed_);
 }
 
 }  // namespace coterie::detail

@@ -1,6 +1,6 @@
 #include <coterie/client/handle.hpp>
 
-#include "client/state.hpp"
+#include "client/trace.hpp"
 
 namespace coterie {
 namespace {
@@ -14,7 +14,14 @@ HandleState& checked(const std::shared_ptr<HandleState>& state) {
   return *state;
 }
 
+/// A wait is lazy, so by the time that it is awaited its trace has returned: this is the moment to object.
+void check_not_tracing(const std::shared_ptr<HandleState>& state) {
+  if (!state || detail::Trace::of(*state->device->context) == nullptr) return;
+  throw Error(Code::failed_precondition, "a value cannot be fetched or awaited inside a trace, which only records ops");
+}
+
 detail::Future<Tensor> request(const HandleState& handle, bool with_tensor) {
+  if (handle.trace) detail::Trace::refuse(*handle.trace);
   detail::Future<Tensor> result;
   Outbox::Writer writer(*handle.device->context->outbox);
   writer.check_open();
@@ -33,7 +40,7 @@ Async<> await_value(std::shared_ptr<HandleState> state) { co_await request(check
 }  // namespace
 
 detail::HandleState::~HandleState() {
-  if (id == 0) return;
+  if (id == 0 || trace) return;
   try {
     Outbox::Writer writer(*device->context->outbox);
     writer.release(member, id);
@@ -42,9 +49,15 @@ detail::HandleState::~HandleState() {
   }
 }
 
-Async<Tensor> Handle::fetch() const { return fetch_value(state_); }
+Async<Tensor> Handle::fetch() const {
+  check_not_tracing(state_);
+  return fetch_value(state_);
+}
 
-Async<> Handle::ready() const { return await_value(state_); }
+Async<> Handle::ready() const {
+  check_not_tracing(state_);
+  return await_value(state_);
+}
 
 Device Handle::device() const { return ClientAccess::make<Device>(checked(state_).device); }
 
@@ -54,6 +67,8 @@ Handle Handle::to(const Device& device) const {
   if (target->context != source.device->context) {
     throw Error(Code::invalid_argument, "the handle and the device belong to different contexts");
   }
+  if (detail::Trace* trace = detail::Trace::of(*target->context)) return trace->copy(*this, target);
+  if (source.trace) detail::Trace::refuse(*source.trace);
   auto copy = std::make_shared<HandleState>(target);
   Outbox::Writer writer(*target->context->outbox);
   writer.check_open();

@@ -1,1 +1,17 @@
-sources += files('context.cpp', 'device.cpp', 'driver.cpp', 'handle.cpp', 'join.cpp', 'member.cpp', 'outbox.cpp', 'update.cpp')
+sources += files(
+  'context.cpp',
+  'device.cpp',
+  'driver.cpp',
+  'function.cpp',
+  'handle.cpp',
+  'issue.cpp',
+  'join.cpp',
+  'member.cpp',
+  'outbox.cpp',
+  'placer.cpp',
+  'plan.cpp',
+  'step.cpp',
+  'trace.cpp',
+  'update.cpp',
+  'variable.cpp',
+)

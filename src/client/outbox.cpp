@@ -45,7 +45,7 @@ Parcel& Outbox::Writer::parcel_for(const std::shared_ptr<Member>& member) {
   const bool begun = member->round == outbox_.round_;
   if (begun) {
     Parcel& parcel = parcels[member->parcel];
-    if (parcel.batch.instructions.size() < most_instructions && parcel.weight < most_weight) return parcel;
+    if (parcel.batch.program.instructions.size() < most_instructions && parcel.weight < most_weight) return parcel;
   }
   if (parcels.empty()) {
     wake_ = true;
@@ -55,8 +55,8 @@ Parcel& Outbox::Writer::parcel_for(const std::shared_ptr<Member>& member) {
   member->parcel = parcels.size();
   Batch& batch = parcels.emplace_back(Parcel{member}).batch;
   const std::size_t expected = begun ? most_instructions : 4;
-  batch.instructions.reserve(expected);
-  batch.operands.reserve(2 * expected);
+  batch.program.instructions.reserve(expected);
+  batch.program.operands.reserve(2 * expected);
   batch.releases.reserve(expected);
   return parcels.back();
 }
@@ -64,12 +64,12 @@ Parcel& Outbox::Writer::parcel_for(const std::shared_ptr<Member>& member) {
 void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instruction& instruction,
                          std::span<const Id> operands, std::span<Attribute> attributes) {
   Parcel& parcel = parcel_for(member);
-  parcel.batch.instructions.push_back(instruction);
-  for (const Id operand : operands) parcel.batch.operands.push_back(operand);
+  parcel.batch.program.instructions.push_back(instruction);
+  for (const Id operand : operands) parcel.batch.program.operands.push_back(operand);
   parcel.weight += operands.size_bytes();
   for (Attribute& attribute : attributes) {
     parcel.weight += weight_of(attribute);
-    parcel.batch.attributes.push_back(std::move(attribute));
+    parcel.batch.program.attributes.push_back(std::move(attribute));
   }
   ++member->issued;
   outbox_.judge(*member);
@@ -103,6 +103,30 @@ void Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool 
   const Id id = name();
   add(from, send_instruction(client_member, id, with_tensor), std::span(&source, 1));
   outbox_.parcels_[from->parcel].fetches.emplace_back(id, std::move(promise));
+}
+
+void Outbox::Writer::define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part) {
+  Parcel& parcel = parcel_for(member);
+  parcel.weight += weight_of(*part);
+  parcel.batch.parts.push_back(std::move(part));
+}
+
+void Outbox::Writer::call(const std::shared_ptr<Member>& member, const Part& part, Id base, StepId step,
+                          std::span<const Id> arguments) {
+  member->issued += part.program.instructions.size() - 1;  // the task counts these, and not the call
+  add(member,
+      {.kind = Kind::call,
+       .inputs = static_cast<std::uint16_t>(arguments.size()),
+       .id = base,
+       .step = step,
+       .amount = part.id},
+      arguments);
+}
+
+void Outbox::Writer::cancel(StepId step) {
+  if (outbox_.closed_) return;
+  outbox_.cancelled_.push_back(step);
+  wake_ = true;
 }
 
 void Outbox::Writer::hold_for(const std::shared_ptr<Member>& member) {
@@ -149,11 +173,13 @@ void Outbox::wake_producers(std::unique_lock<std::mutex>& lock) {
   for (const Promise<>& producer : producers) producer.set();
 }
 
-void Outbox::take(std::vector<Parcel>& parcels) {
+std::vector<StepId> Outbox::take(std::vector<Parcel>& parcels) {
   std::unique_lock lock(mutex_);
   parcels.swap(parcels_);
   ++round_;
+  std::vector<StepId> cancelled = std::exchange(cancelled_, {});
   wake_producers(lock);
+  return cancelled;
 }
 
 void Outbox::on_progress(Member& member, std::uint64_t ended, std::int64_t drained) {

@@ -6,12 +6,21 @@
 #include <coterie/client/outbox.hpp>
 
 #include <atomic>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <thread>
 #include <vector>
 
 namespace coterie::detail {
 
 class Driver;
+class Trace;
+
+/// Marks the handles and devices that stand for something only inside one trace.
+struct TraceTag {
+  std::string function;
+};
 
 struct ContextState {
   ContextState(const asio::any_io_executor& executor, const ContextOptions& options);
@@ -31,14 +40,46 @@ struct ContextState {
   std::string host;
 
   std::atomic<bool> closed{false};
+  std::atomic<StepId> last_step{0};
+
+  std::atomic<std::size_t> traces_open{0};
+  std::mutex traces_mutex;
+  std::map<std::thread::id, Trace*> traces;
+};
+
+struct StepState {
+  explicit StepState(std::shared_ptr<ContextState> owner) noexcept
+      : context(std::move(owner)), id(++context->last_step) {}
+
+  /// Throws `aborted` once it has begun to end.
+  void check_open(const Outbox::Writer& locked) const;
+
+  const std::shared_ptr<ContextState> context;
+  const StepId id;
+  std::atomic<std::size_t> shares{1};
+  /// Guarded by the outbox's lock.
+  bool ended = false;
 };
 
 struct DeviceState {
   std::shared_ptr<ContextState> context;
-  std::shared_ptr<Post> post;
+  std::shared_ptr<Post> post{};
   std::uint16_t index = 0;
-  DeviceName name;
+  DeviceName name{};
+
+  std::shared_ptr<StepState> step{};
+  std::shared_ptr<const DeviceState> without_step{};
+
+  /// If set there is no `post`: the device is wherever this argument of the function lives.
+  std::shared_ptr<const TraceTag> trace{};
+  std::uint32_t parameter = 0;
 };
+
+inline const std::shared_ptr<const DeviceState>& plain(const std::shared_ptr<const DeviceState>& device) noexcept {
+  return device->step ? device->without_step : device;
+}
+std::shared_ptr<const DeviceState> in_step(const std::shared_ptr<const DeviceState>& device,
+                                           std::shared_ptr<StepState> step);
 
 struct HandleState {
   /// A silent copy on another device. It lasts as long as the handle does.
@@ -49,7 +90,7 @@ struct HandleState {
     std::uint64_t faults = 0;
   };
 
-  explicit HandleState(std::shared_ptr<const DeviceState> place) noexcept : device(std::move(place)) {}
+  explicit HandleState(const std::shared_ptr<const DeviceState>& place) noexcept : device(plain(place)) {}
   HandleState(const HandleState&) = delete;
   HandleState& operator=(const HandleState&) = delete;
   ~HandleState();
@@ -58,6 +99,8 @@ struct HandleState {
   // Set when the op is issued.
   std::shared_ptr<Member> member;
   Id id = 0;
+  /// If set there is no `member`, and `id` is the number of a value in that trace.
+  std::shared_ptr<const TraceTag> trace;
   /// Guarded by the outbox's lock.
   std::vector<Mirror> mirrors;
 };
@@ -79,5 +122,10 @@ struct ClientAccess {
 const std::shared_ptr<const DeviceState>& state_of(const Device& device);
 /// The member that the device means now. Throws `not_found` if a replacement has no such device.
 const std::shared_ptr<Member>& member_of(const DeviceState& device, const Outbox::Writer& locked);
+/// The op's number on that member. Throws if it has no such op, or the counts do not fit.
+std::uint32_t check_op(const Member& member, std::string_view op, std::size_t inputs, std::size_t outputs);
+
+Function trace_function(const std::shared_ptr<ContextState>& context, std::string name, std::size_t parameters,
+                        const std::function<std::vector<Handle>(std::span<Handle>)>& body);
 
 }  // namespace coterie::detail

@@ -184,6 +184,7 @@ std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vect
     if (!candidate->joined()) continue;
     session_->peers().adopt(candidate->place.id, candidate->hold.link());
     session_->exchange()->brief(candidate->place.id);
+    for (const StepId step : cancelled_) session_->send(candidate->place.id, Cancel{step});
   }
   return leaving;
 }
@@ -233,11 +234,19 @@ void Driver::retire(Member& member, const Error& error) {
   links_.erase(member.id);
   std::erase_if(generations_,
                 [&](const auto& entry) { return entry.first.first == member.id || entry.first.second == member.id; });
-  std::erase_if(syncs_, [&](const auto& entry) {
-    const bool waits = entry.second.waiting.contains(member.id);
-    if (waits && entry.second.promise.fail(error)) ledger_.mark_seen(failure->origin);
-    return waits;
+  // A sync fails with the task. The end of a step merely stops waiting for it.
+  std::vector<Id> excused;
+  std::erase_if(rolls_, [&](const auto& entry) {
+    const auto& [id, roll] = entry;
+    if (!roll.waiting.contains(member.id)) return false;
+    if (roll.instruction.kind != Instruction::Kind::barrier) {
+      excused.push_back(id);
+      return false;
+    }
+    if (roll.promise.fail(error)) ledger_.mark_seen(failure->origin);
+    return true;
   });
+  for (const Id id : excused) on_barrier(member.id, id);
   if (holding_for_ && holding_for_->first == member.id) on_barrier(member.id, holding_for_->second);
 }
 

@@ -1,8 +1,7 @@
 #include <coterie/exec/executor.hpp>
 
-#include <coterie/exec/launch.hpp>
-
 #include <algorithm>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -21,87 +20,25 @@ const FailurePtr* first_failure(const Node& node) noexcept {
 }  // namespace
 
 Executor::Executor(MemberId self, const DeviceName& task, std::shared_ptr<const Equipment> equipment,
-                   std::shared_ptr<Strand> strand, Transfers& transfers, Host& host)
+                   std::shared_ptr<Strand> strand, std::shared_ptr<Exchange> exchange, Transfers& transfers, Host& host)
     : self_(self),
       task_(task.str()),
       equipment_(std::move(equipment)),
       strand_(std::move(strand)),
+      exchange_(std::move(exchange)),
       transfers_(transfers),
       host_(host) {
   for (const LocalDevice& device : equipment_->devices()) {
     auto workplace = std::make_shared<Workplace>();
-    workplace->device = task.with_device("CPU", static_cast<int>(workplaces_.size())).str();
+    workplace->index = static_cast<std::uint16_t>(workplaces_.size());
+    workplace->device = task.with_device("CPU", workplace->index).str();
     workplace->allocator = device.allocator;
     workplace->threads = device.threads;
+    workplace->exchange = exchange_;
+    workplace->context_resources = resources_;
+    workplace->server_resources = equipment_->resources();
+    workplace->mailboxes = equipment_->mailboxes();
     workplaces_.push_back(std::move(workplace));
-  }
-}
-
-void Executor::install(Batch batch) {
-  if (closed_) return;
-  std::span<const Id> operands = batch.operands;
-  std::span<Attribute> attributes = batch.attributes;
-  for (const Instruction& instruction : batch.instructions) {
-    const std::size_t count = std::size_t{instruction.inputs} + instruction.predecessors;
-    install(instruction, operands.first(count), attributes.first(instruction.attributes));
-    operands = operands.subspan(count);
-    attributes = attributes.subspan(instruction.attributes);
-  }
-  // Before anything runs, so that an op which is the last user of its input can reuse the buffer.
-  for (const Id id : batch.releases) table_.release(id);
-}
-
-void Executor::check(const Instruction& instruction) const {
-  const std::size_t operands = std::size_t{instruction.inputs} + instruction.predecessors;
-  bool valid = instruction.device < workplaces_.size();
-  if (instruction.kind == Kind::run) {
-    const auto& ops = equipment_->ops();
-    valid = valid && instruction.op < ops.size() && instruction.inputs >= ops[instruction.op]->min_inputs &&
-            instruction.inputs <= ops[instruction.op]->max_inputs;
-  } else {
-    valid = valid && operands == (instruction.kind == Kind::send ? 1 : 0);
-  }
-  if (!valid)
-    throw Error(Code::data_loss, "an instruction names no op or device of this task, or miscounts its inputs");
-}
-
-void Executor::install(const Instruction& instruction, std::span<const Id> operands, std::span<Attribute> attributes) {
-  check(instruction);
-  Node* node = nodes_.make();
-  node->instruction = instruction;
-  node->older = std::exchange(newest_, node);
-  (node->older != nullptr ? node->older->newer : oldest_) = node;
-  ++installed_;
-
-  node->attributes.assign(std::make_move_iterator(attributes.begin()), std::make_move_iterator(attributes.end()));
-  for (const Id id : operands) {
-    Slot* operand = table_.use(id);
-    node->operands.push_back(operand);
-    if (operand->ready) continue;
-    operand->waiters.push_back(node);
-    ++node->missing;
-  }
-
-  switch (instruction.kind) {
-    case Kind::run:
-      // An op with no output still gives a result to wait on.
-      for (Id i = 0; i < std::max(equipment_->ops()[instruction.op]->outputs, 1U); ++i) {
-        node->outputs.push_back(table_.create(instruction.id + i));
-      }
-      [[fallthrough]];
-    case Kind::send:
-      if (node->missing == 0) make_ready(node);
-      break;
-    case Kind::receive:
-      node->outputs.push_back(table_.create(instruction.id));
-      receive(node);
-      break;
-    case Kind::barrier:
-      if (node == oldest_) make_ready(node);
-      break;
-    case Kind::reset:
-      reset(node);
-      break;
   }
 }
 
@@ -117,20 +54,23 @@ bool Executor::run() {
   for (unsigned count = 1; first_ready_ != nullptr; ++count) {
     if (count == between_looks) deadline = later(strand_->clock().now(), slice);
     if (count % between_looks == 0 && strand_->clock().now() > deadline) return true;
-    step(std::exchange(first_ready_, first_ready_->next_ready));
+    advance(std::exchange(first_ready_, first_ready_->next_ready));
   }
   return false;
 }
 
-void Executor::step(Node* node) {
-  if (node->instruction.kind == Kind::run) return run_op(node);
-  if (node->instruction.kind == Kind::send) return send(node);
-  barriers_.push_back(node->instruction.id);
+void Executor::advance(Node* node) {
+  const Instruction instruction = node->instruction;
+  if (instruction.kind == Kind::run) return run_op(node);
+  if (instruction.kind == Kind::send) return send(node);
+  barriers_.push_back(instruction.id);
   finish(node, {}, nullptr);
+  if (instruction.kind == Kind::end_step) end_step(instruction.step);
 }
 
 void Executor::run_op(Node* node) {
   if (const FailurePtr* failure = first_failure(*node)) return finish(node, {}, *failure);
+  if (node->step != nullptr && node->step->cancellation) return finish(node, {}, node->step->cancellation);
   const Op& op = *equipment_->ops()[node->instruction.op];
   const Workplace& workplace = *workplaces_[node->instruction.device];
   try {
@@ -138,11 +78,13 @@ void Executor::run_op(Node* node) {
       if (inputs_.emplace_back(table_.take(*node->operands[i]))) continue;
       throw Error(Code::invalid_argument, fmt::format("input {} is the handle of an op that has no output", i));
     }
-    if (op.is_small == nullptr || !op.is_small(Call(workplace, {inputs_, {}, node->attributes}), inputs_)) {
-      return launch(node);
-    }
+    Invocation invocation{
+        inputs_, {}, node->attributes.list, node->step != nullptr ? node->step->scope.get() : nullptr};
+    const bool small = op.is_small != nullptr && op.is_small(Call(workplace, invocation), inputs_);
+    if (!small || op.coroutine) return launch(node, small);
     outputs_.resize(op.outputs);
-    invoke(op, workplace, {inputs_, outputs_, node->attributes});
+    invocation.outputs = outputs_;
+    invoke(op, workplace, invocation);
     inputs_.clear();
     finish(node, outputs_, nullptr);
   } catch (...) {
@@ -152,22 +94,37 @@ void Executor::run_op(Node* node) {
   outputs_.clear();
 }
 
-void Executor::launch(Node* node) {
+void Executor::launch(Node* node, bool small) {
   auto done = [strand = strand_, weak = weak_from_this(), node](std::vector<Tensor> outputs,
                                                                 std::optional<Error> error) {
     strand->post([weak, node, outputs = std::move(outputs), error = std::move(error)]() mutable {
       const auto self = weak.lock();
-      if (!self || self->closed_) return;
-      if (error) {
-        self->fail_here(node, *error);
-      } else {
-        self->finish(node, outputs, nullptr);
-      }
-      self->host_.on_progress();
+      if (self && !self->closed_) self->on_kernel_ended(node, outputs, error);
     });
   };
-  start({equipment_->ops()[node->instruction.op], workplaces_[node->instruction.device], std::exchange(inputs_, {}),
-         std::move(node->attributes), std::move(done)});
+  Launch launch{equipment_->ops()[node->instruction.op],
+                workplaces_[node->instruction.device],
+                node->step != nullptr ? node->step->scope : nullptr,
+                std::exchange(inputs_, {}),
+                std::move(node->attributes),
+                std::move(done)};
+  if (launch.op->coroutine) {
+    node->coroutine = start_coroutine(std::move(launch), strand_, small);
+  } else {
+    start(std::move(launch));
+  }
+}
+
+void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error) {
+  // A kernel that was asked to stop may have returned half a result.
+  if (node->step != nullptr && node->step->cancellation) {
+    finish(node, {}, node->step->cancellation);
+  } else if (error) {
+    fail_here(node, *error);
+  } else {
+    finish(node, outputs, nullptr);
+  }
+  host_.on_progress();
 }
 
 void Executor::send(Node* node) {
@@ -204,12 +161,53 @@ void Executor::receive(Node* node) {
 /// exactly those whose sends it voids at the other.
 void Executor::reset(Node* node) {
   const Instruction& instruction = node->instruction;
-  for (Node* other = oldest_; other != nullptr; other = other->newer) {
+  for (Node* other = nodes_.front(); other != nullptr; other = nodes_.after(other)) {
     if (other->instruction.kind == Kind::send && other->instruction.peer == instruction.peer) other->voided = true;
   }
   host_.on_reset(instruction.peer, instruction.amount,
-                 node->attributes.empty() ? "" : read_string(node->attributes[0]));
+                 node->attributes.list.empty() ? "" : read_string(node->attributes.list[0]));
   finish(node, {}, nullptr);
+}
+
+void Executor::cancel(StepId step) {
+  if (closed_ || step == 0 || exchange_->has_ended(step)) return;
+  StepRun& run = step_run(step);
+  if (run.cancellation) return;
+  run.cancellation = cancellation_of(step, task_);
+  run.scope->cancelled = true;
+  std::vector<Node*> waiting;
+  for (Node* node = run.nodes.front(); node != nullptr; node = run.nodes.after(node)) {
+    if (node->coroutine) node->coroutine->cancel();
+    if (node->missing != 0) waiting.push_back(node);
+  }
+  abandon(waiting);
+}
+
+/// Fails ops of a cancelled step that are not queued or running, without waiting for what they wait for.
+void Executor::abandon(std::span<Node* const> nodes) {
+  std::set<Slot*> awaited;
+  for (Node* node : nodes) {
+    node->voided = true;
+    ++node->missing;  // so that another's end cannot make it ready
+    for (Slot* operand : node->operands) {
+      if (!operand->ready) awaited.insert(operand);
+    }
+  }
+  for (Slot* slot : awaited) {
+    slot->waiters.erase_if([](const Node* waiter) { return waiter->voided && waiter->instruction.kind == Kind::run; });
+  }
+  for (Node* node : nodes) {
+    const FailurePtr* earlier = first_failure(*node);
+    finish(node, {}, earlier != nullptr ? *earlier : node->step->cancellation);
+  }
+}
+
+void Executor::end_step(StepId step) {
+  exchange_->end_step(step);
+  const auto found = steps_.find(step);
+  if (found->second.nodes.front() != nullptr) return;  // only a faulty client uses a step after its end
+  found->second.scope->resources.clear();
+  steps_.erase(found);
 }
 
 void Executor::fail_here(Node* node, const Error& error) {
@@ -230,26 +228,51 @@ void Executor::finish(Node* node, std::span<Tensor> outputs, const FailurePtr& f
     }
     slot.waiters.clear();
   }
-  const bool was_oldest = node == oldest_;
-  unlink(node);
+  if (node->step != nullptr) leave_step(node);
+  if (node->instruction.kind == Kind::run && node->instruction.amount != 0) give_up_turn(node);
+  const bool was_oldest = node == nodes_.front();
+  destroy(node);
   ++ended_;
-  if (was_oldest && oldest_ != nullptr && oldest_->instruction.kind == Kind::barrier) make_ready(oldest_);
+  Node* oldest = nodes_.front();
+  if (was_oldest && oldest != nullptr && oldest->instruction.kind == Kind::barrier) make_ready(oldest);
 }
 
-void Executor::unlink(Node* node) noexcept {
-  (node->older != nullptr ? node->older->newer : oldest_) = node->newer;
-  (node->newer != nullptr ? node->newer->older : newest_) = node->older;
+void Executor::leave_step(Node* node) noexcept {
+  auto& nodes = node->step->nodes;
+  const bool was_oldest = node == nodes.front();
+  nodes.erase(node);
+  if (was_oldest && nodes.front() != nullptr && nodes.front()->instruction.kind != Kind::run) make_ready(nodes.front());
+}
+
+void Executor::give_up_turn(Node* node) {
+  auto& line = *turns_.find(node->instruction.amount);
+  const bool had_turn = node == line.front();
+  line.erase(node);
+  if (line.front() == nullptr) {
+    turns_.take(node->instruction.amount);
+  } else if (had_turn && --line.front()->missing == 0) {
+    make_ready(line.front());
+  }
+}
+
+void Executor::destroy(Node* node) noexcept {
+  nodes_.erase(node);
   for (Slot* slot : node->operands) table_.drop(slot);
   for (Slot* slot : node->outputs) table_.drop(slot);
-  nodes_.destroy(node);
+  pool_.destroy(node);
 }
 
 void Executor::close() noexcept {
   closed_ = true;
   for (const auto& workplace : workplaces_) workplace->stopping = true;
   first_ready_ = nullptr;
-  while (oldest_ != nullptr) unlink(oldest_);
+  while (nodes_.front() != nullptr) destroy(nodes_.front());
+  drop_locals();
   table_.release_all();
+  parts_ = {};
+  turns_ = {};
+  steps_.clear();
+  resources_->clear();
 }
 
 void Executor::fill(Report& report) {
@@ -267,6 +290,11 @@ void Executor::add_to(Stats& stats) const {
   stats.handles += table_.handles();
   stats.bytes += table_.bytes();
   stats.pending_ops += installed_ - ended_;
+  stats.batches += batches_;
+  stats.functions += parts_.size();
+  stats.steps += steps_.size();
+  stats.resources += resources_->size();
+  for (const auto& [id, step] : steps_) stats.resources += step.scope->resources.size();
 }
 
 }  // namespace coterie::detail

@@ -4,22 +4,15 @@
 
 namespace coterie::detail {
 
-Slot* HandleTable::create(Id id) {
-  Slot* slot = pool_.make();
-  if (!names_.insert(id, slot)) {
-    pool_.destroy(slot);
+void HandleTable::name(Id id, Slot* slot) {
+  if (slot->named || !names_.insert(id, slot))
     throw Error(Code::data_loss, fmt::format("{} cannot name a new result", id));
-  }
-  slot->named = true;
-  ++slot->references;
-  return slot;
+  hold(slot)->named = true;
+  backlog_bytes_ -= slot->outcome.tensor.size_bytes();
 }
 
 Slot* HandleTable::use(Id id) {
-  if (Slot** found = names_.find(id)) {
-    ++(*found)->references;
-    return *found;
-  }
+  if (Slot** found = names_.find(id)) return hold(*found);
   Slot* slot = pool_.make();
   fill(*slot, {.failure = make_failure(Error(Code::not_found, fmt::format("this context has no handle {} here", id)))});
   return slot;
@@ -42,8 +35,10 @@ void HandleTable::unname(Slot* slot) noexcept {
   drop(slot);
 }
 
-void HandleTable::release(Id id) {
-  if (Slot* slot = names_.take(id)) unname(slot);
+bool HandleTable::release(Id id) {
+  Slot* slot = names_.take(id);
+  if (slot != nullptr) unname(slot);
+  return slot != nullptr;
 }
 
 void HandleTable::release_all() noexcept {

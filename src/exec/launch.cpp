@@ -1,44 +1,100 @@
 #include <coterie/exec/launch.hpp>
 
+#include <coterie/base/lane.hpp>
+#include <coterie/kernel/signature.hpp>
+
 namespace coterie::detail {
 namespace {
 
-class KernelWork final : public Work {
+/// Sees to it that a launch ends exactly once, even if it is destroyed before or while it runs.
+class Run {
  public:
-  explicit KernelWork(Launch launch) : launch_(std::move(launch)) {}
-  KernelWork(const KernelWork&) = delete;
-  KernelWork& operator=(const KernelWork&) = delete;
-  ~KernelWork() override {
-    if (!started())
-      launch_.done({}, Error(Code::cancelled, "the scheduler dropped the kernel's job without running it"));
+  explicit Run(Launch launch) : launch_(std::move(launch)), outputs_(launch_.op->outputs) {}
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run() {
+    if (launch_.done) end(Error(Code::cancelled, "the scheduler dropped the kernel's job without running it"));
+  }
+
+  const Op& op() const noexcept { return *launch_.op; }
+  const Workplace& workplace() const noexcept { return *launch_.workplace; }
+
+  /// Throws if the result is no longer wanted.
+  Invocation begin() {
+    const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get()};
+    if (Call(workplace(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
+    return invocation;
+  }
+
+  void end(std::optional<Error> error) {
+    // Everything is let go first: the host may keep a job for long, and the result must find its inputs freed.
+    const Launch::Done done = std::exchange(launch_, {}).done;
+    done(std::move(outputs_), std::move(error));
   }
 
  private:
+  Launch launch_;
+  std::vector<Tensor> outputs_;
+};
+
+class KernelWork final : public Work {
+ public:
+  explicit KernelWork(Launch launch) : run_(std::move(launch)) {}
+
+ private:
   void run() noexcept override {
-    Launch launch = std::move(launch_);  // the host may keep its copies of the job for long
-    std::vector<Tensor> outputs(launch.op->outputs);
     std::optional<Error> error;
     try {
-      if (launch.workplace->stopping) throw Error(Code::cancelled, "the context has ended");
-      invoke(*launch.op, *launch.workplace, {launch.inputs, outputs, launch.attributes});
+      invoke(run_.op(), run_.workplace(), run_.begin());
     } catch (...) {
       error = to_error(std::current_exception());
     }
-    launch.inputs.clear();
-    launch.done(std::move(outputs), std::move(error));
+    run_.end(std::move(error));
   }
 
-  Launch launch_;
+  Run run_;
 };
+
+Async<> run_coroutine(std::unique_ptr<Run> run) {
+  std::optional<Error> error;
+  try {
+    const Invocation invocation = run->begin();
+    Call call(run->workplace(), invocation);
+    co_await run->op().coroutine->run(call, invocation.inputs, invocation.outputs);
+    check_outputs(invocation.outputs);
+  } catch (...) {
+    error = to_error(std::current_exception());
+  }
+  run->end(std::move(error));
+}
+
+void submit(Threads& threads, Job job) noexcept {
+  try {
+    threads.submit(std::move(job));
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the job was dropped unrun, which has failed its op.
+  }
+}
+
+Lane lane_for(const std::shared_ptr<Strand>& strand, const std::shared_ptr<Threads>& threads) {
+  asio::execution_context& context = asio::query(strand->executor(), asio::execution::context);
+  if (!threads->hosted()) return {context, [threads](Job job) { submit(*threads, std::move(job)); }};
+  // A coroutine is woken under locks, and a host may run a job on the spot, so the host is called from the strand.
+  return {context,
+          [strand, threads](Job job) { strand->post([threads, job = std::move(job)] { submit(*threads, job); }); }};
+}
 
 }  // namespace
 
 void start(Launch launch) noexcept {
   const std::shared_ptr<Threads> threads = launch.workplace->threads;
-  try {
-    threads->submit(Job(std::make_shared<KernelWork>(std::move(launch))));
-  } catch (...) {  // NOLINT(bugprone-empty-catch): the job was dropped unrun, which has failed its op.
-  }
+  submit(*threads, Job(std::make_shared<KernelWork>(std::move(launch))));
+}
+
+std::unique_ptr<Scope> start_coroutine(Launch launch, const std::shared_ptr<Strand>& strand, bool on_strand) {
+  auto scope = on_strand ? std::make_unique<Scope>(strand->executor())
+                         : std::make_unique<Scope>(lane_for(strand, launch.workplace->threads));
+  scope->spawn(run_coroutine(std::make_unique<Run>(std::move(launch))));
+  return scope;
 }
 
 }  // namespace coterie::detail

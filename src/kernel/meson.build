@@ -1,5 +1,7 @@
 sources += files(
   'blas.cpp',
+  'builtin.cpp',
+  'call.cpp',
   'cast_loops.cpp',
   'elementwise.cpp',
   'layout.cpp',

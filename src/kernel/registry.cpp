@@ -1,5 +1,7 @@
 #include <coterie/kernel/registry.hpp>
 
+#include <coterie/kernel/builtin.hpp>
+
 #include <algorithm>
 
 #include <fmt/format.h>
@@ -14,9 +16,18 @@ std::vector<std::string> Registry::names() const {
   return names;
 }
 
+void Registry::add_own(detail::Op op, KernelOptions options) {
+  if (op.name.starts_with(detail::builtin::prefix)) {
+    throw Error(Code::invalid_argument, fmt::format("'{}': names that begin so are the library's own", op.name));
+  }
+  if (options.run_inline) op.is_small = detail::Op::always;
+  insert(std::move(op));
+}
+
 void Registry::insert(detail::Op op) {
   if (op.name.empty()) throw Error(Code::invalid_argument, "an op needs a name");
-  if (contains(op.name)) throw Error(Code::already_exists, fmt::format("an op named '{}' is registered already", op.name));
+  if (contains(op.name))
+    throw Error(Code::already_exists, fmt::format("an op named '{}' is registered already", op.name));
   ops_.push_back(std::make_shared<const detail::Op>(std::move(op)));
 }
 
@@ -33,8 +44,12 @@ void detail::invoke(const Op& op, const Workplace& workplace, Invocation invocat
   }
   Call call(workplace, invocation);
   op.kernel(call, invocation.inputs, invocation.outputs);
-  for (std::size_t i = 0; i < invocation.outputs.size(); ++i) {
-    if (invocation.outputs[i]) continue;
+  check_outputs(invocation.outputs);
+}
+
+void detail::check_outputs(std::span<const Tensor> outputs) {
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i]) continue;
     throw Error(Code::internal, fmt::format("the kernel returned a tensor that holds nothing as output {}", i));
   }
 }

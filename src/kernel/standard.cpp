@@ -1,5 +1,7 @@
 #include "kernel/standard.hpp"
 
+#include <coterie/kernel/registry.hpp>
+
 #include <cstring>
 
 namespace coterie {

@@ -2,7 +2,7 @@
 
 // What the files of the standard ops share.
 
-#include <coterie/kernel/registry.hpp>
+#include <coterie/kernel/op.hpp>
 
 #include <algorithm>
 #include <cstddef>
@@ -13,6 +13,10 @@
 #include <vector>
 
 #include <fmt/format.h>
+
+namespace coterie {
+class Registry;
+}
 
 namespace coterie::detail::kernels {
 

@@ -60,32 +60,46 @@ AttributeValue read_attribute_value(wire::Attribute::Reader from) {
   malformed("an attribute of an unknown kind");
 }
 
+void write_program(wire::Program::Builder to, const Program& program) {
+  auto instructions = to.initInstructions(count(program.instructions));
+  for (unsigned i = 0; i < instructions.size(); ++i) {
+    const Instruction& from = program.instructions[i];
+    auto instruction = instructions[i];
+    instruction.setKind(static_cast<std::uint8_t>(from.kind));
+    instruction.setId(from.id);
+    instruction.setStep(from.step);
+    instruction.setAmount(from.amount);
+    instruction.setOp(from.op);
+    instruction.setPeer(from.peer);
+    instruction.setDevice(from.device);
+    instruction.setInputs(from.inputs);
+    instruction.setPredecessors(from.predecessors);
+    instruction.setAttributes(from.attributes);
+  }
+  to.setOperands(to_wire(program.operands));
+  if (program.attributes.empty()) return;
+  auto attributes = to.initAttributes(count(program.attributes));
+  for (unsigned i = 0; i < attributes.size(); ++i) {
+    attributes[i].setName(to_wire(program.attributes[i].name));
+    std::visit(AttributeWriter{attributes[i]}, program.attributes[i].value);
+  }
+}
+
 struct MessageWriter {
   wire::Message::Builder root;
   std::uint32_t tag;
 
   void operator()(const Batch& batch) {
     auto to = root.initBatch();
-    auto instructions = to.initInstructions(count(batch.instructions));
-    for (unsigned i = 0; i < instructions.size(); ++i) {
-      const Instruction& from = batch.instructions[i];
-      auto instruction = instructions[i];
-      instruction.setKind(static_cast<std::uint8_t>(from.kind));
-      instruction.setId(from.id);
-      instruction.setAmount(from.amount);
-      instruction.setOp(from.op);
-      instruction.setPeer(from.peer);
-      instruction.setDevice(from.device);
-      instruction.setInputs(from.inputs);
-      instruction.setPredecessors(from.predecessors);
-      instruction.setAttributes(from.attributes);
-    }
-    to.setOperands(to_wire(batch.operands));
+    write_program(to.initProgram(), batch.program);
     to.setReleases(to_wire(batch.releases));
-    auto attributes = to.initAttributes(count(batch.attributes));
-    for (unsigned i = 0; i < attributes.size(); ++i) {
-      attributes[i].setName(to_wire(batch.attributes[i].name));
-      std::visit(AttributeWriter{attributes[i]}, batch.attributes[i].value);
+    if (batch.parts.empty()) return;
+    auto parts = to.initParts(count(batch.parts));
+    for (unsigned i = 0; i < parts.size(); ++i) {
+      parts[i].setId(batch.parts[i]->id);
+      parts[i].setSpan(batch.parts[i]->span);
+      parts[i].setExports(to_wire(batch.parts[i]->exports));
+      write_program(parts[i].initProgram(), batch.parts[i]->program);
     }
   }
 
@@ -137,18 +151,20 @@ struct MessageWriter {
     write_failure(to.initFailure(), abort.failure);
   }
 
+  void operator()(const Cancel& cancel) { root.setCancel(cancel.step); }
+
   void operator()(const Goodbye& goodbye) { write_failure(root.initGoodbye(), goodbye.failure); }
 };
 
-Batch read_batch(wire::Batch::Reader from) {
-  Batch batch{.operands = read_numbers<Id>(from.getOperands()), .releases = read_numbers<Id>(from.getReleases())};
+Program read_program(wire::Program::Reader from) {
+  Program program{.operands = read_numbers<Id>(from.getOperands())};
   std::size_t operands = 0;
   std::size_t attributes = 0;
-  batch.instructions.reserve(from.getInstructions().size());
+  program.instructions.reserve(from.getInstructions().size());
   for (const auto instruction : from.getInstructions()) {
-    if (instruction.getKind() > static_cast<std::uint8_t>(Instruction::Kind::reset))
+    if (instruction.getKind() > static_cast<std::uint8_t>(Instruction::Kind::end_step))
       malformed("an unknown instruction");
-    const Instruction& read = batch.instructions.emplace_back(Instruction{
+    const Instruction& read = program.instructions.emplace_back(Instruction{
         .kind = Instruction::Kind{instruction.getKind()},
         .device = instruction.getDevice(),
         .inputs = instruction.getInputs(),
@@ -157,17 +173,27 @@ Batch read_batch(wire::Batch::Reader from) {
         .op = instruction.getOp(),
         .peer = instruction.getPeer(),
         .id = instruction.getId(),
+        .step = instruction.getStep(),
         .amount = instruction.getAmount(),
     });
     operands += std::size_t{read.inputs} + read.predecessors;
     attributes += read.attributes;
   }
-  if (operands != batch.operands.size() || attributes != from.getAttributes().size()) {
-    malformed("a batch's instructions do not add up to its operands and attributes");
+  if (operands != program.operands.size() || attributes != from.getAttributes().size()) {
+    malformed("a program's instructions do not add up to its operands and attributes");
   }
-  batch.attributes.reserve(attributes);
+  program.attributes.reserve(attributes);
   for (const auto attribute : from.getAttributes()) {
-    batch.attributes.push_back({from_wire(attribute.getName()), read_attribute_value(attribute)});
+    program.attributes.push_back({from_wire(attribute.getName()), read_attribute_value(attribute)});
+  }
+  return program;
+}
+
+Batch read_batch(wire::Batch::Reader from) {
+  Batch batch{.program = read_program(from.getProgram()), .releases = read_numbers<Id>(from.getReleases())};
+  for (const auto part : from.getParts()) {
+    batch.parts.push_back(std::make_shared<const Part>(
+        Part{part.getId(), part.getSpan(), read_program(part.getProgram()), read_numbers<Id>(part.getExports())}));
   }
   return batch;
 }
@@ -227,6 +253,8 @@ Codec::Decoded read_message(wire::Message::Reader from) {
       return {read_report(from.getReport())};
     case wire::Message::ABORT:
       return {Abort{from.getAbort().getStep(), read_failure(from.getAbort().getFailure())}};
+    case wire::Message::CANCEL:
+      return {Cancel{from.getCancel()}};
     case wire::Message::GOODBYE:
       return {Goodbye{read_failure(from.getGoodbye())}};
   }

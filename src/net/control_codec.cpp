@@ -132,6 +132,10 @@ void write(wire::Lease::StatsResults::Builder to, const Stats& reply) {
   stats.setAllocatedBytes(reply.allocated_bytes);
   stats.setSentBytes(reply.sent_bytes);
   stats.setReceivedBytes(reply.received_bytes);
+  stats.setResources(reply.resources);
+  stats.setFunctions(reply.functions);
+  stats.setSteps(reply.steps);
+  stats.setBatches(reply.batches);
 }
 
 Stats read(wire::Lease::StatsResults::Reader from) {
@@ -142,10 +146,14 @@ Stats read(wire::Lease::StatsResults::Reader from) {
           .contexts = stats.getContexts(),
           .pending_ops = stats.getPendingOps(),
           .channels = stats.getChannels(),
+          .resources = stats.getResources(),
+          .functions = stats.getFunctions(),
+          .steps = stats.getSteps(),
           .links = stats.getLinks(),
           .allocated_bytes = stats.getAllocatedBytes(),
           .sent_bytes = stats.getSentBytes(),
-          .received_bytes = stats.getReceivedBytes()};
+          .received_bytes = stats.getReceivedBytes(),
+          .batches = stats.getBatches()};
 }
 
 }  // namespace coterie::detail

@@ -61,6 +61,7 @@ struct Server::State {
     if (advertised && advertised->port == 0) advertised->port = bound.port;
     state->address = advertised.value_or(bound).str();
     state->service = service;
+    state->mailboxes = service->mailboxes();
   }
 
   static Async<Stats> stats_of(std::weak_ptr<Service> weak) {
@@ -87,6 +88,7 @@ struct Server::State {
   const std::shared_ptr<detail::Strand> strand;
   std::weak_ptr<Service> service;  // locked only on the strand
   std::string address;
+  std::shared_ptr<detail::Mailboxes> mailboxes;
   std::atomic<bool> stopped{false};
 };
 
@@ -103,6 +105,10 @@ Async<Server> Server::start(ServerOptions options) {
 std::string Server::address() const { return State::checked(state_).address; }
 
 Async<Stats> Server::stats() const { return State::stats(state_); }
+
+Mailbox Server::mailbox(const std::string& name, std::optional<MailboxCapacity> capacity) const {
+  return State::checked(state_).mailboxes->open(name, capacity);
+}
 
 Async<> Server::stop() const { return State::stop(state_); }
 

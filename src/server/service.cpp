@@ -187,7 +187,8 @@ Async<> Service::trim_memory(std::shared_ptr<Service> self) {
 }
 
 Stats Service::stats() const {
-  Stats stats{.allocated_bytes = equipment_->allocator()->bytes_in_use()};
+  Stats stats;
+  equipment_->add_to(stats);
   for (const auto& [key, lease] : leases_) lease.session->add_to(stats);
   return stats;
 }
@@ -209,7 +210,7 @@ Async<> Service::wind_down(std::shared_ptr<Service> self) {
   }
   co_await attempt(self->leaving_.join());
   co_await attempt(self->serving_.join());
-  self->equipment_->retire();
+  self->equipment_->retire(Error(Code::aborted, "the server was stopped"));
   self->strand_->keep(nullptr);
   self->stopped_.open();
 }
@@ -223,7 +224,7 @@ void Service::abandon() noexcept {
   stop_begun_ = true;
   listener_->close();
   leases_.clear();
-  equipment_->retire();
+  equipment_->retire(loop_has_ended());
 }
 
 }  // namespace coterie::detail

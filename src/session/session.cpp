@@ -30,8 +30,8 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
           if (const auto session = weak.lock()) session->turn();
         });
       });
-  self->executor_ =
-      std::make_shared<Executor>(given.self, place->task, given.equipment, given.strand, self->transfers_, *self);
+  self->executor_ = std::make_shared<Executor>(given.self, place->task, given.equipment, given.strand, self->exchange_,
+                                               self->transfers_, *self);
   Peers::Owner& owner = *self;
   self->peers_ = std::make_shared<Peers>(
       Peers::Setup{given.strand->executor(), given.terms, given.self, given.secret, given.equipment->allocator()},
@@ -110,6 +110,9 @@ void SessionCore::on_message(MemberId from, DataMessage message) {
     executor_->install(std::move(*batch));
     // While the batch is still in cache. What is left over runs in the turn that follows.
     executor_->run();
+  } else if (const auto* cancel = std::get_if<Cancel>(&message); cancel != nullptr && from == client_member) {
+    executor_->cancel(cancel->step);
+    exchange_->on_abort({cancel->step, cancellation_of(cancel->step, {})});
   } else if (auto* report = std::get_if<Report>(&message); report != nullptr && setup_.on_report) {
     setup_.on_report(from, std::move(*report));
   } else {

@@ -221,15 +221,18 @@ void Exchange::reset(MemberId member, const FailurePtr& failure) {
   outflow->second.resend_as(make_failure(Error(error.code(), error.message(), view_->find(self_)->task.str())));
 }
 
-void Exchange::end_steps(StepId first, StepId last) {
+void Exchange::end_step(StepId step) {
   const Guard guard(*this);
-  ended_.insert(first, last);
-  aborted_.erase(aborted_.lower_bound(first), aborted_.upper_bound(last));
-  // Only a member that has just joined is told of a range, and it has nothing of those steps.
-  if (first != last) return;
-  const Error error = step_has_ended(first);
-  inflow_.fail(first, error);
-  for (auto& [member, outflow] : outflows_) outflow.fail(first, error, false);
+  ended_.insert(step, step);
+  aborted_.erase(step);
+  const Error error = step_has_ended(step);
+  inflow_.fail(step, error);
+  for (auto& [member, outflow] : outflows_) outflow.fail(step, error, false);
+}
+
+bool Exchange::has_ended(StepId step) const {
+  const std::lock_guard lock(mutex_);
+  return ended_.contains(step);
 }
 
 void Exchange::close(const Error& reason) {

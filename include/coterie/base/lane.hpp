@@ -1,7 +1,7 @@
 #pragma once
 
 #include <coterie/base/asio.hpp>
-#include <coterie/base/threads.hpp>
+#include <coterie/base/job.hpp>
 
 #include <memory>
 #include <utility>
@@ -12,7 +12,8 @@ namespace coterie::detail {
 /// it belong to `context`, whose destruction waits for the running handler and drops the rest.
 class Lane {
  public:
-  Lane(asio::execution_context& context, std::shared_ptr<Threads> threads);
+  /// `submit` must neither throw nor run the job on the spot.
+  Lane(asio::execution_context& context, Compute submit);
 
   asio::execution_context& query(asio::execution::context_t /*property*/) const noexcept { return *context_; }
   static constexpr asio::execution::blocking_t query(asio::execution::blocking_t /*property*/) noexcept {

@@ -41,6 +41,10 @@ class SmallVector {
     data()[size_++] = value;
   }
   void clear() noexcept { size_ = 0; }
+  template <class Predicate>
+  void erase_if(Predicate predicate) {
+    size_ = static_cast<std::uint32_t>(std::remove_if(begin(), end(), predicate) - begin());
+  }
 
   std::size_t size() const noexcept { return size_; }
   bool empty() const noexcept { return size_ == 0; }

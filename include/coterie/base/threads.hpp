@@ -21,6 +21,7 @@ class Threads {
   ~Threads() { stop(); }
 
   std::size_t count() const noexcept { return count_; }
+  bool hosted() const noexcept { return static_cast<bool>(host_); }
   void submit(Job job);
 
   /// Calls `body(begin, end)` for disjoint pieces of `[0, size)`, none shorter than `grain` unless `size` is, and

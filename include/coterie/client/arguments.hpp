@@ -5,8 +5,11 @@
 #include <coterie/tensor/attribute.hpp>
 
 #include <cstddef>
+#include <cstdint>
 #include <forward_list>
 #include <iterator>
+#include <span>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -43,6 +46,8 @@ struct Arguments {
   SmallVector<Input, 4> inputs;
   SmallVector<const Handle*, 2> predecessors;
   std::vector<Attribute> attributes;
+  /// Ops on one task with the same non-zero number take turns.
+  std::uint64_t turn = 0;
 
  private:
   // A range may make its elements as it goes.
@@ -55,5 +60,14 @@ struct Arguments {
   std::forward_list<Tensor> tensors_;
   std::forward_list<After> afters_;
 };
+
+template <class... Args>
+Arguments gather(Args&&... args) {
+  Arguments arguments;
+  (arguments.add(std::forward<Args>(args)), ...);
+  return arguments;
+}
+
+void issue_op(const Device& place, std::string_view op, Arguments&& arguments, std::span<Handle> outputs);
 
 }  // namespace coterie::detail

@@ -1,14 +1,18 @@
 #pragma once
 
 #include <coterie/client/context_options.hpp>
-#include <coterie/client/device.hpp>
+#include <coterie/client/function.hpp>
+#include <coterie/client/variable.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/event.hpp>
 #include <coterie/cluster/stats.hpp>
 #include <coterie/step/rendezvous.hpp>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -44,6 +48,24 @@ class Context {
   /// The client's end of the context's own rendezvous.
   Rendezvous rendezvous() const;
 
+  /// Opens a step.
+  Step step() const;
+
+  /// Makes a function of the `put`, `run`, `to`, variable and function calls that this thread makes until `body`
+  /// returns. `body` takes a `Handle` for each input, and returns nothing, a handle, or a tuple or a range of them.
+  /// Those handles stand for the values of each call: fetching one, or using it afterwards, throws
+  /// `failed_precondition`. An op on an input's own `device()` runs wherever that argument lives, and handles from
+  /// outside are kept by the function.
+  template <class Body>
+  Function trace(std::string name, Body&& body) const {
+    constexpr std::size_t inputs = detail::count_parameters<Body>();
+    static_assert(inputs <= detail::most_parameters,
+                  "the body of a function takes up to 16 coterie::Handles, and nothing else");
+    return record(std::move(name), inputs, [&](std::span<Handle> parameters) {
+      return detail::record(body, parameters, std::make_index_sequence<inputs>());
+    });
+  }
+
   /// Waits until all work issued before it has ended. Then, if an error has occurred that no wait has thrown, it throws
   /// the earliest such, once. It throws `unavailable` if a task is lost meanwhile.
   Async<> sync() const;
@@ -67,6 +89,9 @@ class Context {
 
  private:
   friend struct detail::ClientAccess;
+
+  Function record(std::string name, std::size_t inputs,
+                  const std::function<std::vector<Handle>(std::span<Handle>)>& body) const;
 
   std::shared_ptr<detail::ContextState> state_;
 };

@@ -3,6 +3,7 @@
 #include <coterie/client/arguments.hpp>
 #include <coterie/client/handle.hpp>
 #include <coterie/cluster/device_name.hpp>
+#include <coterie/step/resources.hpp>
 
 #include <array>
 #include <cstddef>
@@ -14,6 +15,9 @@
 #include <vector>
 
 namespace coterie {
+
+class Variable;
+
 namespace detail {
 struct DeviceState;
 }
@@ -44,24 +48,44 @@ class Device {
   template <class... Args>
   Handle run(std::string_view op, Args&&... args) const {
     Handle output;
-    issue(op, gather(std::forward<Args>(args)...), std::span(&output, 1));
+    detail::issue_op(*this, op, detail::gather(std::forward<Args>(args)...), std::span(&output, 1));
     return output;
   }
   /// The same, for an op with `N` outputs.
   template <std::size_t N, class... Args>
   std::array<Handle, N> run(std::string_view op, Args&&... args) const {
     std::array<Handle, N> outputs;
-    issue(op, gather(std::forward<Args>(args)...), outputs);
+    detail::issue_op(*this, op, detail::gather(std::forward<Args>(args)...), outputs);
     return outputs;
   }
   /// The same, with as many handles as the op turns out to have outputs, and at least one.
   template <class... Args>
   std::vector<Handle> run_all(std::string_view op, Args&&... args) const {
-    detail::Arguments arguments = gather(std::forward<Args>(args)...);
+    detail::Arguments arguments = detail::gather(std::forward<Args>(args)...);
     std::vector<Handle> outputs(count_outputs(op, arguments.inputs.size()));
-    issue(op, std::move(arguments), outputs);
+    detail::issue_op(*this, op, std::move(arguments), outputs);
     return outputs;
   }
+
+  /// The variable of that name here, which is made from `initial` unless it exists: a client that comes back does not
+  /// reset what the server has kept.
+  Variable variable(std::string name, const Tensor& initial, Lifetime lifetime = Lifetime::context) const;
+  Variable variable(std::string name, const Handle& initial, Lifetime lifetime = Lifetime::context) const;
+  /// One that exists. If it does not, its ops give `not_found`.
+  Variable variable(std::string name, Lifetime lifetime = Lifetime::context) const;
+
+  /// The names of the resources and variables here, sorted.
+  Async<std::vector<std::string>> resources(Lifetime lifetime) const;
+  /// Drops those of that name, after the ops issued so far on such a variable. The handle gives `not_found` if there
+  /// is none.
+  Handle drop_resource(const std::string& name, Lifetime lifetime) const;
+
+  /// Puts `tensor` in a mailbox of this device's server, and waits until there is room for it. Cancelling ends the
+  /// wait but not the post, which still arrives if there is room before the context ends or the device's step is
+  /// cancelled.
+  Async<> post(std::string mailbox, Tensor tensor) const;
+  /// The same, but false, with nothing posted, if the mailbox is full.
+  Async<bool> try_post(std::string mailbox, Tensor tensor) const;
 
   /// In full, as in `/job:worker/replica:0/task:1/device:CPU:0`.
   DeviceName name() const;
@@ -75,13 +99,6 @@ class Device {
  private:
   friend struct detail::ClientAccess;
 
-  template <class... Args>
-  static detail::Arguments gather(Args&&... args) {
-    detail::Arguments arguments;
-    (arguments.add(std::forward<Args>(args)), ...);
-    return arguments;
-  }
-  void issue(std::string_view op, detail::Arguments&& arguments, std::span<Handle> outputs) const;
   std::size_t count_outputs(std::string_view op, std::size_t inputs) const;
 
   std::shared_ptr<const detail::DeviceState> state_;

@@ -37,13 +37,16 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   void close_unattended();
   void sync(Promise<> promise);
   void next_event(Promise<Event> promise);
+  void end_step(StepId step, Promise<> promise);
 
  private:
   using Candidates = std::shared_ptr<std::vector<Candidate>>;
 
-  struct Sync {
-    std::set<MemberId> waiting;
+  /// One instruction to every live task, and the wait for all their answers.
+  struct Roll {
+    Instruction instruction;
     Promise<> promise;
+    std::set<MemberId> waiting{};
   };
 
   // Sending and hearing: driver.cpp.
@@ -52,6 +55,9 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   void refuse(Parcel parcel);
   void on_report(MemberId from, const Report& report);
   void on_barrier(MemberId from, Id barrier);
+  void call_roll(Instruction instruction, Promise<> promise);
+  void on_all_answered(const Roll& roll);
+  void cancel_step(StepId step);
   void on_cut(MemberId from, const Report::Cut& cut);
   void fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure);
   void fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tensor> wait);
@@ -92,7 +98,8 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   std::vector<Parcel> taken_;
   std::deque<Parcel> held_;
   std::optional<std::pair<MemberId, Id>> holding_for_;
-  std::map<Id, Sync> syncs_;
+  std::map<Id, Roll> rolls_;
+  std::set<StepId> cancelled_;     // and not yet ended, for tasks that join meanwhile
   std::set<MemberId> explicable_;  // lost members whose address may yet say why
   std::map<MemberId, std::vector<Promise<Tensor>>> inquiries_;
   Ledger ledger_;

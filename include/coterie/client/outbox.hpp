@@ -55,6 +55,11 @@ class Outbox {
     Id copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to, std::uint16_t device,
             bool with_tensor);
     void fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise);
+    void define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part);
+    void call(const std::shared_ptr<Member>& member, const Part& part, Id base, StepId step,
+              std::span<const Id> arguments);
+    /// It is taken with the parcels, and overtakes them.
+    void cancel(StepId step);
     /// Holds back everything later until all that `member` has been given has ended.
     void hold_for(const std::shared_ptr<Member>& member);
 
@@ -78,8 +83,8 @@ class Outbox {
 
   // For the strand.
 
-  /// Swaps what has been written with `parcels`, which must be empty.
-  void take(std::vector<Parcel>& parcels);
+  /// Swaps what has been written with `parcels`, which must be empty, and returns the steps that have been cancelled.
+  std::vector<StepId> take(std::vector<Parcel>& parcels);
   void on_progress(Member& member, std::uint64_t ended, std::int64_t drained);
   /// Marks the member gone, and says whether it had unfinished work.
   bool fail(Member& member, FailurePtr failure);
@@ -98,6 +103,7 @@ class Outbox {
   mutable std::mutex mutex_;
   std::shared_ptr<const Roster> roster_;
   std::vector<Parcel> parcels_;
+  std::vector<StepId> cancelled_;
   /// A member's parcel can be added to only in the round in which it was begun.
   std::uint64_t round_ = 1;
   Instant first_written_;

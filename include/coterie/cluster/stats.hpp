@@ -11,7 +11,7 @@ struct Stats {
   std::size_t handles = 0;
   /// The sizes of those tensors, and of the ones that only unfinished ops still need.
   std::size_t bytes = 0;
-  /// Values on their way: sent here and not yet received, or accepted here and not yet sent.
+  /// Values on their way: sent or posted here and not yet received, or accepted here and not yet sent.
   std::size_t buffered_bytes = 0;
   /// Sessions: one for each context that has a lease here.
   std::size_t contexts = 0;
@@ -19,6 +19,12 @@ struct Stats {
   std::size_t pending_ops = 0;
   /// Rendezvous channels that hold a value or a waiter.
   std::size_t channels = 0;
+  /// Resources and variables, of every lifetime.
+  std::size_t resources = 0;
+  /// Parts of traced functions that are registered here.
+  std::size_t functions = 0;
+  /// Steps that have work or resources here, and have not ended.
+  std::size_t steps = 0;
   /// Open links, to clients and to other workers.
   std::size_t links = 0;
   /// Tensor memory that counts against `ServerOptions::max_memory`.
@@ -26,6 +32,8 @@ struct Stats {
   /// Tensor bytes that the present sessions have sent to other tasks, and received from them.
   std::uint64_t sent_bytes = 0;
   std::uint64_t received_bytes = 0;
+  /// Messages with instructions that the present sessions have had from their clients.
+  std::uint64_t batches = 0;
 
   friend bool operator==(const Stats&, const Stats&) = default;
 };

@@ -1,31 +1,19 @@
 #pragma once
 
-#include <coterie/base/strand.hpp>
 #include <coterie/cluster/stats.hpp>
-#include <coterie/exec/handle_table.hpp>
 #include <coterie/exec/local_device.hpp>
+#include <coterie/exec/node.hpp>
+#include <coterie/step/exchange.hpp>
 #include <coterie/step/transfers.hpp>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 namespace coterie::detail {
-
-/// An instruction that has not ended.
-struct Node {
-  Instruction instruction;
-  SmallVector<Slot*, 3> operands;
-  SmallVector<Slot*, 1> outputs;
-  std::vector<Attribute> attributes;
-  std::uint32_t missing = 0;  // operands that are not ready
-  bool voided = false;        // a send whose receiver has given up
-  Node* older = nullptr;      // all nodes, in the order of their arrival
-  Node* newer = nullptr;
-  Node* next_ready = nullptr;
-};
 
 /// Runs a client's instructions as a dataflow: each as soon as its operands exist, and a failure reaches only what
 /// depends on it. Small standard kernels run here, on the strand, and the rest on their device's threads.
@@ -45,7 +33,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
 
   /// `host` and `transfers` are used until `close`.
   Executor(MemberId self, const DeviceName& task, std::shared_ptr<const Equipment> equipment,
-           std::shared_ptr<Strand> strand, Transfers& transfers, Host& host);
+           std::shared_ptr<Strand> strand, std::shared_ptr<Exchange> exchange, Transfers& transfers, Host& host);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() { close(); }
@@ -54,6 +42,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void install(Batch batch);
   /// Runs what is ready, for about 100 µs at most. True if it stopped early.
   bool run();
+  /// The step's waiting and later ops fail, and its running kernels are asked to stop.
+  void cancel(StepId step);
   /// Drops everything, and asks running kernels to stop. Transfers must have been failed first.
   void close() noexcept;
 
@@ -65,37 +55,57 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void add_to(Stats& stats) const;
 
  private:
+  // Building the graph: install.cpp.
+  void call(const Instruction& instruction, std::span<const Id> arguments);
   void check(const Instruction& instruction) const;
-  void install(const Instruction& instruction, std::span<const Id> operands, std::span<Attribute> attributes);
+  std::size_t count_results(const Instruction& instruction) const noexcept;
+  Node* add_node(const Instruction& instruction, SharedAttributes attributes);
+  static void add_operand(Node* node, Slot* operand);
+  void activate(Node* node);
+  StepRun& step_run(StepId step);
+  void drop_locals() noexcept;
+
+  // Running it: executor.cpp.
   void make_ready(Node* node) noexcept;
-  void step(Node* node);
+  void advance(Node* node);
   void run_op(Node* node);
-  void launch(Node* node);
+  void launch(Node* node, bool small);
+  void on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error);
   void send(Node* node);
   void receive(Node* node);
   void reset(Node* node);
+  void abandon(std::span<Node* const> nodes);
+  void end_step(StepId step);
   void fail_here(Node* node, const Error& error);
   void finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure);
-  void unlink(Node* node) noexcept;
+  void leave_step(Node* node) noexcept;
+  void give_up_turn(Node* node);
+  void destroy(Node* node) noexcept;
 
   const MemberId self_;
   const std::string task_;
   const std::shared_ptr<const Equipment> equipment_;
   const std::shared_ptr<Strand> strand_;
+  const std::shared_ptr<Exchange> exchange_;
+  const std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
   std::vector<std::shared_ptr<Workplace>> workplaces_;
   Transfers& transfers_;
   Host& host_;
 
   HandleTable table_;
-  Pool<Node> nodes_;
-  Node* oldest_ = nullptr;
-  Node* newest_ = nullptr;
+  IdMap<std::shared_ptr<const Part>> parts_;
+  Pool<Node> pool_;
+  Chain<Node, &Node::in_session> nodes_;  // in the order of their arrival
+  std::map<StepId, StepRun> steps_;
+  IdMap<Chain<Node, &Node::in_turn>> turns_;  // for each variable, its ops in the order of their arrival
   Node* first_ready_ = nullptr;
   Node* last_ready_ = nullptr;
+  std::vector<Slot*> locals_;   // of the call being installed
   std::vector<Tensor> inputs_;  // of the op being run
   std::vector<Tensor> outputs_;
   bool closed_ = false;
 
+  std::uint64_t batches_ = 0;
   std::uint64_t installed_ = 0;
   std::uint64_t ended_ = 0;
   std::uint64_t from_client_ = 0;

@@ -29,12 +29,20 @@ class HandleTable {
   HandleTable& operator=(const HandleTable&) = delete;
   ~HandleTable() { release_all(); }
 
-  /// An unfinished slot called `id`, with a reference for the caller. Throws `data_loss` if the name is zero or taken.
-  Slot* create(Id id);
+  /// An unfinished slot with no name, and a reference for the caller.
+  Slot* create() { return pool_.make(); }
+  /// Throws `data_loss` if the name is zero or taken, or the slot has one.
+  void name(Id id, Slot* slot);
+  /// Adds a reference.
+  static Slot* hold(Slot* slot) noexcept {
+    ++slot->references;
+    return slot;
+  }
   /// The slot called `id`, with a reference for the caller. A name that this context never gave yields a failed one.
   Slot* use(Id id);
   void drop(Slot* slot) noexcept;
-  void release(Id id);
+  /// False if there is no such name.
+  bool release(Id id);
   void release_all() noexcept;
 
   void fill(Slot& slot, Outcome outcome) noexcept;

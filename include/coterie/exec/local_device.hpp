@@ -1,7 +1,7 @@
 #pragma once
 
 #include <coterie/base/threads.hpp>
-#include <coterie/kernel/registry.hpp>
+#include <coterie/kernel/builtin.hpp>
 #include <coterie/net/requests.hpp>
 #include <coterie/tensor/buffer.hpp>
 
@@ -25,7 +25,9 @@ class Equipment {
       : ops_(std::move(ops)),
         allocator_(std::make_shared<Allocator>(max_memory)),
         threads_(std::make_shared<Threads>(threads, std::move(compute))),
-        devices_(cpu_devices, LocalDevice{allocator_, threads_}) {}
+        devices_(cpu_devices, LocalDevice{allocator_, threads_}) {
+    builtin::add_to(ops_);
+  }
 
   const std::vector<std::shared_ptr<const Op>>& ops() const noexcept { return RegistryAccess::ops(ops_); }
   std::vector<OpSignature> signatures() const {
@@ -37,8 +39,20 @@ class Equipment {
   /// Tensors from other tasks arrive in its memory.
   const std::shared_ptr<Allocator>& allocator() const noexcept { return allocator_; }
 
-  /// Gives back the threads and the spare memory. Tensors stay valid.
-  void retire() const noexcept {
+  /// Those of `Lifetime::server`.
+  const std::shared_ptr<Resources>& resources() const noexcept { return resources_; }
+  const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return mailboxes_; }
+
+  void add_to(Stats& stats) const {
+    stats.allocated_bytes += allocator_->bytes_in_use();
+    stats.resources += resources_->size();
+    stats.buffered_bytes += mailboxes_->bytes();
+  }
+
+  /// Gives back the threads, the resources and the spare memory. Tensors stay valid.
+  void retire(const Error& reason) const noexcept {
+    mailboxes_->close(reason);
+    resources_->clear();
     threads_->stop();
     allocator_->stop_pooling();
   }
@@ -48,6 +62,8 @@ class Equipment {
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<Threads> threads_;
   std::vector<LocalDevice> devices_;
+  std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
+  std::shared_ptr<Mailboxes> mailboxes_ = std::make_shared<Mailboxes>();
 };
 
 }  // namespace coterie::detail

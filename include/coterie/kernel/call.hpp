@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/base/threads.hpp>
+#include <coterie/step/resources.hpp>
 #include <coterie/tensor/attribute.hpp>
 #include <coterie/tensor/tensor.hpp>
 
@@ -10,16 +11,31 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
+#include <typeinfo>
 #include <utility>
 
 namespace coterie {
+
+class Mailbox;
+class Rendezvous;
+
 namespace detail {
+
+class Exchange;
+class Mailboxes;
+struct CallAccess;
 
 /// What a device lends to its kernels.
 struct Workplace {
   std::string device;
   std::shared_ptr<Allocator> allocator;
   std::shared_ptr<Threads> threads;
+  std::uint16_t index = 0;
+  std::shared_ptr<Exchange> exchange;
+  std::shared_ptr<Resources> context_resources;
+  std::shared_ptr<Resources> server_resources;
+  std::shared_ptr<Mailboxes> mailboxes;
   std::atomic<bool> stopping{false};
 };
 
@@ -28,11 +44,12 @@ struct Invocation {
   std::span<Tensor> inputs;
   std::span<Tensor> outputs;
   std::span<const Attribute> attributes;
+  StepScope* step = nullptr;
 };
 
 }  // namespace detail
 
-/// A kernel's window on its op and its device. It is valid until the kernel returns.
+/// A kernel's window on its op and its device. It is valid until the kernel has ended.
 class Call {
  public:
   Call(const detail::Workplace& workplace, detail::Invocation invocation) noexcept
@@ -79,9 +96,72 @@ class Call {
   std::size_t threads() const noexcept { return workplace_.threads->count(); }
 
   /// Whether the result is no longer wanted. A long kernel should poll this, and return or throw.
-  bool stop_requested() const noexcept { return workplace_.stopping.load(std::memory_order_relaxed); }
+  bool stop_requested() const noexcept {
+    return workplace_.stopping.load(std::memory_order_relaxed) ||
+           (invocation_.step != nullptr && invocation_.step->cancelled.load(std::memory_order_relaxed));
+  }
+
+  /// The op's step; zero if it was issued outside any.
+  std::uint64_t step_id() const noexcept { return invocation_.step != nullptr ? invocation_.step->id : 0; }
+  /// This device's end of the step's rendezvous or, outside any step, of the context's.
+  Rendezvous rendezvous() const;
+  /// A mailbox of this device's server.
+  Mailbox mailbox(const std::string& name) const;
+
+  // Resources are keyed by device, lifetime, type and name. Kernels share them concurrently, so one that changes must
+  // do its own locking. `Lifetime::step` throws `failed_precondition` outside a step.
+
+  /// Stores `value`, in place of any before it; kernels that hold the old one keep it. A `std::shared_ptr<T>` is stored
+  /// as the `T` that it points to.
+  template <class T>
+  auto set_resource(const std::string& name, Lifetime lifetime, T value) const {
+    auto object = share(std::move(value));
+    resources(lifetime).set(key<typename decltype(object)::element_type>(name), object);
+    return object;
+  }
+  /// Throws `not_found` if there is none.
+  template <class T>
+  std::shared_ptr<T> find_resource(const std::string& name, Lifetime lifetime) const {
+    auto object = std::static_pointer_cast<T>(resources(lifetime).find(key<T>(name)));
+    if (!object) refuse_missing(name, lifetime);
+    return object;
+  }
+  /// Finds it or else stores `make()`, which gives a `T` or a smart pointer to one. Of kernels that race, one makes it.
+  template <class T, class Make>
+  std::shared_ptr<T> resource(const std::string& name, Lifetime lifetime, Make&& make) const {
+    return std::static_pointer_cast<T>(resources(lifetime).find_or_make(key<T>(name), [&]() -> std::shared_ptr<void> {
+      using Plain = std::remove_cv_t<T>;
+      if constexpr (std::is_convertible_v<decltype(make()), std::shared_ptr<T>>) {
+        return std::const_pointer_cast<Plain>(share(std::shared_ptr<T>(make())));
+      } else {
+        return std::shared_ptr<Plain>(new Plain(make()));  // not make_shared, so that `T` need not be movable
+      }
+    }));
+  }
+  /// Drops the resources of that name, of whatever type, and says whether there was one.
+  bool drop_resource(const std::string& name, Lifetime lifetime) const {
+    return resources(lifetime).drop(workplace_.index, name);
+  }
 
  private:
+  friend struct detail::CallAccess;
+
+  template <class T>
+  detail::Resources::Key key(const std::string& name) const {
+    return {workplace_.index, name, typeid(T)};
+  }
+  template <class T>
+  static std::shared_ptr<T> share(T value) {
+    return std::make_shared<T>(std::move(value));
+  }
+  template <class T>
+  static std::shared_ptr<T> share(std::shared_ptr<T> object) {
+    if (!object) throw Error(Code::invalid_argument, "a resource cannot be null");
+    return object;
+  }
+  detail::Resources& resources(Lifetime lifetime) const;
+  [[noreturn]] void refuse_missing(const std::string& name, Lifetime lifetime) const;
+
   const Attribute* find(std::string_view name) const noexcept {
     for (const Attribute& attribute : invocation_.attributes) {
       if (attribute.name == name) return &attribute;
@@ -93,4 +173,16 @@ class Call {
   detail::Invocation invocation_;
 };
 
+namespace detail {
+
+struct CallAccess {
+  static std::uint16_t device(const Call& call) noexcept { return call.workplace_.index; }
+  static Resources& resources(const Call& call, Lifetime lifetime) { return call.resources(lifetime); }
+  static Mailboxes& mailboxes(const Call& call) noexcept { return *call.workplace_.mailboxes; }
+  [[noreturn]] static void refuse_missing(const Call& call, const std::string& name, Lifetime lifetime) {
+    call.refuse_missing(name, lifetime);
+  }
+};
+
+}  // namespace detail
 }  // namespace coterie

@@ -4,12 +4,15 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 namespace coterie::detail {
+
+struct CoroutineKernel;
 
 /// A registered op, with its kernel's signature erased.
 struct Op {
@@ -19,6 +22,7 @@ struct Op {
   using IsSmall = bool (*)(const Call& call, std::span<const Tensor> inputs);
 
   static constexpr std::uint32_t any_number = 0xffff;
+  static bool always(const Call& /*call*/, std::span<const Tensor> /*inputs*/) noexcept { return true; }
 
   std::string name;
   std::uint32_t min_inputs = 0;
@@ -28,9 +32,13 @@ struct Op {
   IsSmall is_small = nullptr;
   /// If given, any other attribute is refused, so that a misspelt one cannot be silently ignored.
   std::optional<std::vector<std::string>> attributes{};
+  /// In place of `kernel`.
+  std::shared_ptr<const CoroutineKernel> coroutine{};
 };
 
 /// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.
 void invoke(const Op& op, const Workplace& workplace, Invocation invocation);
+/// Throws `internal` if a kernel left one unset.
+void check_outputs(std::span<const Tensor> outputs);
 
 }  // namespace coterie::detail

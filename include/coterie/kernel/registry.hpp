@@ -13,6 +13,12 @@ namespace detail {
 struct RegistryAccess;
 }
 
+struct KernelOptions {
+  /// Runs the kernel on the I/O strand, which saves two thread hops. Only for kernels that take microseconds and never
+  /// block: nothing else on that loop moves meanwhile.
+  bool run_inline = false;
+};
+
 /// The ops that a task can run. A value: a server or a context keeps a copy of the one that it is given.
 class Registry {
  public:
@@ -21,15 +27,19 @@ class Registry {
   /// The standard ops.
   static Registry standard();
 
-  /// Adds an op. The kernel takes an optional `Call&` and then one `Tensor` for each input, and returns nothing, a
-  /// `Tensor` or a `std::tuple` of them. It runs on the device's compute threads, perhaps on several at once, and
-  /// what it throws fails its op. Throws `already_exists` if the name is taken.
+  /// Adds an op, whose inputs and outputs come from the kernel's signature. It takes an optional `Call&`, then a
+  /// `Tensor` for each input, and last perhaps a `std::vector` or `std::span` of any further ones. It returns nothing,
+  /// a `Tensor` or a `std::tuple` of them, or is a coroutine that gives one of those as an `Async`. It runs on the
+  /// device's compute threads, perhaps on several at once, and what it throws fails its op. Throws `already_exists` if
+  /// the name is taken.
   template <class Kernel>
-  Registry& add(std::string name, Kernel kernel) {
-    static_assert(detail::PlainKernel<Kernel>,
-                  "a kernel is a copyable function that takes an optional coterie::Call& and then coterie::Tensors, "
-                  "and returns void, a coterie::Tensor or a std::tuple of them");
-    if constexpr (detail::PlainKernel<Kernel>) insert(detail::make_op(std::move(name), std::move(kernel)));
+  Registry& add(std::string name, Kernel kernel, KernelOptions options = {}) {
+    static_assert(
+        detail::FittingKernel<Kernel>,
+        "a kernel is a copyable function, without `auto` parameters, that takes an optional coterie::Call&, then "
+        "coterie::Tensors, and last perhaps a std::vector or std::span of them; it returns void, a "
+        "coterie::Tensor or a std::tuple of them, or a coterie::Async of one of those");
+    if constexpr (detail::FittingKernel<Kernel>) add_own(detail::make_op(std::move(name), std::move(kernel)), options);
     return *this;
   }
 
@@ -40,6 +50,7 @@ class Registry {
  private:
   friend struct detail::RegistryAccess;
 
+  void add_own(detail::Op op, KernelOptions options);
   void insert(detail::Op op);
   const detail::Op* find(std::string_view name) const noexcept;
 

@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -27,11 +28,14 @@ struct Outcome {
 
 struct Instruction {
   enum class Kind : std::uint8_t {
-    run,      // op number `op`, whose outputs are named `id`, `id + 1`...
-    send,     // the operand, to `peer` as transfer `id`; only how it ended, if it is no input
-    receive,  // transfer `id` from `peer`, and name it `id`
-    barrier,  // report `id` once everything before has ended
-    reset,    // forget the link to `peer`, whose next generation is `amount`; the attribute says why
+    run,         // op number `op`, whose outputs are named `id`, `id + 1`...
+    send,        // the operand, to `peer` as transfer `id`; only how it ended, if it is no input
+    receive,     // transfer `id` from `peer`, and name it `id`
+    barrier,     // report `id` once everything before has ended
+    reset,       // forget the link to `peer`, whose next generation is `amount`; the attribute says why
+    call,        // the part named `amount`, with its ids counted from `id`
+    drain_step,  // report `id` once the ops of `step` have ended
+    end_step,    // the same, after emptying its container and ending its rendezvous
   };
 
   Kind kind = Kind::run;
@@ -43,7 +47,8 @@ struct Instruction {
   std::uint32_t op = 0;
   MemberId peer = 0;
   Id id = 0;
-  /// For a `receive` from the client, the tensor's size.
+  StepId step = 0;
+  /// For a `receive` from the client, the tensor's size. Ops with the same non-zero number take turns.
   std::uint64_t amount = 0;
 };
 
@@ -64,11 +69,36 @@ inline std::size_t weight_of(const Attribute& attribute) {
   return 48 + attribute.name.size() + std::visit(of_value, attribute.value);
 }
 
-/// Client to task. The releases count as coming after the instructions, so a release never overtakes a use.
-struct Batch {
+struct Program {
   std::vector<Instruction> instructions{};
   std::vector<Id> operands{};
   std::vector<Attribute> attributes{};
+};
+
+/// One task's share of a traced function: ops and transfers, whose ids are below `span` and count from the call's.
+/// The operands from `span` on are the call's own.
+struct Part {
+  static constexpr Id longest_span = 1U << 20U;
+
+  Id id = 0;
+  Id span = 0;
+  Program program{};
+  /// The results that the client gets a name for.
+  std::vector<Id> exports{};
+};
+
+inline std::size_t weight_of(const Part& part) {
+  std::size_t weight = (part.program.instructions.size() * sizeof(Instruction)) +
+                       ((part.program.operands.size() + part.exports.size()) * sizeof(Id));
+  for (const Attribute& attribute : part.program.attributes) weight += weight_of(attribute);
+  return weight;
+}
+
+/// Client to task. The parts count as coming before the program and the releases, of results or of parts, after it,
+/// so a release never overtakes a use.
+struct Batch {
+  std::vector<std::shared_ptr<const Part>> parts{};
+  Program program{};
   std::vector<Id> releases{};
 };
 
@@ -132,12 +162,23 @@ struct Abort {
   FailurePtr failure{};
 };
 
+/// Client to every task. It overtakes the step's queued instructions.
+struct Cancel {
+  StepId step = 0;
+};
+
+/// Its origin is no op's and no member's, so it is never reported: whoever cancelled knows.
+inline FailurePtr cancellation_of(StepId step, const std::string& task) {
+  return make_failure(Error(Code::cancelled, "step " + std::to_string(step) + " was cancelled", task),
+                      (Id{1} << 62U) | step);
+}
+
 /// The last message on a link that is closed on purpose.
 struct Goodbye {
   FailurePtr failure{};
 };
 
-using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Goodbye>;
+using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Cancel, Goodbye>;
 
 /// Takes messages for other members, or for this one. It never calls back from inside `send`.
 class Courier {

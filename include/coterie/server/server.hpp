@@ -3,8 +3,10 @@
 #include <coterie/base/asio.hpp>
 #include <coterie/cluster/stats.hpp>
 #include <coterie/server/server_options.hpp>
+#include <coterie/step/mailbox.hpp>
 
 #include <memory>
+#include <optional>
 #include <string>
 
 namespace coterie {
@@ -22,6 +24,9 @@ class Server {
   /// `HOST:PORT`, for a `ClusterSpec`: the advertised address, or else the bound one.
   std::string address() const;
   Async<Stats> stats() const;
+  /// The mailbox of that name, which is made if there is none; posts may come before or after. A capacity that is
+  /// given replaces the one that it had.
+  Mailbox mailbox(const std::string& name, std::optional<MailboxCapacity> capacity = {}) const;
   /// Frees the port, sends what was accepted, says goodbye and frees every session: within about two seconds, whatever
   /// the peers do. Kernels that are running are asked to stop, and not waited for. It may be called again.
   Async<> stop() const;

@@ -25,6 +25,7 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   /// The same, for when nobody is left to wait.
   void stop_unattended();
   Stats stats() const;
+  const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return equipment_->mailboxes(); }
 
  private:
   using Key = std::pair<std::uint64_t, MemberId>;  // the context, and this task's place in it

@@ -50,8 +50,9 @@ class Exchange final : private Courier {
   void apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone);
   /// The link to `member` was reset, and what was on it is lost.
   void reset(MemberId member, const FailurePtr& failure);
-  /// Present and later users of these steps get `aborted`, and late values are dropped.
-  void end_steps(StepId first, StepId last);
+  /// Its present and later users get `aborted`, and late values are dropped.
+  void end_step(StepId step);
+  bool has_ended(StepId step) const;
   /// Present and later users get `reason`.
   void close(const Error& reason);
 

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <utility>
+
+namespace coterie::detail {
+
+template <class T>
+struct Hook {
+  T* previous = nullptr;
+  T* next = nullptr;
+};
+
+/// A doubly linked list that runs through its elements' own hooks, so that one element can be in several and leave
+/// each in constant time. It owns nothing.
+template <class T, Hook<T> T::* Member>
+class Chain {
+ public:
+  T* front() const noexcept { return first_; }
+  static T* after(const T* element) noexcept { return (element->*Member).next; }
+
+  void push_back(T* element) noexcept {
+    element->*Member = {last_, nullptr};
+    (last_ != nullptr ? (last_->*Member).next : first_) = element;
+    last_ = element;
+  }
+
+  void erase(T* element) noexcept {
+    const Hook<T> hook = std::exchange(element->*Member, {});
+    (hook.previous != nullptr ? (hook.previous->*Member).next : first_) = hook.next;
+    (hook.next != nullptr ? (hook.next->*Member).previous : last_) = hook.previous;
+  }
+
+ private:
+  T* first_ = nullptr;
+  T* last_ = nullptr;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,181 @@
+#include "client/plan.hpp"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include <fmt/format.h>
+
+#include "client/placer.hpp"
+
+namespace coterie::detail {
+namespace {
+
+using Location = Plan::Location;
+using Node = Graph::Node;
+
+class Planner {
+ public:
+  Planner(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked)
+      : graph_(graph), arguments_(arguments), locked_(locked), values_(graph.values) {}
+
+  Plan plan() && {
+    for (const Node& node : graph_.nodes) place(node);
+    for (const std::uint32_t value : graph_.outputs) add_output(value);
+    std::erase_if(plan_.shares, [](const Plan::Share& share) { return share.part->program.instructions.empty(); });
+    for (Plan::Share& share : plan_.shares) seal(share);
+    return std::move(plan_);
+  }
+
+ private:
+  /// Marks the ids of bindings until the span is known.
+  static constexpr Id bound = Id{1} << 32U;
+
+  /// Without a device it is a parameter or a capture, which each part that needs it is given from outside.
+  struct Value {
+    std::shared_ptr<const DeviceState> device;
+    Location home;
+    Id id = 0;
+    const Node* node = nullptr;
+  };
+
+  std::shared_ptr<const DeviceState> resolve(const std::shared_ptr<const DeviceState>& device) {
+    if (device->step && std::ranges::find(plan_.steps, device->step.get()) == plan_.steps.end()) {
+      plan_.steps.push_back(device->step.get());
+    }
+    if (!device->trace) return plain(device);
+    const auto& real = ClientAccess::state(arguments_[device->parameter])->device;
+    const std::pair entry(device->parameter, real);
+    if (std::ranges::find(plan_.followed, entry) == plan_.followed.end()) plan_.followed.push_back(entry);
+    return real;
+  }
+
+  Location locate(const DeviceState& device) {
+    const std::pair entry(device.post, member_of(device, locked_));
+    if (std::ranges::find(plan_.members, entry) == plan_.members.end()) plan_.members.push_back(entry);
+    return {entry.second, device.index};
+  }
+
+  Plan::Share& share_of(const Location& location) {
+    const auto [place, fresh] = shares_.try_emplace(location.member->id, plan_.shares.size());
+    if (fresh) plan_.shares.push_back({location.member, std::make_shared<Part>()});
+    return plan_.shares[place->second];
+  }
+
+  Id bind(const Location& where, const Plan::Binding& binding) {
+    std::vector<Plan::Binding>& bindings = share_of(where).bindings;
+    bindings.push_back(binding);
+    return bound + bindings.size() - 1;
+  }
+
+  Id transfer(const Location& from, Id source, const Location& to, bool with_tensor) {
+    const Id id = plan_.span++;
+    Program& sender = share_of(from).part->program;
+    sender.instructions.push_back(send_instruction(to.member->id, id, with_tensor));
+    sender.operands.push_back(source);
+    share_of(to).part->program.instructions.push_back(
+        {.kind = Instruction::Kind::receive, .device = to.device, .peer = from.member->id, .id = id});
+    return id;
+  }
+
+  /// The id of `number` at `where`. It crosses to each place once, however often it is used there.
+  Id bring(std::uint32_t number, const Location& where, bool with_tensor, bool silent) {
+    const Value& value = values_[number];
+    if (value.device && (with_tensor ? value.home == where : value.home.member == where.member)) return value.id;
+    if (value.device && with_tensor && silent && value.device->context->placement == Placement::strict) {
+      throw Error(Code::invalid_argument, misplaced("a value", value.home.name(), where.name()), {}, graph_.name);
+    }
+    const auto [known, fresh] =
+        brought_.try_emplace({number, where.member->id, where.device, with_tensor, silent && !value.device});
+    if (fresh && value.device) known->second = transfer(value.home, value.id, where, with_tensor);
+    if (fresh && !value.device) known->second = bind(where, {number, value.node, where.device, with_tensor, silent});
+    return known->second;
+  }
+
+  void place(const Node& node) {
+    if (node.kind == Node::Kind::capture) {
+      values_[node.first_output].node = &node;
+      return;
+    }
+    const std::shared_ptr<const DeviceState> device = resolve(node.device);
+    const Location where = locate(*device);
+    Id id = 0;
+    if (node.kind == Node::Kind::put) id = bind(where, {node.first_output, &node, where.device});
+    if (node.kind == Node::Kind::copy) id = bring(node.inputs[0], where, true, false);
+    if (node.kind == Node::Kind::run) id = add_op(node, where);
+    for (std::uint32_t i = 0; i < node.outputs; ++i) values_[node.first_output + i] = {device, where, id + i, &node};
+  }
+
+  Id add_op(const Node& node, const Location& where) {
+    const std::uint32_t number = check_op(*where.member, node.op, node.inputs.size(), node.outputs);
+    std::vector<Id> operands;
+    operands.reserve(node.inputs.size() + node.predecessors.size());
+    for (const std::uint32_t value : node.inputs) operands.push_back(bring(value, where, true, true));
+    for (const std::uint32_t value : node.predecessors) operands.push_back(bring(value, where, false, true));
+
+    Program& program = share_of(where).part->program;
+    program.instructions.push_back({.device = where.device,
+                                    .inputs = static_cast<std::uint16_t>(node.inputs.size()),
+                                    .predecessors = static_cast<std::uint16_t>(node.predecessors.size()),
+                                    .attributes = static_cast<std::uint16_t>(node.attributes.size()),
+                                    .op = number,
+                                    .id = plan_.span,
+                                    .step = node.device->step ? node.device->step->id : 0,
+                                    .amount = node.turn});
+    program.operands.insert(program.operands.end(), operands.begin(), operands.end());
+    program.attributes.insert(program.attributes.end(), node.attributes.begin(), node.attributes.end());
+    return std::exchange(plan_.span, plan_.span + node.outputs);
+  }
+
+  void add_output(std::uint32_t number) {
+    Value& value = values_[number];
+    if (!value.device) return plan_.outputs.push_back({.value = number, .node = value.node});
+    // What a part was only given has a name already, so the caller gets a copy.
+    if (value.id >= bound) value.id = transfer(value.home, value.id, value.home, true);
+    std::vector<Id>& exports = share_of(value.home).part->exports;
+    if (std::ranges::find(exports, value.id) == exports.end()) exports.push_back(value.id);
+    plan_.outputs.push_back({value.device, value.home.member, value.id});
+  }
+
+  void seal(Plan::Share& share) const {
+    Part& part = *share.part;
+    part.span = plan_.span;
+    for (Id& operand : part.program.operands) {
+      if (operand >= bound) operand += part.span - bound;
+    }
+    constexpr std::size_t most_weight = 6U << 20U;  // with the rest of its batch, it must fit a frame
+    if (weight_of(part) > most_weight || part.span > Part::longest_span || share.bindings.size() > Op::any_number) {
+      throw Error(
+          Code::resource_exhausted,
+          "the function is too large: a task's part has at most 6 MiB, and takes at most 65,535 tensors from outside",
+          share.member->task.str(), graph_.name);
+    }
+  }
+
+  const Graph& graph_;
+  const std::span<const Handle> arguments_;
+  const Outbox::Writer& locked_;
+  std::vector<Value> values_;
+  std::map<MemberId, std::size_t> shares_;
+  std::map<std::tuple<std::uint32_t, MemberId, std::uint16_t, bool, bool>, Id> brought_;
+  Plan plan_;
+};
+
+}  // namespace
+
+Plan Plan::make(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked) {
+  return Planner(graph, arguments, locked).plan();
+}
+
+bool Plan::current() const noexcept {
+  return std::ranges::all_of(members, [](const auto& entry) { return entry.first->member == entry.second; });
+}
+
+bool Plan::suits(std::span<const Handle> arguments) const noexcept {
+  return std::ranges::all_of(followed, [&](const auto& entry) {
+    const DeviceState& now = *ClientAccess::state(arguments[entry.first])->device;
+    return now.post == entry.second->post && now.index == entry.second->index;
+  });
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "client/trace.hpp"
+
+namespace coterie::detail {
+
+/// A function's graph split among the members that its devices mean at one moment, with transfers at the cuts.
+struct Plan {
+  struct Location {
+    std::shared_ptr<Member> member;
+    std::uint16_t device = 0;
+
+    DeviceName name() const { return member->task.with_device("CPU", device); }
+    friend bool operator==(const Location&, const Location&) = default;
+  };
+
+  /// Something that a part takes from outside.
+  struct Binding {
+    /// A parameter's value, or one that `node` captured or put.
+    std::uint32_t value = 0;
+    const Graph::Node* node = nullptr;
+    std::uint16_t device = 0;
+    bool with_tensor = true;
+    /// Whether nobody asked for it to be moved here.
+    bool silent = true;
+    /// For a `put`: the tensor's name there, once the plan is registered.
+    Id constant = 0;
+  };
+
+  struct Share {
+    std::shared_ptr<Member> member;
+    std::shared_ptr<Part> part;
+    std::vector<Binding> bindings{};
+  };
+
+  /// A result of a part or, without a `device`, a parameter or a capture that is returned as it is.
+  struct Output {
+    std::shared_ptr<const DeviceState> device{};
+    std::shared_ptr<Member> member{};
+    Id id = 0;
+    std::uint32_t value = 0;
+    const Graph::Node* node = nullptr;
+  };
+
+  /// Throws, having written nothing, if some task cannot run its ops. `locked` is only proof of the lock.
+  static Plan make(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked);
+
+  /// Whether every device that the graph names still means the member that it did.
+  bool current() const noexcept;
+  /// Whether the arguments live where they did, as far as ops follow them.
+  bool suits(std::span<const Handle> arguments) const noexcept;
+
+  Id span = 0;
+  std::vector<Share> shares;
+  std::vector<Output> outputs;
+  std::vector<std::pair<std::shared_ptr<Post>, std::shared_ptr<Member>>> members;
+  std::vector<std::pair<std::uint32_t, std::shared_ptr<const DeviceState>>> followed;
+  /// The steps that ops were bound to while they were traced.
+  std::vector<const StepState*> steps;
+  std::uint64_t faults = 0;
+};
+
+}  // namespace coterie::detail

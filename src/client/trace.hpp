@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "client/state.hpp"
+
+namespace coterie::detail {
+
+/// What a trace recorded. Its values are numbered: first the parameters, then each node's outputs in turn.
+struct Graph {
+  struct Node {
+    enum class Kind : std::uint8_t { capture, put, copy, run };
+
+    Kind kind = Kind::run;
+    /// It may stand for wherever an argument lives.
+    std::shared_ptr<const DeviceState> device{};
+    std::uint32_t first_output = 0;
+    std::uint32_t outputs = 1;
+    std::vector<std::uint32_t> inputs{};
+    std::vector<std::uint32_t> predecessors{};
+    std::string op{};
+    std::vector<Attribute> attributes{};
+    std::uint64_t turn = 0;
+    Tensor tensor{};
+    Handle captured{};
+  };
+
+  std::string name;
+  std::uint32_t parameters = 0;
+  std::uint32_t values = 0;
+  std::vector<Node> nodes{};
+  std::vector<std::uint32_t> outputs{};
+};
+
+/// While it exists, this thread's calls on the context are recorded in it instead of being issued.
+class Trace {
+ public:
+  Trace(std::shared_ptr<ContextState> context, std::string name, std::size_t parameters);
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+  ~Trace();
+
+  /// This thread's innermost, if any.
+  static Trace* of(ContextState& context) { return context.traces_open == 0 ? nullptr : find(context); }
+  /// Throws what using a function's value or device outside its trace gives.
+  [[noreturn]] static void refuse(const TraceTag& tag);
+
+  std::span<Handle> parameters() noexcept { return parameters_; }
+  void run(const std::shared_ptr<const DeviceState>& device, std::string_view op, Arguments arguments,
+           std::span<Handle> outputs);
+  Handle put(const std::shared_ptr<const DeviceState>& device, Tensor tensor);
+  Handle copy(const Handle& source, const std::shared_ptr<const DeviceState>& device);
+  Graph finish(std::vector<Handle> results);
+
+ private:
+  static Trace* find(ContextState& context);
+
+  std::uint32_t value_of(const Handle& handle);
+  std::uint32_t add(Graph::Node node);
+  Handle handle_for(std::uint32_t value, const std::shared_ptr<const DeviceState>& device) const;
+  std::uint32_t join_loose_ends();
+
+  const std::shared_ptr<ContextState> context_;
+  const std::shared_ptr<const TraceTag> tag_;
+  Trace* outer_ = nullptr;
+  Graph graph_;
+  std::vector<Handle> parameters_;
+  std::map<const HandleState*, std::uint32_t> captured_;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,89 @@
+#include <coterie/client/variable.hpp>
+
+#include <coterie/kernel/builtin.hpp>
+
+#include "client/trace.hpp"
+
+namespace coterie {
+namespace {
+
+namespace builtin = detail::builtin;
+
+/// The number under which ops on one name take turns. Should two names share one, their ops merely wait for each other.
+std::uint64_t turn_of(const detail::DeviceState& device, const std::string& name, Lifetime lifetime) {
+  constexpr std::uint64_t fnv_prime = 0x100000001b3U;
+  std::uint64_t hash = 0xcbf29ce484222325U;
+  const auto mix = [&](std::uint64_t part) { hash = (hash ^ part) * fnv_prime; };
+  mix(device.index);
+  mix(static_cast<std::uint64_t>(lifetime));
+  for (const char c : name) mix(static_cast<unsigned char>(c));
+  if (lifetime == Lifetime::step) hash += device.step->id * 0x9e3779b97f4a7c15U;
+  return hash != 0 ? hash : 1;
+}
+
+Handle run_in_turn(const Device& device, std::string_view op, const std::string& name, Lifetime lifetime,
+                   detail::Arguments arguments) {
+  const detail::DeviceState& state = *detail::state_of(device);
+  if (state.trace)
+    throw Error(Code::invalid_argument, "variable '" + name + "' needs a device of its own, not an argument's");
+  if (lifetime == Lifetime::step && !state.step) {
+    throw Error(Code::failed_precondition,
+                "'" + name + "' has Lifetime::step, and so needs a device from Step::device");
+  }
+  arguments.add(attr("name", name));
+  arguments.add(attr("lifetime", static_cast<int>(lifetime)));
+  arguments.turn = turn_of(state, name, lifetime);
+  Handle result;
+  detail::issue_op(device, op, std::move(arguments), std::span(&result, 1));
+  return result;
+}
+
+/// Not in a function, which may outlive the task's membership, nor after that has ended.
+bool still_matters(const Handle& made) {
+  const auto& state = detail::ClientAccess::state(made);
+  if (!state || state->trace || detail::Trace::of(*state->device->context) != nullptr) return false;
+  const detail::Outbox::Writer locked(*state->device->context->outbox);
+  return !state->member->failure;
+}
+
+}  // namespace
+
+Variable Device::variable(std::string name, Lifetime lifetime) const {
+  Variable variable;
+  variable.device_ = detail::ClientAccess::make<Device>(detail::state_of(*this));
+  variable.name_ = std::move(name);
+  variable.lifetime_ = lifetime;
+  return variable;
+}
+
+Variable Device::variable(std::string name, const Handle& initial, Lifetime lifetime) const {
+  Variable made = variable(std::move(name), lifetime);
+  made.made_ = made.issue(builtin::create_variable, {.handle = &initial});
+  return made;
+}
+
+Variable Device::variable(std::string name, const Tensor& initial, Lifetime lifetime) const {
+  Variable made = variable(std::move(name), lifetime);
+  made.made_ = made.issue(builtin::create_variable, {.tensor = &initial});
+  return made;
+}
+
+Handle Device::drop_resource(const std::string& name, Lifetime lifetime) const {
+  return run_in_turn(*this, builtin::drop_resource, name, lifetime, {});
+}
+
+Handle Variable::issue(std::string_view op, detail::Arguments::Input input) const {
+  if (!device_) throw Error(Code::failed_precondition, "the variable is empty: get one from Device::variable");
+  detail::Arguments arguments;
+  if (input.handle != nullptr || input.tensor != nullptr) arguments.inputs.push_back(input);
+  if (still_matters(made_)) arguments.predecessors.push_back(&made_);
+  return run_in_turn(device_, op, name_, lifetime_, std::move(arguments));
+}
+
+Handle Variable::read() const { return issue(builtin::read_variable, {}); }
+Handle Variable::assign(const Handle& value) const { return issue(builtin::assign_variable, {.handle = &value}); }
+Handle Variable::assign(const Tensor& value) const { return issue(builtin::assign_variable, {.tensor = &value}); }
+Handle Variable::add(const Handle& delta) const { return issue(builtin::add_to_variable, {.handle = &delta}); }
+Handle Variable::add(const Tensor& delta) const { return issue(builtin::add_to_variable, {.tensor = &delta}); }
+
+}  // namespace coterie

@@ -1,0 +1,28 @@
+#include <coterie/kernel/call.hpp>
+
+#include <coterie/step/mailbox.hpp>
+#include <coterie/step/rendezvous.hpp>
+
+#include <fmt/format.h>
+
+namespace coterie {
+
+Rendezvous Call::rendezvous() const { return {workplace_.exchange, step_id(), workplace_.index}; }
+
+Mailbox Call::mailbox(const std::string& name) const { return workplace_.mailboxes->open(name); }
+
+detail::Resources& Call::resources(Lifetime lifetime) const {
+  if (lifetime == Lifetime::server) return *workplace_.server_resources;
+  if (lifetime == Lifetime::context) return *workplace_.context_resources;
+  if (invocation_.step != nullptr) return invocation_.step->resources;
+  throw Error(Code::failed_precondition, "Lifetime::step needs an op that runs in a step: issue it on Step::device");
+}
+
+void Call::refuse_missing(const std::string& name, Lifetime lifetime) const {
+  const std::vector<std::string> names = resources(lifetime).names(workplace_.index);
+  const bool other_type = std::ranges::find(names, name) != names.end();
+  throw Error(Code::not_found, fmt::format("{} has no resource '{}' of {} lifetime{}", device(), name,
+                                           to_string(lifetime), other_type ? " and of that type" : ""));
+}
+
+}  // namespace coterie

@@ -88,8 +88,8 @@ void Driver::dispatch(Parcel parcel) {
     });
   }
   session_->send(member, std::move(parcel.batch));
-  for (auto& [transfer, tensor] : parcel.puts) {
-    session_->send(member, Value{.transfer = transfer, .outcome = {std::move(tensor)}});
+  for (auto& [transfer, outcome] : parcel.puts) {
+    session_->send(member, Value{.transfer = transfer, .outcome = std::move(outcome)});
   }
 }
 
@@ -202,14 +202,21 @@ void Driver::on_cut(MemberId from, const Report::Cut& cut) {
   log(options_.log, LogLevel::warning,
       fmt::format("the link from {} to {} failed: {}", members_.at(from)->task.str(), members_.at(cut.peer)->task.str(),
                   cut.reason));
-  Outbox::Writer writer(*outbox_);
-  if (!writer.open()) return;
-  ++writer.faults();
+  {
+    Outbox::Writer writer(*outbox_);
+    if (!writer.open()) return;
+    ++writer.faults();
+    ++members_.at(from)->issued;
+    ++members_.at(cut.peer)->issued;
+  }
+  // Past the outbox, where `Mode::sync` would hold the resets behind an op that is waiting for them. Both halves of a
+  // transfer are dispatched together, so this is the same point in both streams.
   for (const auto& [end, peer] : {std::pair(from, cut.peer), std::pair(cut.peer, from)}) {
-    Attribute reason{"reason", cut.reason};
-    writer.add(members_.at(end),
-               {.kind = Instruction::Kind::reset, .attributes = 1, .peer = peer, .amount = generation}, {},
-               std::span(&reason, 1));
+    Batch batch;
+    batch.program.instructions.push_back(
+        {.kind = Instruction::Kind::reset, .attributes = 1, .peer = peer, .amount = generation});
+    batch.program.attributes.push_back({"reason", cut.reason});
+    session_->send(end, std::move(batch));
   }
 }
 

@@ -87,14 +87,16 @@ Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t devi
   member->put_bytes += static_cast<std::int64_t>(tensor.size_bytes());
   add(member,
       {.kind = Kind::receive, .device = device, .peer = client_member, .id = id, .amount = tensor.size_bytes()});
-  outbox_.parcels_[member->parcel].puts.emplace_back(id, std::move(tensor));
+  outbox_.parcels_[member->parcel].puts.emplace_back(id, Outcome{std::move(tensor)});
   return id;
 }
 
 Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to,
                         std::uint16_t device, bool with_tensor) {
   const Id id = name();
-  add(to, {.kind = Kind::receive, .device = device, .peer = from->id, .id = id});
+  // A task that joined after `from` had left cannot say what became of it, so the client sends the failure instead.
+  add(to, {.kind = Kind::receive, .device = device, .peer = from->failure ? client_member : from->id, .id = id});
+  if (from->failure) outbox_.parcels_[to->parcel].puts.emplace_back(id, Outcome{.failure = from->failure});
   add(from, send_instruction(to->id, id, with_tensor), std::span(&source, 1));
   return id;
 }

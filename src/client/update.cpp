@@ -251,7 +251,9 @@ void Driver::retire(Member& member, const Error& error) {
 }
 
 void Driver::publish(ClusterSpec cluster, std::uint64_t view_id) {
-  View view{.revision = ++revision_, .next_member = next_member_};
+  // Not `next_member_`: to the workers, the candidates of an update in progress would seem to have left already.
+  const MemberId next_member = std::max(session_->view()->next_member, members_.rbegin()->first + 1);
+  View view{.revision = ++revision_, .next_member = next_member};
   Roster roster{view_id, std::move(cluster)};
   std::erase_if(posts_, [](const auto& entry) { return entry.second.expired(); });
   for (const auto& [id, member] : members_) {

@@ -19,7 +19,7 @@ namespace coterie::detail {
 struct Parcel {
   std::shared_ptr<Member> member;
   Batch batch{};
-  std::vector<std::pair<Id, Tensor>> puts{};
+  std::vector<std::pair<Id, Outcome>> puts{};
   std::vector<std::pair<Id, Promise<Tensor>>> fetches{};
   /// In `Mode::sync`: later parcels wait until the member reports this barrier.
   Id barrier = 0;

@@ -13,3 +13,11 @@ endif
 
 threads_test = executable('threads_test', 'threads_test.cpp', dependencies: test_deps, override_options: test_options)
 test('threads', threads_test, suite: 'threads', timeout: 300)
+
+state_test = executable(
+  'state_test',
+  files('state_test.cpp', 'step_function_test.cpp'),
+  dependencies: test_deps,
+  override_options: test_options,
+)
+test('state', state_test, suite: 'threads', timeout: 300)

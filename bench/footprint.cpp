@@ -1,7 +1,6 @@
 // What one lone worker costs: time to start, memory, CPU while idle, and disk.
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <ctime>
 #include <filesystem>
@@ -10,6 +9,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "processes.hpp"
 #include "support/workers.hpp"
 #include "workloads.hpp"
 
@@ -18,15 +18,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::duration<double, std::milli>;
-constexpr double mebibyte = 1 << 20;
-
-double resident_mebibytes(pid_t process) {
-  std::ifstream statm(fmt::format("/proc/{}/statm", process));
-  double mapped_pages = 0;
-  double resident_pages = 0;
-  if (!(statm >> mapped_pages >> resident_pages) || resident_pages == 0) throw std::runtime_error("the worker ended");
-  return resident_pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / mebibyte;
-}
 
 /// Of all its threads.
 Milliseconds cpu_time(pid_t process) {
@@ -72,7 +63,7 @@ void footprint(Bench& bench) {
     startup.push_back(serving.count());
 
     std::this_thread::sleep_for(bench.method.idle_time);
-    rss.push_back(resident_mebibytes(worker));
+    rss.push_back(resident_bytes(worker) / mebibyte);
 
     const Milliseconds before = cpu_time(worker);
     std::this_thread::sleep_for(bench.method.idle_time);

@@ -12,6 +12,8 @@ namespace bench {
 
 namespace co = coterie;
 using Clock = std::chrono::steady_clock;
+using Milliseconds = std::chrono::duration<double, std::milli>;
+using Microseconds = std::chrono::duration<double, std::micro>;
 
 /// [[1,2],[3,4]] times `factor`.
 inline co::Tensor matrix(float factor = 1) {
@@ -23,8 +25,12 @@ inline co::Handle place(const co::Device& device, const co::Tensor& value) {
   return device.run("Add", value, co::Tensor::scalar(0.F));
 }
 
+inline void require(bool condition, std::string_view otherwise) {
+  if (!condition) throw std::runtime_error(std::string(otherwise));
+}
+
 inline void check_result(const co::Tensor& got, const co::Tensor& expected) {
-  if (got != expected) throw std::runtime_error("wrong result");
+  require(got == expected, "wrong result");
 }
 
 /// The time of `count` steps. A step gives an `Async<Tensor>`; the last result is checked, outside the time.
@@ -47,7 +53,7 @@ co::Async<Samples> measure(Method method, Step step, co::Tensor expected) {
 
   Samples samples;
   for (int i = 0; i < method.batches; ++i) {
-    const std::chrono::duration<double, std::micro> elapsed = co_await time_batch(count, step, expected);
+    const Microseconds elapsed = co_await time_batch(count, step, expected);
     samples.push_back(elapsed.count() / static_cast<double>(count));
   }
   co_return samples;

@@ -1,6 +1,16 @@
 bench_program = executable(
   'coterie-bench',
-  files('footprint.cpp', 'main.cpp', 'membership.cpp', 'ops.cpp', 'report.cpp', 'transfers.cpp'),
+  files(
+    'footprint.cpp',
+    'main.cpp',
+    'membership.cpp',
+    'ops.cpp',
+    'processes.cpp',
+    'report.cpp',
+    'scaling.cpp',
+    'soak.cpp',
+    'transfers.cpp',
+  ),
   dependencies: [
     example_support,
     fmt,
@@ -14,13 +24,26 @@ programs += bench_program
 
 # Each workload checks its own results.
 if get_option('tests').allowed()
-  foreach workload : ['op_roundtrip', 'op_throughput', 'pingpong', 'context_create', 'footprint']
+  foreach workload : [
+    'op_roundtrip',
+    'op_throughput',
+    'pingpong',
+    'function_call',
+    'user_op',
+    'scaling',
+    'context_create',
+    'cluster_update',
+    'failure_kill',
+    'failure_stop',
+    'footprint',
+    'soak',
+  ]
     test(
       'bench_' + workload,
       bench_program,
       args: ['--only', workload, '--brief', '--json', '--coterie', coterie_program],
       suite: 'bench',
-      timeout: 60,
+      timeout: 120,
     )
   endforeach
 endif

@@ -25,26 +25,28 @@ std::string cell(const Json& value) {
 
 template <class Cell>
 void print_line(const Cell& at, const std::string& note) {
-  fmt::print("{:<20} {:>9} {:>5} {:>11} {:<6} {:>11} {:>11} {:>2}{}{}\n", at("workload"), at("bytes"), at("ranks"),
+  fmt::print("{:<27} {:>9} {:>5} {:>11} {:<6} {:>11} {:>11} {:>2}{}{}\n", at("workload"), at("bytes"), at("ranks"),
              at("value"), at("unit"), at("min"), at("max"), at("n"), note.empty() ? "" : "  ", note);
 }
 
 }  // namespace
 
+double median(Samples samples) {
+  std::ranges::sort(samples);
+  return (samples.at((samples.size() - 1) / 2) + samples.at(samples.size() / 2)) / 2;
+}
+
 void Report::add(Row row) {
   std::ranges::sort(row.samples);
   const std::size_t n = row.samples.size();
-  const auto between = [&](std::size_t low, std::size_t high) {
-    return n == 0 ? Json() : Json(four_digits((row.samples[low] + row.samples[high]) / 2));
-  };
   Json fields{{"peer", peer_},
               {"workload", row.workload},
               {"bytes", or_null(row.bytes)},
               {"ranks", or_null(row.ranks)},
-              {"value", between((n - 1) / 2, n / 2)},
+              {"value", n == 0 ? Json() : Json(four_digits(median(row.samples)))},
               {"unit", row.unit},
-              {"min", between(0, 0)},
-              {"max", between(n - 1, n - 1)},
+              {"min", n == 0 ? Json() : Json(four_digits(row.samples.front()))},
+              {"max", n == 0 ? Json() : Json(four_digits(row.samples.back()))},
               {"n", n}};
   if (json_) {
     if (!row.note.empty()) fields["note"] = row.note;

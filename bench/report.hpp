@@ -10,6 +10,9 @@ namespace bench {
 
 using Samples = std::vector<double>;
 
+/// Of at least one sample.
+double median(Samples samples);
+
 /// One figure. It is shown as the median, the least and the greatest of its samples.
 struct Row {
   std::string workload;

@@ -1,0 +1,144 @@
+// Whether the time and the memory for each thing stay the same with ten times as many.
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <sstream>
+
+#include "measure.hpp"
+#include "processes.hpp"
+#include "support/workers.hpp"
+
+namespace bench {
+namespace {
+
+constexpr const char* task = "/job:worker/task:0";
+
+co::Function trace_chain(const co::Context& ctx, const co::Device& worker, int count) {
+  return ctx.trace("chain", [&](const co::Handle& a) {
+    co::Handle total = a;
+    for (int i = 0; i < count; ++i) total = worker.run("Add", total, a);
+    return total;
+  });
+}
+
+// Each trial has `count` things at once, and gives their time. `a` is `matrix()` on the worker.
+
+co::Async<Microseconds> first_call(co::Context ctx, co::Handle a, int count) {
+  const Clock::time_point start = Clock::now();
+  const co::Function chain = trace_chain(ctx, a.device(), count);
+  const co::Tensor total = co_await chain(a).fetch();
+  const Microseconds elapsed = Clock::now() - start;
+  check_result(total, matrix(static_cast<float>(count + 1)));
+  co_return elapsed;
+}
+
+co::Async<Microseconds> later_call(co::Context ctx, co::Handle a, int count) {
+  constexpr int calls = 10;
+  const co::Function chain = trace_chain(ctx, a.device(), count);
+  const auto call = [&] { return chain(a).fetch(); };
+  co_await call();
+  const Microseconds elapsed = co_await time_batch(calls, call, matrix(static_cast<float>(count + 1)));
+  co_return elapsed / calls;
+}
+
+co::Async<Microseconds> handles_alive(co::Context ctx, co::Handle a, int count) {
+  const co::Device worker = a.device();
+  std::vector<co::Handle> handles;
+  handles.reserve(count);
+
+  const Clock::time_point start = Clock::now();
+  for (int i = 0; i < count; ++i) {
+    handles.push_back(worker.run("Add", i == 0 ? a : handles.back(), a));
+    co_await ctx.throttle();
+  }
+  const co::Tensor last = co_await handles.back().fetch();
+  const co::Stats full = co_await ctx.stats(task);
+  handles.clear();
+  co_await ctx.sync();
+  const Microseconds elapsed = Clock::now() - start;
+
+  check_result(last, matrix(static_cast<float>(count + 1)));
+  require(std::cmp_greater(full.handles, count), "the handles were not all alive at once");
+  co_return elapsed;
+}
+
+co::Async<Microseconds> steps_in_flight(co::Context ctx, co::Handle a, int count) {
+  const co::Device worker = a.device();
+  const co::DeviceName name = worker.name();
+  const co::Tensor value = matrix();
+  std::vector<co::Step> steps;
+  steps.reserve(count);
+
+  const Clock::time_point start = Clock::now();
+  co::Handle total = a;
+  for (int i = 0; i < count; ++i) {
+    total = worker.run("Add", total, steps.emplace_back(ctx.step()).device(worker).run("Receive"));
+  }
+  co_await worker.run("Identity", a).ready();  // so the ops before it have arrived
+  const co::Stats full = co_await ctx.stats(task);
+  for (const co::Step& step : steps) co_await step.rendezvous().send(name, "value", value);
+  const co::Tensor sum = co_await total.fetch();
+  steps.resize(1);  // dropping a step ends it too
+  co_await steps.front().end();
+  const Microseconds elapsed = Clock::now() - start;
+
+  check_result(sum, matrix(static_cast<float>(count + 1)));
+  require(std::cmp_equal(full.steps, count), "the steps were not all in flight at once");
+  const co::Stats after = co_await ctx.stats(task);
+  require(after.steps == 0, "some steps did not end");
+  co_return elapsed;
+}
+
+struct Trial {
+  std::string_view name, things;
+  int count;
+  co::Async<Microseconds> (*run)(co::Context, co::Handle, int);
+};
+
+constexpr std::array trials{
+    Trial{"trace", "ops in a function that is traced and called once", 10'000, first_call},
+    Trial{"call", "ops in a function that is called again", 10'000, later_call},
+    Trial{"handle", "handles alive", 10'000, handles_alive},
+    Trial{"step", "steps in flight", 1'000, steps_in_flight},
+};
+
+co::Async<> time_and_weigh(Trial trial, int count, co::ClusterSpec cluster, pid_t worker) {
+  // Enough to load the code and start the threads, but not to leave memory that the trial could reuse.
+  constexpr int warm_up_count = 4;
+  co::Context ctx = co_await co::Context::connect(cluster);
+  const co::Handle a = place(ctx.device(task), matrix());
+  co_await trial.run(ctx, a, warm_up_count);
+
+  const double before = resident_bytes(getpid()) + resident_bytes(worker);
+  const Microseconds elapsed = co_await trial.run(ctx, a, count);
+  const double peak = peak_resident_bytes(getpid()) + peak_resident_bytes(worker);
+  co_await ctx.close();
+  fmt::print("{} {}\n", elapsed.count() / count, (peak - before) / count);
+}
+
+}  // namespace
+
+void scaling_client(const Bench& bench, const std::string& trial_and_count) {
+  std::size_t trial = 0;
+  int count = 0;
+  std::istringstream(trial_and_count) >> trial >> count;
+  require(count > 0, "a trial needs a count");
+  support::Workers workers(bench.self, 1);
+  co::sync_wait(time_and_weigh(trials.at(trial), count, workers.cluster(), workers.process(0).id()));
+}
+
+void scaling(Bench& bench) {
+  for (std::size_t i = 0; i < trials.size(); ++i) {
+    for (const int factor : {1, 10}) {
+      const int count = factor * trials[i].count / (bench.method.brief ? 100 : 1);
+      const auto figures = play(bench, "scaling_client", fmt::format("{} {}", i, count), bench.method.fresh_processes);
+      const std::string workload = fmt::format("scaling_{}{}", trials[i].name, factor == 1 ? "" : "_10x");
+      const std::string note = fmt::format("for each of {} {}", count, trials[i].things);
+      bench.report.add({.workload = workload, .samples = figures.at(0), .unit = "us", .note = note});
+      bench.report.add({.workload = workload, .samples = figures.at(1), .unit = "B"});
+    }
+  }
+}
+
+}  // namespace bench

@@ -27,3 +27,7 @@ if get_option('tests').allowed()
   )
   test('nearest_neighbour', nearest_neighbour_test, depends: [nearest_neighbour, coterie_program], timeout: 120)
 endif
+
+if get_option('tests').allowed()
+  test('tour', executable('tour', 'tour.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
+endif

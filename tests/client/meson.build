@@ -21,3 +21,13 @@ state_test = executable(
   override_options: test_options,
 )
 test('state', state_test, suite: 'threads', timeout: 300)
+
+test_worker = executable('test_worker', 'test_worker.cpp', dependencies: coterie_dep, include_directories: '..', override_options: test_options)
+failure_test = executable(
+  'failure_test',
+  'failure_test.cpp',
+  cpp_args: '-DTEST_WORKER="@0@"'.format(test_worker.full_path()),
+  dependencies: test_deps,
+  override_options: test_options,
+)
+test('failure', failure_test, depends: test_worker, timeout: 300)

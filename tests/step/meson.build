@@ -1,0 +1,2 @@
+rendezvous_test = executable('rendezvous_test', 'rendezvous_test.cpp', dependencies: test_deps, override_options: test_options)
+test('rendezvous', rendezvous_test, timeout: 300)

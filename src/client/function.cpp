@@ -147,6 +147,7 @@ class FunctionState {
   static Id place(const Plan::Binding& binding, const std::shared_ptr<Member>& member, const Call& call,
                   Placer& placer) {
     if (binding.constant != 0) return binding.constant;
+    if (binding.departed) return placer.failure(binding.departed, member, binding.device);
     HandleState& handle = *ClientAccess::state(outside(binding.node, binding.value, call));
     return binding.with_tensor ? placer.input(handle, member, binding.device)
                                : placer.predecessor(handle, member, binding.device);

@@ -32,6 +32,11 @@ Id Placer::predecessor(const HandleState& handle, const std::shared_ptr<Member>&
                                  : temporary(member, writer_.copy(handle.member, handle.id, member, device, false));
 }
 
+Id Placer::failure(const std::shared_ptr<Member>& departed, const std::shared_ptr<Member>& member,
+                   std::uint16_t device) {
+  return temporary(member, writer_.copy(departed, 0, member, device, false));
+}
+
 Id Placer::tensor(const Tensor& tensor, const std::shared_ptr<Member>& member, std::uint16_t device) {
   return temporary(member, writer_.put(member, device, tensor));
 }

@@ -20,6 +20,8 @@ class Placer {
   }
   /// The id there of something that ends when `handle` does, and as it does.
   Id predecessor(const HandleState& handle, const std::shared_ptr<Member>& member, std::uint16_t device);
+  /// A result that holds the failure of `departed`.
+  Id failure(const std::shared_ptr<Member>& departed, const std::shared_ptr<Member>& member, std::uint16_t device);
   Id tensor(const Tensor& tensor, const std::shared_ptr<Member>& member, std::uint16_t device);
   /// After the instructions that use them.
   void release_temporaries();

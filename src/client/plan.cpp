@@ -69,6 +69,10 @@ class Planner {
   }
 
   Id transfer(const Location& from, Id source, const Location& to, bool with_tensor) {
+    // A task that joined after the other had left cannot say what became of it.
+    if (from.member->failure && !to.member->failure) {
+      return bind(to, {.device = to.device, .with_tensor = false, .departed = from.member});
+    }
     const Id id = plan_.span++;
     Program& sender = share_of(from).part->program;
     sender.instructions.push_back(send_instruction(to.member->id, id, with_tensor));

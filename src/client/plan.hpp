@@ -30,6 +30,8 @@ struct Plan {
     bool silent = true;
     /// For a `put`: the tensor's name there, once the plan is registered.
     Id constant = 0;
+    /// If set, the value would have come from this lost or removed member, and the part is given its failure.
+    std::shared_ptr<Member> departed{};
   };
 
   struct Share {

@@ -185,6 +185,12 @@ std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vect
     session_->peers().adopt(candidate->place.id, candidate->hold.link());
     session_->exchange()->brief(candidate->place.id);
     for (const StepId step : cancelled_) session_->send(candidate->place.id, Cancel{step});
+    // It may just have been told of a step whose end has gone out to the others.
+    for (auto& [id, roll] : rolls_) {
+      if (roll.instruction.kind != Instruction::Kind::end_step) continue;
+      roll.waiting.insert(candidate->place.id);
+      Outbox::Writer(*outbox_).add(members_.at(candidate->place.id), roll.instruction);
+    }
   }
   return leaving;
 }

@@ -3,6 +3,7 @@
 #include <coterie/step/outflow.hpp>
 
 #include <algorithm>
+#include <set>
 
 namespace coterie::detail {
 
@@ -190,7 +191,11 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
 
 void Inflow::add_to(Stats& stats) const {
   for (const auto& [key, inbox] : inboxes_) {
-    stats.channels += std::max<std::size_t>(inbox.queues.size(), 1);
+    std::set<std::optional<Place>> only_awaited;
+    for (const Waiter& waiter : inbox.waiters) {
+      if (!waiter.from || !inbox.queues.contains(*waiter.from)) only_awaited.insert(waiter.from);
+    }
+    stats.channels += inbox.queues.size() + only_awaited.size();
     for (const auto& [sender, queue] : inbox.queues) {
       for (const Arrival& arrival : queue) stats.buffered_bytes += arrival.outcome.tensor.size_bytes();
     }

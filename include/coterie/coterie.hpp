@@ -8,6 +8,7 @@
 #include <coterie/base/version.hpp>
 #include <coterie/client/context.hpp>
 #include <coterie/client/ops.hpp>
+#include <coterie/kernel/file_ops.hpp>
 #include <coterie/server/server.hpp>
 #include <coterie/server/worker_main.hpp>
 #include <coterie/tensor/npy.hpp>

@@ -12,6 +12,7 @@
 #include <string>
 #include <string_view>
 #include <system_error>
+#include <utility>
 
 namespace coterie::detail {
 
@@ -33,12 +34,19 @@ inline Error in_file(const std::string& path, const Error& error) { return {erro
 /// An open file that no child process inherits.
 class File {
  public:
-  File(const std::string& path, int flags, mode_t mode = 0) : descriptor_(open(path.c_str(), flags | O_CLOEXEC, mode)) {
+  /// A relative `path` starts from the open `folder`.
+  File(int folder, const std::string& path, int flags, mode_t mode = 0)
+      : descriptor_(openat(folder, path.c_str(), flags | O_CLOEXEC, mode)) {
     if (descriptor_ < 0) throw file_error((flags & O_CREAT) != 0 ? "create the file" : "open the file");
   }
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File() { close(descriptor_); }
+  File(const std::string& path, int flags, mode_t mode = 0) : File(AT_FDCWD, path, flags, mode) {}
+  /// Takes `descriptor` over.
+  explicit File(int descriptor) noexcept : descriptor_(descriptor) {}
+  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
+  File& operator=(File&&) = delete;
+  ~File() {
+    if (descriptor_ >= 0) close(descriptor_);
+  }
 
   int descriptor() const noexcept { return descriptor_; }
 

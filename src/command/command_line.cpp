@@ -74,6 +74,8 @@ void describe(CLI::App& app, WorkerCommand& command) {
              [&](const std::string& text) { command.threads = parse_count(text, most_threads); });
   add_option(app, "--max-memory", "SIZE", "The budget for tensors, such as 512M or 2GiB (default: 0, for none)",
              [&](const std::string& text) { command.max_memory = parse_size(text); });
+  add_option(app, "--data-dir", "DIR", "Lets clients Load and Save the files under DIR (default: none at all)",
+             [&](const std::string& text) { command.data_dir = text; });
   add_secret_option(app, command.secret_file);
   app.add_flag_callback(
       "--insecure", [&] { command.insecure = true; }, "Listen beyond loopback with no secret: anyone may run ops");

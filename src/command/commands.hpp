@@ -24,6 +24,7 @@ struct WorkerCommand {
   std::optional<int> cpu_devices;
   std::optional<std::size_t> threads;
   std::optional<std::size_t> max_memory;
+  std::optional<std::string> data_dir;
   std::optional<std::string> secret_file;
   bool insecure = false;
   LogLevel log_level = LogLevel::info;

@@ -1,5 +1,6 @@
 #include <coterie/coterie.hpp>
 
+#include "client/state.hpp"
 #include "command/commands.hpp"
 #include "command/terminal.hpp"
 #include "command/values.hpp"
@@ -48,18 +49,26 @@ void check_outputs(const std::vector<std::string>& outputs) {
   }
 }
 
+/// Asks the task's table of ops, because handles come only by running the op, and one comes even for no output.
+void check_output_count(const Device& device, const RunCommand& command) {
+  const DeviceState& state = *state_of(device);
+  const Outbox::Writer locked(*state.context->outbox);
+  const Member& member = *member_of(state, locked);
+  if (!member.ops) return;
+  const std::size_t outputs = member.ops->find(command.op, command.inputs.size(), member.task).outputs;
+  if (outputs == command.outputs.size()) return;
+  throw Error(Code::invalid_argument,
+              fmt::format("{} has {} output{}, so it needs as many -o files, not {}", command.op, outputs,
+                          outputs == 1 ? "" : "s", command.outputs.size()));
+}
+
 Async<std::vector<Tensor>> run_and_fetch(Context context, RunCommand command, std::vector<Tensor> inputs) {
-  const std::vector<Handle> handles = context.device(command.device).run_all(command.op, inputs, command.attributes);
-  if (command.outputs.empty() && handles.size() == 1) {
-    // An op with no output gives one handle too: it becomes ready, but cannot be fetched.
+  const Device device = context.device(command.device);
+  check_output_count(device, command);
+  const std::vector<Handle> handles = device.run_all(command.op, inputs, command.attributes);
+  if (command.outputs.empty()) {
     co_await handles.front().ready();
-    const Result<Tensor> output = co_await attempt(handles.front().fetch());
-    if (!output && output.error().code() == Code::invalid_argument) co_return std::vector<Tensor>();
-  }
-  if (handles.size() != command.outputs.size()) {
-    throw Error(Code::invalid_argument,
-                fmt::format("{} has {} output{}, so it needs as many -o files, not {}", command.op, handles.size(),
-                            handles.size() == 1 ? "" : "s", command.outputs.size()));
+    co_return std::vector<Tensor>();
   }
   std::vector<Tensor> results;
   results.reserve(handles.size());

@@ -1,4 +1,5 @@
 #include <coterie/base/runtime.hpp>
+#include <coterie/kernel/file_ops.hpp>
 #include <coterie/server/server.hpp>
 
 #include "command/commands.hpp"
@@ -14,6 +15,17 @@
 
 namespace coterie::detail {
 namespace {
+
+/// So that a client learns what to do, where an unknown op would tell it nothing.
+void add_refusing_file_ops(Registry& ops) {
+  const auto refuse = [](Call& /*call*/, std::span<Tensor> /*inputs*/, std::span<Tensor> /*outputs*/) {
+    throw Error(Code::permission_denied, "this worker has no access to files: start it with --data-dir DIR");
+  };
+  if (!ops.contains("Load")) RegistryAccess::insert(ops, {.name = "Load", .kernel = refuse});
+  if (!ops.contains("Save")) {
+    RegistryAccess::insert(ops, {.name = "Save", .max_inputs = Op::any_number, .outputs = 0, .kernel = refuse});
+  }
+}
 
 Async<> serve_until_signalled(ServerOptions options) {
   // Both are in place before the greeting, which tells a supervisor that it may send signals, or stop reading.
@@ -34,6 +46,11 @@ Async<> serve_until_signalled(ServerOptions options) {
 }  // namespace
 
 void execute(const WorkerCommand& command, Registry ops) {
+  if (command.data_dir) {
+    add_file_ops(ops, *command.data_dir);
+  } else {
+    add_refusing_file_ops(ops);
+  }
   ServerOptions options;
   options.ops = std::move(ops);
   if (command.listen) options.listen = *command.listen;

@@ -4,6 +4,7 @@ sources += files(
   'call.cpp',
   'cast_loops.cpp',
   'elementwise.cpp',
+  'file_ops.cpp',
   'layout.cpp',
   'loops.cpp',
   'making.cpp',

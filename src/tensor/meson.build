@@ -1,1 +1,12 @@
-sources += files('attribute.cpp', 'buffer.cpp', 'dtype.cpp', 'npy.cpp', 'npy_header.cpp', 'shape.cpp', 'tensor.cpp')
+sources += files(
+  'attribute.cpp',
+  'buffer.cpp',
+  'data_dir.cpp',
+  'dtype.cpp',
+  'npy.cpp',
+  'npy_header.cpp',
+  'replace_file.cpp',
+  'safetensors.cpp',
+  'shape.cpp',
+  'tensor.cpp',
+)

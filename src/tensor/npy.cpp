@@ -3,16 +3,16 @@
 #include <coterie/tensor/npy_header.hpp>
 
 #include "base/file.hpp"
+#include "tensor/formats.hpp"
+#include "tensor/replace_file.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 #include <optional>
-#include <random>
 #include <string>
 #include <vector>
 
@@ -23,12 +23,6 @@ namespace detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-void swap_bytes(DType dtype, std::span<std::byte> bytes) {
-  visit_dtype(dtype, [&]<class T>(std::type_identity<T>) {
-    for (std::size_t i = 0; i < bytes.size(); i += sizeof(T)) std::ranges::reverse(bytes.subspan(i, sizeof(T)));
-  });
-}
 
 /// Appends up to `count` bytes: fewer at the end of the file.
 void read_more(int descriptor, std::string& bytes, std::size_t count) {
@@ -52,9 +46,11 @@ std::optional<std::size_t> bytes_left(int descriptor) {
   return static_cast<std::size_t>(std::max<off_t>(status.st_size - position, 0));
 }
 
+std::size_t data_size(const NpyHeader& header) { return header.shape.elements() * size_of(header.dtype); }
+
 /// The data as it lies in the file. It is allocated only once the bytes are known to exist.
-Buffer read_data(int descriptor, const NpyHeader& header, const std::shared_ptr<Allocator>& allocator) {
-  const std::size_t size = header.shape.elements() * size_of(header.dtype);
+Tensor read_data(int descriptor, const NpyHeader& header, const Allocate& allocate) {
+  const std::size_t size = data_size(header);
   const auto expect_all = [&](std::size_t found) {
     if (found >= size) return;
     throw Error(Code::data_loss, fmt::format("the file is truncated: shape {} of {} needs {} bytes, but it has {}",
@@ -63,33 +59,47 @@ Buffer read_data(int descriptor, const NpyHeader& header, const std::shared_ptr<
 
   if (const std::optional<std::size_t> left = bytes_left(descriptor)) {
     expect_all(*left);
-    Buffer data(size, allocator);
-    expect_all(read_fully(descriptor, {data.data(), size}));
+    Tensor data = allocate(header.dtype, header.shape);
+    expect_all(read_fully(descriptor, data.mutable_bytes()));
     return data;
   }
 
   constexpr std::size_t chunk_size = std::size_t{1} << 20U;
-  std::vector<Buffer> chunks;
+  std::vector<Tensor> chunks;
   for (std::size_t done = 0; done < size; done += chunk_size) {
-    const Buffer& chunk = chunks.emplace_back(std::min(chunk_size, size - done), allocator);
-    const std::size_t count = read_fully(descriptor, {chunk.data(), chunk.size()});
+    Tensor& chunk = chunks.emplace_back(allocate(DType::u8, {std::min(chunk_size, size - done)}));
+    const std::size_t count = read_fully(descriptor, chunk.mutable_bytes());
     if (count < chunk.size()) expect_all(done + count);
   }
-  Buffer data(size, allocator);
+  Tensor data = allocate(header.dtype, header.shape);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
-    const Buffer chunk = std::move(chunks[i]);
-    std::memcpy(data.data() + (i * chunk_size), chunk.data(), chunk.size());
+    const Tensor chunk = std::move(chunks[i]);
+    std::memcpy(data.mutable_bytes().data() + (i * chunk_size), chunk.bytes().data(), chunk.size());
   }
   return data;
 }
 
+Tensor read_array(int descriptor, const NpyHeader& header, const Allocate& allocate) {
+  Tensor data = read_data(descriptor, header, allocate);
+  if (header.endian != std::endian::native) swap_bytes(data);
+  if (header.dtype == DType::boolean) normalise_booleans(data.mutable_bytes());
+  if (header.order == Order::row_major || header.shape.rank() < 2) return data;
+  Tensor rows = allocate(header.dtype, header.shape);
+  copy_from_column_major(header.dtype, header.shape, data.bytes().data(), rows.mutable_bytes().data());
+  return rows;
+}
+
 /// Bytes after the array mean that its header lied, unless they are another array: `numpy.save` can append.
-void expect_end(int descriptor, const Tensor& tensor) {
+void expect_end(int descriptor, const NpyHeader& header) {
   std::string next;
   read_more(descriptor, next, npy_magic.size());
   if (next.empty() || next == npy_magic) return;
   throw Error(Code::data_loss, fmt::format("the file has more than the {} bytes of data that shape {} of {} needs",
-                                           tensor.size_bytes(), to_string(tensor.shape()), to_string(tensor.dtype())));
+                                           data_size(header), to_string(header.shape), to_string(header.dtype)));
+}
+
+void seek(int descriptor, off_t bytes, int from) {
+  if (lseek(descriptor, bytes, from) < 0) throw file_error("read the file");
 }
 
 /// Where a chain of symbolic links ends, whether or not a file is there yet.
@@ -104,47 +114,31 @@ fs::path follow_links(fs::path path) {
   throw file_error("create the file", ELOOP);
 }
 
-/// Writes beside `target`, and renames. A file that was there hands on its permissions.
-void replace_file(const fs::path& target, std::optional<mode_t> mode, const Tensor& tensor, NpyOptions options) {
-  const fs::path folder = target.has_parent_path() ? target.parent_path() : ".";
-  std::random_device random;
-  const fs::path temporary = folder / fmt::format(".coterie-{:08x}{:08x}.tmp", random(), random());
-  const File file(temporary, O_WRONLY | O_CREAT | O_EXCL, mode.value_or(0666));
-  try {
-    if (mode) fchmod(file.descriptor(), *mode);  // undoes the umask, where the file system has permissions
-    write_npy(file.descriptor(), tensor, options);
-    if (fsync(file.descriptor()) != 0) throw file_error("write the file");
-    if (std::rename(temporary.c_str(), target.c_str()) != 0) throw file_error("replace the file");
-  } catch (...) {
-    unlink(temporary.c_str());
-    throw;
-  }
-  // The rename has happened, so a folder that cannot be synced is no failure of the save.
-  if (const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC); descriptor >= 0) {
-    fsync(descriptor);
-    close(descriptor);
-  }
-}
-
 }  // namespace
 
 Tensor read_npy(int descriptor, const std::shared_ptr<Allocator>& allocator) {
-  NpyHeader header = read_header(descriptor);
-  Buffer data = read_data(descriptor, header, allocator);
-  const std::span<std::byte> bytes(data.data(), data.size());
-  if (header.endian != std::endian::native) swap_bytes(header.dtype, bytes);
-  if (header.dtype == DType::boolean) normalise_booleans(bytes);
-  if (header.order == Order::column_major && header.shape.rank() > 1) {
-    Buffer rows(data.size(), allocator);
-    copy_from_column_major(header.dtype, header.shape, data.data(), rows.data());
-    data = std::move(rows);
-  }
-  return TensorAccess::wrap(header.dtype, std::move(header.shape), std::move(data));
+  return read_array(descriptor, read_header(descriptor),
+                    [&](DType dtype, const Shape& shape) { return TensorAccess::allocate(dtype, shape, allocator); });
 }
 
-void write_npy(int descriptor, const Tensor& tensor, NpyOptions options) {
+Tensor read_npy_file(int descriptor, const Allocate& allocate) {
+  const NpyHeader header = read_header(descriptor);
+  const std::optional<std::size_t> left = bytes_left(descriptor);
+  if (left && *left > data_size(header)) {
+    // Looks ahead, so that this lie too is found before the allocation.
+    const off_t data_begin = lseek(descriptor, 0, SEEK_CUR);
+    seek(descriptor, static_cast<off_t>(data_size(header)), SEEK_CUR);
+    expect_end(descriptor, header);
+    seek(descriptor, data_begin, SEEK_SET);
+  }
+  Tensor tensor = read_array(descriptor, header, allocate);
+  if (!left) expect_end(descriptor, header);
+  return tensor;
+}
+
+FileImage npy_image(const Tensor& tensor, NpyOptions options) {
   if (!tensor) throw Error(Code::invalid_argument, "the tensor holds nothing");
-  const std::string header =
+  std::string header =
       print_npy_header({tensor.dtype(), tensor.shape(), options.order, options.endian}, options.version);
 
   Tensor data = tensor;
@@ -154,20 +148,19 @@ void write_npy(int descriptor, const Tensor& tensor, NpyOptions options) {
     std::reverse(reversed.begin(), reversed.end());
     data = Tensor::from_bytes(tensor.dtype(), reversed, tensor.bytes(), Order::column_major);
   }
-  if (options.endian != std::endian::native) swap_bytes(data.dtype(), data.mutable_bytes());
+  if (options.endian != std::endian::native) swap_bytes(data);
+  return {std::move(header), {std::move(data)}};
+}
 
-  write_fully(descriptor, std::as_bytes(std::span(header)));
-  write_fully(descriptor, data.bytes());
+void write_npy(int descriptor, const Tensor& tensor, NpyOptions options) {
+  write_image(descriptor, npy_image(tensor, options));
 }
 
 }  // namespace detail
 
 Tensor load_npy(const std::filesystem::path& path) {
   try {
-    const detail::File file(path, O_RDONLY);
-    Tensor tensor = detail::read_npy(file.descriptor());
-    detail::expect_end(file.descriptor(), tensor);
-    return tensor;
+    return detail::read_npy_file(detail::File(path, O_RDONLY).descriptor(), Tensor::empty);
   } catch (...) {
     throw detail::in_file(path, detail::to_error(std::current_exception()));
   }
@@ -175,16 +168,15 @@ Tensor load_npy(const std::filesystem::path& path) {
 
 void save_npy(const std::filesystem::path& path, const Tensor& tensor, NpyOptions options) {
   try {
+    const auto write = [&](int descriptor) { detail::write_npy(descriptor, tensor, options); };
     struct stat old{};
-    if (stat(path.c_str(), &old) != 0) {
-      detail::replace_file(detail::follow_links(path), std::nullopt, tensor, options);
-    } else if (S_ISREG(old.st_mode)) {
-      // A rename would get round a file's write protection.
-      if (faccessat(AT_FDCWD, path.c_str(), W_OK, AT_EACCESS) != 0) throw detail::file_error("replace the file");
-      detail::replace_file(detail::follow_links(path), old.st_mode & 0777U, tensor, options);
-    } else {
-      detail::write_npy(detail::File(path, O_WRONLY).descriptor(), tensor, options);
+    if (stat(path.c_str(), &old) == 0 && !S_ISREG(old.st_mode)) {
+      write(detail::File(path, O_WRONLY).descriptor());
+      return;
     }
+    const std::filesystem::path target = detail::follow_links(path);
+    const detail::File folder(target.has_parent_path() ? target.parent_path() : ".", O_PATH | O_DIRECTORY);
+    detail::replace_file(folder.descriptor(), target.filename(), write);
   } catch (...) {
     throw detail::in_file(path, detail::to_error(std::current_exception()));
   }

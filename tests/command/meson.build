@@ -2,7 +2,7 @@ custom_worker = executable('custom_worker', 'custom_worker.cpp', dependencies: c
 
 command_test = executable(
   'command_test',
-  files('programs_test.cpp', 'values_test.cpp'),
+  files('file_ops_test.cpp', 'programs_test.cpp', 'values_test.cpp'),
   include_directories: include_directories('../../src'),
   cpp_args: [
     '-DCOTERIE_PROGRAM="@0@"'.format(coterie_program.full_path()),
@@ -12,3 +12,12 @@ command_test = executable(
   override_options: test_options,
 )
 test('command', command_test, depends: [coterie_program, custom_worker], timeout: 180)
+
+# The system's own Python comes first: it is the one that a distribution's NumPy is installed for.
+foreach name : ['/usr/bin/python3', 'python3']
+  python = find_program(name, required: false)
+  if python.found() and run_command(python, '-c', 'import numpy', check: false).returncode() == 0
+    test('numpy', python, args: [files('numpy_test.py'), coterie_program], timeout: 180)
+    break
+  endif
+endforeach

@@ -1,7 +1,15 @@
 tensor_test = executable(
   'tensor_test',
-  files('npy_test.cpp', 'storage_test.cpp', 'tensor_test.cpp', 'xtensor_test.cpp'),
+  files(
+    'data_dir_test.cpp',
+    'npy_test.cpp',
+    'safetensors_test.cpp',
+    'storage_test.cpp',
+    'tensor_test.cpp',
+    'xtensor_test.cpp',
+  ),
+  include_directories: include_directories('../../src'),
   dependencies: test_deps + [xtensor],
   override_options: test_options,
 )
-test('tensor', tensor_test)
+test('tensor', tensor_test, timeout: 120)

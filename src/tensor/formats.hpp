@@ -1,0 +1,50 @@
+#pragma once
+
+// Whole files of tensors, read from and written to open descriptors.
+
+#include <coterie/tensor/npy.hpp>
+
+#include "base/file.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace coterie::detail {
+
+/// Gives an uninitialised tensor. A reader calls it only once the file is known to hold the bytes.
+using Allocate = std::function<Tensor(DType, const Shape&)>;
+
+/// A file that is yet to be written: its header, and then the bytes of each tensor. Making one finds every fault of the
+/// arguments, so that a wrong call never touches the disk.
+struct FileImage {
+  std::string header;
+  std::vector<Tensor> tensors;
+};
+
+inline void write_image(int descriptor, const FileImage& image) {
+  write_fully(descriptor, std::as_bytes(std::span(image.header)));
+  for (const Tensor& tensor : image.tensors) write_fully(descriptor, tensor.bytes());
+}
+
+inline void swap_bytes(Tensor& tensor) {
+  const std::span<std::byte> bytes = tensor.mutable_bytes();
+  visit_dtype(tensor.dtype(), [&]<class T>(std::type_identity<T>) {
+    for (std::size_t i = 0; i < bytes.size(); i += sizeof(T)) std::ranges::reverse(bytes.subspan(i, sizeof(T)));
+  });
+}
+
+/// Like `read_npy`, but refuses what follows the array, unless that is another.
+Tensor read_npy_file(int descriptor, const Allocate& allocate);
+FileImage npy_image(const Tensor& tensor, NpyOptions options = {});
+
+/// The tensor of that name in a regular file, or its only one. Throws `data_loss` unless the whole header agrees with
+/// itself and with the file's size, `not_found` for another name, and `unimplemented` for a dtype that tensors lack.
+Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, const Allocate& allocate);
+/// Throws `invalid_argument` unless each tensor has a name of its own, in UTF-8.
+FileImage safetensors_image(std::span<const std::string> names, std::span<const Tensor> tensors);
+
+}  // namespace coterie::detail

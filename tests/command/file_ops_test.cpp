@@ -1,0 +1,89 @@
+// `Load` and `Save`, on real workers.
+
+#include "command/shell.hpp"
+
+#include <csignal>
+#include <filesystem>
+#include <string>
+
+using co::Tensor;
+using namespace std::string_literals;
+namespace fs = std::filesystem;
+
+TEST_CASE("without --data-dir, the file ops name that flag", "[command][files]") {
+  const Shell shell;
+  const Worker worker(shell, GENERATE("coterie worker", "custom"));
+  shell.check_fails(worker.run("Load --attr path=m.npy -o out.npy"), 1, "--data-dir");
+  shell.check_fails(worker.run("Save m.npy --attr path=out.npy"), 1, "--data-dir");
+  CHECK_FALSE(fs::exists(shell.path("out.npy")));
+  shell.check_fails("coterie worker --data-dir none", 1, "none: cannot open the data directory");
+}
+
+TEST_CASE("a worker saves and loads both formats under its data directory", "[command][files]") {
+  const Shell shell;
+  fs::create_directory(shell.path("data"));
+  co::save_npy(shell.path("n.npy"), Tensor::scalar(7));
+  const Worker worker(shell, GENERATE("coterie worker"s, "custom"s) + " --data-dir data");
+
+  shell.check_succeeds(worker.run("Save m.npy --attr path=step/1/m.npy"));
+  CHECK(shell.read("data/step/1/m.npy") == shell.read("m.npy"));
+  shell.check_succeeds(worker.run("Load --attr path=step/1/m.npy -o out.npy"));
+  CHECK(shell.load("out.npy") == shell.load("m.npy"));
+
+  shell.check_succeeds(worker.run("Save m.npy n.npy --attr path=all.safetensors --attr 'names=w, steps'"));
+  shell.check_succeeds(worker.run("Load --attr path=all.safetensors --attr name=steps -o out.npy"));
+  CHECK(shell.load("out.npy") == Tensor::scalar(7));
+  shell.check_fails(worker.run("Load --attr path=all.safetensors -o out.npy"), 1, "'steps', 'w'");
+
+  shell.check_succeeds(worker.run("Save m.npy --attr path=all.safetensors --attr names=w"));
+  shell.check_succeeds(worker.run("Load --attr path=all.safetensors -o out.npy"));
+  CHECK(shell.load("out.npy") == shell.load("m.npy"));
+}
+
+TEST_CASE("a wrong file op says why, and leaves nothing", "[command][files][G2]") {
+  const Shell shell;
+  fs::create_directory(shell.path("data"));
+  const Worker worker(shell, "coterie worker --data-dir data");
+  shell.check_fails(worker.run("Load --attr path=../m.npy -o out.npy"), 1, "../m.npy: only files under");
+  shell.check_fails(worker.run("Save m.npy --attr path=" + shell.path("out.npy")), 1, "relative");
+  shell.check_fails(worker.run("Save m.npy --attr path=a/m.txt"), 1, ".npy or .safetensors");
+  shell.check_fails(worker.run("Save m.npy m.npy --attr path=a/m.npy"), 1, "one tensor");
+  shell.check_fails(worker.run("Save m.npy --attr path=a/m.npy --attr names=w"), 1, "only for .safetensors");
+  shell.check_fails(worker.run("Save m.npy --attr path=a/m.safetensors"), 1, "'names'");
+  shell.check_fails(worker.run("Save m.npy --attr path=a/m.safetensors --attr name=w"), 1, "no attribute 'name'");
+  shell.check_fails(worker.run("Save m.npy --attr path=a/m.npy -o out.npy"), 1, "0 outputs");
+  CHECK(fs::is_empty(shell.path("data")));
+  CHECK_FALSE(fs::exists(shell.path("out.npy")));
+}
+
+TEST_CASE("a load stays within the memory budget", "[command][files][X9]") {
+  const Shell shell;
+  co::save_npy(shell.path("big.npy"), Tensor::zeros(co::DType::u8, {2'000'000}));
+  shell.write("short.npy", shell.read("big.npy").substr(0, 1000));
+  const Worker roomy(shell, "coterie worker --data-dir .");
+  shell.check_succeeds(roomy.run("Save big.npy m.npy --attr path=both.safetensors --attr names=big,m"));
+
+  const Worker worker(shell, "coterie worker --data-dir . --max-memory 1M");
+  shell.check_fails(worker.run("Load --attr path=big.npy -o out.npy"), 1, "max_memory");
+  shell.check_fails(worker.run("Load --attr path=short.npy -o out.npy"), 1, "truncated");
+  shell.check_fails(worker.run("Load --attr path=both.safetensors --attr name=big -o out.npy"), 1, "max_memory");
+  shell.check_succeeds(worker.run("Load --attr path=both.safetensors --attr name=m -o out.npy"));
+}
+
+TEST_CASE("a full disk or a kill in the middle of a save leaves the old file whole", "[command][files]") {
+  const Shell shell;
+  co::save_npy(shell.path("big.npy"), Tensor::zeros(co::DType::u8, {1'000'000}));
+  const std::string old = shell.read("m.npy");
+  // A write past the limit on file sizes kills the process or, if that signal is ignored, fails.
+  const std::string start = "ulimit -c 0; ulimit -f 100; coterie worker --data-dir .";
+
+  const Worker full(shell, "trap '' XFSZ; " + start);
+  shell.check_fails(full.run("Save big.npy --attr path=m.npy"), 1, "cannot write");
+  CHECK(shell.read("m.npy") == old);
+  CHECK(shell.names() == std::vector<std::string>{"big.npy", "errors", "m.npy", "output", "worker.log"});
+
+  Worker killed(shell, start);
+  shell.check_fails(killed.run("Save big.npy --attr path=m.npy"), 1, "task:0");
+  CHECK(killed.process.wait() == 128 + SIGXFSZ);
+  CHECK(shell.read("m.npy") == old);
+}

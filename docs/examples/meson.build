@@ -17,6 +17,14 @@ nearest_neighbour = executable(
 )
 alias_target('demo', nearest_neighbour, coterie_program)
 
+# These start processes of their own, and check their own results.
+foreach name : ['search_service', 'simulators']
+  example = executable(name, name + '.cpp', dependencies: example_support, override_options: ['optimization=0'])
+  if get_option('tests').allowed()
+    test(name, example, timeout: 300)
+  endif
+endforeach
+
 if get_option('tests').allowed()
   nearest_neighbour_test = executable(
     'nearest_neighbour_test',

@@ -53,7 +53,7 @@ Process::Process(Process&& other) noexcept
 
 Process::~Process() {
   if (id_ > 0) {
-    kill(id_, SIGKILL);
+    ::kill(id_, SIGKILL);
     waitpid(id_, nullptr, 0);
   }
   if (output_ >= 0) close(output_);
@@ -92,6 +92,20 @@ int Process::wait() {
   }
   id_ = -1;
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+int Process::kill() {
+  if (id_ > 0) ::kill(id_, SIGKILL);
+  return wait();
+}
+
+void Process::freeze() const {
+  if (id_ <= 0) throw std::logic_error("there is no process to freeze");
+  ::kill(id_, SIGSTOP);
+  siginfo_t ignored{};
+  while (waitid(P_PID, id_, &ignored, WSTOPPED | WEXITED | WNOWAIT) < 0) {
+    if (errno != EINTR) fail(errno, "cannot wait for a child process");
+  }
 }
 
 }  // namespace support

@@ -28,6 +28,10 @@ class Process {
 
   /// Waits for the end, and gives the exit code, or 128 plus the signal that ended the process.
   int wait();
+  /// Ends the process at once, and gives what `wait` gives.
+  int kill();
+  /// Returns once the process has stopped running, as if its machine hung.
+  void freeze() const;
 
  private:
   pid_t id_ = -1;

@@ -97,8 +97,8 @@ struct Trial {
 };
 
 constexpr std::array trials{
-    Trial{"trace", "ops in a function that is traced and called once", 10'000, first_call},
-    Trial{"call", "ops in a function that is called again", 10'000, later_call},
+    Trial{"trace", "ops in a function that is traced and called once", 5'000, first_call},
+    Trial{"call", "ops in a function that is called again", 5'000, later_call},
     Trial{"handle", "handles alive", 10'000, handles_alive},
     Trial{"step", "steps in flight", 1'000, steps_in_flight},
 };

@@ -80,10 +80,18 @@ class Receiver final : public FrameReader::Sink {
 std::vector<DataMessage> every_kind() {
   const FailurePtr failure = make_failure(co::Error(co::Code::not_found, "why", "where", "what"), 5);
   return {
-      Batch{.instructions = {{Instruction::Kind::reset, 1, 2, 1, 5, 4, 5, 6, 7}},
-            .operands = {8, 9, 10},
-            .attributes = {co::attr("a", true), co::attr("b", "text"), co::attr("c", {1, 2}), co::attr("d", 0.5),
-                           co::attr("e", co::DType::u8)},
+      Batch{.program = {.instructions = {{.kind = Instruction::Kind::reset,
+                                          .device = 1,
+                                          .inputs = 2,
+                                          .predecessors = 1,
+                                          .attributes = 5,
+                                          .op = 4,
+                                          .peer = 5,
+                                          .id = 6,
+                                          .amount = 7}},
+                        .operands = {8, 9, 10},
+                        .attributes = {co::attr("a", true), co::attr("b", "text"), co::attr("c", {1, 2}),
+                                       co::attr("d", 0.5), co::attr("e", co::DType::u8)}},
             .releases = {11}},
       transfer(1, co::Tensor::of<std::uint8_t>({3}, {1, 2, 3})),  // leaves the next header unaligned
       Value{Value::Stage::offered, 0, 2, {3, 4, "name", 5}},
@@ -125,9 +133,9 @@ TEST_CASE("every kind of message survives a split at any byte", "[frames]") {
   Receiver receiver;
   receiver.feed(wire, [] { return 1; });
   const Batch& batch = std::get<Batch>(receiver.messages.at(0));
-  CHECK(batch.instructions.at(0).amount == 7);
-  CHECK(batch.operands == std::vector<Id>{8, 9, 10});
-  CHECK(std::get<std::string>(batch.attributes.at(1).value) == "text");
+  CHECK(batch.program.instructions.at(0).amount == 7);
+  CHECK(batch.program.operands == std::vector<Id>{8, 9, 10});
+  CHECK(std::get<std::string>(batch.program.attributes.at(1).value) == "text");
   CHECK((receiver.value(2).channel == Channel{3, 4, "name", 5}));
   check_error(receiver.value(3).outcome.failure->error, co::Code::not_found, "what on where: why");
   CHECK(std::get<Report>(receiver.messages.at(5)).drained == -2);
@@ -214,7 +222,7 @@ TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames]
     check_refused(wire, "disagrees with its frame");
   }
   SECTION("a batch that miscounts its operands") {
-    check_refused(wire_of({Batch{.instructions = {{.inputs = 2}}, .operands = {1}}}), "do not add up");
+    check_refused(wire_of({Batch{.program = {.instructions = {{.inputs = 2}}, .operands = {1}}}}), "do not add up");
   }
 }
 

@@ -83,7 +83,7 @@ co::Async<> explain(std::string address, bool same_incarnation) {
 }
 
 Batch fetch_of(Id handle) {
-  return {.instructions = {send_instruction(client_member, 99, true)}, .operands = {handle}};
+  return {.program = {.instructions = {send_instruction(client_member, 99, true)}, .operands = {handle}}};
 }
 
 }  // namespace
@@ -190,15 +190,15 @@ TEST_CASE("no op, device or handle from the wire is trusted", "[G2]") {
     check_error(outcome.failure->error, co::Code::not_found, "no handle");
   }
   const Instruction receive{.kind = Instruction::Kind::receive, .id = 1};
-  for (const Batch& batch : {
-           Batch{.instructions = {{.op = 1'000'000, .id = 1}}},
-           Batch{.instructions = {{.kind = Instruction::Kind::receive, .device = 1, .id = 1}}},
-           Batch{.instructions = {{.inputs = 9, .id = 1}}, .operands = std::vector<Id>(9, 2)},
-           Batch{.instructions = {{.kind = Instruction::Kind::send, .id = 1}}},
-           Batch{.instructions = {{.kind = Instruction::Kind::receive}}},
-           Batch{.instructions = {receive, receive}},
+  for (const Program& program : {
+           Program{.instructions = {{.op = 1'000'000, .id = 1}}},
+           Program{.instructions = {{.kind = Instruction::Kind::receive, .device = 1, .id = 1}}},
+           Program{.instructions = {{.inputs = 9, .id = 1}}, .operands = std::vector<Id>(9, 2)},
+           Program{.instructions = {{.kind = Instruction::Kind::send, .id = 1}}},
+           Program{.instructions = {{.kind = Instruction::Kind::receive}}},
+           Program{.instructions = {receive, receive}},
        }) {
-    check_error(c.error_of(first_answer(address, ++attempt, batch)), co::Code::unavailable);
+    check_error(c.error_of(first_answer(address, ++attempt, {.program = program})), co::Code::unavailable);
     CHECK(c.stats(0).contexts == 1);
   }
   CHECK(c.fetch(theirs) == number(1));

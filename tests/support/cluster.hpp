@@ -57,20 +57,20 @@ inline bool holds_nothing(const co::Stats& stats) {
   return stats.handles + stats.bytes + stats.buffered_bytes + stats.pending_ops + stats.channels == 0;
 }
 
-/// Keeps what a `LogSink` is given.
+/// Keeps what a `LogSink` is given. It must outlive whatever has its sink.
 class Log {
  public:
   co::LogSink sink() const {
-    return [lines = lines_](co::LogLevel /*level*/, std::string_view line) {
-      const std::lock_guard lock(lines->mutex);
-      lines->all.emplace_back(line);
+    return [this](co::LogLevel /*level*/, std::string_view line) {
+      const std::lock_guard lock(mutex_);
+      lines_.emplace_back(line);
     };
   }
   /// The number of lines that have `part`.
   std::size_t count(std::string_view part) const {
-    const std::lock_guard lock(lines_->mutex);
+    const std::lock_guard lock(mutex_);
     std::size_t found = 0;
-    for (const std::string& line : lines_->all) found += line.find(part) != std::string::npos ? 1 : 0;
+    for (const std::string& line : lines_) found += line.find(part) != std::string::npos ? 1 : 0;
     return found;
   }
   void await(std::string_view part) const {
@@ -79,11 +79,8 @@ class Log {
   }
 
  private:
-  struct Lines {
-    std::mutex mutex;
-    std::vector<std::string> all;
-  };
-  std::shared_ptr<Lines> lines_ = std::make_shared<Lines>();
+  mutable std::mutex mutex_;
+  mutable std::vector<std::string> lines_;
 };
 
 /// A wait that runs beside the test. Dropping it cancels it.

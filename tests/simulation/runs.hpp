@@ -1,0 +1,44 @@
+#pragma once
+
+// Whole runs, for the tests. Each throws a `std::runtime_error` that says which check failed.
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace simulation {
+
+struct Summary {
+  /// Of every turn, write, fault and outcome, with its time.
+  std::uint64_t digest = 0;
+  std::uint64_t steps = 0;
+  std::size_t tasks = 0;
+  std::size_t successes = 0;
+  std::size_t errors = 0;
+};
+
+/// Draws a cluster, a workload and faults. With `trace` it tells the story on standard error.
+Summary run_seed(std::uint64_t seed, bool trace = false);
+
+enum class Exchange : std::uint8_t { connect, update, transfer };
+
+/// Plays one exchange on a small cluster, with the connection cut at byte `cut` of all that it writes, and checks
+/// that the cluster recovers. Gives the size of each write.
+std::vector<std::size_t> replay(Exchange exchange, std::optional<std::size_t> cut, bool trace = false);
+
+struct Traffic {
+  std::size_t messages = 0;
+  std::size_t bytes = 0;
+};
+
+struct Cost {
+  Traffic connect;
+  /// Of adding one task and removing another.
+  Traffic update;
+};
+
+/// A message is one write to a socket that has room for all of it.
+Cost cost_of_membership(std::size_t tasks);
+
+}  // namespace simulation

@@ -1,0 +1,100 @@
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <string>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "simulation/runs.hpp"
+#include "support/catch.hpp"
+
+// NOLINTNEXTLINE(readability-identifier-naming): the sanitizers' name
+extern "C" [[gnu::weak]] void __sanitizer_set_death_callback(void (*callback)());
+
+namespace {
+
+using simulation::Exchange;
+
+std::uint64_t seed_in_progress = 0;
+
+bool tracing() { return std::getenv("COTERIE_TRACE") != nullptr; }
+
+/// `COTERIE_SEEDS` is one seed, or `FIRST-LAST`.
+std::pair<std::uint64_t, std::uint64_t> seed_range() {
+  const char* given = std::getenv("COTERIE_SEEDS");
+  const std::string text = given != nullptr ? given : "1-200";
+  const std::size_t dash = text.find('-');
+  return {std::stoull(text), std::stoull(dash == std::string::npos ? text : text.substr(dash + 1))};
+}
+
+/// Catch2 prints the seed of a crash, but a sanitizer exits behind its back.
+void name_seed_at_death() {
+  if (__sanitizer_set_death_callback == nullptr) return;
+  __sanitizer_set_death_callback([] {
+    if (seed_in_progress != 0) fmt::print(stderr, "replay with COTERIE_SEEDS={}\n", seed_in_progress);
+  });
+}
+
+}  // namespace
+
+TEST_CASE("a cluster under faults keeps its promises", "[seeds]") {
+  name_seed_at_death();
+  const auto [first, last] = seed_range();
+  simulation::Summary total;
+  for (std::uint64_t seed = first; seed <= last; ++seed) {
+    INFO("replay with COTERIE_SEEDS=" << seed << " COTERIE_TRACE=1");
+    seed_in_progress = seed;
+    try {
+      const simulation::Summary run = simulation::run_seed(seed, tracing());
+      total = {total.digest ^ run.digest, total.steps + run.steps, std::max(total.tasks, run.tasks),
+               total.successes + run.successes, total.errors + run.errors};
+    } catch (const std::exception& violation) {
+      FAIL_CHECK("seed " << seed << ": " << violation.what());
+    }
+  }
+  seed_in_progress = 0;
+  fmt::print("seeds {}-{}: up to {} tasks, {} steps, {} waits succeeded and {} failed with cause; digest {:016x}\n",
+             first, last, total.tasks, total.steps, total.successes, total.errors, total.digest);
+  CHECK(total.steps > 0);
+}
+
+TEST_CASE("a seed replays exactly", "[replay]") {
+  std::uint64_t previous = 0;
+  for (std::uint64_t seed = 1; seed <= 8; ++seed) {
+    INFO("seed " << seed);
+    const std::uint64_t digest = simulation::run_seed(seed).digest;
+    CHECK(simulation::run_seed(seed).digest == digest);
+    CHECK(digest != std::exchange(previous, digest));
+  }
+}
+
+TEST_CASE("an exchange survives a cut at each step", "[cuts]") {
+  const Exchange exchange = GENERATE(Exchange::connect, Exchange::update, Exchange::transfer);
+  INFO("exchange " << static_cast<int>(exchange));
+  const std::vector<std::size_t> writes = simulation::replay(exchange, std::nullopt);
+  REQUIRE(writes.size() >= 10);
+  std::size_t start = 0;
+  for (const std::size_t size : writes) {
+    for (const std::size_t cut : {start, start + (size / 2)}) {
+      INFO("cut at byte " << cut);
+      CHECK_NOTHROW(simulation::replay(exchange, cut, tracing()));
+    }
+    start += size;
+  }
+}
+
+TEST_CASE("the messages for connect and update grow linearly", "[scale]") {
+  constexpr std::size_t fewest = 16;
+  simulation::Cost base;
+  for (const std::size_t tasks : {fewest, std::size_t{64}, std::size_t{256}}) {
+    const simulation::Cost cost = simulation::cost_of_membership(tasks);
+    fmt::print("{} tasks: connect {} messages, {} bytes; update {} messages, {} bytes\n", tasks, cost.connect.messages,
+               cost.connect.bytes, cost.update.messages, cost.update.bytes);
+    if (tasks == fewest) base = cost;
+    CHECK(cost.connect.messages >= tasks);
+    CHECK(cost.update.messages >= tasks);
+    CHECK(cost.connect.messages * fewest <= base.connect.messages * tasks * 11 / 10);
+    CHECK(cost.update.messages * fewest <= base.update.messages * tasks * 11 / 10);
+  }
+}

@@ -1,0 +1,334 @@
+#include "simulation/wires.hpp"
+
+#include <coterie/base/promise.hpp>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+
+namespace simulation {
+
+using ObserverPtr = std::shared_ptr<co::detail::Stream::Observer>;
+using StreamPtr = std::unique_ptr<co::detail::Stream>;
+
+/// One end of a connection.
+struct Wires::Socket : std::enable_shared_from_this<Socket> {
+  Host host = 0;
+  Host remote = 0;
+  std::shared_ptr<Process> process;
+  std::weak_ptr<Socket> peer;
+
+  /// What the peer has written, of which `arrived` bytes have got here and `consumed` have been read.
+  std::vector<std::byte> input;
+  std::size_t arrived = 0;
+  std::size_t consumed = 0;
+  /// Bytes written here that the peer is not known to have read.
+  std::size_t unread = 0;
+  Time last_arrival{};
+
+  std::span<std::byte> first, second;
+  ObserverPtr reader, writer;
+
+  bool input_ended = false;
+  bool output_ended = false;
+  /// Nothing more gets here, though this end may not know it yet.
+  bool severed = false;
+  bool was_reset = false;
+  bool closed = false;
+};
+
+struct Wires::Port {
+  Host host = 0;
+  std::deque<std::shared_ptr<Socket>> backlog;
+  co::detail::Promise<> acceptor;
+  bool closed = false;
+};
+
+class Wires::Stream final : public co::detail::Stream {
+ public:
+  Stream(Wires& wires, std::shared_ptr<Socket> socket) : wires_(wires), socket_(std::move(socket)) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream() override { wires_.close(*socket_); }
+
+  void read(std::span<std::byte> first, std::span<std::byte> second, ObserverPtr observer) override {
+    if (socket_->reader || first.empty()) wires_.world_.fail("a read has no room, or overlaps another");
+    socket_->first = first;
+    socket_->second = second;
+    socket_->reader = std::move(observer);
+    wires_.notify(*socket_);
+  }
+
+  std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
+                    std::error_code& error) override {
+    if (!socket_->closed && !socket_->was_reset && !socket_->output_ended) return wires_.write(*socket_, first, second);
+    error = std::make_error_code(std::errc::broken_pipe);
+    return 0;
+  }
+
+  void await_writable(ObserverPtr observer) override {
+    socket_->writer = std::move(observer);
+    wires_.notify(*socket_);
+  }
+
+  void end_writing() override {
+    if (socket_->closed || std::exchange(socket_->output_ended, true)) return;
+    wires_.send(*socket_, [](Socket& peer) { peer.input_ended = !peer.severed; });
+  }
+
+  void close() override { wires_.close(*socket_); }
+  std::string peer() const override { return address_of(socket_->remote); }
+
+ private:
+  Wires& wires_;
+  std::shared_ptr<Socket> socket_;
+};
+
+class Wires::Listener final : public co::detail::Listener {
+ public:
+  Listener(Wires& wires, std::shared_ptr<Port> port) : wires_(wires), port_(std::move(port)) {}
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  ~Listener() override { wires_.close(*port_); }
+
+  co::detail::Address address() const override { return co::detail::Address::parse(address_of(port_->host)); }
+  co::Async<StreamPtr> accept() override { return accept_on(&wires_, port_); }
+  void close() override { wires_.close(*port_); }
+
+ private:
+  static co::Async<StreamPtr> accept_on(Wires* wires, std::shared_ptr<Port> port) {
+    while (port->backlog.empty()) {
+      if (port->closed) throw co::Error(co::Code::unavailable, "the listener was closed");
+      const co::detail::Future<> knock;
+      port->acceptor = knock.promise();
+      co_await knock.get();
+    }
+    StreamPtr stream = std::make_unique<Stream>(*wires, port->backlog.front());
+    port->backlog.pop_front();
+    co_return stream;
+  }
+
+  Wires& wires_;
+  std::shared_ptr<Port> port_;
+};
+
+class Wires::Network final : public co::detail::Network {
+ public:
+  Network(Wires& wires, Host host) : wires_(wires), host_(host) {}
+
+  co::Async<StreamPtr> dial(co::detail::Address address) override {
+    const Host remote = std::stoul(address.host.substr(address.host.find_first_of("0123456789")));
+    const std::shared_ptr<Socket> socket = wires_.open(host_, remote);
+    StreamPtr stream = std::make_unique<Stream>(wires_, socket);
+    const co::detail::Future<bool> answer;
+    wires_.carry(host_, remote, wires_.delay(),
+                 [&wires = wires_, socket, promise = answer.promise()] { knock(wires, socket, promise); });
+    const bool accepted = co_await answer.get();
+    if (!accepted) throw co::Error(co::Code::unavailable, "Connection refused");
+    co_return stream;
+  }
+
+  co::Async<std::unique_ptr<co::detail::Listener>> listen(co::detail::Address /*address*/,
+                                                          bool /*beyond_loopback*/) override {
+    std::shared_ptr<Port>& port = wires_.ports_[host_];
+    if (port && !port->closed) throw co::Error(co::Code::already_exists, "the port is taken");
+    port = std::make_shared<Port>();
+    port->host = host_;
+    co_return std::make_unique<Listener>(wires_, port);
+  }
+
+  std::string host() override { return address_of(host_); }
+
+ private:
+  static void knock(Wires& wires, const std::shared_ptr<Socket>& socket, const co::detail::Promise<bool>& answer) {
+    if (socket->closed) return;
+    const std::shared_ptr<Port> port = wires.ports_[socket->remote];
+    const bool listens = port && !port->closed;
+    if (listens) {
+      const std::shared_ptr<Socket> accepted = wires.open(socket->remote, socket->host);
+      accepted->peer = socket;
+      socket->peer = accepted;
+      port->backlog.push_back(accepted);
+      accepted->process->post([port] { port->acceptor.set(); });
+    }
+    wires.carry(socket->remote, socket->host, wires.delay(),
+                [socket, answer, listens] { socket->process->post([answer, listens] { answer.set(listens); }); });
+  }
+
+  Wires& wires_;
+  Host host_;
+};
+
+std::string Wires::address_of(Host host, const std::string& prefix) { return prefix + std::to_string(host) + ":7000"; }
+
+void Wires::plug(Host host, const std::shared_ptr<Process>& process) {
+  processes_[host] = process;
+  co::detail::Network::install(process->loop(), std::make_shared<Network>(*this, host));
+}
+
+void Wires::unplug(Host host) {
+  if (const auto port = ports_[host]) close(*port);
+  while (!sockets_[host].empty()) close(*sockets_[host].front());
+}
+
+void Wires::unblock(Host from, Host to) {
+  const std::pair route(from, to);
+  if (--blocked_[route] != 0) return;
+  blocked_.erase(route);
+  for (const auto& arrive : std::exchange(held_[route], {})) arrive();
+}
+
+void Wires::cut_after(std::size_t bytes, std::optional<Host> host, std::function<void(Host, Host)> on_cut) {
+  cuts_.push_back({bytes, host, std::move(on_cut)});
+}
+
+std::size_t Wires::open_sockets() const {
+  std::size_t count = 0;
+  for (const auto& [host, sockets] : sockets_) count += sockets.size();
+  return count;
+}
+
+void Wires::carry(Host from, Host to, Time delay, std::function<void()> arrive) {
+  world_.after(delay, [this, route = std::pair(from, to), arrive = std::move(arrive)] {
+    if (blocked_.contains(route)) {
+      held_[route].push_back(arrive);
+    } else {
+      arrive();
+    }
+  });
+}
+
+void Wires::send(Socket& socket, std::function<void(Socket&)> arrive) {
+  const std::shared_ptr<Socket> peer = socket.peer.lock();
+  if (!peer) return;
+  socket.last_arrival = std::max(socket.last_arrival, world_.now() + delay());
+  // The sender is kept too, for the reset that a closed peer answers with.
+  carry(socket.host, socket.remote, socket.last_arrival - world_.now(),
+        [this, peer, sender = socket.shared_from_this(), arrive = std::move(arrive)] {
+          arrive(*peer);
+          notify(*peer);
+        });
+}
+
+std::shared_ptr<Wires::Socket> Wires::open(Host host, Host remote) {
+  auto socket = std::make_shared<Socket>();
+  socket->host = host;
+  socket->remote = remote;
+  socket->process = processes_.at(host);
+  sockets_[host].push_back(socket);
+  return socket;
+}
+
+std::optional<Wires::Cut> Wires::cut_within(const Socket& socket, std::size_t bytes) {
+  for (auto cut = cuts_.begin(); cut != cuts_.end(); ++cut) {
+    if (cut->host && cut->host != socket.host && cut->host != socket.remote) continue;
+    if (cut->bytes < bytes) {
+      Cut due = std::move(*cut);
+      cuts_.erase(cut);
+      return due;
+    }
+    cut->bytes -= bytes;
+  }
+  return std::nullopt;
+}
+
+std::size_t Wires::write(Socket& socket, std::span<const std::byte> first, std::span<const std::byte> second) {
+  std::size_t count = std::min(first.size() + second.size(), weather_.buffer - socket.unread);
+  if (weather_.choppy && dice_.one_in(4)) count = dice_.any_scale(count);
+  if (count == 0) return 0;
+  socket.unread += count;
+  writes_.push_back(count);
+  world_.note(count);
+
+  const std::shared_ptr<Socket> peer = socket.peer.lock();
+  if (!peer) {
+    carry(socket.remote, socket.host, 2 * delay(), [this, self = socket.shared_from_this()] {
+      self->was_reset = true;
+      notify(*self);
+    });
+  }
+  if (!peer || socket.severed) return count;
+
+  const std::optional<Cut> cut = cut_within(socket, count);
+  const std::size_t passing = cut ? cut->bytes : count;
+  first = first.first(std::min(passing, first.size()));
+  second = second.first(passing - first.size());
+  peer->input.insert(peer->input.end(), first.begin(), first.end());
+  peer->input.insert(peer->input.end(), second.begin(), second.end());
+  send(socket, [this, passing](Socket& target) {
+    if (target.closed) {
+      reset(target);
+    } else if (!target.severed) {
+      target.arrived += passing;
+    }
+  });
+  if (cut) {
+    socket.severed = true;
+    reset(socket);
+    reset(*peer);
+    cut->on_cut(socket.host, socket.remote);
+  }
+  return count;
+}
+
+/// Sends the peer a reset.
+void Wires::reset(Socket& socket) {
+  send(socket, [](Socket& peer) { peer.severed = peer.was_reset = true; });
+}
+
+void Wires::notify(Socket& socket) {
+  const bool over = socket.closed || socket.was_reset;
+  if (socket.reader && (over || socket.input_ended || socket.consumed < socket.arrived)) finish_read(socket);
+  if (socket.writer && (over || socket.unread <= weather_.buffer / 2)) {
+    socket.process->post([writer = std::exchange(socket.writer, nullptr)] { writer->on_writable(); });
+  }
+}
+
+void Wires::finish_read(Socket& socket) {
+  std::size_t count = std::min(socket.arrived - socket.consumed, socket.first.size() + socket.second.size());
+  std::error_code error;
+  if (socket.closed) {
+    count = 0;
+    error = std::make_error_code(std::errc::operation_canceled);
+  } else if (count == 0 && !socket.input_ended) {
+    error = std::make_error_code(std::errc::connection_reset);
+  }
+  if (count != 0) {
+    if (weather_.choppy && dice_.one_in(3)) count = 1 + dice_.any_scale(count - 1);
+    const std::byte* data = &socket.input[socket.consumed];
+    const std::size_t head = std::min(count, socket.first.size());
+    std::memcpy(socket.first.data(), data, head);
+    if (count > head) std::memcpy(socket.second.data(), data + head, count - head);
+    socket.consumed += count;
+    if (socket.consumed == socket.input.size()) {
+      socket.input.clear();
+      socket.arrived = socket.consumed = 0;
+    }
+    send(socket, [count](Socket& peer) { peer.unread -= count; });
+  }
+  socket.process->post(
+      [reader = std::exchange(socket.reader, nullptr), count, error] { reader->on_read(count, error); });
+}
+
+void Wires::close(Socket& socket) {
+  if (std::exchange(socket.closed, true)) return;
+  const std::shared_ptr<Socket> kept = socket.shared_from_this();
+  sockets_[socket.host].remove(kept);
+  if (socket.consumed < socket.arrived) {
+    if (const auto peer = socket.peer.lock()) peer->severed = true;
+    reset(socket);
+  } else {
+    send(socket, [](Socket& peer) { peer.input_ended = !peer.severed; });
+    // A writer that is waiting for room would otherwise never find out.
+    if (socket.consumed < socket.input.size()) reset(socket);
+  }
+  notify(socket);
+}
+
+void Wires::close(Port& port) {
+  if (std::exchange(port.closed, true)) return;
+  for (const auto& socket : std::exchange(port.backlog, {})) close(*socket);
+  port.acceptor.set();
+}
+
+}  // namespace simulation

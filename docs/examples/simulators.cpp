@@ -113,7 +113,8 @@ void tell_story(const std::string& program) {
 
   const double so_far = learner.loss;
   support::Process late = start(2, endless);
-  check(learn(2, 300) <= so_far, "a newcomer starts from the latest weights");
+  check(learn(2, 1) <= so_far, "a newcomer starts from the latest weights");
+  for (int round = 0; round < 200 && learner.loss >= 0.01; ++round) learn(2, 10);
   const co::Tensor learnt = runtime.wait(learner.weights.read().fetch());
   check(loss_of(learnt.values<double>()) < 0.01, "the weights reach the goal");
 

@@ -12,10 +12,10 @@ namespace coterie {
 
 std::string_view to_string(Code code) noexcept {
   constexpr std::array<std::string_view, 16> names{
-      "cancelled",         "invalid_argument",   "deadline_exceeded",   "not_found", "already_exists",
-      "permission_denied", "resource_exhausted", "failed_precondition", "aborted",   "out_of_range",
-      "unimplemented",     "internal",           "unavailable",         "data_loss", "unauthenticated",
-      "unknown"};
+      "cancelled",      "invalid_argument",  "deadline_exceeded",  "not_found",
+      "already_exists", "permission_denied", "resource_exhausted", "failed_precondition",
+      "aborted",        "out_of_range",      "unimplemented",      "internal",
+      "unavailable",    "data_loss",         "unauthenticated",    "unknown"};
   const auto index = static_cast<std::size_t>(code);
   return index < names.size() ? names[index] : names.back();
 }

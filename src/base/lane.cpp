@@ -10,7 +10,8 @@ namespace coterie::detail {
 
 class Lane::Queue : public std::enable_shared_from_this<Queue> {
  public:
-  Queue(std::shared_ptr<Loop> loop, Compute submit) : loop_(std::move(loop)), submit_(std::move(submit)) {}
+  Queue(std::shared_ptr<Loop> loop, Compute submit, std::function<void()> on_dropped)
+      : loop_(std::move(loop)), submit_(std::move(submit)), on_dropped_(std::move(on_dropped)) {}
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue() {
@@ -87,7 +88,6 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
     schedule();
   }
 
-  /// Destroys the handlers, and with them the coroutine, whose own clean-up reports that it never ended.
   void drop_unrun() noexcept {
     std::unique_lock lock(mutex_);
     if (std::exchange(closed_, true)) return;
@@ -95,6 +95,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
     auto dropped = std::exchange(handlers_, {});
     lock.unlock();
     dropped.clear();
+    on_dropped_();
     lock.lock();
     running_ = false;
     idle_.notify_all();
@@ -110,6 +111,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
 
   const std::shared_ptr<Loop> loop_;
   const Compute submit_;
+  const std::function<void()> on_dropped_;
   Loop::Place place_;
 
   std::mutex mutex_;
@@ -120,8 +122,8 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   bool closed_ = false;
 };
 
-Lane::Lane(asio::execution_context& context, Compute submit)
-    : context_(&context), queue_(std::make_shared<Queue>(Loop::of(context), std::move(submit))) {
+Lane::Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped)
+    : context_(&context), queue_(std::make_shared<Queue>(Loop::of(context), std::move(submit), std::move(on_dropped))) {
   queue_->move_in();
 }
 

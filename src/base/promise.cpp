@@ -6,7 +6,10 @@ class Signal::Sleeper final : public Resident {
  public:
   using Handler = asio::async_result<asio::use_awaitable_t<>, void()>::handler_type;
 
-  explicit Sleeper(Handler handler) : handler_(std::move(handler)) {}
+  Sleeper(Signal& signal, Handler handler) : signal_(signal), handler_(std::move(handler)) {}
+
+  /// So that a queue on another loop does not give its next value to a coroutine that will never resume.
+  void abandon() noexcept override { signal_.fail(loop_has_ended()); }
 
   void resume() {
     const asio::any_io_executor executor = handler_.get_executor();
@@ -14,6 +17,7 @@ class Signal::Sleeper final : public Resident {
   }
 
  private:
+  Signal& signal_;  // kept alive by the frame that the handler owns
   Handler handler_;
 };
 
@@ -30,7 +34,7 @@ Async<> Signal::wait(std::function<void()> on_cancel) {
       });
     }
     std::shared_ptr<Loop> loop = Loop::of(handler.get_executor());
-    auto sleeper = std::make_shared<Sleeper>(std::move(handler));
+    auto sleeper = std::make_shared<Sleeper>(*this, std::move(handler));
     Loop::Place place;
     if (!loop->unless_ended([&](auto& residents) { place = residents.insert(residents.end(), std::move(sleeper)); })) {
       return;

@@ -152,7 +152,7 @@ Threads::Threads(std::size_t count, Compute host)
 
 void Threads::submit(Job job) {
   if (host_) {
-    host_(std::move(job));
+    if (!stopped_) host_(std::move(job));
   } else {
     pool_->submit(std::move(job), count_);
   }
@@ -173,6 +173,9 @@ void Threads::parallel_for(std::size_t size, std::size_t grain,
   pieces->wait();
 }
 
-void Threads::stop() noexcept { pool_->stop(); }
+void Threads::stop() noexcept {
+  stopped_ = true;
+  pool_->stop();
+}
 
 }  // namespace coterie::detail

@@ -116,9 +116,13 @@ void Driver::fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tens
 Async<> Driver::inquire(std::shared_ptr<Driver> self, std::shared_ptr<Member> member) {
   const Explain request{self->terms_.context, member->id, member->incarnation};
   const Result<> answer = co_await attempt(within(250ms, ask_why(member->address, self->options_.secret, request)));
-  // Only an address that refuses at once is worth asking again.
+  // An address that refuses at once costs nothing to ask again. One that is silent is given up after a few tries.
   const Code code = answer ? Code::unknown : answer.error().code();
-  if (code != Code::unavailable && self->explicable_.erase(member->id) != 0 && code == Code::aborted) {
+  const auto open = self->explicable_.find(member->id);
+  const bool settled = open != self->explicable_.end() && code != Code::unavailable &&
+                       (code != Code::deadline_exceeded || --open->second == 0);
+  if (settled) self->explicable_.erase(open);
+  if (settled && code == Code::aborted) {
     self->outbox_->fail(*member, make_failure(blame(answer.error(), member->task.str()), origin_of(member->id)));
   }
   if (const auto waits = self->inquiries_.extract(member->id)) {
@@ -130,7 +134,10 @@ void Driver::on_report(MemberId from, const Report& report) {
   outbox_->on_progress(*members_.at(from), report.ended, report.drained);
   for (const FailurePtr& failure : report.failures) {
     ledger_.record(failure);
-    if (failure->error.code() == Code::resource_exhausted) ++Outbox::Writer(*outbox_).faults();
+    if (failure->error.code() != Code::resource_exhausted) continue;
+    Outbox::Writer writer(*outbox_);
+    ++writer.exhaustions();
+    ++members_.at(from)->faults;
   }
   for (const Report::Cut& cut : report.cuts) on_cut(from, cut);
   for (const Id barrier : report.barriers) on_barrier(from, barrier);
@@ -203,11 +210,12 @@ void Driver::on_cut(MemberId from, const Report::Cut& cut) {
       fmt::format("the link from {} to {} failed: {}", members_.at(from)->task.str(), members_.at(cut.peer)->task.str(),
                   cut.reason));
   {
-    Outbox::Writer writer(*outbox_);
-    if (!writer.open()) return;
-    ++writer.faults();
-    ++members_.at(from)->issued;
-    ++members_.at(cut.peer)->issued;
+    const Outbox::Writer locked(*outbox_);
+    if (!locked.open()) return;
+    for (const MemberId end : {from, cut.peer}) {
+      ++members_.at(end)->faults;
+      ++members_.at(end)->issued;
+    }
   }
   // Past the outbox, where `Mode::sync` would hold the resets behind an op that is waiting for them. Both halves of a
   // transfer are dispatched together, so this is the same point in both streams.
@@ -222,8 +230,10 @@ void Driver::on_cut(MemberId from, const Report::Cut& cut) {
 
 void Driver::sync(Promise<> promise) {
   if (closed_) throw Error(*closed_);
+  // With no worker left, a context that has expired is gone as a whole, and says so every time.
   for (const auto& [id, member] : members_) {
-    if (member->failure && member->failure->error.code() == Code::aborted) throw Error(member->failure->error);
+    const FailurePtr& failure = member->failure;
+    if (links_.empty() && failure && failure->error.code() == Code::aborted) throw Error(failure->error);
   }
   call_roll({.kind = Instruction::Kind::barrier}, std::move(promise));
 }

@@ -93,7 +93,7 @@ class FunctionState {
   const Plan& plan_for(std::span<const Handle> arguments, Outbox::Writer& writer) {
     constexpr std::size_t most_plans = 1024;
     for (auto plan = plans_.begin(); plan != plans_.end(); ++plan) {
-      if (!plan->suits(arguments) || !plan->current() || plan->faults != writer.faults()) continue;
+      if (!plan->suits(arguments) || !plan->current() || plan->exhaustions != writer.exhaustions()) continue;
       plans_.splice(plans_.begin(), plans_, plan);
       return *plan;
     }
@@ -101,12 +101,12 @@ class FunctionState {
     plans_.remove_if([&](const Plan& plan) {
       const bool orphaned =
           std::ranges::any_of(plan.members, [](const auto& entry) { return entry.second->failure != nullptr; });
-      const bool stale =
-          orphaned || plan.faults != writer.faults() || (plans_.size() >= most_plans && &plan == &plans_.back());
+      const bool stale = orphaned || plan.exhaustions != writer.exhaustions() ||
+                         (plans_.size() >= most_plans && &plan == &plans_.back());
       if (stale) unregister(plan, writer);
       return stale;
     });
-    fresh.faults = writer.faults();
+    fresh.exhaustions = writer.exhaustions();
     for (Plan::Share& share : fresh.shares) {
       share.part->id = writer.name();
       writer.define(share.member, share.part);

@@ -13,12 +13,12 @@ Id Placer::mirror(HandleState& handle, const std::shared_ptr<Member>& member, st
   });
   if (mirror == handle.mirrors.end()) {
     mirror = handle.mirrors.insert(mirror, {member, device});
-  } else if (mirror->faults == writer_.faults() || handle.member->failure) {
+  } else if (mirror->faults == member->faults || handle.member->failure) {
     return mirror->id;
   } else {
     temporary(member, mirror->id);  // it may hold an error that a fresh copy would not
   }
-  mirror->faults = writer_.faults();
+  mirror->faults = member->faults;
   mirror->id = writer_.copy(handle.member, handle.id, member, device, true);
   if (context_.placement_log) {
     log_.push_back(fmt::format("copying an input from {} to {}", handle.device->name.str(),

@@ -64,7 +64,7 @@ struct Plan {
   std::vector<std::pair<std::uint32_t, std::shared_ptr<const DeviceState>>> followed;
   /// The steps that ops were bound to while they were traced.
   std::vector<const StepState*> steps;
-  std::uint64_t faults = 0;
+  std::uint64_t exhaustions = 0;
 };
 
 }  // namespace coterie::detail

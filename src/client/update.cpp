@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 
 /// How long an update waits for a task that it leaves unchanged. One that is paused gets the view when it resumes.
 constexpr Duration patience = 1s;
+constexpr int silent_inquiries = 4;
 
 bool keeps(const ClusterSpec& cluster, const Member& member) {
   if (member.id == client_member) return true;
@@ -225,7 +226,7 @@ void Driver::on_lost(MemberId id, const Error& cause) {
           ? Error(Code::aborted, cause.message(), member.task.str())
           : Error(Code::unavailable, fmt::format("the task at {} is lost: {}", member.address, cause.message()),
                   member.task.str());
-  if (cause.code() == Code::unavailable) explicable_.insert(id);
+  if (cause.code() == Code::unavailable) explicable_.emplace(id, silent_inquiries);
   log(options_.log, LogLevel::warning, error.what());
   retire(member, error);
   events_.push({Event::lost, member.task, error});

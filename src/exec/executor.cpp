@@ -80,11 +80,15 @@ void Executor::run_op(Node* node) {
     }
     Invocation invocation{
         inputs_, {}, node->attributes.list, node->step != nullptr ? node->step->scope.get() : nullptr};
-    const bool small = op.is_small != nullptr && op.is_small(Call(workplace, invocation), inputs_);
-    if (!small || op.coroutine) return launch(node, small);
     outputs_.resize(op.outputs);
     invocation.outputs = outputs_;
-    invoke(op, workplace, invocation);
+    if (node->strip != nullptr) {
+      if (!node->strip->run_if_small(workplace, invocation, registers_)) return launch(node, false);
+    } else {
+      const bool small = op.is_small != nullptr && op.is_small(Call(workplace, invocation), inputs_);
+      if (!small || op.coroutine) return launch(node, small);
+      invoke(op, workplace, invocation);
+    }
     inputs_.clear();
     finish(node, outputs_, nullptr);
   } catch (...) {
@@ -102,7 +106,9 @@ void Executor::launch(Node* node, bool small) {
       if (self && !self->closed_) self->on_kernel_ended(node, outputs, error);
     });
   };
-  Launch launch{equipment_->ops()[node->instruction.op],
+  std::shared_ptr<const Op> op = equipment_->ops()[node->instruction.op];
+  if (node->strip != nullptr) op = {node->attributes.owner, &node->strip->op()};
+  Launch launch{std::move(op),
                 workplaces_[node->instruction.device],
                 node->step != nullptr ? node->step->scope : nullptr,
                 std::exchange(inputs_, {}),

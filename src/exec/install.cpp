@@ -13,16 +13,9 @@ using Kind = Instruction::Kind;
   throw Error(Code::data_loss, "a malformed instruction: " + what);
 }
 
-/// Calls `f(instruction, operands, attributes)` for each instruction. The codec has checked that the counts add up.
-template <class F>
-void for_each_instruction(const Program& program, std::span<const Attribute> attributes, F f) {
-  std::span<const Id> operands = program.operands;
-  for (const Instruction& instruction : program.instructions) {
-    const std::size_t count = std::size_t{instruction.inputs} + instruction.predecessors;
-    f(instruction, operands.first(count), attributes.first(instruction.attributes));
-    operands = operands.subspan(count);
-    attributes = attributes.subspan(instruction.attributes);
-  }
+template <class T>
+std::span<T> take_front(std::span<T>& list, std::size_t count) {
+  return std::exchange(list, list.subspan(count)).first(count);
 }
 
 template <class Owner>
@@ -41,23 +34,32 @@ void Executor::install(Batch batch) {
       check(instruction);
     }
     const Id id = part->id;
-    if (part->span > Part::longest_span || !parts_.insert(id, std::move(part))) malformed("a function's size or name");
+    if (part->span > Part::longest_span ||
+        !parts_.insert(id, std::make_shared<const Routine>(std::move(part), equipment_->ops())))
+      malformed("a function's size or name");
   }
 
   std::shared_ptr<const std::vector<Attribute>> owner;
-  std::span<const Attribute> all;
+  std::span<const Attribute> attributes;
   if (!batch.program.attributes.empty()) {
     owner = std::make_shared<const std::vector<Attribute>>(std::move(batch.program.attributes));
-    all = *owner;
+    attributes = *owner;
   }
-  for_each_instruction(batch.program, all, [&](const Instruction& instruction, auto operands, auto attributes) {
-    if (instruction.kind == Kind::call) return call(instruction, operands);
+  // The codec has checked that the counts add up.
+  std::span<const Id> operands = batch.program.operands;
+  for (const Instruction& instruction : batch.program.instructions) {
+    const auto own_operands = take_front(operands, std::size_t{instruction.inputs} + instruction.predecessors);
+    const auto own_attributes = take_front(attributes, instruction.attributes);
+    if (instruction.kind == Kind::call) {
+      call(instruction, own_operands);
+      continue;
+    }
     check(instruction);
-    Node* node = add_node(instruction, share(attributes, owner));
-    for (const Id id : operands) add_operand(node, table_.use(id));
-    for (Id i = 0; i < count_results(instruction); ++i) table_.name(instruction.id + i, node->outputs[i]);
+    Node* node = add_node(instruction, share(own_attributes, owner));
+    for (const Id id : own_operands) add_operand(node, table_.use(id));
+    for (Id i = 0; i < node->outputs.size(); ++i) table_.name(instruction.id + i, node->outputs[i]);
     activate(node);
-  });
+  }
   // Before anything runs, so that an op which is the last user of its input can reuse the buffer.
   for (const Id id : batch.releases) {
     if (!table_.release(id)) parts_.take(id);
@@ -66,9 +68,10 @@ void Executor::install(Batch batch) {
 
 /// The part's results get no names but its exports, so each is freed, or reused, as soon as its last user has run.
 void Executor::call(const Instruction& instruction, std::span<const Id> arguments) {
-  const std::shared_ptr<const Part>* found = parts_.find(instruction.amount);
+  const std::shared_ptr<const Routine>* found = parts_.find(instruction.amount);
   if (found == nullptr) malformed("a call of an unknown function");
-  const std::shared_ptr<const Part>& part = *found;
+  const std::shared_ptr<const Routine>& routine = *found;
+  const Part* part = routine->part.get();
   const auto local = [this](Id id) {
     if (id >= locals_.size() || locals_[id] == nullptr) malformed("a function uses a value that it has not made");
     return locals_[id];
@@ -76,19 +79,23 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
 
   locals_.resize(part->span);
   for (const Id argument : arguments) locals_.push_back(table_.use(argument));
-  for_each_instruction(part->program, part->program.attributes,
-                       [&](const Instruction& inner, auto operands, auto attributes) {
-                         Instruction placed = inner;
-                         placed.id += instruction.id;
-                         if (placed.kind == Kind::run && placed.step == 0) placed.step = instruction.step;
-                         Node* node = add_node(placed, share(attributes, part));
-                         for (const Id id : operands) add_operand(node, HandleTable::hold(local(id)));
-                         for (Id i = 0, id = inner.id; i < node->outputs.size(); ++i, ++id) {
-                           if (id >= part->span || locals_[id] != nullptr) malformed("a function makes a value twice");
-                           locals_[id] = HandleTable::hold(node->outputs[i]);
-                         }
-                         activate(node);
-                       });
+  for (const Routine::Entry& entry : routine->entries) {
+    Instruction placed = entry.instruction;
+    placed.id += instruction.id;
+    if (placed.kind == Kind::run && placed.step == 0) placed.step = instruction.step;
+    Node* node = add_node(placed, entry.strip ? SharedAttributes{{}, routine} : share(entry.attributes, routine));
+    node->strip = entry.strip.get();
+    for (const Id id : entry.operands) add_operand(node, HandleTable::hold(local(id)));
+    for (Id i = 0, id = entry.instruction.id; i < node->outputs.size(); ++i, ++id) {
+      if (id >= part->span || locals_[id] != nullptr) malformed("a function makes a value twice");
+      locals_[id] = HandleTable::hold(node->outputs[i]);
+    }
+    activate(node);
+  }
+  // The client counts the part's instructions, however few nodes they became.
+  const std::size_t fused = part->program.instructions.size() - routine->entries.size();
+  installed_ += fused;
+  ended_ += fused;
   for (const Id id : part->exports) table_.name(instruction.id + id, local(id));
   drop_locals();
 }

@@ -6,6 +6,8 @@
 namespace coterie::detail {
 namespace {
 
+Error job_was_dropped() { return {Code::cancelled, "the scheduler dropped the kernel's job without running it"}; }
+
 /// Sees to it that a launch ends exactly once, even if it is destroyed before or while it runs.
 class Run {
  public:
@@ -13,7 +15,7 @@ class Run {
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
   ~Run() {
-    if (launch_.done) end(Error(Code::cancelled, "the scheduler dropped the kernel's job without running it"));
+    if (launch_.done) end(job_was_dropped());
   }
 
   const Op& op() const noexcept { return *launch_.op; }
@@ -75,12 +77,22 @@ void submit(Threads& threads, Job job) noexcept {
   }
 }
 
-Lane lane_for(const std::shared_ptr<Strand>& strand, const std::shared_ptr<Threads>& threads) {
-  asio::execution_context& context = asio::query(strand->executor(), asio::execution::context);
-  if (!threads->hosted()) return {context, [threads](Job job) { submit(*threads, std::move(job)); }};
-  // A coroutine is woken under locks, and a host may run a job on the spot, so the host is called from the strand.
-  return {context,
-          [strand, threads](Job job) { strand->post([threads, job = std::move(job)] { submit(*threads, job); }); }};
+Lane lane_for(const std::shared_ptr<Strand>& strand, Launch& launch) {
+  // A dropped job may strand the coroutine asleep, waiting for a child, so the lane reports that itself.
+  launch.done = [done = std::move(launch.done), ended = std::make_shared<std::atomic<bool>>()](
+                    std::vector<Tensor> outputs, std::optional<Error> error) {
+    if (!ended->exchange(true)) done(std::move(outputs), std::move(error));
+  };
+  const std::shared_ptr<Threads> threads = launch.workplace->threads;
+  Compute hand_over = [threads](Job job) { submit(*threads, std::move(job)); };
+  if (threads->hosted()) {
+    // A coroutine is woken under locks, and a host may run a job on the spot, so the host is called from the strand.
+    hand_over = [strand, threads](Job job) {
+      strand->post([threads, job = std::move(job)] { submit(*threads, job); });
+    };
+  }
+  return {asio::query(strand->executor(), asio::execution::context), std::move(hand_over),
+          [done = launch.done] { done({}, job_was_dropped()); }};
 }
 
 }  // namespace
@@ -91,8 +103,8 @@ void start(Launch launch) noexcept {
 }
 
 std::unique_ptr<Scope> start_coroutine(Launch launch, const std::shared_ptr<Strand>& strand, bool on_strand) {
-  auto scope = on_strand ? std::make_unique<Scope>(strand->executor())
-                         : std::make_unique<Scope>(lane_for(strand, launch.workplace->threads));
+  auto scope =
+      on_strand ? std::make_unique<Scope>(strand->executor()) : std::make_unique<Scope>(lane_for(strand, launch));
   scope->spawn(run_coroutine(std::make_unique<Run>(std::move(launch))));
   return scope;
 }

@@ -27,7 +27,8 @@ void define(Registry& registry, const char* name, Arity arity, void (*kernel)(Ca
                                     .outputs = arity.outputs,
                                     .kernel = kernel,
                                     .is_small = is_small,
-                                    .attributes = std::vector<std::string>(attributes.begin(), attributes.end())});
+                                    .attributes = std::vector<std::string>(attributes.begin(), attributes.end()),
+                                    .pure = true});
 }
 
 void refuse_dtype(DType dtype, std::string_view wanted) {

@@ -233,7 +233,7 @@ Report read_report(wire::Report::Reader from) {
       .ended = from.getEnded(), .drained = from.getDrained(), .barriers = read_numbers<Id>(from.getBarriers())};
   for (const auto failure : from.getFailures()) report.failures.push_back(read_failure(failure));
   for (const auto cut : from.getCuts()) {
-    report.cuts.push_back({cut.getPeer(), cut.getGeneration(), from_wire(cut.getReason())});
+    report.cuts.push_back({cut.getPeer(), cut.getGeneration(), from_wire(cut.getReason()).substr(0, longest_text)});
   }
   return report;
 }

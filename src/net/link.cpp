@@ -5,6 +5,7 @@ namespace {
 
 /// A peer that makes calls faster than it reads their answers must not fill this task's memory.
 constexpr std::size_t most_unanswered = 1U << 16U;
+constexpr std::size_t most_unread_answer_bytes = 32U << 20U;
 /// Written in one go before the loop's other work gets a turn.
 constexpr std::size_t longest_burst = 1U << 20U;
 
@@ -141,7 +142,8 @@ Future<Reply> Link::tell(const Request& request) {
 
 void Link::act(Control::Actions actions) {
   unanswered_ += actions.calls.size();
-  if (actions.broken || unanswered_ > most_unanswered) {
+  unread_answer_bytes_ = (service_ && writer_.header_bytes() != 0 ? unread_answer_bytes_ : 0) + actions.bytes.size();
+  if (actions.broken || unanswered_ > most_unanswered || unread_answer_bytes_ > most_unread_answer_bytes) {
     asio::post(executor_, [self = shared_from_this()] {
       if (self->open()) self->fail(Error(Code::unavailable, "the link was dropped: the peer broke the RPC protocol"));
     });

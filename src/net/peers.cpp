@@ -108,13 +108,16 @@ Peers::Peer* Peers::dialling(MemberId member, std::uint64_t generation) noexcept
 }
 
 Async<> Peers::dial(std::shared_ptr<Peers> self, MemberId member, std::uint64_t generation) {
+  if (const Peer* peer = self->dialling(member, generation); peer != nullptr && peer->pause > Duration::zero()) {
+    co_await sleep(peer->pause);
+  }
   const Duration timeout = self->setup_.terms.peer_timeout;
   // A peer that is paused for less than the timeout must still be reached, so the dial gets a little longer.
   const Duration limit = timeout > Duration::zero() ? timeout * 1.05 : Duration::max();
   const Result<> result = co_await attempt(within(limit, dial_until_accepted(self, member, generation)));
   Peer* peer = self->dialling(member, generation);
   if (result || peer == nullptr) co_return;
-  peer->dial_failed = true;
+  peer->pause = std::clamp<Duration>(2 * peer->pause, 20ms, 1s);
   const std::string text =
       fmt::format("cannot reach {}: {}", self->view_->find(member)->address, result.error().message());
   self->give_up(member, *peer, Error(Code::unavailable, text));
@@ -125,8 +128,6 @@ Async<> Peers::dial_until_accepted(std::shared_ptr<Peers> self, MemberId member,
   if (peer == nullptr) co_return;
   const std::string address = self->view_->find(member)->address;
   const Attach request{self->setup_.terms.context, self->setup_.self, member, generation};
-  // A refused dial fails at once, and the reset that follows may bring the next.
-  if (peer->dial_failed) co_await sleep(20ms);
 
   for (Duration pause = 1ms;; pause = std::min<Duration>(2 * pause, 100ms)) {
     const LinkHold hold = co_await Link::dial(address, self->setup_.secret);
@@ -164,7 +165,7 @@ void Peers::establish(MemberId member, Peer& peer, std::shared_ptr<Link> link) {
   peer.state = State::linked;
   peer.link = std::move(link);
   peer.silence = Silence(setup_.terms.peer_timeout);
-  peer.dial_failed = false;
+  peer.pause = {};
   for (const DataMessage& message : std::exchange(peer.waiting, {})) peer.link->send(message);
   if (!std::exchange(peer.unflushed, true)) unflushed_.push_back(member);
 }

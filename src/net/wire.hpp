@@ -16,13 +16,14 @@ namespace coterie::detail {
 inline capnp::Text::Reader to_wire(const std::string& text) { return {text.c_str(), text.size()}; }
 inline std::string from_wire(capnp::Text::Reader text) { return {text.cStr(), text.size()}; }
 
+/// A kernel may throw any text, and a report of many failures must still fit a frame.
+inline constexpr std::size_t longest_text = 8192;
+
 inline void write_error(wire::Error::Builder to, const Error& error, std::uint64_t origin = 0) {
-  // A kernel may throw any text, and a report of many failures must still fit a frame.
-  constexpr std::size_t longest = 8192;
   to.setCode(static_cast<std::uint8_t>(error.code()));
-  to.setMessage(to_wire(error.message().substr(0, longest)));
-  to.setTask(to_wire(error.task().substr(0, longest)));
-  to.setOp(to_wire(error.op().substr(0, longest)));
+  to.setMessage(to_wire(error.message().substr(0, longest_text)));
+  to.setTask(to_wire(error.task().substr(0, longest_text)));
+  to.setOp(to_wire(error.op().substr(0, longest_text)));
   to.setOrigin(origin);
 }
 

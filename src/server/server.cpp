@@ -60,6 +60,7 @@ struct Server::State {
     const Address bound = co_await Service::listen(service, wanted);
     if (advertised && advertised->port == 0) advertised->port = bound.port;
     state->address = advertised.value_or(bound).str();
+    state->bound_address = bound.str();
     state->service = service;
     state->mailboxes = service->mailboxes();
   }
@@ -88,6 +89,7 @@ struct Server::State {
   const std::shared_ptr<detail::Strand> strand;
   std::weak_ptr<Service> service;  // locked only on the strand
   std::string address;
+  std::string bound_address;
   std::shared_ptr<detail::Mailboxes> mailboxes;
   std::atomic<bool> stopped{false};
 };
@@ -103,6 +105,8 @@ Async<Server> Server::start(ServerOptions options) {
 }
 
 std::string Server::address() const { return State::checked(state_).address; }
+
+std::string Server::bound_address() const { return State::checked(state_).bound_address; }
 
 Async<Stats> Server::stats() const { return State::stats(state_); }
 

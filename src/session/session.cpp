@@ -55,6 +55,10 @@ Async<> SessionCore::keep_time(std::weak_ptr<SessionCore> weak, Duration period)
 void SessionCore::apply(ViewPtr view) {
   if (ended_ || (!view_->members.empty() && view->revision <= view_->revision)) return;
   if (view->find(setup_.self) == nullptr) throw Error(Code::invalid_argument, "the view leaves this task out");
+  if (view->next_member < view_->next_member) {
+    // What has left stays gone, such as a candidate of the view that this task was created with.
+    view = std::make_shared<const View>(View{view->revision, view_->next_member, view->members});
+  }
   const ViewPtr before = std::exchange(view_, std::move(view));
   for (const View::Member& member : view_->members) {
     if (member.lost) failures_.try_emplace(member.id, make_failure(*member.lost, origin_of(member.id)));

@@ -27,6 +27,12 @@ co::Async<co::Tensor> last_later(const std::vector<co::Tensor>& inputs) {
   co_return inputs.back();
 }
 
+co::Async<> leave_a_receiver(co::Mailbox mailbox) {
+  co::Scope scope(co_await asio::this_coro::executor);
+  scope.spawn([](co::Mailbox from) -> co::Async<> { co_await from.recv(); }(mailbox));
+  co_await co::sleep(1ms);
+}
+
 co::Async<> throw_later() {
   co_await co::sleep(1ms);
   throw std::runtime_error("it went wrong");
@@ -121,6 +127,24 @@ TEST_CASE("a thousand waiting kernels share one compute thread", "[X10]") {
 TEST_CASE("a coroutine kernel whose job is dropped fails instead of hanging") {
   const Cluster cluster(1, {}, {.ops = co::Registry().add("Throw", throw_later), .compute = [](const co::Job&) {}});
   check_error(cluster.error_of(cluster.worker(0).run("Throw").ready()), Code::cancelled, "Throw", "dropped");
+}
+
+TEST_CASE("a coroutine kernel ends whichever of its jobs is dropped") {
+  const int dropped = GENERATE(1, 2, 3, 4, 5);
+  const auto jobs = std::make_shared<int>();
+  const co::Compute compute = [jobs, dropped](const co::Job& job) {
+    if (++*jobs != dropped) job();
+  };
+  co::Registry ops;
+  ops.add("Await", [](co::Call& call) { return co::within(patience, await_number(call)); });
+  const Cluster cluster(1, {}, {.ops = ops, .compute = compute});
+  const co::Handle result = cluster.worker(0).run("Await", co::attr("n", 0));
+  cluster.await_stats(
+      0, [](const co::Stats& stats) { return stats.channels == 1 || (stats.handles == 1 && stats.pending_ops == 0); });
+  cluster.wait(cluster.ctx.rendezvous().send(task(0), "n0", number(1)));
+  const co::Result<co::Tensor> ended = cluster.start(result.fetch()).result();
+  if (dropped <= 2) REQUIRE_FALSE(ended.has_value());
+  CHECK((ended ? *ended == number(1) : ended.error().code() == Code::cancelled));
 }
 
 TEST_CASE("racing kernels make a resource once, and share it", "[F4]") {
@@ -276,4 +300,26 @@ TEST_CASE("a mailbox loses nothing to a timeout, or to its server's stop", "[R8]
   check_error(never.error(), Code::aborted, "stopped");
   CHECK(cluster.wait(mailbox.recv()).tensor == number(1));
   check_error(cluster.error_of(mailbox.recv()), Code::aborted, "stopped");
+}
+
+TEST_CASE("a receiver whose loop has ended takes no message", "[R3][R8]") {
+  const Cluster cluster(1);
+  const co::Mailbox mailbox = cluster.servers[0].mailbox("in");
+  co::sync_wait(leave_a_receiver(mailbox));
+  cluster.wait(cluster.worker(0).post("in", number(1)));
+  CHECK(mailbox.size() == 1);
+}
+
+TEST_CASE("a restarted worker does not keep sync from the others", "[X5][C4]") {
+  Cluster cluster(2);
+  const co::Handle old = cluster.worker(1).put(number(1));
+  cluster.wait(cluster.ctx.sync());
+  cluster.wait(cluster.servers[1].stop());
+  cluster.wait(cluster.ctx.next_event());
+  cluster.add_server({.listen = cluster.servers[1].address()});
+  eventually([&] { return cluster.error_of(old.fetch()).code() == Code::aborted; });
+
+  cluster.worker(0).run("Div", number(1), number(0));
+  check_error(cluster.error_of(cluster.ctx.sync()), Code::invalid_argument, "Div");
+  cluster.wait(cluster.ctx.sync());
 }

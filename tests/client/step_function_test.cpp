@@ -189,6 +189,35 @@ TEST_CASE("a function's caller gets the first error, and its other outputs", "[F
   for (const std::size_t server : {0, 1}) CHECK(cluster.stats(server).pending_ops == 0);
 }
 
+TEST_CASE("a run of standard ops in a function gives what they give one by one", "[F1][F2]") {
+  const Gate gate;
+  const Cluster cluster(1, {}, worker_options(gate));
+  const co::Device w = cluster.worker(0);
+  const auto body = [&](Handle x, Handle divisor) {
+    const Handle early = w.run("Neg", x);
+    Handle total = w.run("Add", x, x);
+    const Handle shared = total;
+    for (int i = 0; i < 100; ++i) total = w.run(i % 2 == 0 ? "Add" : "Sub", total, i % 3 == 0 ? shared : x);
+    const auto [values, places] = w.run<2>("TopK", w.run("Div", total, divisor), co::attr("k", 2));
+    return std::array{w.run("Add", values, w.run("Cast", places, co::attr("dtype", "i32"))), early};
+  };
+  const co::Function f = cluster.ctx.trace("f", body);
+
+  // From what runs on the strand, through what turns out too large half-way, to what never would.
+  const Handle x = w.put(ramp(GENERATE(64, 16 << 10, 4 << 20), 1));
+  const co::Tensor before = cluster.fetch(x);
+  const Handle three = w.put(number(3));
+  CHECK(cluster.fetch(f.call<2>(x, three)[0]) == cluster.fetch(body(x, three)[0]));
+  CHECK(cluster.fetch(x) == before);
+
+  const auto [failed, early] = f.call<2>(x, w.run("Hold", number(0)));
+  CHECK(cluster.fetch(early) == cluster.fetch(w.run("Neg", x)));
+  gate.open();
+  const co::Error error = cluster.error_of(failed.fetch());
+  CHECK(error.op() == "Div");
+  CHECK(error.task() == task(0));
+}
+
 TEST_CASE("a variable's turns are reserved in the order of the calls, whichever task feeds them", "[F3]") {
   const Gate gate;
   const Cluster cluster(3, {}, worker_options(gate));

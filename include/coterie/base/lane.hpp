@@ -3,6 +3,7 @@
 #include <coterie/base/asio.hpp>
 #include <coterie/base/job.hpp>
 
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -12,8 +13,9 @@ namespace coterie::detail {
 /// it belong to `context`, whose destruction waits for the running handler and drops the rest.
 class Lane {
  public:
-  /// `submit` must neither throw nor run the job on the spot.
-  Lane(asio::execution_context& context, Compute submit);
+  /// `submit` must neither throw nor run the job on the spot. If a job is dropped unrun, the lane runs nothing more,
+  /// and calls `on_dropped`.
+  Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped);
 
   asio::execution_context& query(asio::execution::context_t /*property*/) const noexcept { return *context_; }
   static constexpr asio::execution::blocking_t query(asio::execution::blocking_t /*property*/) noexcept {

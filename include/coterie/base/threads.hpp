@@ -2,6 +2,7 @@
 
 #include <coterie/base/job.hpp>
 
+#include <atomic>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -29,7 +30,7 @@ class Threads {
   /// pool that is busy cannot deadlock it.
   void parallel_for(std::size_t size, std::size_t grain, const std::function<void(std::size_t, std::size_t)>& body);
 
-  /// Drops queued jobs and joins idle threads. A thread that is inside a kernel ends when the kernel does.
+  /// Drops queued and later jobs, and joins idle threads. A thread that is inside a kernel ends when the kernel does.
   void stop() noexcept;
 
  private:
@@ -37,6 +38,7 @@ class Threads {
 
   std::size_t count_;
   Compute host_;
+  std::atomic<bool> stopped_{false};
   std::shared_ptr<Pool> pool_;
 };
 

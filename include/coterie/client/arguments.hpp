@@ -53,8 +53,8 @@ struct Arguments {
   // A range may make its elements as it goes.
   const Handle& kept(const Handle& handle) { return handles_.emplace_front(handle); }
   const Tensor& kept(const Tensor& tensor) { return tensors_.emplace_front(tensor); }
-  const After& kept(const After& after) { return afters_.emplace_front(after); }
-  static const Attribute& kept(const Attribute& attribute) { return attribute; }
+  const After& kept(After after) { return afters_.emplace_front(std::move(after)); }
+  static Attribute kept(Attribute attribute) { return attribute; }
 
   std::forward_list<Handle> handles_;
   std::forward_list<Tensor> tensors_;

@@ -99,8 +99,8 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   std::deque<Parcel> held_;
   std::optional<std::pair<MemberId, Id>> holding_for_;
   std::map<Id, Roll> rolls_;
-  std::set<StepId> cancelled_;     // and not yet ended, for tasks that join meanwhile
-  std::set<MemberId> explicable_;  // lost members whose address may yet say why
+  std::set<StepId> cancelled_;          // and not yet ended, for tasks that join meanwhile
+  std::map<MemberId, int> explicable_;  // lost members whose address may yet say why, and the patience left for each
   std::map<MemberId, std::vector<Promise<Tensor>>> inquiries_;
   Ledger ledger_;
   EventQueue events_;

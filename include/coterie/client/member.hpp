@@ -60,6 +60,8 @@ struct Member {
   std::int64_t put_bytes = 0;
   std::int64_t drained = 0;
   bool congested = false;
+  /// Changes whenever a tensor on its way here may have failed that would arrive if it were sent again.
+  std::uint64_t faults = 0;
 };
 
 /// A task across its memberships, so that a `Device` follows a replacement. Guarded by the outbox's lock.

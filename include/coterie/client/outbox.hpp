@@ -63,8 +63,8 @@ class Outbox {
     /// Holds back everything later until all that `member` has been given has ended.
     void hold_for(const std::shared_ptr<Member>& member);
 
-    /// Changes whenever a copy may have failed that would work if it were made again.
-    std::uint64_t& faults() noexcept { return outbox_.faults_; }
+    /// Changes whenever a put may have found no memory.
+    std::uint64_t& exhaustions() noexcept { return outbox_.exhaustions_; }
 
    private:
     Parcel& parcel_for(const std::shared_ptr<Member>& member);
@@ -108,7 +108,7 @@ class Outbox {
   std::uint64_t round_ = 1;
   Instant first_written_;
   Id next_id_ = 1;
-  std::uint64_t faults_ = 0;
+  std::uint64_t exhaustions_ = 0;
   std::size_t congested_ = 0;
   std::vector<Promise<>> producers_;
   std::optional<Error> closed_;

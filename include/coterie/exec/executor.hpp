@@ -93,7 +93,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   Host& host_;
 
   HandleTable table_;
-  IdMap<std::shared_ptr<const Part>> parts_;
+  IdMap<std::shared_ptr<const Routine>> parts_;
   Pool<Node> pool_;
   Chain<Node, &Node::in_session> nodes_;  // in the order of their arrival
   std::map<StepId, StepRun> steps_;
@@ -103,6 +103,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::vector<Slot*> locals_;   // of the call being installed
   std::vector<Tensor> inputs_;  // of the op being run
   std::vector<Tensor> outputs_;
+  std::vector<Tensor> registers_;
   bool closed_ = false;
 
   std::uint64_t batches_ = 0;

@@ -3,6 +3,7 @@
 #include <coterie/base/chain.hpp>
 #include <coterie/exec/handle_table.hpp>
 #include <coterie/exec/launch.hpp>
+#include <coterie/exec/routine.hpp>
 
 #include <cstdint>
 #include <memory>
@@ -17,6 +18,8 @@ struct Node {
   SmallVector<Slot*, 3> operands;
   SmallVector<Slot*, 1> outputs;
   SharedAttributes attributes;
+  /// If set, it stands in for the op, and the owner of the attributes keeps it alive.
+  const Strip* strip = nullptr;
   /// Operands that are not ready, and one more while it is not its turn.
   std::uint32_t missing = 0;
   /// A send whose receiver has given up, or an op that is being abandoned.

@@ -109,7 +109,8 @@ class Call {
   Mailbox mailbox(const std::string& name) const;
 
   // Resources are keyed by device, lifetime, type and name. Kernels share them concurrently, so one that changes must
-  // do its own locking. `Lifetime::step` throws `failed_precondition` outside a step.
+  // do its own locking. `Lifetime::step` throws `failed_precondition` outside a step. When its lifetime ends, a
+  // resource that no kernel holds is destroyed on the I/O strand: drop one whose destructor takes seconds beforehand.
 
   /// Stores `value`, in place of any before it; kernels that hold the old one keep it. A `std::shared_ptr<T>` is stored
   /// as the `T` that it points to.
@@ -176,6 +177,8 @@ class Call {
 namespace detail {
 
 struct CallAccess {
+  static const Workplace& workplace(const Call& call) noexcept { return call.workplace_; }
+  static const Invocation& invocation(const Call& call) noexcept { return call.invocation_; }
   static std::uint16_t device(const Call& call) noexcept { return call.workplace_.index; }
   static Resources& resources(const Call& call, Lifetime lifetime) { return call.resources(lifetime); }
   static Mailboxes& mailboxes(const Call& call) noexcept { return *call.workplace_.mailboxes; }

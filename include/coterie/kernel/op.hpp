@@ -34,6 +34,8 @@ struct Op {
   std::optional<std::vector<std::string>> attributes{};
   /// In place of `kernel`.
   std::shared_ptr<const CoroutineKernel> coroutine{};
+  /// Whether the kernel is plain, has `is_small`, and does nothing but compute its outputs.
+  bool pure = false;
 };
 
 /// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.

@@ -106,6 +106,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   FrameWriter writer_;
   Scope calls_;
   std::size_t unanswered_ = 0;
+  std::size_t unread_answer_bytes_ = 0;
 
   std::optional<Error> error_;
   std::optional<Goodbye> goodbye_;  // to follow everything else that is queued

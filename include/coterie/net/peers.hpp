@@ -71,7 +71,8 @@ class Peers : public std::enable_shared_from_this<Peers> {
     std::vector<DataMessage> waiting;
     std::unique_ptr<Scope> dial;
     Silence silence;
-    bool dial_failed = false;
+    /// Before the next dial. A refused one fails at once, and the reset that follows may bring another.
+    Duration pause{};
     bool unflushed = false;
   };
 

@@ -23,6 +23,8 @@ class Server {
 
   /// `HOST:PORT`, for a `ClusterSpec`: the advertised address, or else the bound one.
   std::string address() const;
+  /// Where it listens, with the port that it really got.
+  std::string bound_address() const;
   Async<Stats> stats() const;
   /// The mailbox of that name, which is made if there is none; posts may come before or after. A capacity that is
   /// given replaces the one that it had.

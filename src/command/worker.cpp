@@ -37,6 +37,7 @@ Async<> serve_until_signalled(ServerOptions options) {
   const LogSink sink = options.log;
   Server server = co_await Server::start(std::move(options));
   print_line(STDOUT_FILENO, "listening on " + server.bound_address());
+  if (server.address() != server.bound_address()) print_line(STDOUT_FILENO, "advertised as " + server.address());
 
   const int signal = co_await stop_signals.async_wait(asio::use_awaitable);
   log(sink, LogLevel::info, signal == SIGTERM ? "stopping on SIGTERM" : "stopping on SIGINT");

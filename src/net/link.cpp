@@ -151,14 +151,16 @@ void Link::act(Control::Actions actions) {
   }
   if (!writing_ended_) writer_.add_control(actions.bytes);
   flush();
-  for (Control::Incoming& call : actions.calls) calls_.spawn(serve(shared_from_this(), std::move(call)));
+  for (Control::Incoming& call : actions.calls) {
+    calls_.spawn(serve(shared_from_this(), call.number, service_(shared_from_this(), std::move(call.request))));
+  }
 }
 
-Async<> Link::serve(std::shared_ptr<Link> self, Control::Incoming call) {
+Async<> Link::serve(std::shared_ptr<Link> self, std::uint64_t number, Async<Reply> answer) {
   if (!self->open()) co_return;
-  Result<Reply> reply = co_await attempt(self->service_(self, std::move(call.request)));
+  Result<Reply> reply = co_await attempt(std::move(answer));
   --self->unanswered_;
-  if (self->open()) self->act(self->control_.answer(call.number, std::move(reply)));
+  if (self->open()) self->act(self->control_.answer(number, std::move(reply)));
 }
 
 void Link::close(const Error& reason) {

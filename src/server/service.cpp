@@ -53,6 +53,12 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
     log(self->log_, LogLevel::warning, fmt::format("dropped a connection from {}: {}", peer, cause.message()));
   };
   Link::Service service = [weak = self->weak_from_this()](std::shared_ptr<Link> link, Request request) {
+    // At once, so that the batches behind a view find its tasks. The answer applies it again, which changes nothing.
+    const auto running = weak.lock();
+    if (const auto* update = std::get_if<UpdateView>(&request);
+        update && running && running->keys_.contains(link.get())) {
+      running->on(link, *update);
+    }
     return answer(weak, std::move(link), std::move(request));
   };
   const Result<LinkHold> accepted =

@@ -146,11 +146,12 @@ void SessionCore::on_broken(MemberId peer, std::uint64_t generation, const Error
 
 void SessionCore::on_reset(MemberId member, std::uint64_t generation, const std::string& reason) {
   if (member == client_member || member == setup_.self || failure_of(member)) return;
-  const Error error(Code::unavailable, fmt::format("its link to {} failed: {}", task_of(setup_.self), reason),
-                    task_of(member));
-  const FailurePtr failure = make_failure(error, origin_of(member));
+  const auto seen_by = [&](MemberId here, MemberId there) {
+    return Error(Code::unavailable, fmt::format("its link to {} failed: {}", task_of(here), reason), task_of(there));
+  };
+  const FailurePtr failure = make_failure(seen_by(setup_.self, member), origin_of(member));
   peers_->reset(member, generation);
-  exchange_->reset(member, failure);
+  exchange_->reset(member, failure, make_failure(seen_by(member, setup_.self)));
   transfers_.fail([&](MemberId from) { return from == member ? failure : nullptr; }, false);
 }
 

@@ -159,7 +159,8 @@ void Exchange::brief(MemberId member) {
 
 DeviceName Exchange::name_of(Place place) const {
   const std::lock_guard lock(mutex_);
-  return view_->name_of(place);
+  const auto departed = departed_.find(place.member);
+  return departed != departed_.end() ? departed->second.with_device("CPU", place.device) : view_->name_of(place);
 }
 
 void Exchange::drain(Courier& courier) {
@@ -204,21 +205,24 @@ void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& go
     const FailurePtr failure = gone(was.id);
     if (const auto outflow = outflows_.extract(was.id)) outflow.mapped().fail(std::nullopt, failure->error, true);
     inflow_.interrupt(was.id, failure);
-    if (now == nullptr) inflow_.forget(was.id);
+    if (now != nullptr) continue;
+    inflow_.forget(was.id);
+    constexpr std::size_t remembered = 256;
+    if (departed_.size() == remembered) departed_.erase(departed_.begin());
+    departed_.emplace(was.id, was.task);
   }
   if (const std::optional<Error> hopeless = nobody_left()) inflow_.fail_open_waiters(*hopeless);
 }
 
-void Exchange::reset(MemberId member, const FailurePtr& failure) {
+void Exchange::reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there) {
   const Guard guard(*this);
   // A value that overtook the failures of those before it would make the receiver take them for repeats.
   std::erase_if(outgoing_, [&](const auto& queued) { return queued.first == member; });
   inflow_.interrupt(member, failure);
   const auto outflow = outflows_.find(member);
   if (outflow == outflows_.end()) return;
-  const Error& error = failure->error;
-  outflow->second.fail(std::nullopt, error, false);
-  outflow->second.resend_as(make_failure(Error(error.code(), error.message(), view_->find(self_)->task.str())));
+  outflow->second.fail(std::nullopt, failure->error, false);
+  outflow->second.resend_as(as_seen_there);
 }
 
 void Exchange::end_step(StepId step) {

@@ -58,10 +58,11 @@ TEST_CASE("a signal stops a worker cleanly, and its port is free at once", "[com
   CHECK(shell.read("worker.log").empty());
 }
 
-TEST_CASE("a worker reports the address that it is told to advertise", "[command][N6]") {
+TEST_CASE("a worker reports where it listens, and what it advertises", "[command][N6]") {
   const Shell shell;
   const Worker worker(shell, "coterie worker --advertise localhost:0");
-  CHECK(worker.address.starts_with("localhost:"));
+  CHECK(worker.address.starts_with("127.0.0.1:"));
+  CHECK(worker.process.read_line() == "advertised as localhost" + worker.address.substr(worker.address.find(':')));
   shell.check_succeeds(worker.run("Neg m.npy -o out.npy"));
 }
 

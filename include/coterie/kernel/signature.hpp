@@ -47,7 +47,8 @@ struct InputsOf {
 template <class Result>
 inline constexpr int output_count = std::is_void_v<Result> ? 0 : (std::is_same_v<Result, Tensor> ? 1 : -1);
 template <class... T>
-inline constexpr int output_count<std::tuple<T...>> = (std::is_same_v<T, Tensor> && ...) ? int{sizeof...(T)} : -1;
+inline constexpr int output_count<std::tuple<T...>> =
+    std::conjunction_v<std::is_same<T, Tensor>...> ? int{sizeof...(T)} : -1;
 template <>
 inline constexpr int output_count<std::pair<Tensor, Tensor>> = 2;
 template <std::size_t N>

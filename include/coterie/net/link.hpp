@@ -30,6 +30,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
     std::function<void(const Error&)> on_broken;
     std::shared_ptr<Allocator> allocator;
   };
+  /// Called as each call arrives, in order with the data messages. What it returns is awaited later.
   using Service = std::function<Async<Reply>(std::shared_ptr<Link>, Request)>;
 
   /// How long `close` lets the peer take to read what is left.
@@ -83,7 +84,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
     Reply reply = co_await self->tell(request).get();
     co_return std::get<T>(std::move(reply));
   }
-  static Async<> serve(std::shared_ptr<Link> self, Control::Incoming call);
+  static Async<> serve(std::shared_ptr<Link> self, std::uint64_t number, Async<Reply> answer);
 
   void act(Control::Actions actions);
   void read();

@@ -49,7 +49,7 @@ class Exchange final : private Courier {
   /// `gone` gives the failure of each member that was in the view before and is not in this one.
   void apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone);
   /// The link to `member` was reset, and what was on it is lost.
-  void reset(MemberId member, const FailurePtr& failure);
+  void reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there);
   /// Its present and later users get `aborted`, and late values are dropped.
   void end_step(StepId step);
   bool has_ended(StepId step) const;
@@ -85,6 +85,8 @@ class Exchange final : private Courier {
   std::optional<Error> closed_;
   std::vector<std::pair<MemberId, DataMessage>> outgoing_;
   std::vector<DataMessage> local_;
+  /// The latest members to have left: a receiver may ask for a sender's name just after that.
+  std::map<MemberId, DeviceName> departed_;
 };
 
 }  // namespace coterie::detail

@@ -46,8 +46,13 @@ co::Handle extend(Workload& w, Routine& routine, const co::Handle& input, const 
     routine.reference = [before](const co::Tensor& x) { return negated(before(x)); };
     return device.run<2>("Fork", last)[1];
   }
-  routine.reference = [before](const co::Tensor& x) { return added(before(x), x); };
-  return device.run("Add", last, input);
+  // A straight run of standard ops, which a task may execute as one.
+  co::Handle sum = last;
+  for (std::size_t left = w.dice.between(1, 4); left > 0; --left) {
+    routine.reference = [so_far = routine.reference](const co::Tensor& x) { return added(so_far(x), x); };
+    sum = device.run("Add", sum, input);
+  }
+  return sum;
 }
 
 Routine trace_routine(Workload& w) {

@@ -44,14 +44,18 @@ co::Async<> speak(co::Rendezvous rendezvous, co::DeviceName to, Script script) {
 
 co::Async<co::Tensor> hear(co::Rendezvous rendezvous, co::DeviceName from, std::string channel, bool from_any) {
   if (!from_any) co_return co_await rendezvous.recv(from, channel);
-  const co::Result<co::Message> message = co_await co::attempt(rendezvous.recv_any(channel));
-  if (!message && !message.error().task().empty() && host_of(message.error().task()) != host_of(from)) {
-    // Once every other task is lost it may name any of them, but then the sender is lost too.
-    co_await rendezvous.recv(from, channel);
-    throw co::Error(co::Code::data_loss, "recv_any gave up on a sender that is alive");
+  // Not `attempt`, which drops an error that meets a cancellation: here the error stands for a value.
+  try {
+    co::Message message = co_await rendezvous.recv_any(channel);
+    if (message.from != from) throw co::Error(co::Code::data_loss, "a value came from " + message.from.str());
+    co_return std::move(message.tensor);
+  } catch (const co::Error& error) {
+    const bool lost = error.code() == co::Code::unavailable || error.code() == co::Code::aborted;
+    if (!lost || error.task().empty() || host_of(error.task()) == host_of(from)) throw;
   }
-  if (message->from != from) throw co::Error(co::Code::data_loss, "a value came from " + message->from.str());
-  co_return message->tensor;
+  // Once every other task is lost it may name any of them, but then the sender is lost too.
+  co_await rendezvous.recv(from, channel);
+  throw co::Error(co::Code::data_loss, "recv_any gave up on a sender that is alive");
 }
 
 co::Async<> listen_to(co::Rendezvous rendezvous, co::DeviceName from, Script script) {

@@ -20,5 +20,9 @@ simulation_test = executable(
   # As one unit, so that Asio's headers are compiled once.
   override_options: test_options + ['unity=on', 'unity_size=32'],
 )
-test('simulation_seeds', simulation_test, args: '[seeds]', timeout: 240)
+
+# In parts, so that they run side by side.
+foreach seeds : ['1-50', '51-100', '101-150', '151-200']
+  test('simulation_seeds_' + seeds, simulation_test, args: '[seeds]', env: {'COTERIE_SEEDS': seeds}, timeout: 240)
+endforeach
 test('simulation', simulation_test, args: '~[seeds]', timeout: 240)

@@ -12,7 +12,6 @@ namespace coterie::detail {
 namespace {
 
 using Location = Plan::Location;
-using Node = Graph::Node;
 
 class Planner {
  public:
@@ -20,7 +19,7 @@ class Planner {
       : graph_(graph), arguments_(arguments), locked_(locked), values_(graph.values) {}
 
   Plan plan() && {
-    for (const Node& node : graph_.nodes) place(node);
+    for (const Graph::Node& node : graph_.nodes) place(node);
     for (const std::uint32_t value : graph_.outputs) add_output(value);
     std::erase_if(plan_.shares, [](const Plan::Share& share) { return share.part->program.instructions.empty(); });
     for (Plan::Share& share : plan_.shares) seal(share);
@@ -36,7 +35,7 @@ class Planner {
     std::shared_ptr<const DeviceState> device;
     Location home;
     Id id = 0;
-    const Node* node = nullptr;
+    const Graph::Node* node = nullptr;
   };
 
   std::shared_ptr<const DeviceState> resolve(const std::shared_ptr<const DeviceState>& device) {
@@ -96,21 +95,21 @@ class Planner {
     return known->second;
   }
 
-  void place(const Node& node) {
-    if (node.kind == Node::Kind::capture) {
+  void place(const Graph::Node& node) {
+    if (node.kind == Graph::Node::Kind::capture) {
       values_[node.first_output].node = &node;
       return;
     }
     const std::shared_ptr<const DeviceState> device = resolve(node.device);
     const Location where = locate(*device);
     Id id = 0;
-    if (node.kind == Node::Kind::put) id = bind(where, {node.first_output, &node, where.device});
-    if (node.kind == Node::Kind::copy) id = bring(node.inputs[0], where, true, false);
-    if (node.kind == Node::Kind::run) id = add_op(node, where);
+    if (node.kind == Graph::Node::Kind::put) id = bind(where, {node.first_output, &node, where.device});
+    if (node.kind == Graph::Node::Kind::copy) id = bring(node.inputs[0], where, true, false);
+    if (node.kind == Graph::Node::Kind::run) id = add_op(node, where);
     for (std::uint32_t i = 0; i < node.outputs; ++i) values_[node.first_output + i] = {device, where, id + i, &node};
   }
 
-  Id add_op(const Node& node, const Location& where) {
+  Id add_op(const Graph::Node& node, const Location& where) {
     const std::uint32_t number = check_op(*where.member, node.op, node.inputs.size(), node.outputs);
     std::vector<Id> operands;
     operands.reserve(node.inputs.size() + node.predecessors.size());

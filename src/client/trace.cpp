@@ -8,7 +8,7 @@
 
 namespace coterie::detail {
 
-using Kind = Graph::Node::Kind;
+using NodeKind = Graph::Node::Kind;
 
 Trace::Trace(std::shared_ptr<ContextState> context, std::string name, std::size_t parameters)
     : context_(std::move(context)), tag_(std::make_shared<const TraceTag>(TraceTag{name})), graph_{std::move(name)} {
@@ -59,7 +59,7 @@ std::uint32_t Trace::value_of(const Handle& handle) {
   if (state->trace) refuse(*state->trace);
   const auto known = captured_.find(state.get());
   if (known != captured_.end()) return known->second;
-  return captured_[state.get()] = add({.kind = Kind::capture, .device = state->device, .captured = handle});
+  return captured_[state.get()] = add({.kind = NodeKind::capture, .device = state->device, .captured = handle});
 }
 
 std::uint32_t Trace::add(Graph::Node node) {
@@ -89,24 +89,24 @@ void Trace::run(const std::shared_ptr<const DeviceState>& device, std::string_vi
 }
 
 Handle Trace::put(const std::shared_ptr<const DeviceState>& device, Tensor tensor) {
-  return handle_for(add({.kind = Kind::put, .device = device, .tensor = std::move(tensor)}), device);
+  return handle_for(add({.kind = NodeKind::put, .device = device, .tensor = std::move(tensor)}), device);
 }
 
 Handle Trace::copy(const Handle& source, const std::shared_ptr<const DeviceState>& device) {
-  return handle_for(add({.kind = Kind::copy, .device = device, .inputs = {value_of(source)}}), device);
+  return handle_for(add({.kind = NodeKind::copy, .device = device, .inputs = {value_of(source)}}), device);
 }
 
 /// A value that ends when every op has.
 std::uint32_t Trace::join_loose_ends() {
   std::vector<bool> used(graph_.values);
   for (const Graph::Node& node : graph_.nodes) {
-    if (node.kind != Kind::run) continue;
+    if (node.kind != NodeKind::run) continue;
     for (const std::uint32_t value : node.inputs) used[value] = true;
     for (const std::uint32_t value : node.predecessors) used[value] = true;
   }
   Graph::Node join{.op = std::string(builtin::join)};
   for (const Graph::Node& node : graph_.nodes) {
-    if (node.kind != Kind::run || used[node.first_output]) continue;
+    if (node.kind != NodeKind::run || used[node.first_output]) continue;
     join.device = node.device;
     join.predecessors.push_back(node.first_output);
   }

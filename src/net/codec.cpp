@@ -261,7 +261,7 @@ Codec::Decoded read_message(wire::Message::Reader from) {
   malformed("an unknown kind");
 }
 
-void append(std::vector<std::byte>& out, const void* data, std::size_t size) {
+void append_raw(std::vector<std::byte>& out, const void* data, std::size_t size) {
   const auto* bytes = static_cast<const std::byte*>(data);
   out.insert(out.end(), bytes, bytes + size);
 }
@@ -278,11 +278,11 @@ void Codec::encode(const DataMessage& message, std::uint32_t tag, std::vector<st
   const auto segments = builder.getSegmentsForOutput();
   if (segments.size() == 1) {
     const std::array<std::uint32_t, 2> table{0, count(segments[0])};
-    append(out, table.data(), sizeof table);
-    append(out, segments[0].begin(), segments[0].asBytes().size());
+    append_raw(out, table.data(), sizeof table);
+    append_raw(out, segments[0].begin(), segments[0].asBytes().size());
   } else {
     const auto flat = capnp::messageToFlatArray(segments);
-    append(out, flat.begin(), flat.asBytes().size());
+    append_raw(out, flat.begin(), flat.asBytes().size());
   }
 }
 

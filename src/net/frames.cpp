@@ -23,7 +23,7 @@ void append_prefix(std::vector<std::byte>& out, std::size_t length, std::uint32_
   append(out, std::as_bytes(std::span(&prefix, 1)));
 }
 
-[[noreturn]] void malformed(const std::string& what) { throw Error(Code::data_loss, "a malformed frame: " + what); }
+[[noreturn]] void refuse_frame(const std::string& what) { throw Error(Code::data_loss, "a malformed frame: " + what); }
 
 std::span<std::byte> bytes_of(const Tensor& tensor) {
   return {TensorAccess::buffer(tensor).data(), tensor.size_bytes()};
@@ -146,9 +146,9 @@ bool FrameReader::take_frame(Sink& sink) {
     begin_chunk(prefix);
     return true;
   }
-  if (prefix.tag > FramePrefix::message) malformed(fmt::format("{} is no known tag", prefix.tag));
+  if (prefix.tag > FramePrefix::message) refuse_frame(fmt::format("{} is no known tag", prefix.tag));
   if (prefix.length > FramePrefix::longest) {
-    malformed(fmt::format("it claims {} bytes, and the limit is {}", prefix.length, FramePrefix::longest));
+    refuse_frame(fmt::format("it claims {} bytes, and the limit is {}", prefix.length, FramePrefix::longest));
   }
   wanted_ = sizeof prefix + prefix.length;
   if (end_ - begin_ < wanted_) return false;
@@ -166,10 +166,11 @@ void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
 
   Payload& payload = *decoded.payload;
   const bool chunked = payload.tag != 0;
-  if (!allocator_) malformed("a tensor came before any context");
-  if (decoded.rest.size() != (chunked ? 0 : payload.length)) malformed("a tensor's length disagrees with its frame's");
+  if (!allocator_) refuse_frame("a tensor came before any context");
+  if (decoded.rest.size() != (chunked ? 0 : payload.length))
+    refuse_frame("a tensor's length disagrees with its frame's");
   if (chunked && (payload.tag < FramePrefix::first_payload || payload.length == 0 || incoming_.contains(payload.tag))) {
-    malformed(fmt::format("tag {} cannot name a new tensor", payload.tag));
+    refuse_frame(fmt::format("tag {} cannot name a new tensor", payload.tag));
   }
 
   auto& value = std::get<Value>(decoded.message);
@@ -191,8 +192,8 @@ void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
 
 void FrameReader::begin_chunk(FramePrefix prefix) {
   current_ = incoming_.find(prefix.tag);
-  if (current_ == incoming_.end()) malformed(fmt::format("tag {} names no tensor", prefix.tag));
-  if (prefix.length > current_->second.length - current_->second.received) malformed("a chunk overruns its tensor");
+  if (current_ == incoming_.end()) refuse_frame(fmt::format("tag {} names no tensor", prefix.tag));
+  if (prefix.length > current_->second.length - current_->second.received) refuse_frame("a chunk overruns its tensor");
   chunk_left_ = prefix.length;
 }
 

@@ -22,7 +22,7 @@ Tensor places(const Shape& shape, DType dtype = DType::i32) {
   return run("Range", {}, {attr("limit", shape.elements()), attr("dtype", dtype)}).reshaped(shape);
 }
 
-Tensor cast(const Tensor& x, DType dtype) { return run("Cast", {x}, {attr("dtype", dtype)}); }
+Tensor cast_to(const Tensor& x, DType dtype) { return run("Cast", {x}, {attr("dtype", dtype)}); }
 
 /// Whether element `i` of an i32 tensor is `expected(i)` throughout.
 bool follows(const Tensor& tensor, int (*expected)(int)) {
@@ -73,7 +73,8 @@ TEST_CASE("Chunks meet without a gap, in the middle of rows too") {
   CHECK(follows(x, [](int i) { return i; }));
   CHECK(follows(run("Sub", {x, places({703})}), [](int i) { return i - (i % 703); }));
   CHECK(follows(run("Sub", {places({601, 1}), x}), [](int i) { return (i / 703) - i; }));
-  CHECK(follows(cast(run("Add", {cast(x, DType::f32), Tensor::scalar(1.F)}), DType::i32), [](int i) { return i + 1; }));
+  CHECK(follows(cast_to(run("Add", {cast_to(x, DType::f32), Tensor::scalar(1.F)}), DType::i32),
+                [](int i) { return i + 1; }));
   CHECK(follows(run("Transpose", {x}), [](int i) { return (i % 601 * 703) + (i / 601); }));
   CHECK(follows(run("Slice", {x}, {attr("begin", {1, 2}), attr("size", {-1, 700})}),
                 [](int i) { return ((1 + (i / 700)) * 703) + 2 + (i % 700); }));
@@ -111,7 +112,7 @@ TEST_CASE("An input that nobody else holds becomes the output, and a shared one 
         {"Sub", {noise({shape[1]}, 2), reals}},
         {"Mul", {integers, integers}},
         {"Div", {noise({}, 2, DType::f16), noise(shape, 1, DType::f16)}},
-        {"Select", {cast(integers, DType::boolean), noise({}, 2), reals}},
+        {"Select", {cast_to(integers, DType::boolean), noise({}, 2), reals}},
         {"Cast", {reals}, {attr("dtype", DType::i32)}},
         {"Softmax", {reals}},
         {"Reshape", {reals}, {attr("shape", -1)}},
@@ -159,7 +160,8 @@ TEST_CASE("BLAS and the integer loops agree, tile by tile") {
       };
       CHECK(times(expected, v) == times(a, times(b, v)));
       for (const DType dtype : {DType::f32, DType::f64}) {
-        CHECK(cast(run("MatMul", {cast(given[0], dtype), cast(given[1], dtype)}, attributes), DType::i32) == expected);
+        CHECK(cast_to(run("MatMul", {cast_to(given[0], dtype), cast_to(given[1], dtype)}, attributes), DType::i32) ==
+              expected);
       }
     }
   }
@@ -167,7 +169,7 @@ TEST_CASE("BLAS and the integer loops agree, tile by tile") {
 
 TEST_CASE("OpenBLAS gets no threads from us, and keeps those that the host gives it") {
   const std::size_t cores = co::detail::usable_cores();
-  const Tensor x = cast(make_tensor(DType::i32, {600, 40}, Values::few, 1), DType::f32);
+  const Tensor x = cast_to(make_tensor(DType::i32, {600, 40}, Values::few, 1), DType::f32);
   const Tensor expected = run("MatMul", {x, x}, {attr("transpose_b", true)});
   CHECK(co::detail::usable_cores() == cores);
 

@@ -50,10 +50,11 @@ const co::detail::Op& standard_op(std::string_view name) {
   return *op;
 }
 
-TestDevice::TestDevice(std::size_t threads, std::size_t budget)
-    : workplace_{.device = "test",
-                 .allocator = std::make_shared<co::detail::Allocator>(budget),
-                 .threads = std::make_shared<co::detail::Threads>(threads)} {}
+TestDevice::TestDevice(std::size_t threads, std::size_t budget) {
+  workplace_.device = "test";
+  workplace_.allocator = std::make_shared<co::detail::Allocator>(budget);
+  workplace_.threads = std::make_shared<co::detail::Threads>(threads);
+}
 
 std::vector<co::Tensor> TestDevice::run(std::string_view op, Inputs inputs, const Attributes& attributes) const {
   std::vector<co::Tensor> outputs(standard_op(op).outputs);

@@ -91,7 +91,8 @@ TEST_CASE("all keeps the order of its arguments", "[all]") {
   std::vector<co::Async<int>> bodies;
   bodies.reserve(3);
   for (int i = 0; i < 3; ++i) bodies.push_back(give(i, (3 - i) * 2ms));
-  CHECK(co::sync_wait(co::all(std::move(bodies))) == std::vector{0, 1, 2});
+  const std::vector<int> results = co::sync_wait(co::all(std::move(bodies)));
+  CHECK(results == std::vector{0, 1, 2});
   co::sync_wait(co::all(std::vector<co::Async<>>()));
 }
 

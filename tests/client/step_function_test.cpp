@@ -58,7 +58,7 @@ TEST_CASE("a step ends with its last copy, after its ops, and leaves nothing", "
   const Gate gate;
   const Cluster cluster(2, {}, worker_options(gate));
   co::Step step = cluster.ctx.step();
-  const co::Step copy = step;
+  const co::Step copy = step;  // NOLINT(performance-unnecessary-copy-initialization): copies are counted
   const co::Rendezvous rendezvous = step.rendezvous();
   step.device(task(0)).variable("v", number(1), Lifetime::step);
   step.device(task(0)).run("Send", step.device(task(0)).run("Hold", ramp(1 << 20)), co::attr("to", task(1)));

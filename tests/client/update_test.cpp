@@ -17,7 +17,7 @@ void check_all_links(const Cluster& c) {
   }
 }
 
-bool has_no_context(const co::Stats& stats) { return stats.contexts == 0; }
+bool serves_nobody(const co::Stats& stats) { return stats.contexts == 0; }
 bool has_a_context(const co::Stats& stats) { return stats.contexts == 1; }
 
 }  // namespace
@@ -138,7 +138,7 @@ TEST_CASE("an update that fails or is cancelled leaves the old view in force", "
   }
   CHECK(c.ctx.view_id() == 0);
   CHECK(c.ctx.cluster() == c.spec);
-  c.await_stats(2, has_no_context);
+  c.await_stats(2, serves_nobody);
   CHECK(c.fetch(kept.to(c.worker(0))) == number(1));
 
   c.add_server({.listen = down.address()});
@@ -158,7 +158,7 @@ TEST_CASE("close ends an update that waits", "[U5][C7]") {
   c.wait(c.ctx.close());
   check_error(update.error(), co::Code::aborted, "closed");
   check_error(queued.error(), co::Code::aborted, "closed");
-  c.await_stats(1, has_no_context);
+  c.await_stats(1, serves_nobody);
 }
 
 TEST_CASE("updates take turns, and a task's earlier membership cannot harm its present one", "[U5]") {
@@ -205,7 +205,7 @@ TEST_CASE("a worker that dies during an update leaves a view that a retry mends"
   } else {
     check_error(update.error(), co::Code::unavailable, task(2));
     CHECK(c.ctx.view_id() == 0);
-    c.await_stats(3, has_no_context);
+    c.await_stats(3, serves_nobody);
   }
   c.add_server({.listen = address});
   c.wait(c.ctx.update(c.spec));

@@ -5,6 +5,7 @@ sources += files(
   'json_form.cpp',
   'short_form.cpp',
   'spec_text.cpp',
+  'transport.cpp',
+  'view.cpp',
 )
 private_deps += dependency('nlohmann_json', include_type: 'system')
-sources += files('view.cpp')

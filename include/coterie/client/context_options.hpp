@@ -4,6 +4,7 @@
 #include <coterie/base/job.hpp>
 #include <coterie/base/log.hpp>
 #include <coterie/cluster/limits.hpp>
+#include <coterie/cluster/transport.hpp>
 #include <coterie/kernel/registry.hpp>
 
 #include <cstdint>
@@ -43,6 +44,8 @@ struct ContextOptions {
   /// Logs where each op runs, and each silent copy.
   bool log_placement = false;
   LogSink log{};
+  /// For the client's links, and those between the context's workers.
+  Transport transport = Transport::automatic;
 };
 
 }  // namespace coterie

@@ -2,6 +2,7 @@
 
 // The data plane's messages, as plain structs. schemas/data.capnp is their form on the wire.
 
+#include <coterie/cluster/step_id.hpp>
 #include <coterie/cluster/view.hpp>
 #include <coterie/tensor/attribute.hpp>
 #include <coterie/tensor/tensor.hpp>
@@ -17,8 +18,6 @@ namespace coterie::detail {
 
 /// The client's name for a result. One counter names results, transfers and barriers, and zero names nothing.
 using Id = std::uint64_t;
-/// Zero is the context's own scope, which lasts as long as it does.
-using StepId = std::uint64_t;
 
 /// A tensor, or the failure that took its place, or neither: an op without outputs ends with neither.
 struct Outcome {

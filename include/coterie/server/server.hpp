@@ -3,6 +3,7 @@
 #include <coterie/base/asio.hpp>
 #include <coterie/cluster/stats.hpp>
 #include <coterie/server/server_options.hpp>
+#include <coterie/session/session.hpp>
 #include <coterie/step/mailbox.hpp>
 
 #include <memory>
@@ -25,6 +26,9 @@ class Server {
   std::string address() const;
   /// Where it listens, with the port that it really got.
   std::string bound_address() const;
+  /// Throws `failed_precondition` unless the server was started with a cluster, or with `meet_at`.
+  Session session() const;
+
   Async<Stats> stats() const;
   /// The mailbox of that name, which is made if there is none; posts may come before or after. A capacity that is
   /// given replaces the one that it had.

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <coterie/base/clock.hpp>
 #include <coterie/base/job.hpp>
 #include <coterie/base/log.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
+#include <coterie/cluster/limits.hpp>
+#include <coterie/cluster/transport.hpp>
 #include <coterie/kernel/registry.hpp>
 
+#include <chrono>
 #include <cstddef>
 #include <string>
 
@@ -19,8 +23,8 @@ struct ServerOptions {
   std::string advertise{};
   Registry ops = Registry::standard();
   int cpu_devices = 1;
-  /// A cluster that this server belongs to, its own place there, and the task that leads. A server needs none of them
-  /// to serve contexts, each of which brings its own cluster.
+  /// For `Server::session`: the cluster that this server belongs to, its own place there, and the task that leads. A
+  /// server needs none of them to serve contexts, each of which brings its own cluster.
   ClusterSpec cluster{};
   DeviceName task{};
   DeviceName leader{};
@@ -35,6 +39,24 @@ struct ServerOptions {
   /// Bytes of tensors; past it, puts and ops fail with `resource_exhausted`. Zero means no budget.
   std::size_t max_memory = 0;
   LogSink log{};
+  /// For all of this server's links.
+  Transport transport = Transport::automatic;
+
+  // The rest is for the server's own session.
+
+  /// In place of `cluster`, where each task knows only its rank: tasks 0 to `cluster_size - 1` of `task`'s job take any
+  /// free port, and register with task 0, which listens at this `HOST:PORT`. `Server::start` waits for them all.
+  std::string meet_at{};
+  int cluster_size = 0;
+  /// A task that is silent for this long is lost. Zero means never, since a program may compute on its loop's thread.
+  Duration peer_timeout{};
+  /// How long a task that has not started yet is waited for.
+  Duration connect_timeout = std::chrono::seconds(30);
+  Limits limits{};
+
+  /// This process's place, as its launcher tells it: see docs/launching.md. Throws `failed_precondition` if no
+  /// launcher has, and `invalid_argument`, naming the variable, for one that is malformed.
+  static ServerOptions from_environment();
 };
 
 }  // namespace coterie

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+
+namespace coterie {
+
+/// Names a step. Those of a server's own session lie in [0, 2^57).
+using StepId = std::uint64_t;
+
+namespace detail {
+
+inline constexpr StepId step_id_count = StepId{1} << 57U;
+
+/// Inside the library, step zero is a session's own scope. So a peer program's steps, which may be zero, are marked.
+constexpr StepId marked(StepId step) noexcept { return step | step_id_count; }
+constexpr StepId unmarked(StepId step) noexcept { return step & ~step_id_count; }
+
+}  // namespace detail
+}  // namespace coterie

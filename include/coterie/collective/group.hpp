@@ -1,0 +1,69 @@
+#pragma once
+
+#include <coterie/base/asio.hpp>
+#include <coterie/cluster/device_name.hpp>
+#include <coterie/cluster/step_id.hpp>
+#include <coterie/collective/reduce.hpp>
+#include <coterie/tensor/tensor.hpp>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace coterie {
+
+namespace detail {
+struct GroupState;
+}
+
+/// Tasks that run collectives together, ranked by job and task. Cheap to copy, and usable from any thread.
+///
+/// Unlike other calls, a collective starts when it is called, not when it is awaited. Members' collectives match in
+/// the order of their calls, and may overlap. Cancelling ends the wait, with an error that says who is missing; the
+/// collective keeps its turn and goes on. Every member gets the same bits, and the same again on a rerun.
+///
+/// If one member differs in kind, dtype, shape, reduction or root, all get `invalid_argument`, and the next collective
+/// works. Once a member is lost, all get `unavailable` until they `Session::regroup`; they may differ on whether the
+/// last collective before that finished.
+class Group {
+ public:
+  Group() = default;
+  explicit Group(std::shared_ptr<detail::GroupState> state) noexcept : state_(std::move(state)) {}
+
+  /// The members' tensors, combined element by element. A large tensor that is moved in, and that nothing else shares,
+  /// is reduced in place.
+  Async<Tensor> all_reduce(Tensor tensor, Reduce reduce = Reduce::sum) const;
+  /// The tensor of rank `root`. The others give one of the same dtype and shape, or else `Tensor()`.
+  Async<Tensor> broadcast(Tensor tensor, int root = 0) const;
+  /// The members' tensors, joined along the first axis. A scalar counts as one row, here and below.
+  Async<Tensor> all_gather(Tensor tensor) const;
+  /// This rank's rows of what `all_reduce` would give. Where the rows do not divide evenly, lower ranks get one more.
+  Async<Tensor> reduce_scatter(Tensor tensor, Reduce reduce = Reduce::sum) const;
+  /// This rank's rows, dealt as above, of every member's tensor, joined along the first axis.
+  Async<Tensor> all_to_all(Tensor tensor) const;
+  /// Ends once every member has called it.
+  Async<> barrier() const;
+
+  /// The same members, with an order of collectives of their own that lasts until that step ends on this task.
+  Group in_step(StepId step) const;
+
+  int rank() const;
+  int size() const;
+  /// The tasks, by rank.
+  std::vector<DeviceName> members() const;
+  std::string name() const;
+  /// Zero when it is founded, and one more after each `Session::regroup`.
+  std::uint64_t generation() const;
+  /// Whether a task is waiting for the members to regroup and take it in. It changes only when a collective's wait
+  /// ends, and at the same collective on every member.
+  bool joiners_waiting() const;
+
+  explicit operator bool() const noexcept { return state_ != nullptr; }
+
+ private:
+  std::shared_ptr<detail::GroupState> state_;
+};
+
+}  // namespace coterie

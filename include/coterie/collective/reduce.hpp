@@ -1,0 +1,39 @@
+#pragma once
+
+#include <coterie/tensor/dtype.hpp>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace coterie {
+
+/// How a collective combines its members' elements, always in the order of their ranks. `f16` and `bf16` are combined
+/// in `f32` and rounded once. Integer sums and products wrap; an integer mean is exact, and rounded towards zero.
+enum class Reduce : std::uint8_t { sum, product, min, max, mean };
+
+/// The enumerator's own spelling.
+std::string_view to_string(Reduce reduce) noexcept;
+
+namespace detail {
+
+/// Reduces `count` elements of each of `inputs` into `out`, which is disjoint from each of them or exactly that one.
+/// There is at least one input, and the dtype is not `boolean`.
+using Combine = void (*)(Reduce reduce, DType dtype, std::span<const std::byte* const> inputs, std::byte* out,
+                         std::size_t count);
+
+struct Share {
+  std::size_t begin = 0;
+  std::size_t count = 0;
+};
+
+/// Part `index` of `total` things that are dealt into `parts` runs, the longer ones first.
+constexpr Share share_of(std::size_t total, std::size_t parts, std::size_t index) noexcept {
+  const std::size_t longer = total % parts;
+  return {(index * (total / parts)) + std::min(index, longer), (total / parts) + (index < longer ? 1 : 0)};
+}
+
+}  // namespace detail
+}  // namespace coterie

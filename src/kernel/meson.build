@@ -3,6 +3,7 @@ sources += files(
   'builtin.cpp',
   'call.cpp',
   'cast_loops.cpp',
+  'combine.cpp',
   'elementwise.cpp',
   'file_ops.cpp',
   'layout.cpp',

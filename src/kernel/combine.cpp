@@ -1,0 +1,117 @@
+#include "kernel/loops.hpp"
+
+#include <coterie/kernel/combine.hpp>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+namespace coterie::detail {
+namespace kernels {
+namespace {
+
+using Contributions = std::span<const std::byte* const>;
+
+/// Room for the elements that are combined at a time. Three of these, and as much of an input, stay in the L1 cache.
+struct alignas(64) Partial : std::array<std::byte, 4096> {};
+
+Map map_of(Reduce reduce) {
+  if (reduce == Reduce::product) return Map::mul;
+  if (reduce == Reduce::min) return Map::minimum;
+  return reduce == Reduce::max ? Map::maximum : Map::add;
+}
+
+/// Turns sums of `f32` or `f64` into means, where they lie.
+void divide_sums(DType dtype, std::byte* sums, std::size_t count, std::size_t terms) {
+  const auto narrow = static_cast<float>(terms);
+  const auto wide = static_cast<double>(terms);
+  const void* divisor = dtype == DType::f32 ? static_cast<const void*>(&narrow) : &wide;
+  vector_map_loop(Map::div, dtype)({{sums, static_cast<const std::byte*>(divisor)}, sums, count, {1, 0, 1}});
+}
+
+/// Only the last step writes `out`, which may be an input that the steps before it have not read yet.
+void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byte* out, std::size_t count) {
+  const MapLoop loop = map_loop(map_of(reduce), dtype);
+  if (inputs.size() == 2 && reduce != Reduce::mean) {
+    loop({{inputs[0], inputs[1]}, out, count});
+    return;
+  }
+
+  const std::size_t width = size_of(dtype);
+  std::array<Partial, 2> partials;  // in turns, since the integer loops are faster when they do not work in place
+  for (std::size_t at = 0; at < count * width; at += sizeof(Partial)) {
+    const std::size_t length = std::min(sizeof(Partial), (count * width) - at) / width;
+    const std::byte* so_far = inputs[0] + at;
+    for (std::size_t i = 1; i < inputs.size(); ++i) {
+      std::byte* next = i + 1 == inputs.size() ? out + at : partials[i % 2].data();
+      loop({{so_far, inputs[i] + at}, next, length});
+      so_far = next;
+    }
+    if (reduce == Reduce::mean) divide_sums(dtype, out + at, length, inputs.size());
+  }
+}
+
+/// Works in `wide`, which is `f32` or `f64`, and converts back once.
+void combine_widened(Reduce reduce, DType dtype, DType wide, Contributions inputs, std::byte* out, std::size_t count) {
+  const MapLoop loop = vector_map_loop(map_of(reduce), wide);
+  const CastLoop widen = cast_loop(dtype, wide);
+  const CastLoop narrow = cast_loop(wide, dtype);
+  const std::size_t block = sizeof(Partial) / size_of(wide);
+  Partial so_far;
+  Partial term;
+  for (std::size_t done = 0; done < count; done += block) {
+    const std::size_t length = std::min(block, count - done);
+    const std::size_t at = done * size_of(dtype);
+    widen(inputs[0] + at, length, so_far.data());
+    for (const std::byte* input : inputs.subspan(1)) {
+      widen(input + at, length, term.data());
+      loop({{so_far.data(), term.data()}, so_far.data(), length});
+    }
+    if (reduce == Reduce::mean) divide_sums(wide, so_far.data(), length, inputs.size());
+    narrow(so_far.data(), length, out + at);
+  }
+}
+
+template <class T>
+void mean_in_128_bits(Contributions inputs, std::byte* out, std::size_t count) {
+  __extension__ using Sum = __int128;
+  const auto terms = static_cast<std::int64_t>(inputs.size());
+  for (std::size_t i = 0; i < count; ++i) {
+    Sum sum = 0;
+    for (const std::byte* input : inputs) sum += reinterpret_cast<const T*>(input)[i];
+    // Dividing all 128 bits is a call, and is seldom needed.
+    const auto low = static_cast<std::int64_t>(sum);
+    reinterpret_cast<T*>(out)[i] = static_cast<T>(low == sum ? low / terms : sum / terms);
+  }
+}
+
+void mean_of_integers(DType dtype, Contributions inputs, std::byte* out, std::size_t count) {
+  // Up to here an `f64` holds the sum exactly, and no quotient is near enough to an integer to be rounded to it.
+  if (size_of(dtype) <= 4 && inputs.size() <= (1U << 20U)) {
+    combine_widened(Reduce::mean, dtype, DType::f64, inputs, out, count);
+    return;
+  }
+  visit_dtype(dtype, [&]<class T>(std::type_identity<T>) {
+    if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) mean_in_128_bits<T>(inputs, out, count);
+  });
+}
+
+}  // namespace
+}  // namespace kernels
+
+void combine(Reduce reduce, DType dtype, std::span<const std::byte* const> inputs, std::byte* out,
+             std::size_t count) noexcept {
+  if (count == 0) return;
+  if (inputs.size() == 1) {
+    if (out != inputs[0]) std::memcpy(out, inputs[0], count * size_of(dtype));
+  } else if (dtype == DType::f16 || dtype == DType::bf16) {
+    kernels::combine_widened(reduce, dtype, DType::f32, inputs, out, count);
+  } else if (reduce == Reduce::mean && dtype != DType::f32 && dtype != DType::f64) {
+    kernels::mean_of_integers(dtype, inputs, out, count);
+  } else {
+    kernels::combine_directly(reduce, dtype, inputs, out, count);
+  }
+}
+
+}  // namespace coterie::detail

@@ -17,18 +17,20 @@ endif
 # Debian's Asio has no .pc file, and version 1.22 does not detect coroutines on Clang with libstdc++.
 asio = dependency('asio', required: false, include_type: 'system')
 cpp.has_header('asio/version.hpp', dependencies: asio, required: true)
+asio_version = cpp.get_define('ASIO_VERSION', prefix: '#include <asio/version.hpp>', dependencies: asio).to_int()
 public_args = []
-if cpp.get_define('ASIO_VERSION', prefix: '#include <asio/version.hpp>', dependencies: asio).to_int() < 102400
+if asio_version < 102400
   public_args += ['-DASIO_HAS_CO_AWAIT=1', '-DASIO_HAS_STD_COROUTINE=1']
 endif
 
 fmt = dependency('fmt', include_type: 'system')
-public_deps = [asio, dependency('threads')]
+public_deps = [asio, fmt, dependency('threads')]
 public_include = include_directories('include')
 
 # Only <coterie/xtensor.hpp> and the tests need it.
 xtensor = dependency('xtensor', required: get_option('tests'), include_type: 'system')
 
+subdir('include/coterie/base')
 subdir('schemas')
 subdir('src')
 
@@ -47,7 +49,11 @@ bin = custom_target(
 )
 alias_target('programs', bin)
 
-install_subdir('include/coterie', install_dir: get_option('includedir'))
+install_subdir(
+  'include/coterie',
+  install_dir: get_option('includedir'),
+  exclude_files: ['base/meson.build', 'base/asio_version.hpp.in'],
+)
 
 # Spelt out, because Meson would export the library's private flags and link OpenBLAS, which is opened on first use.
 import('pkgconfig').generate(

@@ -1,25 +1,53 @@
-# Each folder adds its own files and the dependencies that only they see.
-sources = []
-private_deps = [fmt]
-subdir('base')
-subdir('tensor')
-subdir('cluster')
-subdir('net')
-subdir('step')
-subdir('collective')
-subdir('kernel')
-subdir('exec')
-subdir('session')
-subdir('server')
-subdir('client')
-subdir('command')
+# Each folder adds its files to `sources`, and to `private_deps` the dependencies that no public header shows. A file
+# that cannot share a translation unit with the rest of its folder goes to `lone_sources`.
+lone_sources = []
+private_deps = [declare_dependency(sources: schema_headers)]
+folders = {}
+foreach folder : [
+  'base',
+  'tensor',
+  'cluster',
+  'net',
+  'step',
+  'collective',
+  'kernel',
+  'exec',
+  'session',
+  'server',
+  'client',
+  'command',
+]
+  sources = []
+  subdir(folder)
+  folders += {folder: sources}
+endforeach
+
+compilation = {
+  'include_directories': [public_include, include_directories('.')],
+  'cpp_args': public_args + ['-DCOTERIE_VERSION="@0@"'.format(meson.project_version())],
+  'dependencies': public_deps + private_deps,
+}
+
+# Private names are unique only within a folder, so each is a target of its own, and one unit in a unity build. Nobody
+# edits a subproject, which therefore always takes the faster way.
+objects = []
+foreach folder, sources : folders
+  objects += static_library(
+    folder,
+    sources,
+    kwargs: compilation,
+    pic: get_option('b_staticpic') or get_option('default_library') != 'static',
+    override_options: ['unity_size=1000'] + (meson.is_subproject() ? ['unity=on'] : []),
+    build_by_default: false,
+  ).extract_all_objects(recursive: false)
+endforeach
 
 libcoterie = library(
   'coterie',
-  sources,
-  include_directories: [public_include, include_directories('.')],
-  cpp_args: public_args + ['-DCOTERIE_VERSION="@0@"'.format(meson.project_version())],
-  dependencies: public_deps + private_deps,
+  lone_sources,
+  objects: objects,
+  kwargs: compilation,
+  override_options: ['unity=off'],
   install: true,
 )
 

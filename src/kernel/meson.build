@@ -14,9 +14,11 @@ sources += files(
   'reducing.cpp',
   'registry.cpp',
   'standard.cpp',
-  'vector_loops.cpp',
   'walk.cpp',
 )
+
+# Highway includes it once for each instruction set.
+lone_sources += files('vector_loops.cpp')
 
 highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
 

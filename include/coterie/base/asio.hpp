@@ -9,6 +9,11 @@
 
 #include <asio/version.hpp>
 
+// The build writes this header, so a bare checkout has none.
+#if __has_include(<coterie/base/asio_version.hpp>)
+#include <coterie/base/asio_version.hpp>
+#endif
+
 // Asio 1.22 does not detect coroutines on Clang with libstdc++. The build exports both macros too, for programs that
 // include Asio before Coterie.
 #if ASIO_VERSION < 102400

@@ -11,7 +11,8 @@ interface Worker {
   # The bootstrap capability of every connection that a server accepts.
 
   createContext @0 (terms :Terms, member :UInt32, attempt :UInt32, view :View)
-      -> (error :Error, lease :Lease, incarnation :UInt64, host :Text, devices :UInt16, ops :List(OpSignature));
+      -> (error :Error, lease :Lease, incarnation :UInt64, host :Text, devices :UInt16, ops :List(OpSignature),
+          deviceTypes :List(Text));
   attach @1 (context :UInt64, from :UInt32, to :UInt32, generation :UInt64) -> (error :Error, accepted :Bool);
   explain @2 (context :UInt64, member :UInt32, incarnation :UInt64) -> (error :Error);
 }
@@ -47,6 +48,7 @@ struct View {
     address @2 :Text;
     devices @3 :UInt16;
     lost @4 :Error;
+    deviceTypes @5 :List(Text);
   }
 }
 
@@ -55,6 +57,7 @@ struct OpSignature {
   minInputs @1 :UInt32;
   maxInputs @2 :UInt32;
   outputs @3 :UInt32;
+  device @4 :UInt16;
 }
 
 struct Stats {

@@ -3,11 +3,13 @@
 // All of Coterie but the interop headers.
 
 #include <coterie/base/async.hpp>
+#include <coterie/base/callback.hpp>
 #include <coterie/base/runtime.hpp>
 #include <coterie/base/scope.hpp>
 #include <coterie/base/version.hpp>
 #include <coterie/client/context.hpp>
 #include <coterie/client/ops.hpp>
+#include <coterie/format.hpp>
 #include <coterie/kernel/file_ops.hpp>
 #include <coterie/server/server.hpp>
 #include <coterie/server/worker_main.hpp>

@@ -10,8 +10,11 @@ namespace coterie::detail {
 
 class Lane::Queue : public std::enable_shared_from_this<Queue> {
  public:
-  Queue(std::shared_ptr<Loop> loop, Compute submit, std::function<void()> on_dropped)
-      : loop_(std::move(loop)), submit_(std::move(submit)), on_dropped_(std::move(on_dropped)) {}
+  Queue(std::shared_ptr<Loop> loop, Compute submit, std::function<void()> on_dropped, JobLabelPtr label)
+      : loop_(std::move(loop)),
+        submit_(std::move(submit)),
+        on_dropped_(std::move(on_dropped)),
+        label_(std::move(label)) {}
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue() {
@@ -62,7 +65,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
     std::shared_ptr<Queue> queue_;
   };
 
-  void schedule() noexcept { submit_(Job(std::make_shared<Turn>(shared_from_this()))); }
+  void schedule() noexcept { submit_(Job(std::make_shared<Turn>(shared_from_this()), label_)); }
 
   /// Runs a few handlers and then queues again, so that one coroutine cannot keep a thread from the others.
   void take_turn() noexcept {
@@ -112,6 +115,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   const std::shared_ptr<Loop> loop_;
   const Compute submit_;
   const std::function<void()> on_dropped_;
+  const JobLabelPtr label_;
   Loop::Place place_;
 
   std::mutex mutex_;
@@ -122,8 +126,9 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   bool closed_ = false;
 };
 
-Lane::Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped)
-    : context_(&context), queue_(std::make_shared<Queue>(Loop::of(context), std::move(submit), std::move(on_dropped))) {
+Lane::Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped, JobLabelPtr label)
+    : context_(&context),
+      queue_(std::make_shared<Queue>(Loop::of(context), std::move(submit), std::move(on_dropped), std::move(label))) {
   queue_->move_in();
 }
 

@@ -1,5 +1,6 @@
 sources += files(
   'async.cpp',
+  'awaiter.cpp',
   'clock.cpp',
   'error.cpp',
   'lane.cpp',

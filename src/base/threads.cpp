@@ -11,6 +11,15 @@
 #include <system_error>
 #include <thread>
 
+namespace coterie {
+
+const detail::JobLabel& Job::label() const noexcept {
+  static const detail::JobLabel none;
+  return label_ ? *label_ : none;
+}
+
+}  // namespace coterie
+
 namespace coterie::detail {
 namespace {
 
@@ -159,14 +168,14 @@ void Threads::submit(Job job) {
 }
 
 void Threads::parallel_for(std::size_t size, std::size_t grain,
-                           const std::function<void(std::size_t, std::size_t)>& body) {
+                           const std::function<void(std::size_t, std::size_t)>& body, const JobLabelPtr& label) {
   // More pieces than threads, so that a thread which starts late or loses its core delays the rest only a little.
   constexpr std::size_t pieces_a_thread = 4;
   const std::size_t count =
       std::clamp<std::size_t>(size / std::max<std::size_t>(grain, 1), 1, count_ * pieces_a_thread);
   const auto pieces = std::make_shared<Pieces>(size, count, body);
   try {
-    for (std::size_t i = 1; i < std::min(count, count_); ++i) submit(Job(std::make_shared<Share>(pieces)));
+    for (std::size_t i = 1; i < std::min(count, count_); ++i) submit(Job(std::make_shared<Share>(pieces), label));
   } catch (...) {  // NOLINT(bugprone-empty-catch): this thread does the pieces that no other could be asked to do.
   }
   pieces->work();

@@ -100,8 +100,9 @@ Async<> close_context(State state) {
 Async<> throttle_on(State state) { co_await checked(state)->outbox->throttle(); }
 
 Device device_at(const State& state, const Roster& roster, Place place) {
+  const DeviceName name = roster.view->name_of(place);
   return ClientAccess::make<Device>(std::make_shared<const DeviceState>(
-      DeviceState{state, roster.posts.at(place.member), place.device, roster.view->name_of(place)}));
+      DeviceState{state, roster.posts.at(place.member), place.device, name, name.type() == "CPU"}));
 }
 
 }  // namespace
@@ -129,8 +130,8 @@ std::vector<Device> Context::devices(const DeviceName& pattern) const {
   std::vector<Device> devices;
   for (const detail::View::Member& member : roster->view->members) {
     if (member.id == detail::client_member && !pattern.job()) continue;
-    for (std::uint16_t index = 0; index == 0 || index < member.devices; ++index) {
-      if (pattern.matches(member.task.with_device("CPU", index))) {
+    for (std::uint16_t index = 0; index == 0 || index < member.devices + member.device_types.size(); ++index) {
+      if (pattern.matches(member.name_of(index))) {
         devices.push_back(detail::device_at(state_, *roster, {member.id, index}));
       }
     }

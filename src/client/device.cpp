@@ -11,6 +11,14 @@
 
 namespace coterie {
 namespace detail {
+namespace {
+
+/// A device follows its task's replacement only if it has the same number there.
+bool has(const Member& member, const DeviceState& device) {
+  return device.is_cpu ? device.index < member.devices : member.name_of(device.index) == device.name;
+}
+
+}  // namespace
 
 const std::shared_ptr<const DeviceState>& state_of(const Device& device) {
   const auto& state = ClientAccess::state(device);
@@ -21,8 +29,9 @@ const std::shared_ptr<const DeviceState>& state_of(const Device& device) {
 const std::shared_ptr<Member>& member_of(const DeviceState& device, const Outbox::Writer& /*locked*/) {
   if (device.trace) Trace::refuse(*device.trace);
   const std::shared_ptr<Member>& member = device.post->member;
-  if (device.index >= member->devices && !member->failure) {
-    throw Error(Code::not_found, fmt::format("the task's replacement has no {}", device.name.str()),
+  if (!has(*member, device) && !member->failure) {
+    const char* hint = device.is_cpu ? "" : ", or has other devices before it: ask Context::device again";
+    throw Error(Code::not_found, fmt::format("the task's replacement has no {}{}", device.name.str(), hint),
                 member->task.str());
   }
   return member;
@@ -38,14 +47,23 @@ std::shared_ptr<const DeviceState> in_step(const std::shared_ptr<const DeviceSta
 
 namespace {
 
+/// Mailboxes are in the host's memory, whichever device of their server is named.
+Device beside_mailboxes(const Device& device) {
+  const auto& state = state_of(device);
+  if (state->is_cpu) return device;
+  auto cpu = std::make_shared<const DeviceState>(
+      DeviceState{state->context, state->post, 0, state->name.with_device("CPU", 0)});
+  return ClientAccess::make<Device>(state->step ? in_step(cpu, state->step) : cpu);
+}
+
 Async<> post_to(Device device, std::string mailbox, Tensor tensor) {
-  const Handle posted = device.run(builtin::post, tensor, attr("name", mailbox));
+  const Handle posted = beside_mailboxes(device).run(builtin::post, tensor, attr("name", mailbox));
   tensor = {};
   co_await posted.ready();
 }
 
 Async<bool> try_post_to(Device device, std::string mailbox, Tensor tensor) {
-  const Handle posted = device.run(builtin::try_post, tensor, attr("name", mailbox));
+  const Handle posted = beside_mailboxes(device).run(builtin::try_post, tensor, attr("name", mailbox));
   tensor = {};
   const Tensor accepted = co_await posted.fetch();
   co_return accepted.item<bool>();
@@ -73,6 +91,7 @@ using detail::Outbox;
 Handle Device::put(Tensor tensor) const {
   const auto& device = detail::state_of(*this);
   if (!tensor) throw Error(Code::invalid_argument, "the tensor to put holds nothing");
+  if (tensor.on_device()) throw Error(Code::invalid_argument, "the tensor to put is on a device; use to_host");
   if (detail::Trace* trace = detail::Trace::of(*device->context)) return trace->put(device, std::move(tensor));
   auto handle = std::make_shared<detail::HandleState>(device);
   Outbox::Writer writer(*device->context->outbox);
@@ -88,8 +107,8 @@ std::size_t Device::count_outputs(std::string_view op, std::size_t inputs) const
   if (device.trace)
     throw Error(Code::invalid_argument, "where an argument lives is not known yet: use run<N>", {}, std::string(op));
   const Outbox::Writer locked(*device.context->outbox);
-  const detail::Member& member = *detail::member_of(device, locked);
-  return member.ops ? std::max(member.ops->find(op, inputs, member.task).outputs, 1U) : 1;
+  const detail::OpTable* ops = detail::member_of(device, locked)->ops_of(device.index);
+  return ops != nullptr ? std::max(ops->find(op, inputs, device.name).outputs, 1U) : 1;
 }
 
 Async<> Device::post(std::string mailbox, Tensor tensor) const {
@@ -114,12 +133,12 @@ Locality Device::locality() const {
 bool Device::alive() const {
   const detail::DeviceState& device = *detail::state_of(*this);
   const Outbox::Writer locked(*device.context->outbox);
-  return locked.open() && device.post && !device.post->member->failure && device.index < device.post->member->devices;
+  return locked.open() && device.post && !device.post->member->failure && detail::has(*device.post->member, device);
 }
 
 bool operator==(const Device& a, const Device& b) noexcept {
   if (!a.state_ || !b.state_ || a.state_->trace) return a.state_ == b.state_;
-  return a.state_->post == b.state_->post && a.state_->index == b.state_->index;
+  return a.state_->post == b.state_->post && a.state_->name == b.state_->name;
 }
 
 }  // namespace coterie

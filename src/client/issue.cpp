@@ -27,6 +27,7 @@ class Issue {
       const Arguments::Input& input = arguments_.inputs[i];
       if (input.tensor != nullptr) {
         if (!*input.tensor) refuse(fmt::format("input {} is a tensor that holds nothing", i));
+        if (input.tensor->on_device()) refuse(fmt::format("input {} is a tensor on a device; use to_host", i));
         put_bytes += input.tensor->size_bytes();
         continue;
       }
@@ -47,7 +48,7 @@ class Issue {
     writer.check_open();
     if (device_.step) device_.step->check_open(writer);
     const std::shared_ptr<Member>& member = member_of(device_, writer);
-    const std::uint32_t number = check_op(*member, op_, arguments_.inputs.size(), outputs.size());
+    const std::uint32_t number = check_op(*member, device_, op_, arguments_.inputs.size(), outputs.size());
     writer.check_room(*member, put_bytes);
 
     Placer placer(*device_.context, writer, log);
@@ -111,9 +112,11 @@ class Issue {
 
 }  // namespace
 
-std::uint32_t check_op(const Member& member, std::string_view op, std::size_t inputs, std::size_t outputs) {
-  if (!member.ops) return 0;  // a missing task, on which everything fails anyway
-  const OpTable::Entry entry = member.ops->find(op, inputs, member.task);
+std::uint32_t check_op(const Member& member, const DeviceState& device, std::string_view op, std::size_t inputs,
+                       std::size_t outputs) {
+  const OpTable* ops = member.ops_of(device.index);
+  if (ops == nullptr) return 0;
+  const OpTable::Entry entry = ops->find(op, inputs, device.name);
   if (outputs == std::max(entry.outputs, 1U)) return entry.number;
   throw Error(Code::invalid_argument,
               fmt::format("the op has {} output{}, not {}: call run<{}>", entry.outputs, entry.outputs == 1 ? "" : "s",
@@ -128,7 +131,7 @@ void issue_op(const Device& place, std::string_view op, Arguments&& arguments, s
     issue.check_arguments(true);
     if (!device->trace) {
       const Outbox::Writer locked(*device->context->outbox);
-      check_op(*member_of(*device, locked), op, arguments.inputs.size(), outputs.size());
+      check_op(*member_of(*device, locked), *device, op, arguments.inputs.size(), outputs.size());
     }
     return trace->run(device, op, std::move(arguments), outputs);
   }

@@ -33,28 +33,32 @@ std::string describe_inputs(const OpSignature& op) {
 
 }  // namespace
 
-OpTable::OpTable(std::vector<OpSignature> ops) : ops_(std::move(ops)) {
-  for (std::uint32_t number = 0; number < ops_.size(); ++number) {
-    if (ops_[number].outputs <= Op::any_number) numbers_.emplace(ops_[number].name, number);
+OpTable::OpTable(const std::vector<OpSignature>& ops, std::uint16_t device) : of_cpus_(device == 0) {
+  for (std::uint32_t number = 0; number < ops.size(); ++number) {
+    if (ops[number].device != device || ops[number].outputs > Op::any_number) continue;
+    ops_.push_back(ops[number]);
+    numbers_.push_back(number);
   }
+  for (std::uint32_t place = 0; place < ops_.size(); ++place) places_.emplace(ops_[place].name, place);
 }
 
-OpTable::Entry OpTable::find(std::string_view op, std::size_t inputs, const DeviceName& task) const {
-  const auto found = numbers_.find(op);
-  if (found == numbers_.end()) {
+OpTable::Entry OpTable::find(std::string_view op, std::size_t inputs, const DeviceName& place) const {
+  const auto found = places_.find(op);
+  if (found == places_.end()) {
     constexpr std::size_t compared = 64;
     const auto nearest = std::ranges::min_element(
         ops_, {}, [&](const OpSignature& known) { return edit_distance(op.substr(0, compared), known.name); });
     const std::string hint = nearest != ops_.end() ? fmt::format("the nearest is '{}'", nearest->name) : "it has none";
-    throw Error(Code::not_found, "the task has no such op; " + hint, task.str(), std::string(op));
+    throw Error(Code::not_found, fmt::format("{} has no such op; {}", of_cpus_ ? "the task" : place.str(), hint),
+                place.task_name().str(), std::string(op));
   }
   const OpSignature& signature = ops_[found->second];
   if (inputs < signature.min_inputs || inputs > signature.max_inputs) {
     throw Error(Code::invalid_argument,
-                fmt::format("the op takes {}, but was given {}", describe_inputs(signature), inputs), task.str(),
-                std::string(op));
+                fmt::format("the op takes {}, but was given {}", describe_inputs(signature), inputs),
+                place.task_name().str(), std::string(op));
   }
-  return {found->second, signature.outputs};
+  return {numbers_[found->second], signature.outputs};
 }
 
 }  // namespace coterie::detail

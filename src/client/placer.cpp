@@ -21,8 +21,8 @@ Id Placer::mirror(HandleState& handle, const std::shared_ptr<Member>& member, st
   mirror->faults = member->faults;
   mirror->id = writer_.copy(handle.member, handle.id, member, device, true);
   if (context_.placement_log) {
-    log_.push_back(fmt::format("copying an input from {} to {}", handle.device->name.str(),
-                               member->task.with_device("CPU", device).str()));
+    log_.push_back(
+        fmt::format("copying an input from {} to {}", handle.device->name.str(), member->name_of(device).str()));
   }
   return mirror->id;
 }

@@ -105,12 +105,12 @@ class Planner {
     Id id = 0;
     if (node.kind == Graph::Node::Kind::put) id = bind(where, {node.first_output, &node, where.device});
     if (node.kind == Graph::Node::Kind::copy) id = bring(node.inputs[0], where, true, false);
-    if (node.kind == Graph::Node::Kind::run) id = add_op(node, where);
+    if (node.kind == Graph::Node::Kind::run) id = add_op(node, *device, where);
     for (std::uint32_t i = 0; i < node.outputs; ++i) values_[node.first_output + i] = {device, where, id + i, &node};
   }
 
-  Id add_op(const Graph::Node& node, const Location& where) {
-    const std::uint32_t number = check_op(*where.member, node.op, node.inputs.size(), node.outputs);
+  Id add_op(const Graph::Node& node, const DeviceState& device, const Location& where) {
+    const std::uint32_t number = check_op(*where.member, device, node.op, node.inputs.size(), node.outputs);
     std::vector<Id> operands;
     operands.reserve(node.inputs.size() + node.predecessors.size());
     for (const std::uint32_t value : node.inputs) operands.push_back(bring(value, where, true, true));

@@ -15,7 +15,7 @@ struct Plan {
     std::shared_ptr<Member> member;
     std::uint16_t device = 0;
 
-    DeviceName name() const { return member->task.with_device("CPU", device); }
+    DeviceName name() const { return member->name_of(device); }
     friend bool operator==(const Location&, const Location&) = default;
   };
 

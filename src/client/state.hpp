@@ -66,6 +66,7 @@ struct DeviceState {
   std::shared_ptr<Post> post{};
   std::uint16_t index = 0;
   DeviceName name{};
+  bool is_cpu = true;
 
   std::shared_ptr<StepState> step{};
   std::shared_ptr<const DeviceState> without_step{};
@@ -122,8 +123,9 @@ struct ClientAccess {
 const std::shared_ptr<const DeviceState>& state_of(const Device& device);
 /// The member that the device means now. Throws `not_found` if a replacement has no such device.
 const std::shared_ptr<Member>& member_of(const DeviceState& device, const Outbox::Writer& locked);
-/// The op's number on that member. Throws if it has no such op, or the counts do not fit.
-std::uint32_t check_op(const Member& member, std::string_view op, std::size_t inputs, std::size_t outputs);
+/// The op's number on that member. Throws if the device has no such op, or the counts do not fit.
+std::uint32_t check_op(const Member& member, const DeviceState& device, std::string_view op, std::size_t inputs,
+                       std::size_t outputs);
 
 Function trace_function(const std::shared_ptr<ContextState>& context, std::string name, std::size_t parameters,
                         const std::function<std::vector<Handle>(std::span<Handle>)>& body);

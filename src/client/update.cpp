@@ -24,6 +24,7 @@ bool keeps(const ClusterSpec& cluster, const Member& member) {
 
 View::Member place_of(const Member& member) {
   View::Member place{member.id, member.task, member.address, member.ops ? member.devices : std::uint16_t{0}};
+  place.device_types = member.device_types;
   if (member.failure) place.lost = member.failure->error;
   return place;
 }
@@ -205,7 +206,12 @@ void Driver::enrol(Candidate& candidate, bool first, bool replaces) {
     member->incarnation = candidate.reply.incarnation;
     member->host = candidate.reply.host;
     member->devices = candidate.reply.devices;
-    member->ops = std::make_unique<OpTable>(std::move(candidate.reply.ops));
+    member->ops = std::make_unique<OpTable>(candidate.reply.ops);
+    member->device_types = candidate.reply.device_types;
+    for (std::size_t i = 0; i < member->device_types.size(); ++i) {
+      member->device_ops.push_back(
+          std::make_unique<OpTable>(candidate.reply.ops, static_cast<std::uint16_t>(member->devices + i)));
+    }
     links_.emplace(place.id, candidate.hold.link());
     return;
   }

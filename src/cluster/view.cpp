@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include <fmt/format.h>
 
@@ -17,7 +18,33 @@ std::string list_tasks(const std::vector<const View::Member*>& members) {
   return list;
 }
 
+std::uint16_t find_device(const View::Member& member, const DeviceName& pattern) {
+  const int index = pattern.index().value_or(0);
+  const int cpus = member.devices != 0 ? member.devices : std::numeric_limits<std::uint16_t>::max();
+  if (pattern.type().value_or("CPU") == "CPU" && index < cpus) return static_cast<std::uint16_t>(index);
+  const DeviceTypes& types = member.device_types;
+  int seen = 0;
+  for (std::size_t i = 0; i < types.size(); ++i) {
+    if (types[i] == pattern.type() && seen++ == index) return static_cast<std::uint16_t>(member.devices + i);
+  }
+
+  std::string known = fmt::format("{}CPU devices, numbered below {}", types.empty() ? "only " : "", cpus);
+  for (auto type = types.begin(); type != types.end(); ++type) {
+    if (std::find(types.begin(), type, *type) != type) continue;
+    known += fmt::format(", and {} devices, numbered below {}", *type, std::ranges::count(types, *type));
+  }
+  if (member.devices == 0) known = "not been reached, so only its CPU devices can be named";
+  throw Error(Code::not_found,
+              fmt::format("no device matches '{}'; {} has {}", pattern.str(), member.task.str(), known));
+}
+
 }  // namespace
+
+DeviceName name_device(const DeviceName& task, std::uint16_t cpus, const DeviceTypes& types, std::uint16_t device) {
+  if (device < cpus || std::cmp_greater_equal(device - cpus, types.size())) return task.with_device("CPU", device);
+  const auto type = types.begin() + (device - cpus);
+  return task.with_device(*type, static_cast<int>(std::count(types.begin(), type, *type)));
+}
 
 const View::Member* View::find(MemberId id) const noexcept {
   const auto found = std::ranges::lower_bound(members, id, {}, &Member::id);
@@ -43,18 +70,12 @@ Place View::resolve(const DeviceName& pattern) const {
   }
 
   const Member& member = *matches.front();
-  const int index = pattern.index().value_or(0);
-  const int devices = member.devices != 0 ? member.devices : std::numeric_limits<std::uint16_t>::max();
-  if (pattern.type().value_or("CPU") != "CPU" || index >= devices) {
-    throw Error(Code::not_found, fmt::format("no device matches '{}'; {} has only CPU devices, numbered below {}",
-                                             pattern.str(), member.task.str(), devices));
-  }
-  return {member.id, static_cast<std::uint16_t>(index)};
+  return {member.id, find_device(member, pattern)};
 }
 
 DeviceName View::name_of(Place place) const {
   const Member* member = find(place.member);
-  return member != nullptr ? member->task.with_device("CPU", place.device) : DeviceName();
+  return member != nullptr ? member->name_of(place.device) : DeviceName();
 }
 
 }  // namespace coterie::detail

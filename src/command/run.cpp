@@ -53,9 +53,9 @@ void check_outputs(const std::vector<std::string>& outputs) {
 void check_output_count(const Device& device, const RunCommand& command) {
   const DeviceState& state = *state_of(device);
   const Outbox::Writer locked(*state.context->outbox);
-  const Member& member = *member_of(state, locked);
-  if (!member.ops) return;
-  const std::size_t outputs = member.ops->find(command.op, command.inputs.size(), member.task).outputs;
+  const OpTable* ops = member_of(state, locked)->ops_of(state.index);
+  if (ops == nullptr) return;
+  const std::size_t outputs = ops->find(command.op, command.inputs.size(), state.name).outputs;
   if (outputs == command.outputs.size()) return;
   throw Error(Code::invalid_argument,
               fmt::format("{} has {} output{}, so it needs as many -o files, not {}", command.op, outputs,

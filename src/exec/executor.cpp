@@ -31,8 +31,10 @@ Executor::Executor(MemberId self, const DeviceName& task, std::shared_ptr<const 
   for (const LocalDevice& device : equipment_->devices()) {
     auto workplace = std::make_shared<Workplace>();
     workplace->index = static_cast<std::uint16_t>(workplaces_.size());
-    workplace->device = task.with_device("CPU", workplace->index).str();
+    workplace->device =
+        name_device(task, equipment_->cpu_devices(), equipment_->device_types(), workplace->index).str();
     workplace->allocator = device.allocator;
+    workplace->memory = device.memory;
     workplace->threads = device.threads;
     workplace->exchange = exchange_;
     workplace->context_resources = resources_;
@@ -98,14 +100,16 @@ void Executor::run_op(Node* node) {
   outputs_.clear();
 }
 
-void Executor::launch(Node* node, bool small) {
-  auto done = [strand = strand_, weak = weak_from_this(), node](std::vector<Tensor> outputs,
-                                                                std::optional<Error> error) {
+Launch::Done Executor::report_for(Node* node) {
+  return [strand = strand_, weak = weak_from_this(), node](std::vector<Tensor> outputs, std::optional<Error> error) {
     strand->post([weak, node, outputs = std::move(outputs), error = std::move(error)]() mutable {
       const auto self = weak.lock();
       if (self && !self->closed_) self->on_kernel_ended(node, outputs, error);
     });
   };
+}
+
+void Executor::launch(Node* node, bool small) {
   std::shared_ptr<const Op> op = equipment_->ops()[node->instruction.op];
   if (node->strip != nullptr) op = {node->attributes.owner, &node->strip->op()};
   Launch launch{std::move(op),
@@ -113,7 +117,7 @@ void Executor::launch(Node* node, bool small) {
                 node->step != nullptr ? node->step->scope : nullptr,
                 std::exchange(inputs_, {}),
                 std::move(node->attributes),
-                std::move(done)};
+                report_for(node)};
   if (launch.op->coroutine) {
     node->coroutine = start_coroutine(std::move(launch), strand_, small);
   } else {
@@ -121,9 +125,20 @@ void Executor::launch(Node* node, bool small) {
   }
 }
 
+/// Transfers carry the host's memory, so one that begins or ends on a device of the user's has a job there.
+void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const Workplace> workplace,
+                    Tensor tensor) {
+  std::vector<Tensor> inputs;
+  inputs.push_back(std::move(tensor));
+  start({std::move(op), std::move(workplace), nullptr, std::move(inputs), {}, report_for(node)});
+}
+
 void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error) {
-  // A kernel that was asked to stop may have returned half a result.
-  if (node->step != nullptr && node->step->cancellation) {
+  if (node->instruction.kind == Kind::receive) from_client_ += node->instruction.amount;
+  if (node->instruction.kind == Kind::send) {
+    deliver(node, error ? Outcome{.failure = make_failure(blame(*error, task_))} : Outcome{std::move(outputs[0])});
+  } else if (node->step != nullptr && node->step->cancellation) {
+    // A kernel that was asked to stop may have returned half a result.
     finish(node, {}, node->step->cancellation);
   } else if (error) {
     fail_here(node, *error);
@@ -134,9 +149,18 @@ void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std:
 }
 
 void Executor::send(Node* node) {
-  const Instruction instruction = node->instruction;
   Slot& source = *node->operands[0];
-  Outcome outcome{instruction.inputs != 0 ? table_.take(source) : Tensor(), source.outcome.failure};
+  Outcome outcome{node->instruction.inputs != 0 ? table_.take(source) : Tensor(), source.outcome.failure};
+  if (!outcome.tensor.on_device()) return deliver(node, std::move(outcome));
+  const auto home =
+      std::ranges::find(workplaces_, TensorAccess::memory(outcome.tensor),
+                        [](const auto& workplace) -> const DeviceMemory* { return workplace->memory.get(); });
+  copy(node, equipment_->copy_to_host(), home != workplaces_.end() ? *home : workplaces_.front(),
+       std::move(outcome.tensor));
+}
+
+void Executor::deliver(Node* node, Outcome outcome) {
+  const Instruction instruction = node->instruction;
   const bool voided = node->voided;
   finish(node, {}, nullptr);
   if (instruction.peer == self_) {
@@ -148,6 +172,9 @@ void Executor::send(Node* node) {
 
 void Executor::receive(Node* node) {
   const auto take = [this, node](Outcome outcome) {
+    if (const auto& target = workplaces_[node->instruction.device]; target->memory && outcome.tensor.size() != 0) {
+      return copy(node, equipment_->copy_to_device(), target, std::move(outcome.tensor));
+    }
     from_client_ += node->instruction.amount;
     const FailurePtr& failure = outcome.failure;
     if (failure && failure->origin == 0) return fail_here(node, failure->error);

@@ -113,7 +113,8 @@ void Executor::check(const Instruction& instruction) const {
   if (instruction.kind == Kind::run) {
     const auto& ops = equipment_->ops();
     valid = valid && instruction.op < ops.size() && instruction.inputs >= ops[instruction.op]->min_inputs &&
-            instruction.inputs <= ops[instruction.op]->max_inputs;
+            instruction.inputs <= ops[instruction.op]->max_inputs &&
+            ops[instruction.op]->device == (instruction.device < equipment_->cpu_devices() ? 0 : instruction.device);
   } else {
     const bool of_step = instruction.kind == Kind::drain_step || instruction.kind == Kind::end_step;
     valid = valid && operands == (instruction.kind == Kind::send ? 1 : 0) && of_step == (instruction.step != 0);

@@ -23,7 +23,7 @@ class Run {
 
   /// Throws if the result is no longer wanted.
   Invocation begin() {
-    const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get()};
+    const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get(), &op().name};
     if (Call(workplace(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
     return invocation;
   }
@@ -70,6 +70,8 @@ Async<> run_coroutine(std::unique_ptr<Run> run) {
   run->end(std::move(error));
 }
 
+JobLabelPtr label_of(const Launch& launch) { return label_for(*launch.workplace, &launch.op->name, launch.step.get()); }
+
 void submit(Threads& threads, Job job) noexcept {
   try {
     threads.submit(std::move(job));
@@ -92,14 +94,15 @@ Lane lane_for(const std::shared_ptr<Strand>& strand, Launch& launch) {
     };
   }
   return {asio::query(strand->executor(), asio::execution::context), std::move(hand_over),
-          [done = launch.done] { done({}, job_was_dropped()); }};
+          [done = launch.done] { done({}, job_was_dropped()); }, label_of(launch)};
 }
 
 }  // namespace
 
 void start(Launch launch) noexcept {
   const std::shared_ptr<Threads> threads = launch.workplace->threads;
-  submit(*threads, Job(std::make_shared<KernelWork>(std::move(launch))));
+  JobLabelPtr label = label_of(launch);
+  submit(*threads, Job(std::make_shared<KernelWork>(std::move(launch)), std::move(label)));
 }
 
 std::unique_ptr<Scope> start_coroutine(Launch launch, const std::shared_ptr<Strand>& strand, bool on_strand) {

@@ -1,1 +1,1 @@
-sources += files('executor.cpp', 'handle_table.cpp', 'install.cpp', 'launch.cpp', 'routine.cpp')
+sources += files('executor.cpp', 'handle_table.cpp', 'install.cpp', 'launch.cpp', 'local_device.cpp', 'routine.cpp')

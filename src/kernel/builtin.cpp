@@ -20,8 +20,7 @@ class Cell {
   /// With `expected`, only if the value is still that one: other contexts share a variable of the server.
   bool replace(Tensor value, const Tensor* expected = nullptr) {
     const std::lock_guard lock(mutex_);
-    if (expected != nullptr &&
-        (expected->bytes().data() != value_.bytes().data() || expected->shape() != value_.shape())) {
+    if (expected != nullptr && (!TensorAccess::share_bytes(*expected, value_) || expected->shape() != value_.shape())) {
       return false;
     }
     std::swap(value_, value);
@@ -121,19 +120,19 @@ Tensor post_if_room(Call& call, Tensor tensor) {
 
 }  // namespace
 
-void add_to(Registry& registry) {
+void add_to(Registry& registry, const Op* device_add) {
   const auto define = [&](std::string_view name, auto kernel, Op::IsSmall is_small) {
     Op op = make_op(std::string(name), std::move(kernel));
     op.is_small = is_small;
     RegistryAccess::insert(registry, std::move(op));
   };
-  const Registry standard = Registry::standard();
-  const Op add = *RegistryAccess::find(standard, "Add");
+  const Op add = device_add != nullptr ? *device_add : *RegistryAccess::find(Registry::standard(), "Add");
   define(create_variable, create, Op::always);
   define(read_variable, read, Op::always);
   define(assign_variable, assign, Op::always);
   define(
-      add_to_variable, [add](Call& call, const Tensor& delta) { accumulate(add, call, delta); }, accumulation_is_small);
+      add_to_variable, [add](Call& call, const Tensor& delta) { accumulate(add, call, delta); },
+      device_add != nullptr ? nullptr : accumulation_is_small);
   define(list_resources, list, Op::always);
   define(drop_resource, drop, nullptr);  // it runs users' destructors
   define(post, post_waiting, Op::always);

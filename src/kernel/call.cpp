@@ -7,6 +7,17 @@
 
 namespace coterie {
 
+detail::JobLabelPtr detail::label_for(const Workplace& workplace, const std::string* op, const StepScope* step) {
+  if (!workplace.threads->hosted()) return nullptr;
+  return std::make_shared<const JobLabel>(
+      JobLabel{op != nullptr ? *op : std::string(), workplace.device, step != nullptr ? step->id : 0});
+}
+
+Tensor Call::to_device(const Tensor& tensor) const {
+  return workplace_.memory ? detail::TensorAccess::to_device(tensor, workplace_.memory)
+                           : detail::TensorAccess::to_host(tensor, workplace_.allocator);
+}
+
 Rendezvous Call::rendezvous() const { return {workplace_.exchange, step_id(), workplace_.index}; }
 
 Mailbox Call::mailbox(const std::string& name) const { return workplace_.mailboxes->open(name); }

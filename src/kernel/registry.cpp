@@ -42,6 +42,7 @@ void detail::invoke(const Op& op, const Workplace& workplace, Invocation invocat
     const std::string known = op.attributes->empty() ? "none" : fmt::format("{}", fmt::join(*op.attributes, ", "));
     throw Error(Code::invalid_argument, fmt::format("there is no attribute '{}'; the op takes {}", given.name, known));
   }
+  invocation.op = &op.name;
   Call call(workplace, invocation);
   op.kernel(call, invocation.inputs, invocation.outputs);
   check_outputs(invocation.outputs);

@@ -3,6 +3,22 @@
 namespace coterie::detail {
 namespace {
 
+template <class Builder>
+void write_device_types(Builder to, const DeviceTypes& types) {
+  auto list = to.initDeviceTypes(static_cast<unsigned>(types.size()));
+  for (unsigned i = 0; i < list.size(); ++i) list.set(i, to_wire(types[i]));
+}
+
+template <class Reader>
+DeviceTypes read_device_types(Reader from) {
+  if (from.getDeviceTypes().size() + from.getDevices() > 0xffffU)
+    throw Error(Code::invalid_argument, "a task has too many devices");
+  DeviceTypes types;
+  for (const auto type : from.getDeviceTypes())
+    types.push_back(DeviceName().with_device(from_wire(type), 0).type().value_or(""));
+  return types;
+}
+
 void write_view(wire::View::Builder to, const View& view) {
   to.setRevision(view.revision);
   to.setNextMember(view.next_member);
@@ -13,6 +29,7 @@ void write_view(wire::View::Builder to, const View& view) {
     members[i].setTask(to_wire(member.task.str()));
     members[i].setAddress(to_wire(member.address));
     members[i].setDevices(member.devices);
+    write_device_types(members[i], member.device_types);
     if (member.lost) write_error(members[i].initLost(), *member.lost);
   }
 }
@@ -28,7 +45,8 @@ ViewPtr read_view(wire::View::Reader from) {
     view.members.push_back({.id = member.getId(),
                             .task = from_wire(member.getTask()),
                             .address = from_wire(member.getAddress()),
-                            .devices = member.getDevices()});
+                            .devices = member.getDevices(),
+                            .device_types = read_device_types(member)});
     if (member.hasLost()) view.members.back().lost = read_error(member.getLost());
   }
   if (view.members.empty()) throw Error(Code::invalid_argument, "a view has no members");
@@ -71,20 +89,25 @@ void write(wire::Worker::CreateContextResults::Builder to, const CreateContext::
   to.setIncarnation(reply.incarnation);
   to.setHost(to_wire(reply.host));
   to.setDevices(reply.devices);
+  write_device_types(to, reply.device_types);
   auto ops = to.initOps(static_cast<unsigned>(reply.ops.size()));
   for (unsigned i = 0; i < ops.size(); ++i) {
     ops[i].setName(to_wire(reply.ops[i].name));
     ops[i].setMinInputs(reply.ops[i].min_inputs);
     ops[i].setMaxInputs(reply.ops[i].max_inputs);
     ops[i].setOutputs(reply.ops[i].outputs);
+    ops[i].setDevice(reply.ops[i].device);
   }
 }
 
 CreateContext::Reply read(wire::Worker::CreateContextResults::Reader from) {
-  CreateContext::Reply reply{
-      .incarnation = from.getIncarnation(), .host = from_wire(from.getHost()), .devices = from.getDevices()};
+  CreateContext::Reply reply{.incarnation = from.getIncarnation(),
+                             .host = from_wire(from.getHost()),
+                             .devices = from.getDevices(),
+                             .device_types = read_device_types(from)};
   for (const auto op : from.getOps()) {
-    reply.ops.push_back({from_wire(op.getName()), op.getMinInputs(), op.getMaxInputs(), op.getOutputs()});
+    reply.ops.push_back(
+        {from_wire(op.getName()), op.getMinInputs(), op.getMaxInputs(), op.getOutputs(), op.getDevice()});
   }
   return reply;
 }

@@ -19,7 +19,8 @@ Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
       secret_(std::move(options.secret)),
       log_(std::move(options.log)),
       equipment_(std::make_shared<Equipment>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
-                                             options.max_memory, options.threads, std::move(options.compute))),
+                                             options.max_memory, options.threads, std::move(options.compute),
+                                             std::move(options.devices))),
       incarnation_(strand_->random().identifier()),
       serving_(strand_->executor()),
       leaving_(strand_->executor()),
@@ -103,8 +104,8 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
   if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
   log(log_, LogLevel::info, fmt::format("context {:016x} from {}: this is {}", key.first, link->peer(), lease.task));
 
-  return CreateContext::Reply{incarnation_, host_, static_cast<std::uint16_t>(equipment_->devices().size()),
-                              equipment_->signatures()};
+  return CreateContext::Reply{incarnation_, host_, equipment_->cpu_devices(), equipment_->signatures(),
+                              equipment_->device_types()};
 }
 
 Reply Service::on(const std::shared_ptr<Link>& link, const Attach& request) {

@@ -66,6 +66,7 @@ std::pair<Outflow*, Channel> Exchange::route(End end, const DeviceName& to, cons
   check_open(end.step);
   check_name(name);
   if (!tensor) throw Error(Code::invalid_argument, "the tensor to send holds nothing");
+  if (tensor.on_device()) throw Error(Code::invalid_argument, "the tensor to send is on a device; use to_host");
   const Place target = view_->resolve(to);
   if (const auto& lost = view_->find(target.member)->lost) throw Error(*lost);
   inflow_.flush_claims(target.member);  // they ride along
@@ -160,7 +161,7 @@ void Exchange::brief(MemberId member) {
 DeviceName Exchange::name_of(Place place) const {
   const std::lock_guard lock(mutex_);
   const auto departed = departed_.find(place.member);
-  return departed != departed_.end() ? departed->second.with_device("CPU", place.device) : view_->name_of(place);
+  return departed != departed_.end() ? departed->second.name_of(place.device) : view_->name_of(place);
 }
 
 void Exchange::drain(Courier& courier) {
@@ -209,7 +210,7 @@ void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& go
     inflow_.forget(was.id);
     constexpr std::size_t remembered = 256;
     if (departed_.size() == remembered) departed_.erase(departed_.begin());
-    departed_.emplace(was.id, was.task);
+    departed_.emplace(was.id, was);
   }
   if (const std::optional<Error> hopeless = nobody_left()) inflow_.fail_open_waiters(*hopeless);
 }

@@ -13,6 +13,7 @@ Exchange& checked(const std::shared_ptr<Exchange>& exchange) {
 }
 
 Async<> send_on(std::shared_ptr<Exchange> exchange, Exchange::End end, DeviceName to, std::string name, Tensor tensor) {
+  if (tensor.on_device()) tensor = tensor.to_host();
   co_await checked(exchange).send(end, std::move(to), std::move(name), std::move(tensor));
 }
 
@@ -34,7 +35,7 @@ Async<> Rendezvous::send(DeviceName to, std::string name, Tensor tensor) const {
 }
 
 bool Rendezvous::try_send(const DeviceName& to, const std::string& name, const Tensor& tensor) const {
-  return checked(exchange_).try_send({step_, device_}, to, name, tensor);
+  return checked(exchange_).try_send({step_, device_}, to, name, tensor.to_host());
 }
 
 Async<Tensor> Rendezvous::recv(DeviceName from, std::string name) const {

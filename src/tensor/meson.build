@@ -2,6 +2,7 @@ sources += files(
   'attribute.cpp',
   'buffer.cpp',
   'data_dir.cpp',
+  'device_memory.cpp',
   'dtype.cpp',
   'npy.cpp',
   'npy_header.cpp',
@@ -9,4 +10,5 @@ sources += files(
   'safetensors.cpp',
   'shape.cpp',
   'tensor.cpp',
+  'tensor_text.cpp',
 )

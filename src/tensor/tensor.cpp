@@ -1,6 +1,7 @@
 #include <coterie/tensor/tensor.hpp>
 
 #include <algorithm>
+#include <cstdint>
 #include <cstring>
 
 #include <fmt/format.h>
@@ -49,6 +50,31 @@ void check(DType dtype) {
   throw Error(Code::invalid_argument, fmt::format("{} is no dtype", static_cast<int>(dtype)));
 }
 
+void check_filled(DType dtype, const Shape& shape, std::span<const std::byte> bytes) {
+  check(dtype);
+  if (bytes.size() == shape.elements() * size_of(dtype)) return;
+  throw Error(Code::invalid_argument,
+              fmt::format("shape {} holds {} values of {}, but {} were given ({} bytes)", to_string(shape),
+                          shape.elements(), to_string(dtype), bytes.size() / size_of(dtype), bytes.size()));
+}
+
+/// The user's memory behind a wrapped tensor.
+class Loan {
+ public:
+  explicit Loan(std::function<void()> release) noexcept : release_(std::move(release)) {}
+  Loan(Loan&& other) noexcept : release_(std::exchange(other.release_, nullptr)) {}
+  Loan& operator=(Loan&&) = delete;
+  ~Loan() {
+    try {
+      if (release_) release_();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): whoever dropped the tensor has nothing to do with it.
+    }
+  }
+
+ private:
+  std::function<void()> release_;
+};
+
 }  // namespace
 
 Tensor Tensor::empty(DType dtype, Shape shape) {
@@ -63,12 +89,7 @@ Tensor Tensor::zeros(DType dtype, Shape shape) {
 }
 
 Tensor Tensor::from_bytes(DType dtype, Shape shape, std::span<const std::byte> bytes, Order order) {
-  check(dtype);
-  if (bytes.size() != shape.elements() * size_of(dtype)) {
-    throw Error(Code::invalid_argument,
-                fmt::format("shape {} holds {} values of {}, but {} were given ({} bytes)", to_string(shape),
-                            shape.elements(), to_string(dtype), bytes.size() / size_of(dtype), bytes.size()));
-  }
+  check_filled(dtype, shape, bytes);
   Tensor tensor = empty(dtype, std::move(shape));
   std::byte* to = tensor.buffer_.data();
   if (order == Order::column_major && tensor.shape_.rank() > 1) {
@@ -80,19 +101,36 @@ Tensor Tensor::from_bytes(DType dtype, Shape shape, std::span<const std::byte> b
   return tensor;
 }
 
+Tensor Tensor::wrap(DType dtype, Shape shape, std::span<const std::byte> bytes, std::function<void()> release) {
+  Loan loan(std::move(release));
+  check_filled(dtype, shape, bytes);
+  if (!bytes.empty() &&
+      (bytes.data() == nullptr || reinterpret_cast<std::uintptr_t>(bytes.data()) % size_of(dtype) != 0)) {
+    throw Error(Code::invalid_argument,
+                fmt::format("the memory to wrap is null, or not aligned for {}", to_string(dtype)));
+  }
+  if (dtype == DType::boolean && std::ranges::any_of(bytes, [](std::byte byte) { return byte > std::byte{1}; })) {
+    throw Error(Code::invalid_argument, "a boolean to wrap is neither 0 nor 1");
+  }
+  return {dtype, std::move(shape),
+          detail::Buffer::borrow(bytes.data(), bytes.size(), std::make_shared<Loan>(std::move(loan)))};
+}
+
 Tensor Tensor::reshaped(Shape shape) const {
   if (!buffer_) throw Error(Code::invalid_argument, "the tensor holds nothing");
   if (shape.elements() != size()) {
     throw Error(Code::invalid_argument, fmt::format("shape {} has {} elements and cannot become {}, which has {}",
                                                     to_string(shape_), size(), to_string(shape), shape.elements()));
   }
-  return {dtype_, std::move(shape), buffer_};
+  Tensor same(dtype_, std::move(shape), buffer_);
+  same.on_device_ = on_device_;
+  return same;
 }
 
-bool operator==(const Tensor& a, const Tensor& b) noexcept {
+bool operator==(const Tensor& a, const Tensor& b) {
   if (!a || !b) return !a && !b;
   return a.dtype_ == b.dtype_ && a.shape_ == b.shape_ &&
-         std::memcmp(a.buffer_.data(), b.buffer_.data(), a.size_bytes()) == 0;
+         std::memcmp(a.bytes().data(), b.bytes().data(), a.size_bytes()) == 0;
 }
 
 void Tensor::refuse_dtype(DType wanted) const {

@@ -1,12 +1,22 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <utility>
 
 namespace coterie {
 namespace detail {
+
+/// What a job tells a scheduler. It owns its text, so a job that is kept holds nothing of its session.
+struct JobLabel {
+  std::string op{};
+  std::string device{};
+  std::uint64_t step = 0;
+};
+using JobLabelPtr = std::shared_ptr<const JobLabel>;
 
 /// The work behind a `Job`. Its destructor deals with work that never ran.
 class Work {
@@ -36,15 +46,29 @@ class Work {
 class Job {
  public:
   Job() = default;
-  explicit Job(std::shared_ptr<detail::Work> work) : work_(std::move(work)) {}
+  explicit Job(std::shared_ptr<detail::Work> work, detail::JobLabelPtr label = {})
+      : work_(std::move(work)), label_(std::move(label)) {}
 
   void operator()() const noexcept {
     if (work_) work_->run_once();
   }
   explicit operator bool() const noexcept { return work_ != nullptr; }
 
+  /// The op that it works for. A copy into or out of a device of your own is `coterie.CopyToDevice` or
+  /// `coterie.CopyToHost`, and a function's run of standard ops has the name of the last.
+  const std::string& op() const& noexcept { return label().op; }
+  std::string op() const&& { return op(); }
+  /// The full name of the op's device, as `Call::device` gives it.
+  const std::string& device() const& noexcept { return label().device; }
+  std::string device() const&& { return device(); }
+  /// The op's step; zero if it was issued outside any.
+  std::uint64_t step() const noexcept { return label().step; }
+
  private:
+  const detail::JobLabel& label() const noexcept;
+
   std::shared_ptr<detail::Work> work_;
+  detail::JobLabelPtr label_;
 };
 
 /// Takes jobs to run on the host's own threads. It is called from any thread, and should not block.

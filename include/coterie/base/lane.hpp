@@ -15,7 +15,7 @@ class Lane {
  public:
   /// `submit` must neither throw nor run the job on the spot. If a job is dropped unrun, the lane runs nothing more,
   /// and calls `on_dropped`.
-  Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped);
+  Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped, JobLabelPtr label = {});
 
   asio::execution_context& query(asio::execution::context_t /*property*/) const noexcept { return *context_; }
   static constexpr asio::execution::blocking_t query(asio::execution::blocking_t /*property*/) noexcept {

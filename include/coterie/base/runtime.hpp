@@ -1,8 +1,12 @@
 #pragma once
 
 #include <coterie/base/async.hpp>
+#include <coterie/base/awaiter.hpp>
 
+#include <exception>
+#include <future>
 #include <memory>
+#include <stop_token>
 #include <type_traits>
 #include <utility>
 
@@ -36,6 +40,35 @@ class Runtime {
     const auto keep = detail::make_keep<T>();
     run(detail::keep_result(std::move(body), keep));
     if constexpr (!std::is_void_v<T>) return detail::take_result<T>(keep);
+  }
+
+  /// Starts `body` on the I/O thread at once. Dropping the future neither waits nor cancels. A request on `stop`
+  /// cancels `body`, and the future then holds `cancelled`, as it does if the runtime is destroyed first. Do not block
+  /// on it on the I/O thread.
+  template <class T>
+  std::future<T> future(Async<T> body, std::stop_token stop = {}) {
+    const auto keep = detail::make_keep<T>();
+    const auto promise = std::make_shared<std::promise<T>>();
+    std::future<T> result = promise->get_future();
+    detail::start_errand(executor(), detail::keep_result(detail::valid(std::move(body)), keep), std::move(stop),
+                         [keep, promise](std::exception_ptr thrown) {
+                           if (thrown) {
+                             promise->set_exception(std::move(thrown));
+                           } else if constexpr (std::is_void_v<T>) {
+                             promise->set_value();
+                           } else {
+                             promise->set_value(detail::take_result<T>(keep));
+                           }
+                         });
+    return result;
+  }
+
+  /// Lets a coroutine of your own type await `body`, which runs on the I/O thread. When it has ended, `resume` is given
+  /// the waiting coroutine. A request on `stop` cancels `body`, and the `co_await` then throws `cancelled`, as it does
+  /// if the runtime is destroyed first.
+  template <class T>
+  Awaiter<T> awaiter(Async<T> body, Resume resume, std::stop_token stop = {}) {
+    return {executor(), std::move(body), std::move(resume), std::move(stop)};
   }
 
   /// For a `Scope`, or Asio objects of your own. They must not outlive the runtime.

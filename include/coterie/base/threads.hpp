@@ -28,7 +28,8 @@ class Threads {
   /// Calls `body(begin, end)` for disjoint pieces of `[0, size)`, none shorter than `grain` unless `size` is, and
   /// rethrows what the first of them threw. The caller takes part and waits only for pieces that have started, so a
   /// pool that is busy cannot deadlock it.
-  void parallel_for(std::size_t size, std::size_t grain, const std::function<void(std::size_t, std::size_t)>& body);
+  void parallel_for(std::size_t size, std::size_t grain, const std::function<void(std::size_t, std::size_t)>& body,
+                    const JobLabelPtr& label = {});
 
   /// Drops queued and later jobs, and joins idle threads. A thread that is inside a kernel ends when the kernel does.
   void stop() noexcept;

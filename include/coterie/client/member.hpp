@@ -16,7 +16,7 @@
 
 namespace coterie::detail {
 
-/// The ops that one task said it can run.
+/// The ops that one task said its CPU devices, or one other device, can run.
 class OpTable {
  public:
   struct Entry {
@@ -24,29 +24,45 @@ class OpTable {
     std::uint32_t outputs = 0;
   };
 
-  explicit OpTable(std::vector<OpSignature> ops);
+  /// `ops` are all of the task's, and `device` picks among them.
+  explicit OpTable(const std::vector<OpSignature>& ops, std::uint16_t device = 0);
   OpTable(const OpTable&) = delete;
   OpTable& operator=(const OpTable&) = delete;
   ~OpTable() = default;
 
-  /// Throws `not_found`, with the nearest name, or `invalid_argument` for a wrong number of inputs.
-  Entry find(std::string_view op, std::size_t inputs, const DeviceName& task) const;
+  /// Throws `not_found`, with the nearest name, or `invalid_argument` for a wrong number of inputs. `place` is the
+  /// task or the device to blame.
+  Entry find(std::string_view op, std::size_t inputs, const DeviceName& place) const;
 
  private:
   std::vector<OpSignature> ops_;
-  std::unordered_map<std::string_view, std::uint32_t> numbers_;
+  std::vector<std::uint32_t> numbers_;  // of `ops_`, on the wire
+  std::unordered_map<std::string_view, std::uint32_t> places_;
+  bool of_cpus_;
 };
 
 /// What the client knows of one membership of one task. Handles keep it, so they can say what became of it.
 struct Member {
+  DeviceName name_of(std::uint16_t device) const { return name_device(task, devices, device_types, device); }
+  /// Null if the task was never reached, or is lost and had no such device: everything fails there anyway.
+  const OpTable* ops_of(std::uint16_t device) const noexcept {
+    if (device < devices) return ops.get();
+    const std::size_t place = device - devices;
+    return place < device_ops.size() ? device_ops[place].get() : nullptr;
+  }
+
   MemberId id = 0;
   DeviceName task{};
   std::string address{};
   std::uint64_t incarnation = 0;
   std::string host{};
+  /// Its CPU devices.
   std::uint16_t devices = 1;
-  /// Null if the task was missing when it was added.
+  /// Theirs; null if the task was missing when it was added.
   std::unique_ptr<const OpTable> ops{};
+  DeviceTypes device_types{};
+  /// One for each of `device_types`.
+  std::vector<std::unique_ptr<const OpTable>> device_ops{};
 
   // The rest is guarded by the outbox's lock.
 

@@ -24,6 +24,12 @@ struct Place {
   friend auto operator<=>(const Place&, const Place&) = default;
 };
 
+/// The types of a task's devices that are no CPUs. Their numbers follow those of its CPU devices.
+using DeviceTypes = std::vector<std::string>;
+
+/// The full name of a device of `task`. A number that is in no other device's range is taken for a CPU's.
+DeviceName name_device(const DeviceName& task, std::uint16_t cpus, const DeviceTypes& types, std::uint16_t device);
+
 /// An error on its way through the dataflow.
 struct Failure {
   Error error;
@@ -44,9 +50,12 @@ struct View {
     MemberId id = 0;
     DeviceName task{};
     std::string address{};
-    /// Zero while it is not known.
+    /// Its CPU devices; zero while that is not known.
     std::uint16_t devices = 0;
     std::optional<Error> lost{};
+    DeviceTypes device_types{};
+
+    DeviceName name_of(std::uint16_t device) const { return name_device(task, devices, device_types, device); }
   };
 
   /// Rises with every change, a loss included, so that applying views is idempotent and needs no order.

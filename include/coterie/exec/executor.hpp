@@ -70,8 +70,11 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void advance(Node* node);
   void run_op(Node* node);
   void launch(Node* node, bool small);
+  void copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const Workplace> workplace, Tensor tensor);
+  Launch::Done report_for(Node* node);
   void on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error);
   void send(Node* node);
+  void deliver(Node* node, Outcome outcome);
   void receive(Node* node);
   void reset(Node* node);
   void abandon(std::span<Node* const> nodes);

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <coterie/base/threads.hpp>
+#include <coterie/exec/device_options.hpp>
 #include <coterie/kernel/builtin.hpp>
 #include <coterie/net/requests.hpp>
 #include <coterie/tensor/buffer.hpp>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <utility>
 #include <vector>
@@ -16,26 +18,28 @@ namespace coterie::detail {
 struct LocalDevice {
   std::shared_ptr<Allocator> allocator;
   std::shared_ptr<Threads> threads;
+  /// Null for a CPU device.
+  std::shared_ptr<DeviceMemory> memory{};
 };
 
 /// A task's devices and ops. Its CPU devices share one memory budget and one set of threads.
 class Equipment {
  public:
-  Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads, Compute compute)
-      : ops_(std::move(ops)),
-        allocator_(std::make_shared<Allocator>(max_memory)),
-        threads_(std::make_shared<Threads>(threads, std::move(compute))),
-        devices_(cpu_devices, LocalDevice{allocator_, threads_}) {
-    builtin::add_to(ops_);
-  }
+  /// Throws `invalid_argument` for a bad one of `own_devices`.
+  Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads, Compute compute,
+            std::vector<DeviceOptions> own_devices = {});
 
-  const std::vector<std::shared_ptr<const Op>>& ops() const noexcept { return RegistryAccess::ops(ops_); }
-  std::vector<OpSignature> signatures() const {
-    std::vector<OpSignature> signatures;
-    for (const auto& op : ops()) signatures.push_back({op->name, op->min_inputs, op->max_inputs, op->outputs});
-    return signatures;
-  }
+  /// Those of all devices. An op's place here is its number on the wire.
+  const std::vector<std::shared_ptr<const Op>>& ops() const noexcept { return ops_; }
+  std::vector<OpSignature> signatures() const;
+  /// What moves a transfer's tensor into and out of a device of the user's.
+  const std::shared_ptr<const Op>& copy_to_device() const noexcept { return copy_to_device_; }
+  const std::shared_ptr<const Op>& copy_to_host() const noexcept { return copy_to_host_; }
+
+  /// By number: the CPU devices, and then one for each of `device_types`.
   const std::vector<LocalDevice>& devices() const noexcept { return devices_; }
+  std::uint16_t cpu_devices() const noexcept { return static_cast<std::uint16_t>(devices_.size() - types_.size()); }
+  const DeviceTypes& device_types() const noexcept { return types_; }
   /// Tensors from other tasks arrive in its memory.
   const std::shared_ptr<Allocator>& allocator() const noexcept { return allocator_; }
 
@@ -53,12 +57,17 @@ class Equipment {
   void retire(const Error& reason) const noexcept {
     mailboxes_->close(reason);
     resources_->clear();
-    threads_->stop();
+    for (const LocalDevice& device : devices_) device.threads->stop();
     allocator_->stop_pooling();
   }
 
  private:
-  Registry ops_;
+  void add_device(DeviceOptions options);
+
+  std::vector<std::shared_ptr<const Op>> ops_;
+  std::shared_ptr<const Op> copy_to_device_;
+  std::shared_ptr<const Op> copy_to_host_;
+  DeviceTypes types_;
   std::shared_ptr<Allocator> allocator_;
   std::shared_ptr<Threads> threads_;
   std::vector<LocalDevice> devices_;

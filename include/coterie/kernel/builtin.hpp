@@ -22,6 +22,7 @@ inline constexpr std::string_view try_post = "coterie.TryPost";
 /// Does nothing, so that its handle stands for its predecessors.
 inline constexpr std::string_view join = "coterie.Join";
 
-void add_to(Registry& registry);
+/// Variables add with `device_add`, on a thread, if it is given, and else with the standard `Add`.
+void add_to(Registry& registry, const Op* device_add = nullptr);
 
 }  // namespace coterie::detail::builtin

@@ -30,6 +30,8 @@ struct CallAccess;
 struct Workplace {
   std::string device;
   std::shared_ptr<Allocator> allocator;
+  /// Null for a CPU device.
+  std::shared_ptr<DeviceMemory> memory;
   std::shared_ptr<Threads> threads;
   std::uint16_t index = 0;
   std::shared_ptr<Exchange> exchange;
@@ -45,7 +47,12 @@ struct Invocation {
   std::span<Tensor> outputs;
   std::span<const Attribute> attributes;
   StepScope* step = nullptr;
+  /// The op's name, once its kernel is about to run.
+  const std::string* op = nullptr;
 };
+
+/// What the jobs of a run say of themselves; null where no scheduler of the host's would read it.
+JobLabelPtr label_for(const Workplace& workplace, const std::string* op, const StepScope* step);
 
 }  // namespace detail
 
@@ -77,17 +84,22 @@ class Call {
     return found != nullptr ? detail::read_attribute<T>(*found) : std::move(fallback);
   }
 
-  /// An uninitialised tensor from the device's pool. Throws `resource_exhausted` past the task's memory budget.
+  /// An uninitialised tensor in the device's memory. Throws `resource_exhausted` past the task's memory budget, or when
+  /// a device of your own is full.
   Tensor allocate(DType dtype, Shape shape) const {
+    if (workplace_.memory) return detail::TensorAccess::allocate_on(workplace_.memory, dtype, std::move(shape));
     return detail::TensorAccess::allocate(dtype, std::move(shape), workplace_.allocator);
   }
+  /// A copy of `tensor` in the device's memory, made on this thread; the tensor itself if it is there already.
+  Tensor to_device(const Tensor& tensor) const;
 
   /// Calls `body(begin, end)` for disjoint pieces of `[0, size)` on the device's threads, and returns when all have
   /// ended. Pieces are at least `grain` long, so small work stays on this thread.
   template <class Body>
   void parallel_for(std::size_t size, std::size_t grain, const Body& body) const {
     if (size / 2 >= grain && threads() > 1) {
-      workplace_.threads->parallel_for(size, grain, std::cref(body));
+      workplace_.threads->parallel_for(size, grain, std::cref(body),
+                                       detail::label_for(workplace_, invocation_.op, invocation_.step));
     } else if (size > 0) {
       body(std::size_t{0}, size);
     }

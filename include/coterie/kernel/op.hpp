@@ -36,6 +36,8 @@ struct Op {
   std::shared_ptr<const CoroutineKernel> coroutine{};
   /// Whether the kernel is plain, has `is_small`, and does nothing but compute its outputs.
   bool pure = false;
+  /// The number of the user's device that has this op; zero if the CPU devices do.
+  std::uint16_t device = 0;
 };
 
 /// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.

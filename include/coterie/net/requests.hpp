@@ -20,6 +20,8 @@ struct OpSignature {
   std::uint32_t min_inputs = 0;
   std::uint32_t max_inputs = 0;
   std::uint32_t outputs = 0;
+  /// The one device that has the op; zero if the CPU devices do.
+  std::uint16_t device = 0;
 };
 
 /// What all the sessions of a context agree on.
@@ -39,6 +41,7 @@ struct CreateContext {
     std::string host{};
     std::uint16_t devices = 0;
     std::vector<OpSignature> ops{};
+    DeviceTypes device_types{};
   };
 
   Terms terms{};

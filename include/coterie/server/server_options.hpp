@@ -6,11 +6,13 @@
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/limits.hpp>
 #include <coterie/cluster/transport.hpp>
+#include <coterie/exec/device_options.hpp>
 #include <coterie/kernel/registry.hpp>
 
 #include <chrono>
 #include <cstddef>
 #include <string>
+#include <vector>
 
 namespace coterie {
 
@@ -41,6 +43,8 @@ struct ServerOptions {
   LogSink log{};
   /// For all of this server's links.
   Transport transport = Transport::automatic;
+  /// Devices of your own, beside the CPU devices. Their memory does not count against `max_memory`.
+  std::vector<DeviceOptions> devices{};
 
   // The rest is for the server's own session.
 

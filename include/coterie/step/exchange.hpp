@@ -86,7 +86,7 @@ class Exchange final : private Courier {
   std::vector<std::pair<MemberId, DataMessage>> outgoing_;
   std::vector<DataMessage> local_;
   /// The latest members to have left: a receiver may ask for a sender's name just after that.
-  std::map<MemberId, DeviceName> departed_;
+  std::map<MemberId, View::Member> departed_;
 };
 
 }  // namespace coterie::detail

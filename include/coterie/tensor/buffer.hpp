@@ -32,17 +32,26 @@ class Buffer {
 
   /// Takes over memory that `owner` keeps alive.
   static Buffer adopt(void* data, std::size_t size, std::shared_ptr<void> owner);
+  /// The same, for memory that must not be written to: the buffer is never `unique`.
+  static Buffer borrow(const void* data, std::size_t size, std::shared_ptr<void> owner) {
+    Buffer buffer = adopt(const_cast<void*>(data), size, std::move(owner));
+    buffer.block_->read_only = true;
+    return buffer;
+  }
 
   explicit operator bool() const noexcept { return block_ != nullptr; }
   std::byte* data() const noexcept { return block_ != nullptr ? block_->data : nullptr; }
   std::size_t size() const noexcept { return block_ != nullptr ? block_->size : 0; }
   /// Whether writing to the bytes can surprise nobody.
-  bool unique() const noexcept { return block_ != nullptr && block_->references.load(std::memory_order_acquire) == 1; }
+  bool unique() const noexcept {
+    return block_ != nullptr && !block_->read_only && block_->references.load(std::memory_order_acquire) == 1;
+  }
 
  private:
   struct alignas(std::max_align_t) Block {
     std::atomic<std::uint32_t> references{1};
     bool mapped = false;
+    bool read_only = false;
     std::byte* data = nullptr;
     std::size_t size = 0;
     std::shared_ptr<Allocator> allocator;

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <coterie/tensor/buffer.hpp>
+#include <coterie/tensor/device_memory.hpp>
 #include <coterie/tensor/dtype.hpp>
 #include <coterie/tensor/shape.hpp>
 
 #include <cstddef>
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
 
 namespace coterie {
@@ -21,6 +24,9 @@ struct TensorAccess;
 
 /// A dense array in this process's memory, with value semantics: copies share their bytes until one is written to.
 /// Different copies may be used from different threads. A default-constructed tensor holds nothing and tests false.
+///
+/// Only the kernels of a device of your own meet tensors that are `on_device`. Whatever would read or write the
+/// elements of one from the host throws `failed_precondition`.
 class Tensor {
  public:
   Tensor() = default;
@@ -44,6 +50,17 @@ class Tensor {
   }
   /// `of`, for a dtype that is known only at run time. The bytes are in this machine's order.
   static Tensor from_bytes(DType dtype, Shape shape, std::span<const std::byte> bytes, Order order = Order::row_major);
+
+  /// A tensor over your row-major `values`, with no copy. Coterie never writes to them: it copies first. You must
+  /// neither change nor free them until `release` is called, which happens exactly once, on whichever thread drops the
+  /// last use, or at once if this throws. `release` should neither block nor throw. Throws `invalid_argument` unless
+  /// the values fill `shape` exactly.
+  template <Element T>
+  static Tensor wrap(Shape shape, std::span<const T> values, std::function<void()> release) {
+    return wrap(dtype_of<T>, std::move(shape), std::as_bytes(values), std::move(release));
+  }
+  /// The same, for a dtype that is known only at run time. The bytes must be aligned for it, and booleans be 0 or 1.
+  static Tensor wrap(DType dtype, Shape shape, std::span<const std::byte> bytes, std::function<void()> release);
 
   explicit operator bool() const noexcept { return static_cast<bool>(buffer_); }
   DType dtype() const noexcept { return dtype_; }
@@ -69,9 +86,13 @@ class Tensor {
     return {reinterpret_cast<T*>(mutable_bytes().data()), buffer_.size() / sizeof(T)};
   }
 
-  std::span<const std::byte> bytes() const& noexcept { return {buffer_.data(), buffer_.size()}; }
+  std::span<const std::byte> bytes() const& {
+    expect_host();
+    return {buffer_.data(), buffer_.size()};
+  }
   std::span<const std::byte> bytes() const&& = delete;
   std::span<std::byte> mutable_bytes() & {
+    expect_host();
     if (buffer_ && !buffer_.unique()) *this = from_bytes(dtype_, shape_, bytes());
     return {buffer_.data(), buffer_.size()};
   }
@@ -86,8 +107,19 @@ class Tensor {
   /// The same bytes under another shape of as many elements; otherwise `invalid_argument`.
   Tensor reshaped(Shape shape) const;
 
+  /// Whether the elements are in a `DeviceMemory`. A tensor with no elements never is, and serves on any device.
+  bool on_device() const noexcept { return on_device_ && buffer_; }
+  /// What `DeviceMemory::allocate` gave for the elements, to read from; null if there are none. Throws
+  /// `failed_precondition` if they are in the host's memory.
+  const void* device_address() const&;
+  const void* device_address() const&& = delete;
+  /// The same, to write to. If the elements are shared it copies them first, by way of the host.
+  void* mutable_device_address() &;
+  /// A copy in the host's memory, made on this thread; the tensor itself if it is there already.
+  Tensor to_host() const;
+
   /// The same dtype, shape and bytes: a NaN equals itself, and 0.0 differs from -0.0.
-  friend bool operator==(const Tensor& a, const Tensor& b) noexcept;
+  friend bool operator==(const Tensor& a, const Tensor& b);
 
  private:
   friend struct detail::TensorAccess;
@@ -97,14 +129,24 @@ class Tensor {
 
   void expect(DType wanted) const {
     if (wanted != dtype_ || !buffer_) refuse_dtype(wanted);
+    expect_host();
   }
+  void expect_host() const {
+    if (on_device()) refuse_host_access();
+  }
+  [[noreturn]] void refuse_host_access() const;
   [[noreturn]] void refuse_dtype(DType wanted) const;
   [[noreturn]] void refuse_item() const;
 
   detail::Buffer buffer_;
   Shape shape_;
   DType dtype_ = DType::f32;
+  /// If set, `buffer_` has the elements' size, but points to a record of their allocation.
+  bool on_device_ = false;
 };
+
+/// As in `f32[2,2] [[1, 2], [3, 4]]`. A large tensor shows only the ends of each axis, and one on a device no elements.
+std::string to_string(const Tensor& tensor);
 
 namespace detail {
 
@@ -115,7 +157,19 @@ struct TensorAccess {
     Buffer buffer(shape.elements() * size_of(dtype), std::move(allocator));
     return {dtype, std::move(shape), std::move(buffer)};
   }
-  static const Buffer& buffer(const Tensor& tensor) noexcept { return tensor.buffer_; }
+  /// Throws for a tensor on a device.
+  static const Buffer& buffer(const Tensor& tensor) {
+    tensor.expect_host();
+    return tensor.buffer_;
+  }
+  static bool share_bytes(const Tensor& a, const Tensor& b) noexcept { return a.buffer_.data() == b.buffer_.data(); }
+
+  static Tensor allocate_on(const std::shared_ptr<DeviceMemory>& memory, DType dtype, Shape shape);
+  /// Null for a tensor in the host's memory.
+  static const DeviceMemory* memory(const Tensor& tensor) noexcept;
+  // Neither copies a tensor that is there already.
+  static Tensor to_device(const Tensor& tensor, const std::shared_ptr<DeviceMemory>& memory);
+  static Tensor to_host(const Tensor& tensor, std::shared_ptr<Allocator> allocator);
 };
 
 /// Lays the elements of `shape`, which has at least two axes, out in row-major order.

@@ -1,0 +1,76 @@
+#pragma once
+
+// How code outside Asio starts a coroutine on a loop, and hears of its end.
+
+#include <coterie/base/async.hpp>
+
+#include <coroutine>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <stop_token>
+#include <type_traits>
+#include <utility>
+
+namespace coterie {
+
+/// Puts a suspended coroutine back on your scheduler. It is called once, usually on the I/O thread, so it should only
+/// queue the handle. It must not throw.
+using Resume = std::function<void(std::coroutine_handle<>)>;
+
+namespace detail {
+
+template <class T>
+Async<T> valid(Async<T> body) {
+  if (!body.valid()) throw Error(Code::invalid_argument, "the coroutine is empty, or has been moved from");
+  return body;
+}
+
+/// Starts `body` on `executor`, and calls `done` exactly once, with what it threw: also if the loop ends first.
+void start_errand(const asio::any_io_executor& executor, Async<> body, std::stop_token stop,
+                  std::function<void(std::exception_ptr)> done);
+
+/// An `Awaiter`, less its type.
+class Awaiting {
+ public:
+  Awaiting(const asio::any_io_executor& executor, Async<> body, Resume resume, std::stop_token stop);
+  Awaiting(Awaiting&&) noexcept = default;
+  Awaiting& operator=(Awaiting&&) = delete;
+  ~Awaiting();
+
+  void suspend(std::coroutine_handle<> waiter);
+  /// Throws what the body threw.
+  void check();
+
+ private:
+  struct State;
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace detail
+
+/// What `Runtime::awaiter` gives: a standard awaiter, for one `co_await` in any coroutine type. Nothing starts until
+/// then. Destroying a coroutine that is suspended in it cancels the body.
+template <class T>
+class [[nodiscard]] Awaiter {
+ public:
+  bool await_ready() const noexcept { return false; }
+  void await_suspend(std::coroutine_handle<> waiter) { awaiting_.suspend(waiter); }
+  T await_resume() {
+    awaiting_.check();
+    if constexpr (!std::is_void_v<T>) return detail::take_result<T>(keep_);
+  }
+
+ private:
+  friend class Runtime;
+
+  Awaiter(const asio::any_io_executor& executor, Async<T> body, Resume resume, std::stop_token stop)
+      : awaiting_(executor, detail::keep_result(detail::valid(std::move(body)), keep_), std::move(resume),
+                  std::move(stop)) {}
+
+  detail::Keep<T> keep_ = detail::make_keep<T>();
+  detail::Awaiting awaiting_;
+};
+
+}  // namespace coterie

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <coterie/base/promise.hpp>
+
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+namespace coterie {
+
+/// Ends the wait of a `from_callback`. Copy it freely and call it from any thread; the first call counts, and one that
+/// comes after the wait was cancelled does nothing. If the last copy is dropped uncalled, the wait throws `aborted`.
+template <class T = void>
+class Callback {
+ public:
+  explicit Callback(detail::Promise<T> promise) : caller_(std::make_shared<const Caller>(std::move(promise))) {}
+
+  void operator()(detail::Stored<T> value) const {
+    if (const auto caller = caller_) caller->promise.set(std::move(value));
+  }
+  void operator()() const
+    requires std::is_void_v<T>
+  {
+    (*this)({});
+  }
+  /// Makes the wait throw `error`.
+  void fail(const Error& error) const {
+    if (const auto caller = caller_) caller->promise.fail(error);
+  }
+
+ private:
+  struct Caller {
+    explicit Caller(detail::Promise<T> given) : promise(std::move(given)) {}
+    Caller(const Caller&) = delete;
+    Caller& operator=(const Caller&) = delete;
+    ~Caller() {
+      if (promise.wanted()) promise.fail(Error(Code::aborted, "the callback was dropped without being called"));
+    }
+    detail::Promise<T> promise;
+  };
+
+  std::shared_ptr<const Caller> caller_;
+};
+
+/// Awaits an operation that reports by callback: calls `start(done)` with a `Callback<T>`, and gives what `done` is
+/// called with. The coroutine goes on on its own executor. Cancellation ends the wait, not the operation.
+template <class T = void, class Start>
+Async<T> from_callback(Start start) {
+  const detail::Future<T> result;
+  start(Callback<T>(result.promise()));
+  co_return co_await result.get();
+}
+
+}  // namespace coterie

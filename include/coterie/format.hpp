@@ -1,0 +1,53 @@
+#pragma once
+
+// Lets fmt format `Tensor`, `Shape`, `DType`, `DeviceName`, `Error` and `Code`, as their `to_string` or `what` does,
+// and with a string's options, such as `{:>20}`. Only fmt's smallest header is included here, and only if there is one.
+// A program with a bundled fmt of its own includes that first, or defines COTERIE_NO_FMT.
+
+#include <coterie/base/error.hpp>
+#include <coterie/cluster/device_name.hpp>
+#include <coterie/tensor/tensor.hpp>
+
+#include <type_traits>
+
+#if !defined(COTERIE_NO_FMT) && !defined(FMT_VERSION)
+#if __has_include(<fmt/base.h>)
+#include <fmt/base.h>
+#elif __has_include(<fmt/core.h>)
+#include <fmt/core.h>
+#endif
+#endif
+
+#if !defined(COTERIE_NO_FMT) && defined(FMT_VERSION)
+
+namespace coterie::detail {
+
+template <class T>
+struct TextFormatter : fmt::formatter<fmt::string_view> {
+  template <class Context>
+  auto format(const T& value, Context& context) const -> decltype(context.out()) {
+    if constexpr (std::is_same_v<T, Error>) {
+      return fmt::formatter<fmt::string_view>::format(value.what(), context);
+    } else {
+      const auto text = coterie::to_string(value);
+      return fmt::formatter<fmt::string_view>::format({text.data(), text.size()}, context);
+    }
+  }
+};
+
+}  // namespace coterie::detail
+
+template <>
+struct fmt::formatter<coterie::Tensor> : coterie::detail::TextFormatter<coterie::Tensor> {};
+template <>
+struct fmt::formatter<coterie::Shape> : coterie::detail::TextFormatter<coterie::Shape> {};
+template <>
+struct fmt::formatter<coterie::DType> : coterie::detail::TextFormatter<coterie::DType> {};
+template <>
+struct fmt::formatter<coterie::DeviceName> : coterie::detail::TextFormatter<coterie::DeviceName> {};
+template <>
+struct fmt::formatter<coterie::Error> : coterie::detail::TextFormatter<coterie::Error> {};
+template <>
+struct fmt::formatter<coterie::Code> : coterie::detail::TextFormatter<coterie::Code> {};
+
+#endif

@@ -3,7 +3,13 @@ project(
   'cpp',
   version: '0.1.0',
   meson_version: '>=1.0.0',
-  default_options: ['cpp_std=c++20', 'buildtype=release', 'warning_level=2', 'default_library=static'],
+  default_options: [
+    'cpp_std=c++20',
+    'buildtype=release',
+    'warning_level=2',
+    'default_library=static',
+    'unity_size=1000',  # with -Dunity=on, one unit for each target
+  ],
 )
 
 cpp = meson.get_compiler('cpp')
@@ -12,6 +18,11 @@ if cpp.get_id() == 'gcc' and cpp.version().version_compare('<13')
   error('GCC @0@ miscompiles coroutines. @1@'.format(cpp.version(), remedy))
 elif cpp.get_id() == 'clang' and cpp.version().version_compare('<17')
   error('Clang @0@ is too old. @1@'.format(cpp.version(), remedy))
+endif
+
+# GCC takes the files that a unity build includes for headers, where a member of an anonymous type would be a mistake.
+if cpp.get_id() == 'gcc' and (get_option('unity') != 'off' or meson.is_subproject())
+  add_project_arguments('-Wno-subobject-linkage', language: 'cpp')
 endif
 
 # Debian's Asio has no .pc file, and version 1.22 does not detect coroutines on Clang with libstdc++.
@@ -27,12 +38,37 @@ fmt = dependency('fmt', include_type: 'system')
 public_deps = [asio, fmt, dependency('threads')]
 public_include = include_directories('include')
 
-# Only <coterie/xtensor.hpp> and the tests need it.
-xtensor = dependency('xtensor', required: get_option('tests'), include_type: 'system')
+# Releases of one series can stand in for each other. Before 1.0, each minor version begins a new one.
+version_parts = meson.project_version().split('.')
+series = version_parts[0] == '0' ? '0.' + version_parts[1] : version_parts[0]
+
+# Installed files refer to each other by relative paths, except to or from a folder outside the prefix.
+up_to_prefix = {}
+foreach folder : ['bindir', 'libdir']
+  steps = []
+  foreach step : get_option(folder).split('/')
+    steps += '..'
+  endforeach
+  up_to_prefix += {folder: get_option(folder).startswith('/') ? get_option('prefix') : '/'.join(steps)}
+endforeach
+program_rpath = ''
+if get_option('default_library') != 'static'
+  program_rpath = '$ORIGIN' / up_to_prefix['bindir'] / get_option('libdir')
+endif
 
 subdir('include/coterie/base')
 subdir('schemas')
 subdir('src')
+subdir('packaging')
+
+meson.override_dependency('coterie', coterie_dep)
+meson.override_find_program('coterie', coterie_program)
+if meson.is_subproject()
+  subdir_done()
+endif
+
+# Only <coterie/xtensor.hpp> and the tests need it.
+xtensor = dependency('xtensor', required: get_option('tests'), include_type: 'system')
 
 if get_option('tests').allowed()
   subdir('tests')
@@ -48,18 +84,3 @@ bin = custom_target(
   build_by_default: true,
 )
 alias_target('programs', bin)
-
-install_subdir(
-  'include/coterie',
-  install_dir: get_option('includedir'),
-  exclude_files: ['base/meson.build', 'base/asio_version.hpp.in'],
-)
-
-# Spelt out, because Meson would export the library's private flags and link OpenBLAS, which is opened on first use.
-import('pkgconfig').generate(
-  name: 'coterie',
-  description: 'A C++20 coroutine runtime for distributed tensor operations',
-  libraries: ['-L${libdir}', '-lcoterie', '-ldl', public_deps],
-  requires: ['capnp-rpc', 'fmt', 'libcrypto', 'libhwy'],
-  extra_cflags: public_args,
-)

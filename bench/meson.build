@@ -18,6 +18,7 @@ bench_program = executable(
     dependency('nlohmann_json', include_type: 'system'),
   ],
   build_rpath: meson.project_build_root() / 'src',  # for its copy in bin/, if the library is a shared one
+  install_rpath: program_rpath,
   install: true,
 )
 programs += bench_program

@@ -48,6 +48,8 @@ libcoterie = library(
   objects: objects,
   kwargs: compilation,
   override_options: ['unity=off'],
+  version: meson.project_version(),
+  soversion: series,
   install: true,
 )
 
@@ -63,6 +65,7 @@ coterie_program = executable(
   'command/main.cpp',
   dependencies: coterie_dep,
   build_rpath: meson.current_build_dir(),  # for its copy in bin/, if the library is a shared one
+  install_rpath: program_rpath,
   install: true,
 )
 programs = [coterie_program]

@@ -49,7 +49,7 @@ To convert(From value) {
 }
 
 template <class To, class From>
-void cast(const std::byte* bytes, std::size_t count, std::byte* out_bytes) {
+void cast_all(const std::byte* bytes, std::size_t count, std::byte* out_bytes) {
   const auto* __restrict in = reinterpret_cast<const From*>(bytes);
   auto* __restrict out = reinterpret_cast<To*>(out_bytes);
   for (std::size_t i = 0; i < count; ++i) out[i] = convert<To>(in[i]);
@@ -59,9 +59,9 @@ template <class From>
 CastLoop cast_loop_from(DType to) {
   return visit_dtype(to, []<class To>(std::type_identity<To>) -> CastLoop {
     if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
-      return cast<std::make_unsigned_t<To>, From>;  // wrapping gives the same bits with either sign
+      return cast_all<std::make_unsigned_t<To>, From>;  // wrapping gives the same bits with either sign
     } else {
-      return cast<To, From>;
+      return cast_all<To, From>;
     }
   });
 }

@@ -15,6 +15,8 @@ interface Worker {
           deviceTypes :List(Text));
   attach @1 (context :UInt64, from :UInt32, to :UInt32, generation :UInt64) -> (error :Error, accepted :Bool);
   explain @2 (context :UInt64, member :UInt32, incarnation :UInt64) -> (error :Error);
+  greet @3 (from :Contact, to :Text, incarnation :UInt64, rejoin :Bool, caller :Peer)
+      -> (error :Error, incarnation :UInt64, accepted :Bool, callee :Peer);
 }
 
 interface Lease {
@@ -35,6 +37,7 @@ struct Terms {
   channelBytes @5 :UInt64;
   peerBytes @6 :UInt64;
   peerChannels @7 :UInt64;
+  transport @8 :UInt8;
 }
 
 struct View {
@@ -75,4 +78,21 @@ struct Stats {
   functions @11 :UInt64;
   steps @12 :UInt64;
   batches @13 :UInt64;
+  sharedMemoryLinks @14 :UInt64;
+}
+
+# Between servers' own sessions. include/coterie/net/peer_requests.hpp says what the fields mean.
+
+interface Peer {
+  enrol @0 (ticket :UInt64, known :List(Contact)) -> (error :Error, contacts :List(Contact));
+  getStepIds @1 (ticket :UInt64, keys :List(UInt64), draw :Bool) -> (error :Error, ids :List(UInt64));
+  awaitLineup @2 (ticket :UInt64, group :Text, generation :UInt64, previous :UInt64, minSize :UInt32, list :UInt64)
+      -> (error :Error, generation :UInt64, id :UInt64, members :List(Contact));
+  withdraw @3 (ticket :UInt64) -> (error :Error);
+}
+
+struct Contact {
+  task @0 :Text;
+  address @1 :Text;
+  incarnation @2 :UInt64;
 }

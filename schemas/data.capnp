@@ -15,6 +15,8 @@ struct Message {
     abort @4 :Abort;
     goodbye @5 :Error;
     cancel @6 :UInt64;
+    piece @7 :Piece;
+    halt @8 :Halt;
   }
 }
 
@@ -110,4 +112,34 @@ struct Report {
 struct Abort {
   step @0 :UInt64;
   failure @1 :Error;
+}
+
+struct Piece {
+  group @0 :UInt64;
+  step @1 :UInt64;
+  turn @2 :UInt64;
+  index @3 :UInt32;
+  opening @4 :Bool;
+  joiners @5 :Bool;
+  payload @6 :Payload;
+
+  # The intent, in an opening.
+  kind @7 :UInt8;
+  reduce @8 :UInt8;
+  dtype @9 :UInt8;
+  hasTensor @10 :Bool;
+  root @11 :Int32;
+  shape @12 :List(Int64);
+}
+
+struct Halt {
+  group @0 :UInt64;
+  failure @1 :Error;
+  from @2 :Turn;
+  running @3 :List(Turn);
+
+  struct Turn {
+    step @0 :UInt64;
+    number @1 :UInt64;
+  }
 }

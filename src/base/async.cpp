@@ -8,6 +8,8 @@ namespace coterie {
 namespace detail {
 namespace {
 
+constexpr std::string_view cancelled_and = "the wait was cancelled; ";
+
 Async<> sleep_until(Instant when) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   const Future<> rung;
@@ -22,10 +24,16 @@ struct Race {
   Scope scope;
   bool finished = false;
   bool expired = false;
+  std::optional<Error> explanation;
 };
 
 Async<> run_body(std::shared_ptr<Race> race, Async<> body) {
-  co_await std::move(body);
+  try {
+    co_await std::move(body);
+  } catch (const Error& error) {
+    if (error.message().starts_with(cancelled_and)) race->explanation = error;
+    throw;
+  }
   race->finished = true;
   race->scope.cancel();
 }
@@ -69,8 +77,16 @@ Async<> run_within(Duration limit, Async<> body) {
     if (!race->finished) throw;
   }
   if (race->finished) co_return;
-  if (!race->expired) throw Error(Code::cancelled, "the wait was cancelled");
-  throw Error(Code::deadline_exceeded, "no result within " + describe(std::max(limit, Duration::zero())));
+  const std::optional<Error>& why = race->explanation;
+  if (!race->expired) throw why.value_or(Error(Code::cancelled, "the wait was cancelled"));
+  const std::string text = "no result within " + describe(std::max(limit, Duration::zero()));
+  if (!why) throw Error(Code::deadline_exceeded, text);
+  throw Error(Code::deadline_exceeded, text + "; " + why->message().substr(cancelled_and.size()), why->task(),
+              why->op());
+}
+
+Error cancelled_while(const std::string& state, std::string task, std::string op) {
+  return {Code::cancelled, std::string(cancelled_and) + state, std::move(task), std::move(op)};
 }
 
 Async<> run_all(std::vector<Async<>> bodies) {

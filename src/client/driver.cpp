@@ -17,7 +17,7 @@ Async<> trim_memory(std::shared_ptr<Allocator> allocator) {
 }
 
 Async<> ask_why(std::string address, std::string secret, Explain request) {
-  const LinkHold hold = co_await Link::dial(std::move(address), std::move(secret));
+  const LinkHold hold = co_await Link::dial(std::move(address), LinkOptions{std::move(secret), Transport::tcp});
   const Result<Done> answer = co_await attempt(hold.link()->call(request));
   hold.link()->close(Error(Code::cancelled, "the question has been answered"));
   answer.value();
@@ -29,7 +29,8 @@ Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, C
     : strand_(std::move(strand)),
       outbox_(std::move(outbox)),
       options_(std::move(options)),
-      terms_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits},
+      terms_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits,
+             options_.transport},
       equipment_(std::make_shared<Equipment>(options_.ops, 1, 0, 0, options_.compute)),
       background_(strand_->executor()),
       closing_(strand_->executor()) {}
@@ -49,7 +50,7 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
       .equipment = self->equipment_,
       .terms = self->terms_,
       .view = std::make_shared<View>(View{.members = {{.task = task, .devices = 1}}}),
-      .secret = {},
+      .links = {},
       .on_broken = [driver](MemberId member, const Error& error) { driver->on_lost(member, error); },
       .on_report = [driver](MemberId from, const Report& report) { driver->on_report(from, report); },
   });

@@ -192,4 +192,12 @@ std::string DeviceName::str() const {
 
 std::ostream& operator<<(std::ostream& out, const DeviceName& name) { return out << name.str(); }
 
+std::string detail::list_names(std::span<const DeviceName> names) {
+  constexpr std::size_t most = 8;
+  std::string list;
+  for (const DeviceName& name : names.first(std::min(names.size(), most)))
+    list += (list.empty() ? "" : ", ") + name.str();
+  return names.size() > most ? list + " and " + std::to_string(names.size() - most) + " more" : list;
+}
+
 }  // namespace coterie

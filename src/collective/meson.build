@@ -1,1 +1,1 @@
-sources += files('reduce.cpp')
+sources += files('agreement.cpp', 'circle.cpp', 'collective.cpp', 'group.cpp', 'plan.cpp', 'reduce.cpp')

@@ -115,12 +115,47 @@ struct MessageWriter {
     if (value.outcome.failure) {
       write_failure(to.initFailure(), value.outcome.failure);
     } else if (const Tensor& tensor = value.outcome.tensor) {
-      auto payload = to.initPayload();
-      payload.setDtype(static_cast<std::uint8_t>(tensor.dtype()));
-      payload.setShape(kj::arrayPtr(tensor.shape().begin(), tensor.shape().end()));
-      payload.setLength(tensor.size_bytes());
-      payload.setTag(tag);
+      write_payload(to.initPayload(), tensor);
     }
+  }
+
+  void write_payload(wire::Payload::Builder to, const Tensor& tensor) const {
+    to.setDtype(static_cast<std::uint8_t>(tensor.dtype()));
+    to.setShape(kj::arrayPtr(tensor.shape().begin(), tensor.shape().end()));
+    to.setLength(tensor.size_bytes());
+    to.setTag(tag);
+  }
+
+  void operator()(const Piece& piece) {
+    auto to = root.initPiece();
+    to.setGroup(piece.group);
+    to.setStep(piece.turn.step);
+    to.setTurn(piece.turn.number);
+    to.setIndex(piece.index);
+    if (piece.outcome.tensor) write_payload(to.initPayload(), piece.outcome.tensor);
+    if (!piece.opening) return;
+    const Intent& intent = piece.intent;
+    to.setOpening(true);
+    to.setJoiners(piece.joiners);
+    to.setKind(static_cast<std::uint8_t>(intent.kind));
+    to.setReduce(intent.reduce);
+    to.setDtype(static_cast<std::uint8_t>(intent.dtype));
+    to.setHasTensor(intent.has_tensor);
+    to.setRoot(intent.root);
+    to.setShape(kj::arrayPtr(intent.shape.begin(), intent.shape.end()));
+  }
+
+  void operator()(const Halt& halt) {
+    const auto write_turn = [](wire::Halt::Turn::Builder to, Turn turn) {
+      to.setStep(turn.step);
+      to.setNumber(turn.number);
+    };
+    auto to = root.initHalt();
+    to.setGroup(halt.group);
+    write_failure(to.initFailure(), halt.failure);
+    write_turn(to.initFrom(), halt.from);
+    auto running = to.initRunning(count(halt.running));
+    for (unsigned i = 0; i < running.size(); ++i) write_turn(running[i], halt.running[i]);
   }
 
   void operator()(const Claims& claims) {
@@ -198,14 +233,23 @@ Batch read_batch(wire::Batch::Reader from) {
   return batch;
 }
 
-Payload read_payload(wire::Payload::Reader from) {
-  if (from.getDtype() >= dtype_count) malformed(fmt::format("{} is no dtype", from.getDtype()));
-  Payload payload{.dtype = DType{from.getDtype()}, .length = from.getLength(), .tag = from.getTag()};
+DType read_dtype(std::uint8_t number) {
+  if (number >= dtype_count) malformed(fmt::format("{} is no dtype", number));
+  return DType{number};
+}
+
+Shape read_shape(capnp::List<std::int64_t>::Reader from) {
+  Shape shape;
   try {
-    for (const std::int64_t extent : from.getShape()) payload.shape.push_back(extent);
+    for (const std::int64_t extent : from) shape.push_back(extent);
   } catch (const Error& error) {
     malformed(error.message());
   }
+  return shape;
+}
+
+Payload read_payload(wire::Payload::Reader from) {
+  Payload payload{read_dtype(from.getDtype()), read_shape(from.getShape()), from.getLength(), from.getTag()};
   if (payload.length != payload.shape.elements() * size_of(payload.dtype)) {
     malformed(fmt::format("a length of {} bytes disagrees with shape {} of {}", payload.length,
                           to_string(payload.shape), to_string(payload.dtype)));
@@ -226,6 +270,28 @@ Codec::Decoded read_value(wire::Value::Reader from) {
   if (from.isFailure()) value.outcome.failure = read_failure(from.getFailure());
   if (!from.isPayload()) return {std::move(value)};
   return {std::move(value), read_payload(from.getPayload())};
+}
+
+Codec::Decoded read_piece(wire::Piece::Reader from) {
+  Piece piece{.group = from.getGroup(),
+              .turn = {from.getStep(), from.getTurn()},
+              .opening = from.getOpening(),
+              .joiners = from.getJoiners(),
+              .index = from.getIndex()};
+  if (piece.opening) {
+    const Intent::Kind kind{from.getKind()};
+    if (kind > Intent::Kind::all_to_all) malformed("an unknown collective");
+    piece.intent = {kind,           from.getReduce(),           from.getHasTensor(), read_dtype(from.getDtype()),
+                    from.getRoot(), read_shape(from.getShape())};
+  }
+  if (!from.hasPayload()) return {std::move(piece)};
+  return {std::move(piece), read_payload(from.getPayload())};
+}
+
+Halt read_halt(wire::Halt::Reader from) {
+  Halt halt{from.getGroup(), read_failure(from.getFailure()), {from.getFrom().getStep(), from.getFrom().getNumber()}};
+  for (const auto turn : from.getRunning()) halt.running.push_back({turn.getStep(), turn.getNumber()});
+  return halt;
 }
 
 Report read_report(wire::Report::Reader from) {
@@ -255,6 +321,10 @@ Codec::Decoded read_message(wire::Message::Reader from) {
       return {Abort{from.getAbort().getStep(), read_failure(from.getAbort().getFailure())}};
     case wire::Message::CANCEL:
       return {Cancel{from.getCancel()}};
+    case wire::Message::PIECE:
+      return read_piece(from.getPiece());
+    case wire::Message::HALT:
+      return {read_halt(from.getHalt())};
     case wire::Message::GOODBYE:
       return {Goodbye{read_failure(from.getGoodbye())}};
   }

@@ -5,17 +5,20 @@
 
 #include "net/control_codec.hpp"
 #include "net/kj_pipe.hpp"
+#include "net/peer_codec.hpp"
 
 #include <capnp/rpc-twoparty.h>
 
 namespace coterie::detail {
 namespace {
 
-/// The calls that the acceptor has been given and has not answered.
+/// The calls that this side has been given and has not answered.
 struct Calls {
   std::vector<Control::Incoming> fresh;
   std::map<std::uint64_t, kj::Own<kj::PromiseFulfiller<Result<Reply>>>> open;
   std::uint64_t next = 0;
+  /// The other side, once a greeting has named it.
+  wire::Peer::Client peer = nullptr;
 
   /// Hands the call out as plain data, and fills in its results when the answer comes back.
   template <class Context, class Finish>
@@ -56,6 +59,19 @@ class LeaseServer final : public wire::Lease::Server {
   Calls& calls_;
 };
 
+class PeerServer final : public wire::Peer::Server {
+ public:
+  explicit PeerServer(Calls& calls) : calls_(calls) {}
+
+ private:
+  kj::Promise<void> enrol(EnrolContext context) override { return calls_.serve(context); }
+  kj::Promise<void> getStepIds(GetStepIdsContext context) override { return calls_.serve(context); }
+  kj::Promise<void> awaitLineup(AwaitLineupContext context) override { return calls_.serve(context); }
+  kj::Promise<void> withdraw(WithdrawContext context) override { return calls_.serve(context); }
+
+  Calls& calls_;
+};
+
 class WorkerServer final : public wire::Worker::Server {
  public:
   explicit WorkerServer(Calls& calls) : calls_(calls) {}
@@ -66,6 +82,10 @@ class WorkerServer final : public wire::Worker::Server {
   }
   kj::Promise<void> attach(AttachContext context) override { return calls_.serve(context); }
   kj::Promise<void> explain(ExplainContext context) override { return calls_.serve(context); }
+  kj::Promise<void> greet(GreetContext context) override {
+    calls_.peer = context.getParams().getCaller();
+    return calls_.serve(context, [&calls = calls_](auto results) { results.setCallee(kj::heap<PeerServer>(calls)); });
+  }
 
   Calls& calls_;
 };
@@ -105,6 +125,23 @@ class Connection final : private kj::TaskSet::ErrorHandler {
   void send(GetStats /*call*/, std::uint64_t number) { await<GetStats>(lease_.statsRequest().send(), number); }
   void send(CloseContext /*call*/, std::uint64_t number) { await<CloseContext>(lease_.closeRequest().send(), number); }
 
+  void send(const Greet& call, std::uint64_t number) {
+    auto request = worker_.greetRequest();
+    write(request, call);
+    request.setCaller(kj::heap<PeerServer>(calls));
+    auto response = request.send();
+    calls.peer = response.getCallee();
+    await<Greet>(kj::mv(response), number);
+  }
+  void send(const Enrol& call, std::uint64_t number) { fill_and_send(calls.peer.enrolRequest(), call, number); }
+  void send(const GetStepIds& call, std::uint64_t number) {
+    fill_and_send(calls.peer.getStepIdsRequest(), call, number);
+  }
+  void send(const AwaitLineup& call, std::uint64_t number) {
+    fill_and_send(calls.peer.awaitLineupRequest(), call, number);
+  }
+  void send(const Withdraw& call, std::uint64_t number) { fill_and_send(calls.peer.withdrawRequest(), call, number); }
+
   KjPipe pipe;
   Calls calls;
   std::vector<std::pair<std::uint64_t, Result<Reply>>> replies;
@@ -124,7 +161,11 @@ class Connection final : private kj::TaskSet::ErrorHandler {
       } else if constexpr (std::is_same_v<typename Call::Reply, Done>) {
         replies.emplace_back(number, Reply(Done{}));
       } else {
-        replies.emplace_back(number, Reply(read(results)));
+        try {
+          replies.emplace_back(number, Reply(read(results)));
+        } catch (const Error& error) {
+          replies.emplace_back(number, Error(Code::unavailable, "a malformed answer: " + error.message()));
+        }
       }
     };
     auto on_exception = [this, number](kj::Exception&& exception) {
@@ -183,6 +224,7 @@ class Control::Bridge {
       kj::WaitScope scope(loop_);
       // A call in progress holds the RPC system's state until it has ended.
       connection_->calls.open.clear();
+      connection_->calls.peer = nullptr;
       scope.poll();
       connection_.reset();
       scope.poll();

@@ -65,6 +65,7 @@ void write(wire::Worker::CreateContextParams::Builder to, const CreateContext& r
   terms.setChannelBytes(request.terms.limits.channel_bytes);
   terms.setPeerBytes(request.terms.limits.peer_bytes);
   terms.setPeerChannels(request.terms.limits.peer_channels);
+  terms.setTransport(static_cast<std::uint8_t>(request.terms.transport));
   to.setMember(request.member);
   to.setAttempt(request.attempt);
   write_view(to.initView(), *request.view);
@@ -79,7 +80,8 @@ CreateContext read(wire::Worker::CreateContextParams::Reader from) {
                                .throttle_bytes = terms.getThrottleBytes(),
                                .channel_bytes = terms.getChannelBytes(),
                                .peer_bytes = terms.getPeerBytes(),
-                               .peer_channels = terms.getPeerChannels()}},
+                               .peer_channels = terms.getPeerChannels()},
+                    .transport = Transport{terms.getTransport()}},
           .member = from.getMember(),
           .attempt = from.getAttempt(),
           .view = read_view(from.getView())};
@@ -159,6 +161,7 @@ void write(wire::Lease::StatsResults::Builder to, const Stats& reply) {
   stats.setFunctions(reply.functions);
   stats.setSteps(reply.steps);
   stats.setBatches(reply.batches);
+  stats.setSharedMemoryLinks(reply.shared_memory_links);
 }
 
 Stats read(wire::Lease::StatsResults::Reader from) {
@@ -176,7 +179,8 @@ Stats read(wire::Lease::StatsResults::Reader from) {
           .allocated_bytes = stats.getAllocatedBytes(),
           .sent_bytes = stats.getSentBytes(),
           .received_bytes = stats.getReceivedBytes(),
-          .batches = stats.getBatches()};
+          .batches = stats.getBatches(),
+          .shared_memory_links = stats.getSharedMemoryLinks()};
 }
 
 }  // namespace coterie::detail

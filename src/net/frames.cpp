@@ -29,9 +29,10 @@ std::span<std::byte> bytes_of(const Tensor& tensor) {
   return {TensorAccess::buffer(tensor).data(), tensor.size_bytes()};
 }
 
-void deliver(Value value, FrameReader::Sink& sink) {
-  if (value.outcome.tensor.dtype() == DType::boolean) normalise_booleans(bytes_of(value.outcome.tensor));
-  sink.on_message(std::move(value));
+void deliver(DataMessage&& message, FrameReader::Sink& sink) {
+  const Tensor& tensor = outcome_of(message)->tensor;
+  if (tensor.dtype() == DType::boolean) normalise_booleans(bytes_of(tensor));
+  sink.on_message(std::move(message));
 }
 
 }  // namespace
@@ -50,8 +51,8 @@ void FrameWriter::add_control(std::span<const std::byte> bytes) {
 }
 
 void FrameWriter::add_message(const DataMessage& message) {
-  const auto* value = std::get_if<Value>(&message);
-  const Tensor* tensor = value != nullptr && !value->outcome.failure ? &value->outcome.tensor : nullptr;
+  const Outcome* outcome = outcome_of(message);
+  const Tensor* tensor = outcome != nullptr && !outcome->failure ? &outcome->tensor : nullptr;
   std::uint32_t tag = 0;
   if (tensor != nullptr && tensor->size_bytes() > largest_inline) {
     tag = next_tag_;
@@ -60,17 +61,21 @@ void FrameWriter::add_message(const DataMessage& message) {
     tensor_bytes_ += tensor->size_bytes();
   }
 
-  const std::size_t start = queued_.size();
-  append_prefix(queued_, 0, FramePrefix::message);
-  codec_.encode(message, tag, queued_);
-  if (tensor != nullptr && tag == 0) append(queued_, tensor->bytes());
-  const auto length = static_cast<std::uint32_t>(queued_.size() - start - sizeof(FramePrefix));
-  std::memcpy(&queued_[start], &length, sizeof length);
+  const bool waits = !tensors_.empty() && std::holds_alternative<Halt>(message);
+  std::vector<std::byte>& out = waits ? tensors_.emplace_back().frame : queued_;
+  const std::size_t start = out.size();
+  append_prefix(out, 0, FramePrefix::message);
+  codec_.encode(message, tag, out);
+  if (tensor != nullptr && tag == 0) append(out, tensor->bytes());
+  const auto length = static_cast<std::uint32_t>(out.size() - start - sizeof(FramePrefix));
+  std::memcpy(&out[start], &length, sizeof length);
 }
 
 std::array<std::span<const std::byte>, 2> FrameWriter::next() {
   if (writing_.empty()) {
     writing_.swap(queued_);
+    for (; !tensors_.empty() && !tensors_.front().tensor; tensors_.pop_front())
+      append(writing_, tensors_.front().frame);
     if (!tensors_.empty()) {
       Outgoing& turn = tensors_.front();
       chunk_ = turn.tensor.bytes().subspan(turn.sent, std::min(chunk_size, turn.tensor.size_bytes() - turn.sent));
@@ -102,8 +107,8 @@ void FrameWriter::consume(std::size_t bytes) {
 }
 
 std::byte* FrameReader::chunk_target() const noexcept {
-  if (chunk_left_ == 0 || !current_->second.value.outcome.tensor) return nullptr;
-  return bytes_of(current_->second.value.outcome.tensor).data() + current_->second.received;
+  if (chunk_left_ == 0 || current_->second.target == nullptr) return nullptr;
+  return current_->second.target + current_->second.received;
 }
 
 std::array<std::span<std::byte>, 2> FrameReader::room() {
@@ -173,21 +178,27 @@ void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
     refuse_frame(fmt::format("tag {} cannot name a new tensor", payload.tag));
   }
 
-  auto& value = std::get<Value>(decoded.message);
+  Outcome& outcome = *outcome_of(decoded.message);
   try {
-    value.outcome.tensor = TensorAccess::allocate(payload.dtype, std::move(payload.shape), allocator_);
+    const auto* piece = std::get_if<Piece>(&decoded.message);
+    if (chunked && piece != nullptr) outcome.tensor = sink.place_for(*piece, payload);
+    if (!outcome.tensor) outcome.tensor = TensorAccess::allocate(payload.dtype, std::move(payload.shape), allocator_);
   } catch (const Error& error) {
-    value.outcome.failure = make_failure(error);
+    outcome.failure = make_failure(error);
   }
+  const std::span<std::byte> target = bytes_of(outcome.tensor);
   if (!chunked) {
-    std::ranges::copy(decoded.rest.first(value.outcome.tensor.size_bytes()), bytes_of(value.outcome.tensor).begin());
-    return deliver(std::move(value), sink);
+    std::ranges::copy(decoded.rest.first(target.size()), target.begin());
+    return deliver(std::move(decoded.message), sink);
   }
-  const bool keeps_a_place = value.stage == Value::Stage::whole && value.transfer == 0;
-  value.stage = Value::Stage::filled;
-  const Value& kept = incoming_.emplace(payload.tag, Incoming{std::move(value), payload.length}).first->second.value;
-  if (keeps_a_place)
-    sink.on_message(Value{.stage = Value::Stage::announced, .serial = kept.serial, .channel = kept.channel});
+  Incoming& incoming =
+      incoming_.emplace(payload.tag, Incoming{std::move(decoded.message), target.data(), payload.length}).first->second;
+  auto* value = std::get_if<Value>(&incoming.message);
+  if (value == nullptr) return;
+  // A value on a named channel keeps its place in the channel's order.
+  if (std::exchange(value->stage, Value::Stage::filled) == Value::Stage::whole && value->transfer == 0) {
+    sink.on_message(Value{.stage = Value::Stage::announced, .serial = value->serial, .channel = value->channel});
+  }
 }
 
 void FrameReader::begin_chunk(FramePrefix prefix) {
@@ -202,14 +213,14 @@ void FrameReader::advance_chunk(std::size_t bytes, Sink& sink) {
   Incoming& incoming = current_->second;
   incoming.received += bytes;
   if (incoming.received < incoming.length) return;
-  Value value = std::move(incoming.value);
+  DataMessage message = std::move(incoming.message);
   incoming_.erase(current_);
-  deliver(std::move(value), sink);
+  deliver(std::move(message), sink);
 }
 
 std::size_t FrameReader::tensor_bytes() const noexcept {
   std::size_t bytes = 0;
-  for (const auto& [tag, incoming] : incoming_) bytes += incoming.value.outcome.tensor.size_bytes();
+  for (const auto& [tag, incoming] : incoming_) bytes += detail::tensor_bytes(incoming.message);
   return bytes;
 }
 

@@ -11,19 +11,23 @@ constexpr std::size_t longest_burst = 1U << 20U;
 
 }  // namespace
 
-Async<LinkHold> Link::dial(std::string address, std::string secret) {
-  const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  const std::shared_ptr<Network> network = Network::of(executor);
+Async<LinkHold> Link::dial(std::string address, LinkOptions options) {
+  const std::shared_ptr<Network> network = Network::of(co_await asio::this_coro::executor);
   std::unique_ptr<Stream> stream = co_await network->dial(Address::parse(address));
-  stream = co_await shake_hands(std::move(stream), Side::dialler, std::move(secret));
+  co_return co_await dial(std::move(stream), std::move(options));
+}
+
+Async<LinkHold> Link::dial(std::unique_ptr<Stream> stream, LinkOptions options) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  stream = co_await shake_hands(std::move(stream), Side::dialler, options.secret);
   const auto link = std::make_shared<Link>(executor, std::move(stream), Side::dialler, Service());
   link->read();
   co_return LinkHold(link);
 }
 
-Async<LinkHold> Link::accept(std::unique_ptr<Stream> stream, std::string secret, Service service) {
+Async<LinkHold> Link::accept(std::unique_ptr<Stream> stream, LinkOptions options, Service service) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  stream = co_await shake_hands(std::move(stream), Side::acceptor, std::move(secret));
+  stream = co_await shake_hands(std::move(stream), Side::acceptor, options.secret);
   const auto link = std::make_shared<Link>(executor, std::move(stream), Side::acceptor, std::move(service));
   link->read();
   co_return LinkHold(link);
@@ -79,10 +83,23 @@ void Link::on_message(DataMessage message) {
   if (const auto owner = owner_) owner->on_message(std::move(message));
 }
 
+Tensor Link::place_for(const Piece& piece, const Payload& payload) {
+  const auto owner = owner_;
+  return owner && owner->place ? owner->place(piece, payload) : Tensor();
+}
+
+void Link::queue(const DataMessage& message) {
+  if (open() && !writing_ended_) writer_.add_message(message);
+}
+
 void Link::send(const DataMessage& message) {
-  if (!open() || writing_ended_) return;
-  writer_.add_message(message);
+  queue(message);
   flush_soon();
+}
+
+void Link::add_to(Stats& stats) const {
+  ++stats.links;
+  stats.buffered_bytes += writer_.tensor_bytes() + reader_.tensor_bytes();
 }
 
 void Link::ping() {
@@ -142,7 +159,8 @@ Future<Reply> Link::tell(const Request& request) {
 
 void Link::act(Control::Actions actions) {
   unanswered_ += actions.calls.size();
-  unread_answer_bytes_ = (service_ && writer_.header_bytes() != 0 ? unread_answer_bytes_ : 0) + actions.bytes.size();
+  unread_answer_bytes_ =
+      (side_answers() && writer_.header_bytes() != 0 ? unread_answer_bytes_ : 0) + actions.bytes.size();
   if (actions.broken || unanswered_ > most_unanswered || unread_answer_bytes_ > most_unread_answer_bytes) {
     asio::post(executor_, [self = shared_from_this()] {
       if (self->open()) self->fail(Error(Code::unavailable, "the link was dropped: the peer broke the RPC protocol"));
@@ -152,8 +170,16 @@ void Link::act(Control::Actions actions) {
   if (!writing_ended_) writer_.add_control(actions.bytes);
   flush();
   for (Control::Incoming& call : actions.calls) {
-    calls_.spawn(serve(shared_from_this(), call.number, service_(shared_from_this(), std::move(call.request))));
+    calls_.spawn(serve(shared_from_this(), call.number, take_call(std::move(call.request))));
   }
+}
+
+Async<Reply> Link::take_call(Request request) {
+  if (const auto owner = owner_; owner && owner->on_call) return owner->on_call(std::move(request));
+  if (service_) return service_(shared_from_this(), std::move(request));
+  const Future<Reply> refusal;
+  refusal.promise().fail(Error(Code::unavailable, "nobody takes calls on this connection"));
+  return refusal.get();
 }
 
 Async<> Link::serve(std::shared_ptr<Link> self, std::uint64_t number, Async<Reply> answer) {

@@ -5,16 +5,7 @@
 #include <fmt/format.h>
 
 namespace coterie::detail {
-namespace {
-
 using namespace std::chrono_literals;
-
-std::size_t tensor_bytes(const DataMessage& message) {
-  const auto* value = std::get_if<Value>(&message);
-  return value != nullptr ? value->outcome.tensor.size_bytes() : 0;
-}
-
-}  // namespace
 
 Peers::Peers(Setup setup, Owner& owner) : setup_(std::move(setup)), owner_(owner) {}
 
@@ -130,7 +121,7 @@ Async<> Peers::dial_until_accepted(std::shared_ptr<Peers> self, MemberId member,
   const Attach request{self->setup_.terms.context, self->setup_.self, member, generation};
 
   for (Duration pause = 1ms;; pause = std::min<Duration>(2 * pause, 100ms)) {
-    const LinkHold hold = co_await Link::dial(address, self->setup_.secret);
+    const LinkHold hold = co_await Link::dial(address, self->setup_.links);
     const std::shared_ptr<Link>& link = hold.link();
     peer = self->dialling(member, generation);
     if (peer == nullptr) co_return;
@@ -238,9 +229,7 @@ void Peers::add_to(Stats& stats) const {
   stats.received_bytes += received_bytes_;
   for (const auto& [member, peer] : peers_) {
     for (const DataMessage& message : peer.waiting) stats.buffered_bytes += tensor_bytes(message);
-    if (peer.state != State::linked) continue;
-    ++stats.links;
-    stats.buffered_bytes += peer.link->buffered_bytes();
+    if (peer.state == State::linked) peer.link->add_to(stats);
   }
 }
 

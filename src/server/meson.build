@@ -1,1 +1,1 @@
-sources += files('server.cpp', 'service.cpp')
+sources += files('placing.cpp', 'server.cpp', 'service.cpp')

@@ -6,34 +6,15 @@
 
 #include <fmt/format.h>
 
+#include "server/placing.hpp"
+#include "session/peer_session.hpp"
+
 namespace coterie {
 namespace {
 
 using detail::Address;
+using detail::PeerSession;
 using detail::Service;
-
-ClusterSpec::Task find_task(const ClusterSpec& cluster, const DeviceName& name, std::string_view option) {
-  std::vector<ClusterSpec::Task> matches = cluster.tasks();
-  std::erase_if(matches, [&](const ClusterSpec::Task& task) { return !name.task_name().matches(task.name()); });
-  if (matches.size() == 1) return matches.front();
-  throw Error(Code::invalid_argument, fmt::format("{} '{}' must name one task of the cluster '{}', but names {}",
-                                                  option, name.str(), cluster.str(), matches.size()));
-}
-
-/// Checks the options, and says where to listen.
-Address listening_address(const ServerOptions& options) {
-  constexpr int most_devices = 1024;
-  if (options.cpu_devices < 1 || options.cpu_devices > most_devices) {
-    throw Error(Code::invalid_argument,
-                fmt::format("cpu_devices must be from 1 to {}, but is {}", most_devices, options.cpu_devices));
-  }
-  options.cluster.validate();
-  std::string listen = "127.0.0.1:0";
-  if (!options.cluster.empty() || options.task != DeviceName())
-    listen = find_task(options.cluster, options.task, "task").address;
-  if (options.leader != DeviceName()) find_task(options.cluster, options.leader, "leader");
-  return Address::parse(options.listen.empty() ? listen : options.listen);
-}
 
 }  // namespace
 
@@ -53,16 +34,42 @@ struct Server::State {
   }
 
   static Async<> start(std::shared_ptr<State> state, ServerOptions options) {
-    const Address wanted = listening_address(options);
+    const detail::Placing placing(options);
     std::optional<Address> advertised;
     if (!options.advertise.empty()) advertised = Address::parse(options.advertise);
+    PeerSession::Setup own{state->strand,
+                           {state->strand->executor(),
+                            {placing.task},
+                            placing.tasks,
+                            {},
+                            {},
+                            options.peer_timeout,
+                            options.connect_timeout},
+                           placing.leader,
+                           options.limits,
+                           !options.meet_at.empty()};
     const auto service = std::make_shared<Service>(state->strand, std::move(options));
-    const Address bound = co_await Service::listen(service, wanted);
+    const Address bound = co_await Service::listen(service, placing.listen);
     if (advertised && advertised->port == 0) advertised->port = bound.port;
     state->address = advertised.value_or(bound).str();
     state->bound_address = bound.str();
     state->service = service;
     state->mailboxes = service->mailboxes();
+    if (placing.tasks.empty()) co_return;
+
+    const bool as_expected =
+        !advertised && !placing.expected_at.empty() && Address::parse(placing.expected_at).port == bound.port;
+    own.mesh.self.address = as_expected ? placing.expected_at : state->address;
+    own.mesh.self.incarnation = service->incarnation();
+    own.mesh.links = service->link_options();
+    own.mesh.allocator = service->allocator();
+    const auto session = PeerSession::start(std::move(own));
+    service->host(session);
+    Result<detail::SessionState> introduced = co_await attempt(PeerSession::introduce(session));
+    if (!introduced) co_await Service::stop(service);
+    state->session = std::move(introduced).value();
+    if (bound.is_wildcard() && !advertised)
+      state->address = state->session->cluster.address(*placing.task.job(), *placing.task.task());
   }
 
   static Async<Stats> stats_of(std::weak_ptr<Service> weak) {
@@ -91,6 +98,7 @@ struct Server::State {
   std::string address;
   std::string bound_address;
   std::shared_ptr<detail::Mailboxes> mailboxes;
+  std::optional<detail::SessionState> session;
   std::atomic<bool> stopped{false};
 };
 
@@ -107,6 +115,14 @@ Async<Server> Server::start(ServerOptions options) {
 std::string Server::address() const { return State::checked(state_).address; }
 
 std::string Server::bound_address() const { return State::checked(state_).bound_address; }
+
+Session Server::session() const {
+  std::optional<detail::SessionState>& session = State::checked(state_).session;
+  if (session) return Session({state_, &*session});
+  throw Error(Code::failed_precondition,
+              "the server has no session of its own: start it with a cluster and a task, or with "
+              "ServerOptions::from_environment()");
+}
 
 Async<Stats> Server::stats() const { return State::stats(state_); }
 

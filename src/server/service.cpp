@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "session/peer_session.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -16,7 +18,7 @@ constexpr Duration introduction_limit = 10s;
 
 Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
     : strand_(std::move(strand)),
-      secret_(std::move(options.secret)),
+      links_{std::move(options.secret), options.transport},
       log_(std::move(options.log)),
       equipment_(std::make_shared<Equipment>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
                                              options.max_memory, options.threads, std::move(options.compute),
@@ -25,7 +27,7 @@ Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
       serving_(strand_->executor()),
       leaving_(strand_->executor()),
       stopping_(strand_->executor()),
-      guarded_(options.insecure || !secret_.empty()) {}
+      guarded_(options.insecure || !links_.secret.empty()) {}
 
 Async<Address> Service::listen(std::shared_ptr<Service> self, Address address) {
   const std::shared_ptr<Network> network = Network::of(self->strand_->executor());
@@ -34,6 +36,11 @@ Async<Address> Service::listen(std::shared_ptr<Service> self, Address address) {
   self->strand_->keep(self);
   self->serving_.spawn(accept_all(self));
   co_return self->listener_->address();
+}
+
+void Service::host(std::shared_ptr<PeerSession> session) {
+  own_session_ = std::move(session);
+  if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
 }
 
 Async<> Service::accept_all(std::shared_ptr<Service> self) {
@@ -63,7 +70,7 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
     return answer(weak, std::move(link), std::move(request));
   };
   const Result<LinkHold> accepted =
-      co_await attempt(within(introduction_limit, Link::accept(std::move(stream), self->secret_, std::move(service))));
+      co_await attempt(within(introduction_limit, Link::accept(std::move(stream), self->links_, std::move(service))));
   if (!accepted) co_return dropped(accepted.error());
 
   const std::shared_ptr<Link>& link = accepted->link();
@@ -76,7 +83,14 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
 Async<Reply> Service::answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request) {
   const auto self = weak.lock();
   if (!self || self->stop_begun_) throw Error(Code::unavailable, "the worker is stopping");
-  co_return std::visit([&](const auto& call) { return self->on(link, call); }, request);
+  if (auto* greet = std::get_if<Greet>(&request); greet != nullptr && self->own_session_) {
+    co_return co_await PeerSession::greeted(self->own_session_, std::move(link), std::move(*greet));
+  }
+  const auto serve = [&](const auto& call) -> Reply {
+    if constexpr (requires { self->on(link, call); }) return self->on(link, call);
+    throw Error(Code::failed_precondition, "the server there was started without a cluster, or was not greeted first");
+  };
+  co_return std::visit(serve, request);
 }
 
 Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& request) {
@@ -92,8 +106,10 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
   const auto on_broken = [this, key](MemberId /*client*/, const Error& error) {
     end_lease(key, Code::unavailable, "the link to the client ended: " + error.message(), LogLevel::warning);
   };
-  const auto session = SessionCore::start(
-      {strand_, equipment_, request.terms, request.member, request.view, secret_, on_broken, nullptr});
+  LinkOptions links = links_;
+  if (links.transport == Transport::automatic) links.transport = request.terms.transport;
+  const auto session =
+      SessionCore::start({strand_, equipment_, request.terms, request.member, request.view, links, on_broken, nullptr});
   session->peers().adopt(client_member, link);
   Lease& lease = leases_[key] = {session, link, request.attempt, request.view->find(request.member)->task.str(),
                                  std::make_unique<Scope>(strand_->executor())};
@@ -186,7 +202,8 @@ Async<> Service::say_goodbye(std::map<MemberId, std::shared_ptr<Link>> links, Er
 
 /// Runs only while there is memory that may become spare, so that an idle worker never wakes.
 Async<> Service::trim_memory(std::shared_ptr<Service> self) {
-  for (int idle_rounds = 0; idle_rounds < 2; idle_rounds = self->leases_.empty() ? idle_rounds + 1 : 0) {
+  for (int idle_rounds = 0; idle_rounds < 2;
+       idle_rounds = self->leases_.empty() && !self->own_session_ ? idle_rounds + 1 : 0) {
     co_await sleep(1s);
     self->equipment_->allocator()->trim();
   }
@@ -196,6 +213,7 @@ Async<> Service::trim_memory(std::shared_ptr<Service> self) {
 Stats Service::stats() const {
   Stats stats;
   equipment_->add_to(stats);
+  if (own_session_) own_session_->add_to(stats);
   for (const auto& [key, lease] : leases_) lease.session->add_to(stats);
   return stats;
 }
@@ -211,7 +229,9 @@ Async<> Service::wind_down(std::shared_ptr<Service> self) {
   std::vector<std::shared_ptr<SessionCore>> sessions;
   std::vector<Async<>> flushes;
   for (const auto& [key, lease] : self->leases_) flushes.push_back(sessions.emplace_back(lease.session)->flush());
+  if (self->own_session_) flushes.push_back(PeerSession::stop(self->own_session_));
   co_await all(std::move(flushes));
+  self->own_session_.reset();
   while (!self->leases_.empty()) {
     self->end_lease(self->leases_.begin()->first, Code::unavailable, "the worker was stopped", LogLevel::info);
   }
@@ -231,6 +251,7 @@ void Service::abandon() noexcept {
   stop_begun_ = true;
   listener_->close();
   leases_.clear();
+  if (const auto session = std::exchange(own_session_, nullptr)) session->abandon();
   equipment_->retire(loop_has_ended());
 }
 

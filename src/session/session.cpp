@@ -1,228 +1,144 @@
-#include <coterie/session/session_core.hpp>
+#include <coterie/session/session.hpp>
+
+#include "session/peer_session.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include <fmt/format.h>
 
-namespace coterie::detail {
+namespace coterie {
+namespace {
 
-using namespace std::chrono_literals;
+using detail::PeerSession;
+using detail::SessionState;
 
-SessionCore::SessionCore(Setup setup)
-    : setup_(std::move(setup)), view_(std::make_shared<View>()), background_(setup_.strand->executor()) {}
-
-SessionCore::~SessionCore() {
-  if (ended_ || !peers_) return;
-  for (const auto& [member, link] : end(loop_has_ended())) link->cut(loop_has_ended());
+const SessionState& checked_session(const std::shared_ptr<SessionState>& state) {
+  if (!state) throw Error(Code::failed_precondition, "the session is empty: get one from Server::session");
+  return *state;
 }
 
-std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
-  const View::Member* place = setup.view->find(setup.self);
-  if (place == nullptr) throw Error(Code::invalid_argument, "the task has no place in the cluster that it was sent");
-  const auto self = std::make_shared<SessionCore>(std::move(setup));
-  const Setup& given = self->setup_;
-  const std::weak_ptr<SessionCore> weak = self;
-
-  self->exchange_ =
-      std::make_shared<Exchange>(given.self, given.terms.limits, given.view, [strand = given.strand, weak] {
-        strand->post([weak] {
-          if (const auto session = weak.lock()) session->turn();
-        });
-      });
-  self->executor_ = std::make_shared<Executor>(given.self, place->task, given.equipment, given.strand, self->exchange_,
-                                               self->transfers_, *self);
-  Peers::Owner& owner = *self;
-  self->peers_ = std::make_shared<Peers>(
-      Peers::Setup{given.strand->executor(), given.terms, given.self, given.secret, given.equipment->allocator()},
-      owner);
-  self->apply(given.view);
-  self->background_.spawn(keep_time(weak, Silence::beat_for(given.terms.peer_timeout)));
-  return self;
-}
-
-Async<> SessionCore::keep_time(std::weak_ptr<SessionCore> weak, Duration period) {
-  for (Metronome metronome(period);;) {
-    co_await metronome.beat();
-    const auto self = weak.lock();
-    if (!self || self->ended_) co_return;
-    self->exchange_->flush_claims();
-    self->report_now();
-    self->peers_->beat();
-  }
-}
-
-void SessionCore::apply(ViewPtr view) {
-  if (ended_ || (!view_->members.empty() && view->revision <= view_->revision)) return;
-  if (view->find(setup_.self) == nullptr) throw Error(Code::invalid_argument, "the view leaves this task out");
-  if (view->next_member < view_->next_member) {
-    // What has left stays gone, such as a candidate of the view that this task was created with.
-    view = std::make_shared<const View>(View{view->revision, view_->next_member, view->members});
-  }
-  const ViewPtr before = std::exchange(view_, std::move(view));
-  for (const View::Member& member : view_->members) {
-    if (member.lost) failures_.try_emplace(member.id, make_failure(*member.lost, origin_of(member.id)));
-  }
-  for (const View::Member& member : before->members) {
-    if (view_->find(member.id) == nullptr) note_departure(member);
-  }
-
-  const auto gone = [this](MemberId member) { return failure_of(member); };
-  peers_->apply(view_);
-  exchange_->apply(view_, gone);
-  transfers_.fail(gone, false);
-  turn_soon();
-}
-
-void SessionCore::note_departure(const View::Member& member) {
-  const bool replaced =
-      std::ranges::any_of(view_->members, [&](const auto& other) { return other.task == member.task; });
-  const Error error = replaced
-                          ? Error(Code::aborted, "the task was replaced, and what it held is gone", member.task.str())
-                          : Error(Code::unavailable, "the task was removed from the cluster", member.task.str());
-  failures_.insert_or_assign(member.id, make_failure(error, origin_of(member.id)));
-
-  constexpr std::size_t remembered = 256;
-  if (failures_.size() <= remembered + view_->members.size()) return;
-  failures_.erase(std::ranges::find_if(failures_, [this](const auto& entry) { return !view_->find(entry.first); }));
-}
-
-FailurePtr SessionCore::failure_of(MemberId member) {
-  if (const auto found = failures_.find(member); found != failures_.end()) return found->second;
-  if (member >= view_->next_member || view_->find(member) != nullptr) return nullptr;
-  return make_failure(Error(Code::unavailable, "the task that held the tensor left the cluster long ago"),
-                      origin_of(member));
-}
-
-std::string SessionCore::task_of(MemberId member) const {
-  const View::Member* known = view_->find(member);
-  return known != nullptr ? known->task.str() : std::string();
-}
-
-void SessionCore::send(MemberId to, DataMessage message) {
-  if (to == setup_.self) return on_message(to, std::move(message));
-  if (to == client_member) report_exactly_ = true;  // it costs no write of its own
-  peers_->send(to, std::move(message));
-}
-
-void SessionCore::on_message(MemberId from, DataMessage message) {
-  if (ended_) return;
-  if (auto* value = std::get_if<Value>(&message)) return on_value(from, std::move(*value));
-  if (const auto* claims = std::get_if<Claims>(&message)) return exchange_->on_claims(from, *claims);
-  if (const auto* abort = std::get_if<Abort>(&message)) return exchange_->on_abort(*abort);
-  if (auto* batch = std::get_if<Batch>(&message); batch != nullptr && from == client_member) {
-    executor_->install(std::move(*batch));
-    // While the batch is still in cache. What is left over runs in the turn that follows.
-    executor_->run();
-  } else if (const auto* cancel = std::get_if<Cancel>(&message); cancel != nullptr && from == client_member) {
-    executor_->cancel(cancel->step);
-    exchange_->on_abort({cancel->step, cancellation_of(cancel->step, {})});
-  } else if (auto* report = std::get_if<Report>(&message); report != nullptr && setup_.on_report) {
-    setup_.on_report(from, std::move(*report));
-  } else {
-    throw Error(Code::data_loss, "a message came from a task that has no business sending it");
-  }
-}
-
-void SessionCore::on_value(MemberId from, Value value) {
-  // Only a tensor for which there was no memory here fails without a task's name.
-  if (FailurePtr& failure = value.outcome.failure; failure && failure->error.task().empty()) {
-    failure = make_failure(blame(failure->error, task_of(setup_.self)), failure->origin);
-  }
-  if (value.transfer != 0) {
-    transfers_.arrive(value.transfer, from, std::move(value.outcome));
-  } else {
-    exchange_->on_value(from, std::move(value));
-  }
-}
-
-void SessionCore::on_broken(MemberId peer, std::uint64_t generation, const Error& error) {
-  const auto self = shared_from_this();
-  if (setup_.self == client_member || peer == client_member) return setup_.on_broken(peer, error);
-  // Only the client can tell a lost peer from a broken link, and put both ends back in step.
-  cuts_.push_back({peer, generation, error.message()});
-  turn_soon();
-}
-
-void SessionCore::on_reset(MemberId member, std::uint64_t generation, const std::string& reason) {
-  if (member == client_member || member == setup_.self || failure_of(member)) return;
-  const auto seen_by = [&](MemberId here, MemberId there) {
-    return Error(Code::unavailable, fmt::format("its link to {} failed: {}", task_of(here), reason), task_of(there));
+/// Awaits, on the session's strand, what `make` makes of it.
+template <class T>
+Async<T> visit_session(std::shared_ptr<SessionState> state,
+                       std::function<Async<T>(std::shared_ptr<PeerSession>)> make) {
+  std::function<Async<T>()> visit = [weak = checked_session(state).session, make = std::move(make)] {
+    if (auto session = weak.lock()) return make(std::move(session));
+    throw Error(Code::aborted, "the server was stopped");
   };
-  const FailurePtr failure = make_failure(seen_by(setup_.self, member), origin_of(member));
-  peers_->reset(member, generation);
-  exchange_->reset(member, failure, make_failure(seen_by(member, setup_.self)));
-  transfers_.fail([&](MemberId from) { return from == member ? failure : nullptr; }, false);
+  co_return co_await state->strand->run(std::move(visit));
 }
 
-void SessionCore::turn() {
-  if (ended_) return;
-  const auto self = shared_from_this();
-  if (executor_->run()) turn_soon();
-  exchange_->drain(*this);
-  report();
-  peers_->flush();
-}
-
-void SessionCore::turn_soon() {
-  if (std::exchange(turn_posted_, true)) return;
-  setup_.strand->post([weak = weak_from_this()] {
-    const auto self = weak.lock();
-    if (!self) return;
-    self->turn_posted_ = false;
-    self->turn();
+Async<> get_step_ids(std::shared_ptr<SessionState> state, std::vector<std::uint64_t> keys, bool draw) {
+  return visit_session<void>(std::move(state), [keys = std::move(keys), draw](std::shared_ptr<PeerSession> session) {
+    return PeerSession::get_step_ids(std::move(session), keys, draw);
   });
 }
 
-void SessionCore::report_now() {
-  report_exactly_ = true;
-  turn();
+std::vector<DeviceName> matching_tasks(const SessionState& state, const DeviceName& pattern) {
+  std::vector<DeviceName> matches = state.tasks;
+  std::erase_if(matches, [task = pattern.task_name()](const DeviceName& name) { return !task.matches(name); });
+  if (!matches.empty()) return matches;
+  throw Error(Code::not_found,
+              fmt::format("no task matches '{}'; there are {}", pattern.str(), detail::list_names(state.tasks)));
 }
 
-/// Progress is told in steps that are small beside the limits of `throttle`, which therefore always hears enough.
-void SessionCore::report() {
-  const Limits& limits = setup_.terms.limits;
-  const bool exactly = std::exchange(report_exactly_, false) || setup_.self == client_member;
-  const std::uint64_t ops = executor_->ended() - reported_ended_;
-  const auto bytes = static_cast<std::uint64_t>(std::abs(executor_->drained() - reported_drained_));
-  bool due = ops > (exactly ? 0 : limits.throttle_ops / 8) || bytes > (exactly ? 0 : limits.throttle_bytes / 8);
-  while (!ended_ && (std::exchange(due, false) || executor_->has_news() || !cuts_.empty())) {
-    Report report{.cuts = std::exchange(cuts_, {})};
-    executor_->fill(report);
-    reported_ended_ = report.ended;
-    reported_drained_ = report.drained;
-    if (setup_.self == client_member) {
-      setup_.on_report(client_member, std::move(report));
-    } else {
-      peers_->send(client_member, std::move(report));
-    }
+Async<Group> form_group(std::shared_ptr<SessionState> state, detail::Formation::Wish wish, Duration timeout) {
+  const SessionState& session = checked_session(state);
+  std::vector<DeviceName> founders = wish.founders.empty() ? session.tasks : std::vector<DeviceName>();
+  for (const DeviceName& pattern : wish.founders)
+    std::ranges::copy(matching_tasks(session, pattern), std::back_inserter(founders));
+  std::ranges::sort(founders);
+  founders.erase(std::unique(founders.begin(), founders.end()), founders.end());
+  const DeviceName& own = session.tasks[static_cast<std::size_t>(session.rank)];
+  if (!std::ranges::binary_search(founders, own)) {
+    throw Error(Code::invalid_argument, fmt::format("the members of group '{}' leave this task out", wish.name),
+                own.str());
   }
+  wish.founders = std::move(founders);
+  std::function<Async<std::shared_ptr<detail::Fellowship>>(std::shared_ptr<PeerSession>)> form =
+      [wish = std::move(wish), timeout](std::shared_ptr<PeerSession> on) {
+        return PeerSession::form(std::move(on), wish, timeout);
+      };
+  std::shared_ptr<detail::Fellowship> fellowship = co_await visit_session(std::move(state), std::move(form));
+  co_return Group(std::make_shared<detail::GroupState>(detail::GroupState{std::move(fellowship)}));
 }
 
-Async<> SessionCore::await_sent(std::shared_ptr<SessionCore> self) {
-  while (!self->ended_ && (self->exchange_->has_unsent() || self->peers_->has_unsent())) co_await sleep(1ms);
+}  // namespace
+
+int Session::rank() const { return checked_session(state_).rank; }
+
+int Session::size() const { return static_cast<int>(checked_session(state_).tasks.size()); }
+
+DeviceName Session::task(int rank) const {
+  if (rank >= 0 && rank < size()) return state_->tasks[static_cast<std::size_t>(rank)];
+  throw Error(Code::out_of_range, fmt::format("there is no rank {} among {} tasks", rank, size()));
 }
 
-Async<> SessionCore::flush() {
-  turn();
-  if (exchange_->has_unsent() || peers_->has_unsent()) co_await attempt(within(1s, await_sent(shared_from_this())));
+int Session::rank_of(const DeviceName& task) const {
+  const std::vector<DeviceName> matches = matching_tasks(checked_session(state_), task);
+  if (matches.size() == 1)
+    return static_cast<int>(std::ranges::find(state_->tasks, matches.front()) - state_->tasks.begin());
+  throw Error(Code::invalid_argument,
+              fmt::format("'{}' is ambiguous: it matches {}", task.str(), detail::list_names(matches)));
 }
 
-std::map<MemberId, std::shared_ptr<Link>> SessionCore::end(const Error& reason) {
-  if (std::exchange(ended_, true)) return {};
-  background_.cancel();
-  exchange_->close(reason);
-  transfers_.fail([failure = make_failure(reason, origin_of(setup_.self))](MemberId) { return failure; }, true);
-  executor_->close();
-  return peers_->release_all();
+std::vector<DeviceName> Session::tasks(std::string_view job) const {
+  std::vector<DeviceName> tasks = checked_session(state_).tasks;
+  std::erase_if(tasks, [&](const DeviceName& task) { return !job.empty() && task.job() != job; });
+  return tasks;
 }
 
-void SessionCore::add_to(Stats& stats) {
-  ++stats.contexts;
-  executor_->add_to(stats);
-  transfers_.add_to(stats);
-  exchange_->add_to(stats);
-  peers_->add_to(stats);
+DeviceName Session::leader() const { return checked_session(state_).leader; }
+
+ClusterSpec Session::cluster() const { return checked_session(state_).cluster; }
+
+Rendezvous Session::rendezvous() const { return {checked_session(state_).exchange, 0, 0}; }
+
+Rendezvous Session::rendezvous(StepId step) const {
+  return {checked_session(state_).exchange, detail::marked(step), 0};
 }
 
-}  // namespace coterie::detail
+void Session::end_step(StepId step) const {
+  const SessionState& state = checked_session(state_);
+  // On the strand, behind the collectives that this thread has started in the step.
+  state.exchange->end_step(detail::marked(step));
+  state.strand->post([weak = state.session, step] {
+    if (const auto session = weak.lock()) session->end_step(detail::marked(step));
+  });
+}
+
+StepSequence Session::step_sequence(std::uint64_t key) const {
+  checked_session(state_);
+  StepSequence sequence;
+  sequence.state_ = state_;
+  sequence.key_ = key;
+  return sequence;
+}
+
+Async<> Session::refresh(std::vector<std::uint64_t> keys) const { return get_step_ids(state_, std::move(keys), true); }
+
+Async<> Session::catch_up(std::vector<std::uint64_t> keys) const {
+  return get_step_ids(state_, std::move(keys), false);
+}
+
+Async<Group> Session::group(std::string name, std::vector<DeviceName> members) const {
+  return form_group(state_, {std::move(name), std::move(members), true}, {});
+}
+
+Async<Group> Session::regroup(std::string name, RegroupOptions options) const {
+  return form_group(state_, {std::move(name), {}, false, static_cast<std::uint32_t>(std::max(options.min_size, 1))},
+                    options.timeout);
+}
+
+Async<> StepSequence::refresh() const { return get_step_ids(state_, {key_}, true); }
+
+Async<> StepSequence::catch_up() const { return get_step_ids(state_, {key_}, false); }
+
+StepId StepSequence::next() const { return checked_session(state_).step_ids->get(key_); }
+
+void StepSequence::retire(StepId step) const {
+  checked_session(state_).step_ids->retire(key_, step);
+  if (step < detail::step_id_count) Session(state_).end_step(step);
+}
+
+}  // namespace coterie

@@ -7,7 +7,7 @@
 namespace coterie::detail {
 namespace {
 
-Error step_has_ended(StepId step) { return {Code::aborted, fmt::format("step {} has ended", step)}; }
+Error step_has_ended(StepId step) { return {Code::aborted, fmt::format("step {} has ended", unmarked(step))}; }
 
 void check_name(const std::string& name) {
   if (name.size() <= Exchange::longest_name) return;
@@ -36,7 +36,12 @@ class Exchange::Guard {
 };
 
 Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake)
-    : self_(self), limits_(limits), wake_(std::move(wake)), view_(std::move(view)), inflow_(self, limits_, *this) {}
+    : self_(self),
+      among_peers_(view->find(client_member) == nullptr),
+      limits_(limits),
+      wake_(std::move(wake)),
+      view_(std::move(view)),
+      inflow_(self, limits_, *this) {}
 
 void Exchange::send(MemberId to, DataMessage message) {
   if (to == self_) {
@@ -109,6 +114,12 @@ Async<Delivery> Exchange::receive(End end, std::optional<DeviceName> from, std::
     std::optional<Place> source;
     if (from) source = view_->resolve(*from);
     const std::optional<Error> hopeless = source ? view_->find(source->member)->lost : nobody_left();
+    if (among_peers_ && !hopeless && source) watch(source->member);
+    if (among_peers_ && !source && !std::exchange(watching_all_, true)) {
+      for (const View::Member& member : view_->members) {
+        if (!member.lost) watch(member.id);
+      }
+    }
     if (!inflow_.receive(key, source, delivery.promise(), hopeless.has_value()) && hopeless) throw Error(*hopeless);
   }
   try {
@@ -118,6 +129,12 @@ Async<Delivery> Exchange::receive(End end, std::optional<DeviceName> from, std::
     inflow_.sweep(key);
     throw;
   }
+}
+
+/// Any message opens the link, by which a loss is noticed.
+void Exchange::watch(MemberId member) {
+  Courier& courier = *this;
+  if (outflows_.try_emplace(member, member, limits_, courier).second) send(member, Claims{});
 }
 
 std::optional<Error> Exchange::nobody_left() const {
@@ -139,12 +156,13 @@ void Exchange::on_abort(const Abort& abort) {
   take_abort(abort, false);
 }
 
-/// A worker tells the client, and the client everyone: workers need no links of their own for it.
+/// A worker tells the client, and the client everyone: workers need no links of their own for it. A peer tells
+/// everyone.
 void Exchange::take_abort(const Abort& abort, bool made_here) {
   if (ended_.contains(abort.step) || !aborted_.emplace(abort.step, abort.failure).second) return;
   inflow_.fail(abort.step, abort.failure->error);
   for (auto& [member, outflow] : outflows_) outflow.fail(abort.step, abort.failure->error, true);
-  if (self_ != client_member) {
+  if (self_ != client_member && !(among_peers_ && made_here)) {
     if (made_here) send(client_member, abort);
     return;
   }
@@ -161,7 +179,8 @@ void Exchange::brief(MemberId member) {
 DeviceName Exchange::name_of(Place place) const {
   const std::lock_guard lock(mutex_);
   const auto departed = departed_.find(place.member);
-  return departed != departed_.end() ? departed->second.name_of(place.device) : view_->name_of(place);
+  const DeviceName name = departed != departed_.end() ? departed->second.name_of(place.device) : view_->name_of(place);
+  return among_peers_ ? name.task_name() : name;
 }
 
 void Exchange::drain(Courier& courier) {
@@ -200,6 +219,7 @@ void Exchange::flush_claims() {
 void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone) {
   const Guard guard(*this);
   const ViewPtr before = std::exchange(view_, std::move(view));
+  watching_all_ = false;
   for (const View::Member& was : before->members) {
     const View::Member* now = view_->find(was.id);
     if (now != nullptr && (was.lost || !now->lost)) continue;

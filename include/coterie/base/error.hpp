@@ -68,5 +68,8 @@ Error to_error(const std::exception_ptr& thrown);
 /// `error`, with `task` and `op` filled in where it names none.
 Error blame(const Error& error, std::string_view task, std::string_view op = {});
 
+/// The cancellation of a wait that can say what it was waiting for. `within` passes that on.
+Error cancelled_while(const std::string& state, std::string task, std::string op);
+
 }  // namespace detail
 }  // namespace coterie

@@ -96,6 +96,9 @@ class Promise {
   bool fail(std::exception_ptr thrown) const { return box_ && box_->fail(std::move(thrown)); }
   bool wanted() const { return box_ && !box_->settled(); }
 
+  /// Whether they are ends of one future.
+  friend bool operator==(const Promise&, const Promise&) = default;
+
  private:
   std::shared_ptr<Box<T>> box_;
 };
@@ -106,10 +109,18 @@ class Future {
  public:
   Promise<T> promise() const { return Promise<T>(box_); }
   /// Throws `cancelled` if the coroutine is cancelled first; see `Signal::wait` for `on_cancel`.
-  Async<T> get(std::function<void()> on_cancel = {}) const { return take(box_, std::move(on_cancel)); }
+  Async<T> get(std::function<void()> on_cancel = {}) const { return await(box_, std::move(on_cancel)); }
+
+  // The same in parts, for a hot path that keeps the future in its own frame: `wait` unless it is `ready`, then `take`.
+  bool ready() const { return box_->settled(); }
+  Async<> wait(std::function<void()> on_cancel = {}) const { return box_->wait(std::move(on_cancel)); }
+  Stored<T> take() const {
+    box_->check();
+    return std::move(*box_->value);
+  }
 
  private:
-  static Async<T> take(std::shared_ptr<Box<T>> box, std::function<void()> on_cancel) {
+  static Async<T> await(std::shared_ptr<Box<T>> box, std::function<void()> on_cancel) {
     co_await box->wait(std::move(on_cancel));
     box->check();
     if constexpr (!std::is_void_v<T>) co_return std::move(*box->value);  // NOLINT(bugprone-unchecked-optional-access)

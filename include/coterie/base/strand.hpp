@@ -24,6 +24,9 @@ class Strand : public std::enable_shared_from_this<Strand> {
     return loop_->unless_ended([&](auto&) { asio::post(seat_->executor, std::move(f)); });
   }
 
+  /// Whether this thread is known to be inside one of the strand's handlers, and so may touch its state directly.
+  bool running_here() const noexcept { return false; }
+
   /// Awaits, from any loop, the coroutine that `make()` returns on the strand. Cancellation is passed on to it.
   template <class T>
   Async<T> run(std::function<Async<T>()> make) {

@@ -21,6 +21,19 @@ struct Address {
   /// The same for all spellings of one address: names in lower case, IPv6 addresses in their shortest form.
   std::string canonical() const;
 
+  /// `0.0.0.0` or `::`.
+  bool is_wildcard() const noexcept { return host == "0.0.0.0" || host == "::"; }
+  /// By its spelling alone.
+  bool is_loopback() const noexcept {
+    return host == "localhost" || host == "::1" ||
+           (host.starts_with("127.") && host.find_first_not_of("0123456789.") == std::string::npos);
+  }
+  /// What this address, given by the task at `teller`, means here: a wildcard, or another host's loopback, is that
+  /// host.
+  Address seen_through(const Address& teller) const {
+    return is_wildcard() || (is_loopback() && !teller.is_loopback()) ? Address{teller.host, port} : *this;
+  }
+
   friend bool operator==(const Address&, const Address&) = default;
 };
 

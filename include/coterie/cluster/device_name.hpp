@@ -5,6 +5,7 @@
 #include <compare>
 #include <iosfwd>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -66,5 +67,12 @@ class DeviceName {
 
 /// As `name.str()`.
 inline std::string to_string(const DeviceName& name) { return name.str(); }
+
+namespace detail {
+
+/// For an error's text: the first few of `names`, and how many more there are.
+std::string list_names(std::span<const DeviceName> names);
+
+}  // namespace detail
 
 }  // namespace coterie

@@ -34,6 +34,8 @@ struct Stats {
   std::uint64_t received_bytes = 0;
   /// Messages with instructions that the present sessions have had from their clients.
   std::uint64_t batches = 0;
+  /// Those of `links` that use shared memory; the rest use TCP.
+  std::size_t shared_memory_links = 0;
 
   friend bool operator==(const Stats&, const Stats&) = default;
 };

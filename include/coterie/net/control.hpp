@@ -29,7 +29,7 @@ class Control {
     bool broken = false;
   };
 
-  /// The dialler makes calls, and the acceptor answers them.
+  /// The dialler makes calls, and the acceptor answers them; after a `Greet`, both do both.
   explicit Control(Side side);
   Control(const Control&) = delete;
   Control& operator=(const Control&) = delete;

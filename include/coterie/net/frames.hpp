@@ -52,8 +52,10 @@ class FrameWriter {
  private:
   struct Outgoing {
     Tensor tensor;
-    std::uint32_t tag;
+    std::uint32_t tag = 0;
     std::size_t sent = 0;
+    /// In place of a tensor: a frame that must not overtake the chunks that were queued before it.
+    std::vector<std::byte> frame{};
   };
 
   void add_frame(std::uint32_t tag, std::span<const std::byte> bytes);
@@ -75,6 +77,8 @@ class FrameReader {
    public:
     virtual void on_control(std::span<const std::byte> bytes) = 0;
     virtual void on_message(DataMessage message) = 0;
+    /// The memory that a large piece belongs in, if that is known.
+    virtual Tensor place_for(const Piece& /*piece*/, const Payload& /*payload*/) { return {}; }
 
    protected:
     ~Sink() = default;
@@ -93,7 +97,8 @@ class FrameReader {
 
  private:
   struct Incoming {
-    Value value;  // without a tensor if there was no memory for it: its bytes are then skipped
+    DataMessage message;
+    std::byte* target = nullptr;  // null if there was no memory for the tensor: its bytes are then skipped
     std::size_t length = 0;
     std::size_t received = 0;
   };

@@ -2,6 +2,8 @@
 
 #include <coterie/base/async.hpp>
 #include <coterie/base/latch.hpp>
+#include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/transport.hpp>
 #include <coterie/net/control.hpp>
 #include <coterie/net/frames.hpp>
 #include <coterie/net/transport.hpp>
@@ -18,6 +20,12 @@ namespace coterie::detail {
 
 class LinkHold;
 
+/// What one end asks of its links.
+struct LinkOptions {
+  std::string secret{};
+  Transport transport = Transport::automatic;
+};
+
 /// Both planes between two tasks, on one stream: they fail together, once what had arrived is delivered. It is used
 /// on one strand, and calls its owner only from the loop, never from inside one of its own methods.
 class Link final : public std::enable_shared_from_this<Link>, private Stream::Observer, private FrameReader::Sink {
@@ -29,6 +37,10 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
     /// The link ended by the peer's doing or the network's. Nothing follows.
     std::function<void(const Error&)> on_broken;
     std::shared_ptr<Allocator> allocator;
+    /// May give the memory in which a large piece belongs, of exactly the payload's dtype and length, to save a copy.
+    std::function<Tensor(const Piece&, const Payload&)> place{};
+    /// Takes the calls, in place of the link's `Service`.
+    std::function<Async<Reply>(Request)> on_call{};
   };
   /// Called as each call arrives, in order with the data messages. What it returns is awaited later.
   using Service = std::function<Async<Reply>(std::shared_ptr<Link>, Request)>;
@@ -36,8 +48,9 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   /// How long `close` lets the peer take to read what is left.
   static constexpr Duration linger{0.5};
 
-  static Async<LinkHold> dial(std::string address, std::string secret);
-  static Async<LinkHold> accept(std::unique_ptr<Stream> stream, std::string secret, Service service);
+  static Async<LinkHold> dial(std::string address, LinkOptions options);
+  static Async<LinkHold> dial(std::unique_ptr<Stream> stream, LinkOptions options);
+  static Async<LinkHold> accept(std::unique_ptr<Stream> stream, LinkOptions options, Service service);
 
   Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Side side, Service service);
 
@@ -49,6 +62,8 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
 
   /// Queues the message. It goes out with the next `flush`, which follows by itself if nobody calls it.
   void send(const DataMessage& message);
+  /// The same, for a caller that will call `flush`.
+  void queue(const DataMessage& message);
   /// Says that this side is alive, unless bytes that will say so are waiting to go.
   void ping();
   void flush();
@@ -75,7 +90,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   /// Changes whenever any byte arrives.
   std::uint64_t heard() const noexcept { return heard_; }
   bool has_unsent() const noexcept { return !writer_.empty(); }
-  std::size_t buffered_bytes() const noexcept { return writer_.tensor_bytes() + reader_.tensor_bytes(); }
+  void add_to(Stats& stats) const;
   std::string peer() const { return stream_->peer(); }
 
  private:
@@ -87,6 +102,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   static Async<> serve(std::shared_ptr<Link> self, std::uint64_t number, Async<Reply> answer);
 
   void act(Control::Actions actions);
+  bool side_answers() const noexcept { return service_ || (owner_ && owner_->on_call); }
   void read();
   void flush_soon();
   void fail(const Error& error);
@@ -97,6 +113,8 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   void on_writable() override;
   void on_control(std::span<const std::byte> bytes) override;
   void on_message(DataMessage message) override;
+  Tensor place_for(const Piece& piece, const Payload& payload) override;
+  Async<Reply> take_call(Request request);
 
   const asio::any_io_executor executor_;
   const std::unique_ptr<Stream> stream_;

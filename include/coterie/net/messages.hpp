@@ -4,6 +4,7 @@
 
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/cluster/view.hpp>
+#include <coterie/net/collective_messages.hpp>
 #include <coterie/tensor/attribute.hpp>
 #include <coterie/tensor/tensor.hpp>
 
@@ -18,12 +19,6 @@ namespace coterie::detail {
 
 /// The client's name for a result. One counter names results, transfers and barriers, and zero names nothing.
 using Id = std::uint64_t;
-
-/// A tensor, or the failure that took its place, or neither: an op without outputs ends with neither.
-struct Outcome {
-  Tensor tensor{};
-  FailurePtr failure{};
-};
 
 struct Instruction {
   enum class Kind : std::uint8_t {
@@ -177,7 +172,21 @@ struct Goodbye {
   FailurePtr failure{};
 };
 
-using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Cancel, Goodbye>;
+using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Cancel, Goodbye, Piece, Halt>;
+
+/// Null for a kind of message that never has a tensor.
+template <class Message>
+auto* outcome_of(Message& message) noexcept {
+  auto* value = std::get_if<Value>(&message);
+  auto* piece = std::get_if<Piece>(&message);
+  if (value != nullptr) return &value->outcome;
+  return piece != nullptr ? &piece->outcome : nullptr;
+}
+
+inline std::size_t tensor_bytes(const DataMessage& message) noexcept {
+  const Outcome* outcome = outcome_of(message);
+  return outcome != nullptr ? outcome->tensor.size_bytes() : 0;
+}
 
 /// Takes messages for other members, or for this one. It never calls back from inside `send`.
 class Courier {

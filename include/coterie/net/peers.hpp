@@ -32,7 +32,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
     asio::any_io_executor executor;
     Terms terms;
     MemberId self;
-    std::string secret;
+    LinkOptions links;
     std::shared_ptr<Allocator> allocator;
   };
 

@@ -5,7 +5,9 @@
 #include <coterie/base/clock.hpp>
 #include <coterie/cluster/limits.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/transport.hpp>
 #include <coterie/cluster/view.hpp>
+#include <coterie/net/peer_requests.hpp>
 
 #include <cstdint>
 #include <string>
@@ -30,9 +32,8 @@ struct Terms {
   Duration keep_alive{};
   Duration peer_timeout{};
   Limits limits{};
+  Transport transport = Transport::automatic;
 };
-
-struct Done {};
 
 struct CreateContext {
   struct Reply {
@@ -93,7 +94,9 @@ struct CloseContext {
   using Reply = Done;
 };
 
-using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext>;
-using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats>;
+using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext, Greet,
+                             Enrol, GetStepIds, AwaitLineup, Withdraw>;
+using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, Enrol::Reply,
+                           GetStepIds::Reply, Lineup>;
 
 }  // namespace coterie::detail

@@ -14,6 +14,8 @@
 
 namespace coterie::detail {
 
+class PeerSession;
+
 /// A running server, on its strand: it accepts links, answers their calls, and holds a lease for each context.
 class Service final : public Resident, public std::enable_shared_from_this<Service> {
  public:
@@ -21,10 +23,15 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
 
   /// Starts serving, and gives the bound address. From then on the loop owns the service, until it is stopped.
   static Async<Address> listen(std::shared_ptr<Service> self, Address address);
+  /// From now on it takes the links of that session too, and stops it with the rest.
+  void host(std::shared_ptr<PeerSession> session);
   static Async<> stop(std::shared_ptr<Service> self);
   /// The same, for when nobody is left to wait.
   void stop_unattended();
   Stats stats() const;
+  std::uint64_t incarnation() const noexcept { return incarnation_; }
+  const LinkOptions& link_options() const noexcept { return links_; }
+  const std::shared_ptr<Allocator>& allocator() const noexcept { return equipment_->allocator(); }
   const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return equipment_->mailboxes(); }
 
  private:
@@ -60,13 +67,14 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   void abandon() noexcept override;
 
   const std::shared_ptr<Strand> strand_;
-  const std::string secret_;
+  const LinkOptions links_;
   const LogSink log_;
   const std::shared_ptr<const Equipment> equipment_;
   const std::uint64_t incarnation_;
   std::string host_;
   std::unique_ptr<Listener> listener_;
   std::map<Key, Lease> leases_;
+  std::shared_ptr<PeerSession> own_session_;
   std::map<const Link*, Key> keys_;
   std::deque<std::pair<Key, Error>> ended_;  // the latest, to tell late callers why
   Scope serving_;

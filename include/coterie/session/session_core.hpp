@@ -26,7 +26,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
     Terms terms;
     MemberId self = 0;
     ViewPtr view;
-    std::string secret;
+    LinkOptions links;
     /// A link between the client and a worker has broken. The code is `deadline_exceeded` if the peer fell silent.
     std::function<void(MemberId peer, const Error& error)> on_broken;
     /// For the client's own session: a task's report, its own included.

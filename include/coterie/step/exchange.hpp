@@ -71,8 +71,11 @@ class Exchange final : private Courier {
   void check_open(StepId step) const;
   std::pair<Outflow*, Channel> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
   std::optional<Error> nobody_left() const;
+  void watch(MemberId member);
 
   const MemberId self_;
+  /// In a server's own session there is no client to relay aborts, or to say who is lost.
+  const bool among_peers_;
   const Limits limits_;
   const std::function<void()> wake_;
 
@@ -83,6 +86,7 @@ class Exchange final : private Courier {
   std::map<StepId, FailurePtr> aborted_;
   StepSet ended_;
   std::optional<Error> closed_;
+  bool watching_all_ = false;
   std::vector<std::pair<MemberId, DataMessage>> outgoing_;
   std::vector<DataMessage> local_;
   /// The latest members to have left: a receiver may ask for a sender's name just after that.

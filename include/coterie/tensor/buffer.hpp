@@ -39,6 +39,11 @@ class Buffer {
     return buffer;
   }
 
+  /// Some of the bytes, which are never `unique`. An `owner` that is given must hold this buffer.
+  Buffer view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner = {}) const {
+    return borrow(data() + offset, size, owner ? std::move(owner) : std::make_shared<Buffer>(*this));
+  }
+
   explicit operator bool() const noexcept { return block_ != nullptr; }
   std::byte* data() const noexcept { return block_ != nullptr ? block_->data : nullptr; }
   std::size_t size() const noexcept { return block_ != nullptr ? block_->size : 0; }

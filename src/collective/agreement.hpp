@@ -1,0 +1,18 @@
+#pragma once
+
+#include <coterie/cluster/device_name.hpp>
+#include <coterie/net/collective_messages.hpp>
+
+#include <span>
+#include <string_view>
+
+namespace coterie::detail {
+
+/// As the method of `Group` is spelt.
+std::string_view to_string(Intent::Kind kind) noexcept;
+
+/// What the members' intents, by rank, add up to. If they differ or make no sense, it throws `invalid_argument`: the
+/// same on every member, naming the one that differs from most.
+const Intent& agree(std::span<const Intent* const> intents, std::span<const DeviceName> tasks);
+
+}  // namespace coterie::detail

@@ -1,0 +1,286 @@
+#include <coterie/collective/collective.hpp>
+
+#include "collective/agreement.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+namespace coterie::detail {
+namespace {
+
+using MoveKind = Plan::Move::Kind;
+
+std::byte* element_at(const Tensor& tensor, std::size_t index) {
+  return TensorAccess::buffer(tensor).data() + (index * size_of(tensor.dtype()));
+}
+
+}  // namespace
+
+Collective::Collective(const Setting& setting)
+    : setting_(setting), entries_(setting.opening.ranks), intents_(entries_.size()), operands_(entries_.size()) {}
+
+void Collective::reset() {
+  for (Entry& entry : entries_) {
+    entry.present = entry.moved = false;
+    entry.tensor = {};
+  }
+  present_ = 0;
+  next_round_ = 1;
+  started_ = opened_ = hurried_ = joiners_ = false;
+  refusal_.reset();
+  input_ = {};
+  output_ = {};
+  if (moves_left_ != 0) progress_.clear();
+  plan_.reset();
+  ready_.clear();
+  next_ready_ = moves_left_ = 0;
+  early_.clear();
+}
+
+void Collective::start(Intent intent, Tensor tensor, bool joiners) {
+  const Opening& opening = setting_.opening;
+  Entry& own = entries_[opening.rank];
+  const bool wanted = intent.kind != Intent::Kind::broadcast || std::cmp_equal(intent.root, opening.rank);
+  (wanted && travels_in_opening(intent, opening.ranks) ? own.tensor : input_) = std::move(tensor);
+  own.intent = std::move(intent);
+  own.joiners = joiners;
+  own.present = started_ = true;
+  ++present_;
+  advance_opening();
+}
+
+void Collective::on_piece(std::uint32_t from, Piece&& piece) {
+  if (piece.outcome.failure) throw Error(piece.outcome.failure->error);
+  if (!piece.opening) {
+    if (opened_) return take_run(from, piece.index, std::move(piece.outcome.tensor));
+    early_.emplace_back(from, std::move(piece));
+    return;
+  }
+  if (piece.index >= entries_.size() || piece.index == setting_.opening.rank || entries_[piece.index].present) {
+    throw Error(Code::data_loss, "it sent an entry out of turn", setting_.tasks[from].str());
+  }
+  Entry& entry = entries_[piece.index];
+  entry.present = true;
+  entry.joiners = piece.joiners;
+  entry.intent = std::move(piece.intent);
+  entry.tensor = std::move(piece.outcome.tensor);
+  ++present_;
+  advance_opening();
+}
+
+void Collective::hurry() {
+  hurried_ = true;
+  if (!opened_) advance_opening();
+}
+
+void Collective::pass_on(std::uint32_t move) {
+  const std::uint32_t origin = setting_.opening.origin(move);
+  const Entry& entry = entries_[origin];
+  if (!entry.present || std::exchange(entries_[move].moved, true)) return;
+  setting_.host.send(
+      *this, setting_.opening.target(move),
+      {.opening = true, .joiners = entry.joiners, .index = origin, .intent = entry.intent, .outcome = {entry.tensor}});
+}
+
+void Collective::advance_opening() {
+  const Opening& opening = setting_.opening;
+  // A round goes whole, in one write.
+  for (; next_round_ < opening.ranks; next_round_ *= 2) {
+    const std::uint32_t end = std::min(2 * next_round_, opening.ranks);
+    std::uint32_t move = next_round_;
+    while (move < end && entries_[opening.origin(move)].present) ++move;
+    if (move < end) break;
+    for (move = next_round_; move < end; ++move) pass_on(move);
+  }
+  for (std::uint32_t move = next_round_; hurried_ && move < opening.ranks; ++move) pass_on(move);
+  if (present_ == opening.ranks) open();
+}
+
+void Collective::open() {
+  opened_ = true;
+  for (std::size_t rank = 0; rank < entries_.size(); ++rank) {
+    intents_[rank] = &entries_[rank].intent;
+    joiners_ = joiners_ || entries_[rank].joiners;
+  }
+  const Intent* intent = nullptr;
+  try {
+    intent = &agree(intents_, setting_.tasks);
+  } catch (const Error& error) {
+    refusal_ = error;
+    return;
+  }
+  reduce_ = Reduce{intent->reduce};
+  if (intent->kind == Intent::Kind::barrier) return;
+  if (travels_in_opening(*intent, setting_.opening.ranks)) return finish_small(*intent);
+  begin_large(*intent);
+}
+
+/// `own` itself, if it fits and nothing else can see it.
+Tensor Collective::output_for(const Intent& intent, Tensor& own) const {
+  const bool same_shape = intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::broadcast;
+  if (same_shape && TensorAccess::buffer(own).unique()) return own;
+  return TensorAccess::allocate(intent.dtype, result_shape(intent, setting_.opening.ranks, setting_.opening.rank),
+                                setting_.allocator);
+}
+
+void Collective::finish_small(const Intent& intent) {
+  const auto [ranks, rank] = setting_.opening;
+  const auto tensor_of = [&](std::uint32_t origin) -> Tensor& {
+    Tensor& tensor = entries_[origin].tensor;
+    if (tensor && tensor.dtype() == intent.dtype && tensor.shape() == intent.shape) return tensor;
+    throw Error(Code::data_loss, "its tensor is not what it announced", setting_.tasks[origin].str());
+  };
+  if (intent.kind == Intent::Kind::broadcast || (ranks == 1 && intent.kind == Intent::Kind::all_reduce)) {
+    output_ = std::move(tensor_of(static_cast<std::uint32_t>(intent.root)));
+    return;
+  }
+  const bool whole = intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::all_gather;
+  const Share share = whole ? Share{0, intent.shape.elements()} : rows_for(intent.shape, ranks, rank);
+  for (std::uint32_t origin = 0; origin < ranks; ++origin)
+    operands_[origin] = element_at(tensor_of(origin), share.begin);
+  output_ = output_for(intent, entries_[rank].tensor);
+  if (share.count == 0) return;
+  if (intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::reduce_scatter) {
+    return setting_.combine(reduce_, intent.dtype, operands_, element_at(output_, 0), share.count);
+  }
+  for (std::uint32_t origin = 0; origin < ranks; ++origin) {
+    std::memcpy(element_at(output_, origin * share.count), operands_[origin], share.count * size_of(intent.dtype));
+  }
+}
+
+void Collective::begin_large(const Intent& intent) {
+  const auto [ranks, rank] = setting_.opening;
+  const bool is_root = intent.kind == Intent::Kind::broadcast && std::cmp_equal(intent.root, rank);
+  output_ = is_root ? input_ : output_for(intent, input_);
+  plan_ = setting_.host.plan(intent);
+  moves_left_ = plan_->moves.size();
+  progress_.resize(moves_left_);
+  owed_.assign(ranks, 0);
+  std::uint32_t folds = 0;
+  for (std::uint32_t place = 0; place < moves_left_; ++place) {
+    const Plan::Move& move = plan_->moves[place];
+    progress_[place].arrived = 0;
+    if (move.kind == MoveKind::store) {
+      ++owed_[move.peer];
+    } else if (move.kind == MoveKind::fold) {
+      ++folds;
+    } else if (move.after == Plan::none) {
+      release(place);
+    }
+  }
+  for (std::uint32_t other = 0; other < ranks; ++other) {
+    if (other != rank) owed_[other] += folds;
+    if (owed_[other] != 0) setting_.host.expect(other);
+  }
+  for (auto& [from, piece] : early_) take_run(from, piece.index, std::move(piece.outcome.tensor));
+  early_.clear();
+}
+
+Tensor Collective::place_for(std::uint32_t from, std::uint32_t tag, DType dtype, std::size_t length) const {
+  const std::optional<std::uint32_t> place = plan_ ? plan_->find(from, tag) : std::nullopt;
+  if (!place || progress_[*place].arrived != 0) return {};
+  const Plan::Move& move = plan_->moves[*place];
+  if (move.kind != MoveKind::store || dtype != output_.dtype() || length != move.count * size_of(dtype)) return {};
+  return TensorAccess::wrap(dtype, {move.count},
+                            TensorAccess::buffer(output_).view(move.output * size_of(dtype), length));
+}
+
+void Collective::take_run(std::uint32_t from, std::uint32_t tag, Tensor tensor) {
+  const auto refuse = [&] {
+    throw Error(Code::data_loss, "it sent a piece that is not in the plan", setting_.tasks[from].str());
+  };
+  const std::optional<std::uint32_t> place = plan_ ? plan_->find(from, tag) : std::nullopt;
+  if (!place) refuse();
+  const Plan::Move& move = plan_->moves[*place];
+  Progress& progress = progress_[*place];
+  const bool folds = move.kind == MoveKind::fold;
+  const std::uint32_t wanted = folds ? setting_.opening.ranks - 1 : 1;
+  progress.pieces.resize(folds ? setting_.opening.ranks : 1);
+  Tensor& slot = progress.pieces[folds ? from : 0];
+  if (slot || progress.arrived == wanted || tensor.dtype() != output_.dtype() || tensor.size() != move.count) refuse();
+  slot = std::move(tensor);
+  --owed_[from];
+  if (++progress.arrived == wanted) ready_.push_back(*place);
+}
+
+/// A send costs nothing here and lets its peer begin, so it does not queue behind the folds.
+void Collective::release(std::uint32_t move) {
+  if (plan_->moves[move].kind == MoveKind::copy) return ready_.push_back(move);
+  const Plan::Move& send = plan_->moves[move];
+  const Tensor& whole = send.kind == MoveKind::send_input ? input_ : output_;
+  const Buffer& buffer = TensorAccess::buffer(whole);
+  const std::size_t width = size_of(whole.dtype());
+  const std::size_t first = send.kind == MoveKind::send_input ? send.input : send.output;
+  Buffer run = buffer.view(first * width, send.count * width, setting_.host.lend(*this, move, buffer));
+  setting_.host.send(*this, send.peer,
+                     {.index = send.tag, .outcome = {TensorAccess::wrap(whole.dtype(), {send.count}, std::move(run))}});
+}
+
+void Collective::on_returned(std::uint32_t move) { complete(move); }
+
+bool Collective::work(std::size_t budget) {
+  for (std::size_t worked = 0; next_ready_ < ready_.size(); ++next_ready_) {
+    if (worked >= budget) return true;
+    const std::uint32_t move = ready_[next_ready_];
+    worked += plan_->moves[move].count * size_of(output_.dtype());
+    perform(move);
+    complete(move);
+  }
+  ready_.clear();
+  next_ready_ = 0;
+  return false;
+}
+
+void Collective::perform(std::uint32_t move) {
+  const Plan::Move& planned = plan_->moves[move];
+  std::vector<Tensor>& pieces = progress_[move].pieces;
+  std::byte* out = element_at(output_, planned.output);
+  if (planned.kind == MoveKind::fold) {
+    for (std::size_t rank = 0; rank < pieces.size(); ++rank) operands_[rank] = element_at(pieces[rank], 0);
+    operands_[setting_.opening.rank] = element_at(input_, planned.input);
+    setting_.combine(reduce_, output_.dtype(), operands_, out, planned.count);
+  } else {
+    const std::byte* in = planned.kind == MoveKind::copy ? element_at(input_, planned.input) : element_at(pieces[0], 0);
+    if (in != out) std::memcpy(out, in, planned.count * size_of(output_.dtype()));
+  }
+  pieces.clear();
+}
+
+void Collective::complete(std::uint32_t move) {
+  --moves_left_;
+  const std::vector<Plan::Move>& moves = plan_->moves;
+  for (std::uint32_t next = moves[move].first_follower; next != Plan::none; next = moves[next].next_follower)
+    release(next);
+}
+
+bool Collective::is_small() const noexcept {
+  const Intent& own = entries_[setting_.opening.rank].intent;
+  if (!started_ || own.kind == Intent::Kind::barrier) return true;
+  return own.has_tensor && travels_in_opening(own, setting_.opening.ranks);
+}
+
+bool Collective::needs(std::uint32_t rank) const {
+  if (opened_) return plan_ && owed_[rank] != 0;
+  for (std::uint32_t origin = 0; origin < entries_.size(); ++origin) {
+    if (origin != setting_.opening.rank && !entries_[origin].present && setting_.opening.source(origin) == rank)
+      return true;
+  }
+  return false;
+}
+
+std::vector<std::uint32_t> Collective::missing() const {
+  std::vector<std::uint32_t> ranks;
+  for (std::uint32_t rank = 0; rank < entries_.size(); ++rank) {
+    if (opened_ ? needs(rank) : !entries_[rank].present) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::size_t Collective::held_bytes() const noexcept {
+  std::size_t bytes = input_.size_bytes();
+  for (const Entry& entry : entries_) bytes += entry.tensor.size_bytes();
+  for (const auto& [from, piece] : early_) bytes += piece.outcome.tensor.size_bytes();
+  return bytes;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,176 @@
+#include <coterie/collective/plan.hpp>
+
+#include <algorithm>
+
+namespace coterie::detail {
+namespace {
+
+using Move = Plan::Move;
+
+std::size_t count_rows(const Shape& shape) noexcept {
+  return shape.rank() == 0 ? 1 : static_cast<std::size_t>(*shape.begin());
+}
+
+class Planner {
+ public:
+  Planner(Plan& plan, const Intent& intent, std::uint32_t ranks, std::uint32_t rank, std::size_t segment)
+      : plan_(plan),
+        intent_(intent),
+        ranks_(ranks),
+        rank_(rank),
+        segment_(segment),
+        total_(intent.shape.elements()),
+        gates_(std::size_t{ranks} * window, Plan::none) {}
+
+  void all_reduce() {
+    for (std::uint32_t s = 0; s < stripes(share_of(total_, ranks_, 0)); ++s) {
+      for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share_of(total_, ranks_, peer), s)); });
+      const Share own = cut(share_of(total_, ranks_, rank_), s);
+      const std::uint32_t folded = add({Move::Kind::fold, Plan::none, 2 * s, own.begin, own.begin, own.count});
+      for_others([&](std::uint32_t peer) {
+        add({Move::Kind::send_output, peer, (2 * s) + 1, 0, own.begin, own.count, folded});
+        // The result shows that the owner has taken the segment in, which a send's own end does not.
+        const Share theirs = cut(share_of(total_, ranks_, peer), s);
+        gate(peer, s) = add({Move::Kind::store, peer, (2 * s) + 1, 0, theirs.begin, theirs.count});
+      });
+    }
+  }
+
+  /// The root deals the tensor out, and the others pass their shares round.
+  void broadcast() {
+    const auto root = static_cast<std::uint32_t>(intent_.root);
+    const auto share = [&](std::uint32_t owner) {
+      return share_of(total_, ranks_ - 1, owner - (owner > root ? 1 : 0));
+    };
+    for (std::uint32_t s = 0; ranks_ > 1 && s < stripes(share_of(total_, ranks_ - 1, 0)); ++s) {
+      if (rank_ == root) {
+        for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share(peer), s)); });
+        continue;
+      }
+      const Share own = cut(share(rank_), s);
+      const std::uint32_t stored = add({Move::Kind::store, root, 2 * s, 0, own.begin, own.count});
+      for_others([&](std::uint32_t peer) {
+        if (peer == root) return;
+        add({Move::Kind::send_output, peer, (2 * s) + 1, 0, own.begin, own.count, stored});
+        const Share theirs = cut(share(peer), s);
+        add({Move::Kind::store, peer, (2 * s) + 1, 0, theirs.begin, theirs.count});
+      });
+    }
+  }
+
+  /// Each rank sends each other one run of its input, and folds or joins what it gets.
+  void deal() {
+    const auto share = [&](std::uint32_t owner) {
+      return intent_.kind == Intent::Kind::all_gather ? Share{0, total_} : rows_for(intent_.shape, ranks_, owner);
+    };
+    const Share mine = share(rank_);
+    for (std::uint32_t s = 0; s < stripes(share(0)); ++s) {
+      for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share(peer), s)); });
+      const Share own = cut(mine, s);
+      const std::size_t offset = own.begin - mine.begin;
+      if (intent_.kind == Intent::Kind::reduce_scatter) {
+        add({Move::Kind::fold, Plan::none, 2 * s, own.begin, offset, own.count});
+        continue;
+      }
+      add({Move::Kind::copy, Plan::none, 0, own.begin, (rank_ * mine.count) + offset, own.count});
+      for_others([&](std::uint32_t peer) {
+        add({Move::Kind::store, peer, 2 * s, 0, (peer * mine.count) + offset, own.count});
+      });
+    }
+  }
+
+ private:
+  /// Segments on their way to one peer: enough to fill a fast network, and few enough to stay in cache.
+  static constexpr std::uint32_t window = 8;
+
+  std::uint32_t stripes(Share longest) const {
+    return static_cast<std::uint32_t>((longest.count + segment_ - 1) / segment_);
+  }
+
+  Share cut(Share share, std::uint32_t stripe) const {
+    const std::size_t skipped = std::min(share.count, stripe * segment_);
+    return {share.begin + skipped, std::min(segment_, share.count - skipped)};
+  }
+
+  /// Each rank begins with another, so that they do not all send to one at once.
+  template <class F>
+  void for_others(F f) const {
+    for (std::uint32_t distance = 1; distance < ranks_; ++distance) f((rank_ + distance) % ranks_);
+  }
+
+  std::uint32_t& gate(std::uint32_t peer, std::uint32_t stripe) { return gates_[(peer * window) + (stripe % window)]; }
+
+  void send_input(std::uint32_t peer, std::uint32_t stripe, Share run) {
+    gate(peer, stripe) = add({Move::Kind::send_input, peer, 2 * stripe, run.begin, 0, run.count, gate(peer, stripe)});
+  }
+
+  std::uint32_t add(Move move) {
+    if (move.count == 0) return Plan::none;
+    plan_.moves.push_back(move);
+    return static_cast<std::uint32_t>(plan_.moves.size() - 1);
+  }
+
+  Plan& plan_;
+  const Intent& intent_;
+  const std::uint32_t ranks_;
+  const std::uint32_t rank_;
+  const std::size_t segment_;
+  const std::size_t total_;
+  std::vector<std::uint32_t> gates_;
+};
+
+}  // namespace
+
+bool travels_in_opening(const Intent& intent, std::uint32_t ranks) noexcept {
+  // No more than one chunk, which a `Halt` relies on to keep its place.
+  constexpr std::size_t most_bytes = std::size_t{256} << 10U;
+  return ranks == 1 || intent.shape.elements() * size_of(intent.dtype) <= most_bytes / (ranks - 1);
+}
+
+Share rows_for(const Shape& shape, std::uint32_t ranks, std::uint32_t rank) noexcept {
+  const std::size_t rows = count_rows(shape);
+  const std::size_t width = rows == 0 ? 0 : shape.elements() / rows;
+  const Share share = share_of(rows, ranks, rank);
+  return {share.begin * width, share.count * width};
+}
+
+Shape result_shape(const Intent& intent, std::uint32_t ranks, std::uint32_t rank) {
+  if (intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::broadcast) return intent.shape;
+  std::size_t rows = count_rows(intent.shape);
+  if (intent.kind != Intent::Kind::all_gather) rows = share_of(rows, ranks, rank).count;
+  if (intent.kind != Intent::Kind::reduce_scatter && __builtin_mul_overflow(rows, std::size_t{ranks}, &rows)) {
+    rows = ~std::size_t{0};  // which a shape refuses
+  }
+  Shape shape{rows};
+  for (std::size_t axis = 1; axis < intent.shape.rank(); ++axis) shape.push_back(intent.shape[axis]);
+  return shape;
+}
+
+Plan::Plan(const Intent& intent, std::uint32_t ranks, std::uint32_t rank, std::size_t segment) {
+  Planner planner(*this, intent, ranks, rank, segment);
+  if (intent.kind == Intent::Kind::all_reduce) {
+    planner.all_reduce();
+  } else if (intent.kind == Intent::Kind::broadcast) {
+    planner.broadcast();
+  } else {
+    planner.deal();
+  }
+  for (auto place = static_cast<std::uint32_t>(moves.size()); place-- != 0;) {
+    Move& move = moves[place];
+    if (move.after != none) move.next_follower = std::exchange(moves[move.after].first_follower, place);
+    if (move.kind == Move::Kind::store || move.kind == Move::Kind::fold)
+      receives.push_back({{move.tag, move.peer}, place});
+  }
+  std::ranges::sort(receives);
+}
+
+std::optional<std::uint32_t> Plan::find(std::uint32_t from, std::uint32_t tag) const noexcept {
+  // A fold stands alone under its tag, and its peer sorts last.
+  const auto found =
+      std::ranges::lower_bound(receives, std::pair(tag, from), {}, [](const auto& entry) { return entry.first; });
+  if (found == receives.end() || found->first.first != tag) return std::nullopt;
+  if (found->first.second != from && found->first.second != none) return std::nullopt;
+  return found->second;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <coterie/cluster/address.hpp>
+#include <coterie/net/peer_requests.hpp>
+#include <coterie/server/server_options.hpp>
+
+#include <vector>
+
+namespace coterie::detail {
+
+/// Where a server's options put it.
+struct Placing {
+  /// Throws `invalid_argument`, naming the option, if they make no sense.
+  explicit Placing(const ServerOptions& options);
+
+  Address listen;
+  /// The rest is empty for a server that has no session of its own. The tasks are sorted.
+  std::vector<Contact> tasks;
+  DeviceName task;
+  DeviceName leader;
+  /// Where the other tasks expect this one, if they do.
+  std::string expected_at;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,211 @@
+#include "session/peer_session.hpp"
+
+#include <coterie/base/async.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+
+using namespace std::chrono_literals;
+
+PeerSession::PeerSession(Setup setup) : setup_(std::move(setup)), background_(setup_.strand->executor()) {}
+
+PeerSession::~PeerSession() {
+  if (groups_) abandon();
+}
+
+void PeerSession::abandon() {
+  for (const auto& link : end(loop_has_ended())) link->cut(loop_has_ended());
+}
+
+std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
+  const auto self = std::make_shared<PeerSession>(std::move(setup));
+  const Setup& given = self->setup_;
+  for (const Contact& contact : given.mesh.tasks) self->tasks_.push_back(contact.task);
+  Mesh::Owner& mesh_owner = *self;
+  self->mesh_ = std::make_shared<Mesh>(given.mesh, mesh_owner);
+  self->applied_ = self->mesh_->view();
+  self->exchange_ = std::make_shared<Exchange>(self->mesh_->self(), given.limits, self->applied_,
+                                               [strand = given.strand, weak = self->weak_from_this()] {
+                                                 strand->post([weak] {
+                                                   if (const auto session = weak.lock()) session->turn();
+                                                 });
+                                               });
+  if (given.leader == given.mesh.self.task) {
+    self->step_leader_.emplace(*self->mesh_, self->tasks_, self->step_ids_, given.strand->random());
+  }
+  if (given.enrols)
+    self->enrolment_ = std::make_shared<Enrolment>(self->mesh_, self->tasks_, given.mesh.connect_timeout);
+  Circle::Owner& circle_owner = *self;
+  self->groups_ = std::make_shared<Groups>(given.strand, self->mesh_, given.mesh.allocator, circle_owner);
+  return self;
+}
+
+Async<SessionState> PeerSession::introduce(std::shared_ptr<PeerSession> self) {
+  const Setup& setup = self->setup_;
+  const auto rank = static_cast<int>(std::ranges::find(self->tasks_, setup.mesh.self.task) - self->tasks_.begin());
+  if (self->enrolment_) {
+    co_await Enrolment::enrol(self->enrolment_);
+    if (rank != 0) self->background_.spawn(Enrolment::renew(self->enrolment_));
+  }
+  ClusterSpec cluster;
+  for (const Contact& contact : self->enrolment_ ? self->enrolment_->contacts() : setup.mesh.tasks) {
+    cluster.set(*contact.task.job(), *contact.task.task(), contact.address);
+  }
+  co_return SessionState{setup.strand,       self,         self->exchange_, self->step_ids_,
+                         std::move(cluster), self->tasks_, setup.leader,    rank};
+}
+
+Async<Reply> PeerSession::greeted(std::shared_ptr<PeerSession> self, std::shared_ptr<Link> link, Greet request) {
+  co_return co_await Mesh::greeted(self->mesh_, std::move(link), std::move(request));
+}
+
+Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector<std::uint64_t> keys, bool draw) {
+  const DeviceName& leader = self->setup_.leader;
+  const std::string op = draw ? "refresh" : "catch_up";
+  GetStepIds::Reply reply;
+  try {
+    const MemberId member = co_await Mesh::reach(self->mesh_, leader, false);
+    GetStepIds request{.keys = keys, .draw = draw};
+    reply = co_await self->mesh_->call(member, std::move(request));
+    if (reply.ids.size() != keys.size()) throw Error(Code::data_loss, "it gave the wrong number of ids");
+  } catch (const std::exception&) {
+    const Error error = to_error(std::current_exception());
+    if (error.code() != Code::cancelled)
+      throw Error(error.code(), "the leader failed: " + error.message(), leader.str(), op);
+    std::vector<DeviceName> missing;
+    if (self->step_leader_ && draw) missing = self->step_leader_->missing(keys);
+    std::erase(missing, leader);
+    throw cancelled_while("the leader was waiting for " + (missing.empty() ? "other tasks" : list_names(missing)),
+                          leader.str(), op);
+  }
+  // The leader's own are set when they are drawn.
+  for (std::size_t i = 0; i < keys.size() && !self->step_leader_; ++i) self->step_ids_->set(keys[i], reply.ids[i]);
+}
+
+Async<std::shared_ptr<Fellowship>> PeerSession::form(std::shared_ptr<PeerSession> self, Formation::Wish wish,
+                                                     Duration timeout) {
+  Async<std::shared_ptr<Fellowship>> formed = Formation::run(
+      std::make_shared<Formation>(self->mesh_, self->groups_, self->setup_.strand->random(), std::move(wish)));
+  if (timeout > Duration::zero()) co_return co_await within(timeout, std::move(formed));
+  co_return co_await std::move(formed);
+}
+
+void PeerSession::end_step(StepId step) { groups_->end_step(step); }
+
+void PeerSession::on_message(MemberId from, DataMessage message) {
+  if (std::holds_alternative<Piece>(message) || std::holds_alternative<Halt>(message)) {
+    return groups_->on_message(from, std::move(message));
+  }
+  if (auto* value = std::get_if<Value>(&message); value != nullptr && value->transfer == 0) {
+    // Only a tensor for which there was no memory here fails.
+    if (FailurePtr& failure = value->outcome.failure)
+      failure = make_failure(blame(failure->error, setup_.mesh.self.task.str()));
+    return exchange_->on_value(from, std::move(*value));
+  }
+  if (const auto* claims = std::get_if<Claims>(&message)) return exchange_->on_claims(from, *claims);
+  if (const auto* abort = std::get_if<Abort>(&message)) return exchange_->on_abort(*abort);
+  throw Error(Code::data_loss, "a message came from a task that has no business sending it");
+}
+
+void PeerSession::on_call(MemberId from, Request request, Promise<Reply> answer) {
+  try {
+    if (auto* lineup = std::get_if<AwaitLineup>(&request)) return groups_->on_call(from, std::move(*lineup), answer);
+    if (auto* ids = std::get_if<GetStepIds>(&request)) {
+      if (step_leader_) return step_leader_->on_call(from, std::move(*ids), answer);
+      throw Error(Code::failed_precondition, "it does not lead, and takes " + setup_.leader.str() + " for the leader");
+    }
+    const auto* enrol = std::get_if<Enrol>(&request);
+    if (enrol != nullptr && enrolment_) return enrolment_->on_call(from, *enrol, answer);
+    throw Error(Code::failed_precondition, "the task was started with a cluster, and takes no registrations");
+  } catch (const Error& error) {
+    answer.fail(error);
+  }
+}
+
+void PeerSession::on_lost(MemberId member, const Error& error) { groups_->on_lost(member, error); }
+
+void PeerSession::on_linked(MemberId member) {
+  exchange_->brief(member);
+  groups_->on_linked(member);
+  if (enrolment_) enrolment_->settle();
+  if (!std::exchange(keeping_time_, true)) {
+    background_.spawn(keep_time(weak_from_this(), Silence::beat_for(setup_.mesh.peer_timeout)));
+  }
+  turn_soon();
+}
+
+void PeerSession::on_change() {
+  if (applied_ != mesh_->view()) {
+    applied_ = mesh_->view();
+    // A member is lost before it is replaced, so its failure is always still known.
+    exchange_->apply(applied_, [this](MemberId member) { return make_failure(*mesh_->failure_of(member)); });
+  }
+  if (step_leader_) step_leader_->settle();
+  groups_->on_change();
+}
+
+void PeerSession::turn() {
+  if (ended_) return;
+  // First what is queued, so that peers work while this task does.
+  exchange_->drain(*this);
+  mesh_->flush();
+  if (groups_->work()) turn_soon();
+  mesh_->flush();
+}
+
+void PeerSession::turn_soon() {
+  if (std::exchange(turn_posted_, true)) return;
+  setup_.strand->post([weak = weak_from_this()] {
+    const auto self = weak.lock();
+    if (!self) return;
+    self->turn_posted_ = false;
+    self->turn();
+  });
+}
+
+Async<> PeerSession::keep_time(std::weak_ptr<PeerSession> weak, Duration period) {
+  for (Metronome metronome(period);;) {
+    co_await metronome.beat();
+    const auto self = weak.lock();
+    if (!self || self->ended_) co_return;
+    self->exchange_->flush_claims();
+    self->turn();
+    self->mesh_->beat();
+  }
+}
+
+Async<> PeerSession::await_sent(std::shared_ptr<PeerSession> self) {
+  // It always waits once: answers that are settled reach their links from the loop.
+  do {
+    co_await sleep(1ms);
+  } while (self->exchange_->has_unsent() || self->mesh_->has_unsent());
+}
+
+Async<> PeerSession::stop(std::shared_ptr<PeerSession> self) {
+  self->turn();
+  co_await attempt(within(1s, await_sent(self)));
+  const std::vector<std::shared_ptr<Link>> links = self->end(Error(Code::aborted, "the server was stopped"));
+  for (const auto& link : links)
+    link->close(Error(Code::unavailable, "the task has stopped", self->setup_.mesh.self.task.str()));
+  for (const auto& link : links) co_await link->ended();
+}
+
+std::vector<std::shared_ptr<Link>> PeerSession::end(const Error& reason) {
+  if (std::exchange(ended_, true)) return {};
+  background_.cancel();
+  exchange_->close(reason);
+  std::vector<std::shared_ptr<Link>> links = mesh_->release_all(reason);
+  groups_->end(reason);
+  return links;
+}
+
+void PeerSession::add_to(Stats& stats) const {
+  exchange_->add_to(stats);
+  mesh_->add_to(stats);
+  groups_->add_to(stats);
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <coterie/base/strand.hpp>
+#include <coterie/cluster/cluster_spec.hpp>
+#include <coterie/step/exchange.hpp>
+
+#include "session/enrolment.hpp"
+#include "session/formation.hpp"
+#include "session/step_leader.hpp"
+
+namespace coterie::detail {
+
+class PeerSession;
+
+/// What users' `Session`s share. It may outlive the loop.
+struct SessionState {
+  std::shared_ptr<Strand> strand;
+  std::weak_ptr<PeerSession> session;  // locked only on the strand
+  std::shared_ptr<Exchange> exchange;
+  std::shared_ptr<StepIds> step_ids;
+  ClusterSpec cluster;
+  std::vector<DeviceName> tasks;
+  DeviceName leader;
+  int rank = 0;
+};
+
+/// A server's own session: its links, rendezvous, step sequences and groups, put together. It is used on its strand.
+class PeerSession final : public std::enable_shared_from_this<PeerSession>, private Mesh::Owner, private Circle::Owner {
+ public:
+  struct Setup {
+    std::shared_ptr<Strand> strand;
+    /// Its `tasks` are sorted.
+    Mesh::Setup mesh;
+    DeviceName leader;
+    Limits limits;
+    /// Whether the addresses, but for task 0's, have yet to be learnt.
+    bool enrols = false;
+  };
+
+  static std::shared_ptr<PeerSession> start(Setup setup);
+  explicit PeerSession(Setup setup);
+  PeerSession(const PeerSession&) = delete;
+  PeerSession& operator=(const PeerSession&) = delete;
+  ~PeerSession();
+
+  /// Ends once every task's address is known.
+  static Async<SessionState> introduce(std::shared_ptr<PeerSession> self);
+  static Async<Reply> greeted(std::shared_ptr<PeerSession> self, std::shared_ptr<Link> link, Greet request);
+  static Async<> get_step_ids(std::shared_ptr<PeerSession> self, std::vector<std::uint64_t> keys, bool draw);
+  static Async<std::shared_ptr<Fellowship>> form(std::shared_ptr<PeerSession> self, Formation::Wish wish,
+                                                 Duration timeout);
+  /// The step has ended in the `Exchange` already.
+  void end_step(StepId step);
+
+  /// Sends what was accepted and says goodbye, within about two seconds.
+  static Async<> stop(std::shared_ptr<PeerSession> self);
+  /// The same at once, when the loop has ended.
+  void abandon();
+  void add_to(Stats& stats) const;
+
+ private:
+  static Async<> keep_time(std::weak_ptr<PeerSession> weak, Duration period);
+  static Async<> await_sent(std::shared_ptr<PeerSession> self);
+  std::vector<std::shared_ptr<Link>> end(const Error& reason);
+
+  void on_message(MemberId from, DataMessage message) override;
+  void on_quiet() override { turn(); }
+  Tensor place_for(MemberId from, const Piece& piece, const Payload& payload) override {
+    return groups_->place_for(from, piece, payload);
+  }
+  void on_call(MemberId from, Request request, Promise<Reply> answer) override;
+  void on_lost(MemberId member, const Error& error) override;
+  void on_linked(MemberId member) override;
+  void on_change() override;
+
+  void send(MemberId to, DataMessage message) override { mesh_->send(to, std::move(message)); }
+  void watch(MemberId member) override { mesh_->watch(member); }
+  bool has_ended(StepId step) const override { return exchange_->has_ended(step); }
+  void turn() override;
+  void turn_soon() override;
+
+  const Setup setup_;
+  std::vector<DeviceName> tasks_;
+  std::shared_ptr<Mesh> mesh_;
+  ViewPtr applied_;
+  std::shared_ptr<Exchange> exchange_;
+  const std::shared_ptr<StepIds> step_ids_ = std::make_shared<StepIds>();
+  std::optional<StepLeader> step_leader_;
+  std::shared_ptr<Enrolment> enrolment_;
+  std::shared_ptr<Groups> groups_;
+  Scope background_;
+  bool keeping_time_ = false;
+  bool turn_posted_ = false;
+  bool ended_ = false;
+};
+
+}  // namespace coterie::detail

@@ -12,9 +12,22 @@
 namespace {
 
 using namespace std::chrono_literals;
+using coterie::Transport;
 
+constexpr bench::Method quick_method{.least_batch_time = 60ms, .batches = 5, .fresh_processes = 3, .idle_time = 200ms};
 constexpr bench::Method brief_method{
     .least_batch_time = 2ms, .batches = 1, .fresh_processes = 1, .idle_time = 50ms, .soak_seconds = 3, .brief = true};
+
+struct Options {
+  std::vector<std::string> only, transports;
+  std::vector<std::size_t> sizes;
+  std::vector<int> ranks;
+  std::string cluster, coterie;
+  std::pair<std::string, std::string> role;
+  double batch_seconds = 0;
+  int batches = 0, soak_seconds = 0;
+  bool launched = false, json = false, no_progress = false, quick = false, brief = false;
+};
 
 template <class Table>
 CLI::IsMember one_of(const Table& table) {
@@ -24,33 +37,135 @@ CLI::IsMember one_of(const Table& table) {
   return CLI::IsMember(names);
 }
 
+std::string unless_whole_words(const std::string& text) {
+  const auto bytes = std::stoull(text);
+  return bytes != 0 && bytes % 4 == 0 && bytes <= 64ULL << 30U ? "" : "a size is a multiple of 4, from 4 to 64G";
+}
+
+void describe(CLI::App& app, Options& o) {
+  const bench::Method usual;
+  app.set_version_flag("--version", fmt::format("coterie-bench {}", coterie::version()));
+  app.add_option("--only", o.only, "Run only these workloads. soak runs only if it is named")
+      ->delimiter(',')
+      ->check(one_of(bench::workloads));
+  app.add_option("--transport", o.transports, "What carries the data (default: tcp, then shm, where it matters)")
+      ->delimiter(',')
+      ->check(CLI::IsMember({"tcp", "shm", "auto"}));
+  app.add_option("--bytes", o.sizes, "Sizes of the tensors that are moved (default: 4,64K,1M,64M)")
+      ->delimiter(',')
+      ->transform(CLI::AsSizeValue(false).description(""))
+      ->check(unless_whole_words)
+      ->type_name("SIZE");
+  auto* const ranks = app.add_option("--ranks", o.ranks, "Numbers of processes in allreduce (default: 2,4)")
+                          ->delimiter(',')
+                          ->check(CLI::Range(2, 64));
+  auto* const cluster =
+      app.add_option("--cluster", o.cluster, "Use these running workers, with the secret in COTERIE_SECRET")
+          ->type_name("SPEC");
+  app.add_flag("--launched", o.launched, "Be one of the ranks that mpirun, srun or coterie launch has started")
+      ->excludes(cluster)
+      ->excludes(ranks);
+  auto* const quick = app.add_flag("--quick", o.quick, "Take less than a second for each row");
+  app.add_flag("--brief", o.brief, "Check the results, but measure too briefly to trust the figures")->excludes(quick);
+  app.add_option("--batch-seconds", o.batch_seconds,
+                 fmt::format("The least time of a batch (default: {})", usual.least_batch_time.count()))
+      ->check(CLI::Range(0.001, 60.0));
+  app.add_option("--batches", o.batches, fmt::format("How many batches are timed (default: {})", usual.batches))
+      ->check(CLI::Range(1, 10'000));
+  app.add_option("--seconds", o.soak_seconds, fmt::format("How long soak runs (default: {})", usual.soak_seconds))
+      ->check(CLI::Range(1, 1'000'000));
+  app.add_flag("--json", o.json, "Print one JSON object a line instead of a table");
+  app.add_flag("--no-progress", o.no_progress, "Do not say on standard error what is being measured");
+  app.add_option("--coterie", o.coterie, "The program that the workers run; by default the one beside this");
+  app.add_option("--role", o.role)->check(one_of(bench::roles).application_index(0))->group("");
+}
+
+bench::Bench prepare(const Options& o) {
+  using Form = bench::Report::Form;
+  const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe");
+  const Form form = o.json ? Form::json : Form::table;
+  bench::Bench bench{.method = {},
+                     .report = bench::Report(o.role.first.empty() ? form : Form::nothing, !o.no_progress),
+                     .self = self,
+                     .coterie = o.coterie.empty() ? (self.parent_path() / "coterie").string() : o.coterie,
+                     .chosen_sizes = o.sizes,
+                     .chosen_ranks = o.ranks};
+  if (o.quick) bench.method = quick_method;
+  if (o.brief) bench.method = brief_method;
+  if (o.batch_seconds != 0) bench.method.least_batch_time = o.batch_seconds * 1s;
+  if (o.batches != 0) bench.method.batches = o.batches;
+  if (o.soak_seconds != 0) bench.method.soak_seconds = o.soak_seconds;
+  if (!o.transports.empty()) bench.transport = coterie::parse_transport(o.transports.front());
+  if (!o.cluster.empty()) bench.cluster = coterie::ClusterSpec::load(o.cluster);
+
+  // Workers that are started here would take it from the environment, and then refuse a client with default settings.
+  if (o.cluster.empty() && !o.launched && o.role.first.empty()) unsetenv("COTERIE_SECRET");
+  if (const char* const secret = std::getenv("COTERIE_SECRET")) bench.secret = secret;
+  return bench;
+}
+
+std::vector<bench::Workload> choose_workloads(const Options& o) {
+  std::vector<bench::Workload> chosen;
+  for (const bench::Workload& workload : bench::workloads) {
+    const bool named = std::ranges::find(o.only, workload.name) != o.only.end();
+    if (!named && !(o.only.empty() && workload.by_default)) continue;
+    const bool on_cluster = workload.elsewhere == bench::Elsewhere::cluster;
+    const bool on_ranks = workload.elsewhere == bench::Elsewhere::launcher;
+    if ((o.cluster.empty() || on_cluster) && (!o.launched || on_ranks)) {
+      chosen.push_back(workload);
+    } else if (named) {
+      const char* const needs = on_ranks ? "runs between ranks: start coterie-bench --launched on each host"
+                                         : "starts processes of its own, and cannot use others";
+      throw std::runtime_error(
+          fmt::format("{} {}", workload.name, on_cluster ? "runs on workers: use --cluster" : needs));
+    }
+  }
+  return chosen;
+}
+
+std::vector<Transport> choose_transports(const Options& o, const bench::Workload& workload) {
+  if (workload.over == bench::Over::nothing) return {Transport::automatic};
+  std::vector<Transport> chosen;
+  chosen.reserve(o.transports.size());
+  for (const std::string& name : o.transports) chosen.push_back(coterie::parse_transport(name));
+  if (!chosen.empty()) return chosen;
+  if (!o.cluster.empty() || workload.over == bench::Over::automatic) return {Transport::automatic};
+  if (workload.over == bench::Over::shared_memory) return {Transport::shared_memory};
+  return {Transport::tcp, Transport::shared_memory};
+}
+
+void run_each(bench::Bench& bench, const Options& o, const std::vector<bench::Workload>& chosen) {
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    const bench::Workload& workload = chosen[i];
+    for (const Transport transport : choose_transports(o, workload)) {
+      bench.transport = transport;
+      const std::string_view via = workload.over == bench::Over::nothing ? "local" : to_string(transport);
+      bench.report.begin(fmt::format("[{}/{}] {}", i + 1, chosen.size(), workload.name), via);
+      try {
+        workload.run(bench);
+        bench.report.clear_progress();
+      } catch (const std::exception& error) {
+        bench.report.clear_progress();
+        const std::string what = fmt::format("{}, {}: {}", workload.name, via, error.what());
+        if (!o.only.empty() || dynamic_cast<const bench::Unfit*>(&error) == nullptr) throw std::runtime_error(what);
+        fmt::print(stderr, "coterie-bench: skipped {}\n", what);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   if (argc > 1 && std::string_view(argv[1]) == "worker") return bench::worker_with_own_ops(argc, argv);
 
-  const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe");
-  std::string coterie = self.parent_path() / "coterie";
-  std::vector<std::string> only;
-  std::string transport = "tcp";
-  std::pair<std::string, std::string> role;
-  int seconds = 0;
-  bool json = false;
-  bool brief = false;
-
-  CLI::App app("Measures Coterie, with the client and the workers as separate processes on loopback.", "coterie-bench");
-  app.set_version_flag("--version", fmt::format("coterie-bench {}", coterie::version()));
-  app.add_option("--only", only, "Run only this workload; may be repeated. soak runs only if it is named")
-      ->check(one_of(bench::workloads));
-  app.add_option("--seconds", seconds, fmt::format("How long soak runs (default: {})", bench::Method().soak_seconds))
-      ->check(CLI::Range(1, 1'000'000));
-  app.add_option("--transport", transport, "What carries the data")->check(CLI::IsMember({"tcp"}));
-  app.add_flag("--json", json, "Print one JSON object a line instead of a table");
-  app.add_flag("--brief", brief, "Check the results, but measure too briefly to trust the figures");
-  app.add_option("--coterie", coterie, "The program that the workers run; by default the one beside this");
-  app.add_option("--role", role)->check(one_of(bench::roles).application_index(0))->group("");
+  Options options;
+  CLI::App app("Measures Coterie between separate processes: by default, ones that it starts on this host.",
+               "coterie-bench");
+  describe(app, options);
   try {
     app.parse(argc, argv);
+    if (options.launched && options.transports.size() > 1) throw CLI::ValidationError("--launched takes one transport");
   } catch (const CLI::Success& answered) {
     return app.exit(answered);
   } catch (const CLI::ParseError& error) {
@@ -58,26 +173,13 @@ int main(int argc, char** argv) try {
     return 2;
   }
 
-  // Workers would take it from the environment, and then refuse a client with default settings.
-  unsetenv("COTERIE_SECRET");
-
-  bench::Bench bench{.method = brief ? brief_method : bench::Method(),
-                     .report = bench::Report("coterie-" + transport, json),
-                     .self = self,
-                     .coterie = coterie};
-  if (seconds != 0) bench.method.soak_seconds = seconds;
-  if (!role.first.empty()) {
-    std::ranges::find(bench::roles, role.first, &bench::Role::name)->play(bench, role.second);
-    return 0;
-  }
-
-  for (const bench::Workload& workload : bench::workloads) {
-    if (only.empty() ? !workload.by_default : std::ranges::find(only, workload.name) == only.end()) continue;
-    try {
-      workload.run(bench);
-    } catch (const std::exception& error) {
-      throw std::runtime_error(fmt::format("{}: {}", workload.name, error.what()));
-    }
+  bench::Bench bench = prepare(options);
+  if (!options.role.first.empty()) {
+    std::ranges::find(bench::roles, options.role.first, &bench::Role::name)->play(bench, options.role.second);
+  } else if (options.launched) {
+    bench::run_launched(bench, choose_workloads(options));
+  } else {
+    run_each(bench, options, choose_workloads(options));
   }
   return 0;
 } catch (const std::exception& error) {

@@ -2,18 +2,22 @@
 
 #include <coterie/coterie.hpp>
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <stdexcept>
 
+#include "laps.hpp"
+#include "meter.hpp"
+#include "support/workers.hpp"
 #include "workloads.hpp"
 
 namespace bench {
 
 namespace co = coterie;
-using Clock = std::chrono::steady_clock;
-using Milliseconds = std::chrono::duration<double, std::milli>;
-using Microseconds = std::chrono::duration<double, std::micro>;
 
 /// [[1,2],[3,4]] times `factor`.
 inline co::Tensor matrix(float factor = 1) {
@@ -33,36 +37,77 @@ inline void check_result(const co::Tensor& got, const co::Tensor& expected) {
   require(got == expected, "wrong result");
 }
 
-/// The time of `count` steps. A step gives an `Async<Tensor>`; the last result is checked, outside the time.
+/// Tasks 0 to `count - 1` of the job `worker`: the first of the user's cluster, or else new processes of `program`.
+class Workforce {
+ public:
+  Workforce(const Bench& bench, const std::string& program, int count);
+
+  const co::ClusterSpec& cluster() const noexcept { return cluster_; }
+
+ private:
+  std::optional<support::Workers> processes_;
+  co::ClusterSpec cluster_;
+};
+
+/// The defaults, but for the transport and the secret.
+co::ContextOptions context_options(const Bench& bench);
+
+/// Runs the laps, and then checks the result.
+using Batch = std::function<co::Async<>(Laps&)>;
+
 template <class Step>
-co::Async<std::chrono::duration<double>> time_batch(std::int64_t count, Step step, co::Tensor expected) {
+co::Async<> repeat(Laps& laps, Step step, co::Tensor expected) {
   co::Tensor result;
-  const Clock::time_point start = Clock::now();
-  for (std::int64_t i = 0; i < count; ++i) result = co_await step();
-  const Clock::duration elapsed = Clock::now() - start;
+  while (laps.next()) result = co_await step();
   check_result(result, expected);
-  co_return elapsed;
 }
 
-/// Microseconds a step, once for each batch. Finding the size of a batch is the warm-up.
+/// The batch in which each lap awaits `step()`, and the last must give `expected`.
 template <class Step>
-co::Async<Samples> measure(Method method, Step step, co::Tensor expected) {
-  co_await time_batch(1, step, expected);
-  std::int64_t count = 1;
-  while (co_await time_batch(count, step, expected) < method.least_batch_time) count *= 2;
+Batch batch_of(Step step, co::Tensor expected) {
+  return [=](Laps& laps) { return repeat(laps, step, expected); };
+}
 
-  Samples samples;
-  for (int i = 0; i < method.batches; ++i) {
-    const Microseconds elapsed = co_await time_batch(count, step, expected);
-    samples.push_back(elapsed.count() / static_cast<double>(count));
+/// The time of one batch. If there is a `team`, its members start together and the slowest counts.
+co::Async<std::chrono::duration<double>> time_batch(Laps& laps, Batch batch, co::Group team = {});
+
+/// Warms up, and gives the number of laps that last `Method::least_batch_time`.
+co::Async<std::int64_t> size_batch(Method method, Batch batch, co::Group team = {});
+
+/// What `count` laps cost this process.
+co::Async<Costs> count_batch(Meter& meter, std::int64_t count, Batch batch);
+
+/// Microseconds for each lap.
+struct Timing {
+  /// The mean of each batch.
+  Samples batches;
+  /// From one more batch, twice as long, in which every lap is timed.
+  Samples singles;
+
+  /// `row`, with these times.
+  Row in(Row row) const {
+    row.samples = batches;
+    row.singles = singles;
+    return row;
   }
-  co_return samples;
+};
+
+co::Async<Timing> measure(Method method, Batch batch, co::Group team = {});
+
+/// A row of microseconds, for `Timing::in`.
+inline Row timed(std::string workload, std::optional<std::size_t> bytes, int ranks, std::string note = {}) {
+  return {std::move(workload), {}, "us", bytes, ranks, std::move(note)};
 }
 
 /// `amount` a second, for each time in microseconds.
 inline Samples rates(double amount, Samples microseconds) {
   for (double& sample : microseconds) sample = amount / sample * 1e6;
   return microseconds;
+}
+
+/// The bandwidth of round trips that took `times`.
+inline Row bandwidth(std::string workload, std::size_t bytes, const Timing& times) {
+  return {std::move(workload), rates(2e-9 * static_cast<double>(bytes), times.batches), "GB/s", bytes};
 }
 
 }  // namespace bench

@@ -20,9 +20,9 @@ co::Async<co::Tensor> first_result(const co::Device& worker) {
   return worker.run("Add", a, a).fetch();
 }
 
-co::Async<double> milliseconds_to_first_result(co::ClusterSpec cluster) {
+co::Async<double> milliseconds_to_first_result(const Bench& bench, co::ClusterSpec cluster) {
   const Clock::time_point start = Clock::now();
-  co::Context ctx = co_await co::Context::connect(cluster);
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
   const co::Tensor sum = co_await first_result(ctx.device("/job:worker/task:1"));
   const Milliseconds elapsed = Clock::now() - start;
   check_result(sum, matrix(2));
@@ -30,10 +30,10 @@ co::Async<double> milliseconds_to_first_result(co::ClusterSpec cluster) {
   co_return elapsed.count();
 }
 
-co::Async<> time_update(co::ClusterSpec three) {
+co::Async<> time_update(const Bench& bench, co::ClusterSpec three) {
   co::ClusterSpec two = three;
   two.erase("worker", 2);
-  co::Context ctx = co_await co::Context::connect(two);
+  co::Context ctx = co_await co::Context::connect(two, context_options(bench));
   check_result(co_await first_result(ctx.device("/job:worker/task:1")), matrix(2));
 
   const Clock::time_point start = Clock::now();
@@ -47,7 +47,7 @@ co::Async<> time_update(co::ClusterSpec three) {
 }
 
 struct RoundTrips {
-  Samples usual;
+  Timing usual{};
   /// Warm-up included, since a median would hide one stall.
   Microseconds longest{};
 };
@@ -62,12 +62,12 @@ co::Async<co::Tensor> add_and_keep_longest(co::Handle a, Microseconds& longest) 
 co::Async<RoundTrips> round_trips(Method method, co::Handle a) {
   RoundTrips trips;
   const auto step = [&] { return add_and_keep_longest(a, trips.longest); };
-  trips.usual = co_await measure(method, step, matrix(2));
+  trips.usual = co_await measure(method, batch_of(step, matrix(2)));
   co_return trips;
 }
 
 co::Async<> waiting_update_client(Bench& bench, co::ClusterSpec cluster) {
-  co::Context ctx = co_await co::Context::connect(cluster);
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
   const co::Handle a = place(ctx.device("/job:worker/task:0"), matrix());
   const RoundTrips before = co_await round_trips(bench.method, a);
 
@@ -84,11 +84,12 @@ co::Async<> waiting_update_client(Bench& bench, co::ClusterSpec cluster) {
   co_await ctx.close();
 
   bench.report.add({.workload = "cluster_update_op",
-                    .samples = during.usual,
+                    .samples = during.usual.batches,
                     .unit = "us",
                     .ranks = 3,
                     .note = fmt::format("a round trip while an update waits for another worker; {:.1f} before it",
-                                        median(before.usual))});
+                                        median(before.usual.batches)),
+                    .singles = during.usual.singles});
   bench.report.add({.workload = "cluster_update_op_longest",
                     .samples = {during.longest.count()},
                     .unit = "us",
@@ -96,8 +97,9 @@ co::Async<> waiting_update_client(Bench& bench, co::ClusterSpec cluster) {
                     .note = fmt::format("{:.1f} before the update", before.longest.count())});
 }
 
-co::Async<double> milliseconds_to_error(Method method, co::ClusterSpec cluster, pid_t victim, int signal) {
-  co::ContextOptions options;
+co::Async<double> milliseconds_to_error(const Bench& bench, co::ClusterSpec cluster, pid_t victim, int signal) {
+  const Method method = bench.method;
+  co::ContextOptions options = context_options(bench);
   if (method.brief && signal == SIGSTOP) options.peer_timeout = 3s;
   co::Context ctx = co_await co::Context::connect(cluster, options);
   const co::Device worker = ctx.device("/job:worker/task:0");
@@ -128,33 +130,34 @@ void failure(Bench& bench, const std::string& workload, int signal, int runs) {
 
 }  // namespace
 
-void new_client(const Bench& /*bench*/, const std::string& cluster) {
-  fmt::print("{}\n", co::sync_wait(milliseconds_to_first_result(co::ClusterSpec::parse(cluster))));
+void new_client(Bench& bench, const std::string& cluster) {
+  fmt::print("{}\n", co::sync_wait(milliseconds_to_first_result(bench, co::ClusterSpec::parse(cluster))));
 }
 
-void updating_client(const Bench& /*bench*/, const std::string& cluster) {
-  co::sync_wait(time_update(co::ClusterSpec::parse(cluster)));
+void updating_client(Bench& bench, const std::string& cluster) {
+  co::sync_wait(time_update(bench, co::ClusterSpec::parse(cluster)));
 }
 
-void bereft_client(const Bench& bench, const std::string& signal) {
+void bereft_client(Bench& bench, const std::string& signal) {
   support::Workers workers(bench.self, 1);
   const pid_t victim = workers.process(0).id();
-  fmt::print("{}\n", co::sync_wait(milliseconds_to_error(bench.method, workers.cluster(), victim, std::stoi(signal))));
+  fmt::print("{}\n", co::sync_wait(milliseconds_to_error(bench, workers.cluster(), victim, std::stoi(signal))));
 }
 
 void context_create(Bench& bench) {
-  const support::Workers workers(bench.coterie, 2);
+  const Workforce workers(bench, bench.coterie, 2);
   const Samples samples = play(bench, "new_client", workers.cluster().str(), bench.method.fresh_processes, 1).at(0);
   bench.report.add({.workload = "context_create", .samples = samples, .unit = "ms", .ranks = 3});
 }
 
 void cluster_update(Bench& bench) {
   {
-    const support::Workers workers(bench.coterie, 3);
+    const Workforce workers(bench, bench.coterie, 3);
     const auto figures = play(bench, "updating_client", workers.cluster().str(), bench.method.fresh_processes, 1);
     bench.report.add({.workload = "cluster_update", .samples = figures.at(0), .unit = "ms", .ranks = 4});
     bench.report.add({.workload = "cluster_update_to_result", .samples = figures.at(1), .unit = "ms", .ranks = 4});
   }
+  if (!bench.cluster.empty()) return;  // The rest starts a worker late.
   const support::Workers workers(bench.coterie, 2);
   co::sync_wait(waiting_update_client(bench, workers.cluster()));
 }

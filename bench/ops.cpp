@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <memory>
+
 #include "measure.hpp"
-#include "support/workers.hpp"
+#include "meter.hpp"
 
 namespace bench {
 namespace {
@@ -11,34 +13,65 @@ namespace {
 constexpr int chain_length = 10'000;
 constexpr std::size_t matrix_bytes = 16;
 
-co::Async<Samples> add_and_fetch(Method method, co::Device device) {
+Batch add_and_fetch(const co::Device& device) {
   const co::Handle a = place(device, matrix());
   const co::Handle b = place(device, matrix(2));
-  const auto step = [&] { return device.run("Add", a, b).fetch(); };
-  co_return co_await measure(method, step, matrix(3));
+  return batch_of([=] { return device.run("Add", a, b).fetch(); }, matrix(3));
+}
+
+Batch chain_and_fetch(const co::Device& device) {
+  const co::Handle a = place(device, matrix());
+  const auto chain = [=] {
+    co::Handle total = a;
+    for (int i = 0; i < chain_length; ++i) total = device.run("Add", total, a);
+    return total.fetch();
+  };
+  return batch_of(chain, matrix(chain_length + 1));
 }
 
 co::Async<> roundtrip_client(Bench& bench, co::ClusterSpec cluster) {
-  co::Context ctx = co_await co::Context::connect(cluster);
-  const Samples remote = co_await add_and_fetch(bench.method, ctx.device("/job:worker/task:0"));
-  bench.report.add({.workload = "op_roundtrip", .samples = remote, .unit = "us", .bytes = matrix_bytes});
-  const Samples local = co_await add_and_fetch(bench.method, ctx.local());
-  bench.report.add({.workload = "op_local", .samples = local, .unit = "us", .bytes = matrix_bytes, .ranks = 1});
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
+  const Timing remote = co_await measure(bench.method, add_and_fetch(ctx.device("/job:worker/task:0")));
+  bench.report.add(remote.in(timed("op_roundtrip", matrix_bytes, 2)));
+  const Timing local = co_await measure(bench.method, add_and_fetch(ctx.local()));
+  bench.report.add(local.in(timed("op_local", matrix_bytes, 1)));
   co_await ctx.close();
 }
 
 co::Async<> throughput_client(Bench& bench, co::ClusterSpec cluster) {
-  co::Context ctx = co_await co::Context::connect(cluster);
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
+  const Timing times = co_await measure(bench.method, chain_and_fetch(ctx.device("/job:worker/task:0")));
+  bench.report.add({.workload = "op_throughput",
+                    .samples = rates(chain_length, times.batches),
+                    .unit = "ops/s",
+                    .bytes = matrix_bytes});
+  co_await ctx.close();
+}
+
+co::Async<Costs> costs_so_far(co::Device worker) {
+  const co::Tensor tensor = co_await worker.run("Costs").fetch();
+  const std::span<const double> values = tensor.values<double>();
+  co_return Costs{values[0], values[1], values[2]};
+}
+
+/// The worker's count includes the two ops that ask for it.
+co::Async<> count_op(Bench& bench, co::Device worker, std::string workload, Batch batch, int ops_in_lap) {
+  bench.report.progress(workload);
+  Meter meter;
+  co_await costs_so_far(worker);
+  const std::int64_t count = 2 * co_await size_batch(bench.method, batch);
+  const Costs before = co_await costs_so_far(worker);
+  const Costs here = co_await count_batch(meter, count, batch);
+  const Costs after = co_await costs_so_far(worker);
+  const std::array processes{here, difference(after, before)};
+  report_costs(bench.report, timed(workload, matrix_bytes, 2), processes, count * ops_in_lap);
+}
+
+co::Async<> costs_client(Bench& bench, co::ClusterSpec cluster) {
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
   const co::Device worker = ctx.device("/job:worker/task:0");
-  const co::Handle a = place(worker, matrix());
-  const auto chain = [&] {
-    co::Handle total = a;
-    for (int i = 0; i < chain_length; ++i) total = worker.run("Add", total, a);
-    return total.fetch();
-  };
-  const Samples times = co_await measure(bench.method, chain, matrix(chain_length + 1));
-  bench.report.add(
-      {.workload = "op_throughput", .samples = rates(chain_length, times), .unit = "ops/s", .bytes = matrix_bytes});
+  co_await count_op(bench, worker, "op_roundtrip", add_and_fetch(worker), 1);
+  co_await count_op(bench, worker, "op_throughput", chain_and_fetch(worker), chain_length);
   co_await ctx.close();
 }
 
@@ -91,24 +124,25 @@ co::Async<> report_calls(Bench& bench, co::Context ctx, std::string workload, Ca
   };
   const co::Tensor expected = matrix(function_ops + 1);
   const auto one = [&] { return call().fetch(); };
-  const Samples alone = co_await measure(bench.method, one, expected);
-  add("", alone, "us", fmt::format("{} ops and a fetch", function_ops));
+  const Timing alone = co_await measure(bench.method, batch_of(one, expected));
+  bench.report.add(alone.in(timed(workload, matrix_bytes, 3, fmt::format("{} ops and a fetch", function_ops))));
 
   const int calls = bench.method.brief ? 10 : 1'000;
   const Samples before = co_await count_messages(ctx);
-  co_await time_batch(calls, one, expected);
+  Laps laps(calls);
+  co_await repeat(laps, one, expected);
   Samples messages = co_await count_messages(ctx);
   for (std::size_t i = 0; i < messages.size(); ++i) messages[i] = (messages[i] - before[i]) / calls;
   add("_messages", messages, "msgs", "to each worker, for one call at a time");
 
   const auto many = [&] { return overlap(call, expected); };
-  Samples overlapped = co_await measure(bench.method, many, expected);
-  for (double& sample : overlapped) sample /= calls_in_flight;
-  add("_in_flight", overlapped, "us", fmt::format("for each of {} calls at a time", calls_in_flight));
+  Timing overlapped = co_await measure(bench.method, batch_of(many, expected));
+  for (double& sample : overlapped.batches) sample /= calls_in_flight;
+  add("_in_flight", overlapped.batches, "us", fmt::format("for each of {} calls at a time", calls_in_flight));
 }
 
 co::Async<> function_client(Bench& bench, co::ClusterSpec cluster) {
-  co::Context ctx = co_await co::Context::connect(cluster);
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
   const co::Device first = ctx.device("/job:worker/task:0");
   const co::Device second = ctx.device("/job:worker/task:1");
   const Chain chain{{first, second}, {place(first, matrix()), place(second, matrix())}};
@@ -123,12 +157,18 @@ co::Async<> function_client(Bench& bench, co::ClusterSpec cluster) {
 }
 
 co::Async<> user_op_client(Bench& bench, co::ClusterSpec cluster) {
-  co::Context ctx = co_await co::Context::connect(cluster);
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
   const co::Device worker = ctx.device("/job:worker/task:0");
   const co::Handle a = place(worker, matrix());
   const auto step = [&] { return worker.run("Empty", a).fetch(); };
-  const Samples times = co_await measure(bench.method, step, matrix());
-  bench.report.add({.workload = "user_op", .samples = times, .unit = "us", .bytes = matrix_bytes});
+  try {
+    worker.run("Empty", a);
+  } catch (const co::Error& error) {
+    if (error.code() != co::Code::not_found) throw;
+    throw Unfit("it needs a worker that was started as `coterie-bench worker`");
+  }
+  const Timing times = co_await measure(bench.method, batch_of(step, matrix()));
+  bench.report.add(times.in(timed("user_op", matrix_bytes, 2)));
   co_await ctx.close();
 }
 
@@ -142,26 +182,38 @@ int worker_with_own_ops(int argc, char** argv) {
   co::Registry ops = co::Registry::standard();
   ops.add("Empty", [](co::Tensor x) { return x; });
   ops.add("Receive", receive);
+  ops.add("Costs", [meter = std::make_shared<std::optional<Meter>>()] {
+    const Costs costs = (*meter ? **meter : meter->emplace()).read();
+    return co::Tensor::of<double>({costs.size()}, costs);
+  });
   return co::worker_main(argc, argv, std::move(ops));
 }
 
 void op_roundtrip(Bench& bench) {
-  const support::Workers workers(bench.coterie, 1);
+  const Workforce workers(bench, bench.coterie, 1);
   co::sync_wait(roundtrip_client(bench, workers.cluster()));
 }
 
 void op_throughput(Bench& bench) {
-  const support::Workers workers(bench.coterie, 1);
+  const Workforce workers(bench, bench.coterie, 1);
   co::sync_wait(throughput_client(bench, workers.cluster()));
 }
 
+void costs(Bench& bench) {
+  {
+    const Workforce workers(bench, bench.self, 1);
+    co::sync_wait(costs_client(bench, workers.cluster()));
+  }
+  team_costs(bench);
+}
+
 void function_call(Bench& bench) {
-  const support::Workers workers(bench.coterie, 2);
+  const Workforce workers(bench, bench.coterie, 2);
   co::sync_wait(function_client(bench, workers.cluster()));
 }
 
 void user_op(Bench& bench) {
-  const support::Workers workers(bench.self, 1);
+  const Workforce workers(bench, bench.self, 1);
   co::sync_wait(user_op_client(bench, workers.cluster()));
 }
 

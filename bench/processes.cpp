@@ -35,11 +35,24 @@ double open_descriptors(pid_t process) {
   return static_cast<double>(std::distance(begin(entries), end(entries)));
 }
 
+std::vector<std::string> role_command(const Bench& bench, const std::string& role, const std::string& argument) {
+  std::vector<std::string> command{bench.self,
+                                   "--role",
+                                   role,
+                                   argument,
+                                   "--coterie",
+                                   bench.coterie,
+                                   fmt::format("--transport={}", to_string(bench.transport)),
+                                   fmt::format("--batches={}", bench.method.batches),
+                                   fmt::format("--batch-seconds={}", bench.method.least_batch_time.count())};
+  for (const std::size_t bytes : bench.chosen_sizes) command.push_back(fmt::format("--bytes={}", bytes));
+  if (bench.method.brief) command.emplace_back("--brief");
+  return command;
+}
+
 std::vector<Samples> play(const Bench& bench, const std::string& role, const std::string& argument, int runs,
                           int warm_ups) {
-  std::vector<std::string> command{bench.self, "--coterie", bench.coterie, "--role", role, argument};
-  if (bench.method.brief) command.emplace_back("--brief");
-
+  const std::vector<std::string> command = role_command(bench, role, argument);
   std::vector<Samples> figures;
   for (int run = -warm_ups; run < runs; ++run) {
     support::Process player(command);

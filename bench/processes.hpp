@@ -17,6 +17,9 @@ double resident_bytes(pid_t process);
 double peak_resident_bytes(pid_t process);
 double open_descriptors(pid_t process);
 
+/// The command that has a fresh process play `role`, with the settings of this one.
+std::vector<std::string> role_command(const Bench& bench, const std::string& role, const std::string& argument);
+
 /// Has `runs` fresh processes play `role` in turn, after `warm_ups` that do not count. Each prints a line of figures,
 /// and the result holds the samples of each figure.
 std::vector<Samples> play(const Bench& bench, const std::string& role, const std::string& argument, int runs,

@@ -38,8 +38,9 @@ co::Async<Microseconds> later_call(co::Context ctx, co::Handle a, int count) {
   const co::Function chain = trace_chain(ctx, a.device(), count);
   const auto call = [&] { return chain(a).fetch(); };
   co_await call();
-  const Microseconds elapsed = co_await time_batch(calls, call, matrix(static_cast<float>(count + 1)));
-  co_return elapsed / calls;
+  Laps laps(calls);
+  co_await repeat(laps, call, matrix(static_cast<float>(count + 1)));
+  co_return laps.elapsed() / calls;
 }
 
 co::Async<Microseconds> handles_alive(co::Context ctx, co::Handle a, int count) {
@@ -103,10 +104,10 @@ constexpr std::array trials{
     Trial{"step", "steps in flight", 1'000, steps_in_flight},
 };
 
-co::Async<> time_and_weigh(Trial trial, int count, co::ClusterSpec cluster, pid_t worker) {
+co::Async<> time_and_weigh(const Bench& bench, Trial trial, int count, co::ClusterSpec cluster, pid_t worker) {
   // Enough to load the code and start the threads, but not to leave memory that the trial could reuse.
   constexpr int warm_up_count = 4;
-  co::Context ctx = co_await co::Context::connect(cluster);
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
   const co::Handle a = place(ctx.device(task), matrix());
   co_await trial.run(ctx, a, warm_up_count);
 
@@ -119,13 +120,13 @@ co::Async<> time_and_weigh(Trial trial, int count, co::ClusterSpec cluster, pid_
 
 }  // namespace
 
-void scaling_client(const Bench& bench, const std::string& trial_and_count) {
+void scaling_client(Bench& bench, const std::string& trial_and_count) {
   std::size_t trial = 0;
   int count = 0;
   std::istringstream(trial_and_count) >> trial >> count;
   require(count > 0, "a trial needs a count");
   support::Workers workers(bench.self, 1);
-  co::sync_wait(time_and_weigh(trials.at(trial), count, workers.cluster(), workers.process(0).id()));
+  co::sync_wait(time_and_weigh(bench, trials.at(trial), count, workers.cluster(), workers.process(0).id()));
 }
 
 void scaling(Bench& bench) {

@@ -293,7 +293,7 @@ void soak(Bench& bench) {
   for (int task = 0; task < survivors; ++task) holdings.push_back({fmt::format("worker{}", task), herd.id(task)});
 
   co::Runtime runtime;
-  Load load(runtime.wait(co::Context::connect(herd.cluster())));
+  Load load(runtime.wait(co::Context::connect(herd.cluster(), context_options(bench))));
   runtime.wait(use_every_pair(load));
   kill_every_second(bench.method.soak_seconds, runtime, load, herd, holdings);
   load.all_pairs.clear();

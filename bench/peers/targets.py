@@ -1,0 +1,161 @@
+"""What is compared with what, the goal for each ratio, and the table of results."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from rows import Row, by_turn, figure_text, number_text, select, shapes, size_text
+
+KIB, MIB = 1 << 10, 1 << 20
+SHM, TCP = "coterie-shm", "coterie-tcp"
+MPI_SHM, MPI_TCP = ("openmpi-shm",), ("openmpi-tcp",)
+RPC = ("torch-rpc", "tensorflow")
+
+
+@dataclass(frozen=True)
+class Target:
+    workload: str
+    ours: str
+    # The best of these that ran counts.
+    peers: tuple[str, ...] = ()
+    # The goal, if there is one: so many times as fast as the peer, so many times its time, or a bound of our own.
+    faster: float | None = None
+    slower: float | None = None
+    under: float | None = None
+    # Where it holds. Any other size is compared under a later target, or not at all.
+    sizes: range = range(1 << 62)
+    ranks: int | None = None
+    peer_workload: str | None = None
+    field: str = "value"
+
+    @property
+    def least_speed(self) -> float | None:
+        return 1 / self.slower if self.slower else self.faster
+
+    def goal_text(self, unit: str) -> str:
+        if self.under is not None:
+            return f"under {figure_text(self.under, unit)}"
+        if self.slower:
+            return f"≤ {self.slower:g}× the time"
+        return f"≥ {self.faster:g}× the speed" if self.faster else ""
+
+
+TINY, LARGE = range(5), range(64 * KIB, 1 << 62)
+TARGETS = [
+    Target("op_roundtrip", SHM, RPC, faster=150),
+    Target("op_roundtrip", TCP, RPC),
+    Target("op_throughput", SHM, RPC, faster=1000),
+    Target("op_throughput", TCP, RPC),
+    Target("pingpong", SHM, MPI_SHM, slower=2, sizes=TINY),
+    Target("pingpong", SHM, MPI_SHM, faster=2, sizes=LARGE),
+    Target("pingpong", SHM, MPI_SHM),
+    Target("pingpong", TCP, MPI_TCP, slower=1.15, sizes=TINY),
+    Target("pingpong", TCP, ("raw-tcp",), faster=0.9, sizes=LARGE),
+    Target("pingpong", TCP, (*MPI_TCP, "gloo"), faster=1, sizes=LARGE),
+    Target("pingpong", TCP, MPI_TCP),
+    Target("pingpong_rewrite", SHM, MPI_SHM),
+    Target("pingpong_rewrite", TCP, (*MPI_TCP, "raw-tcp")),
+    Target("pingpong_own_memory", SHM, MPI_SHM, peer_workload="pingpong"),
+    Target("pingpong_own_memory", TCP, MPI_TCP, peer_workload="pingpong"),
+    Target("handover", SHM),
+    Target("allreduce", SHM, MPI_SHM, slower=2.5, sizes=TINY, ranks=2),
+    Target("allreduce", SHM, (*MPI_SHM, "gloo"), faster=2, sizes=LARGE),
+    Target("allreduce", SHM, MPI_SHM),
+    Target("allreduce", TCP, MPI_TCP, slower=1.5, sizes=range(MIB)),
+    Target("allreduce", TCP, (*MPI_TCP, "gloo"), faster=1.2, sizes=range(MIB, 1 << 62)),
+    *(
+        Target(f"call_under_load_{load}", ours, under=None if load == "idle" else 2000, field="p99")
+        for ours in (SHM, TCP)
+        for load in ("idle", "put", "fetch")
+    ),
+    *(Target(f"kernel_{op}", "coterie-local", ("numpy",), faster=1) for op in ("add", "exp", "sum", "softmax", "topk")),
+    # Keep-alives and the counting itself make a few calls, so "none" is a bound.
+    *(Target(f"{op}_syscalls", SHM, under=0.01) for op in ("op_roundtrip", "op_throughput", "pingpong", "allreduce")),
+    *(Target(f"{op}_mallocs", SHM) for op in ("op_roundtrip", "op_throughput", "pingpong", "allreduce")),
+    *(Target(f"compile_time_{level}", "coterie", ("asio",), slower=2.5) for level in ("O0", "O2")),
+    *(Target(workload, "coterie-auto", ("tensorflow",)) for workload in ("context_create", "cluster_update")),
+]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    target: Target
+    shape: tuple[int, int]
+    unit: str
+    ours: float
+    peer: str = ""
+    theirs: float = math.nan
+    # How many times as fast as the peer: from the medians over all turns, and in each turn.
+    speed: float = math.nan
+    speeds: tuple[float, ...] = ()
+
+    @property
+    def label(self) -> str:
+        workload, (ranks, size) = self.target.workload, self.shape
+        parts = [workload if self.target.field == "value" else f"{workload} {self.target.field}"]
+        if self.target.ours in (SHM, TCP):
+            parts.append(self.target.ours.removeprefix("coterie-"))
+        if workload.startswith("allreduce"):
+            parts.append(f"{ranks} ranks")
+        if workload.startswith(("pingpong", "handover", "allreduce", "call")):
+            parts.append(size_text(size))
+        return ", ".join(parts)
+
+    @property
+    def met(self) -> bool | None:
+        if self.target.under is not None:
+            return self.ours < self.target.under
+        return self.speed >= self.target.least_speed if self.target.least_speed and self.peer else None
+
+
+def judge(rows: list[Row], target: Target, own_rows: list[Row], shape: tuple[int, int]) -> Outcome:
+    unit = own_rows[0]["unit"]
+    ours = by_turn(own_rows, shape, target.field)
+
+    def speed(our_figure: float, their_figure: float) -> float:
+        return our_figure / their_figure if unit == "ops/s" else their_figure / our_figure
+
+    middle = median(ours.values())
+    against = []
+    for peer in target.peers:
+        if theirs := by_turn(select(rows, peer, target.peer_workload or target.workload), shape):
+            each = tuple(speed(ours[turn], theirs[turn]) for turn in ours if turn in theirs)
+            their_middle = median(theirs.values())
+            against.append(Outcome(target, shape, unit, middle, peer, their_middle, speed(middle, their_middle), each))
+    return min(against, key=lambda outcome: outcome.speed, default=Outcome(target, shape, unit, middle))
+
+
+def outcomes(rows: list[Row]) -> Iterator[Outcome]:
+    judged = set()
+    for target in TARGETS:
+        own_rows = select(rows, target.ours, target.workload)
+        for ranks, size in shapes(own_rows):
+            key = (target.workload, target.ours, ranks, size)
+            if size in target.sizes and target.ranks in (None, ranks) and (target.least_speed or key not in judged):
+                judged.add(key)
+                yield judge(rows, target, own_rows, (ranks, size))
+
+
+def cells(outcome: Outcome) -> list[str]:
+    target = outcome.target
+    peer = ratio = spread = ""
+    if outcome.peer:
+        power, what = (-1, "time") if target.slower else (1, "speed")
+        peer = f"{outcome.peer} {figure_text(outcome.theirs, outcome.unit)}"
+        ratio = f"{number_text(outcome.speed**power)}× the {what}"
+        each = sorted(speed**power for speed in outcome.speeds)
+        spread = f"{number_text(each[0])} to {number_text(each[-1])}" if len(each) > 1 else ""
+    verdict = {True: "met", False: "MISSED", None: "no peer ran" if target.least_speed else ""}[outcome.met]
+    ours = figure_text(outcome.ours, outcome.unit)
+    return [outcome.label, ours, peer, ratio, spread, target.goal_text(outcome.unit), verdict]
+
+
+def table(results: list[Outcome]) -> str:
+    """In Markdown, with its columns lined up."""
+    lines = [["workload", "Coterie", "best peer", "ratio", "by turn", "target", ""], *map(cells, results)]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    text = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    verdicts = [outcome.met for outcome in results if outcome.met is not None]
+    return f"{text}\n\n{sum(verdicts)} of {len(verdicts)} targets met"

@@ -1,0 +1,307 @@
+// Workloads in which every process runs the same program: tensors sent back and forth, and all-reduce.
+
+#include <fmt/format.h>
+
+#include <list>
+#include <memory>
+#include <sstream>
+
+#include "measure.hpp"
+#include "processes.hpp"
+#include "sweep.h"
+
+namespace bench {
+namespace {
+
+struct Team {
+  co::Session session;
+  co::Group all;
+  /// Whether this rank does with any other.
+  bool shares_memory = false;
+};
+
+/// What the two sides of a ping-pong do besides sending and receiving.
+struct Style {
+  enum class Source {
+    echo,        ///< Rank 0 sends one tensor again and again, and rank 1 sends back what it got.
+    rewritten,   ///< Each side fills a new tensor for each send.
+    own_memory,  ///< Each side sends what is in a `std::vector`.
+  };
+
+  Source source;
+  /// Whether each side reads every byte that it receives.
+  bool reads;
+};
+
+class Rally {
+ public:
+  Rally(const Team& team, Style style, std::size_t bytes)
+      : rendezvous_(team.session.rendezvous()),
+        rank_(team.session.rank()),
+        other_(team.session.task(rank_ == 0 ? 1 : 0)),
+        style_(style),
+        words_(bytes / sizeof(std::uint32_t)),
+        all_(team.all) {}
+
+  co::Async<> run(Laps& laps) {
+    prepare();
+    co_await all_.barrier();
+    if (rank_ > 1) co_return;
+
+    co::Tensor got;
+    while (laps.next()) {
+      if (style_.source == Style::Source::rewritten) ++first_;
+      if (rank_ == 0) co_await rendezvous_.send(other_, "ball", outgoing(kept_));
+      // As a peer overwrites its one buffer, the last tensor goes before the next comes.
+      got = {};
+      got = co_await rendezvous_.recv(other_, "ball");
+      if (style_.reads) require(sweep_read(words(got), words_, first_) != 0, "wrong result");
+      if (rank_ == 1) co_await rendezvous_.send(other_, "ball", outgoing(got));
+    }
+    require(sweep_matches(words(got), words_, first_) != 0, "wrong result");
+  }
+
+ private:
+  /// Each batch has values of its own, so that what an earlier one left behind cannot pass for its result.
+  void prepare() {
+    ++first_;
+    if (style_.source == Style::Source::echo && rank_ == 0) {
+      kept_ = {};
+      kept_ = written();
+    } else if (style_.source == Style::Source::own_memory && rank_ <= 1) {
+      if (own_.use_count() != 1) own_ = std::make_shared<std::vector<std::uint32_t>>(words_);
+      sweep_write(own_->data(), words_, first_);
+    }
+  }
+
+  co::Tensor written() const {
+    co::Tensor tensor = co::Tensor::empty(co::DType::u32, {words_});
+    sweep_write(tensor.mutable_values<std::uint32_t>().data(), words_, first_);
+    return tensor;
+  }
+
+  co::Tensor outgoing(const co::Tensor& echo) const {
+    if (style_.source == Style::Source::echo) return echo;
+    if (style_.source == Style::Source::rewritten) return written();
+    return co::Tensor::wrap<std::uint32_t>({words_}, *own_, [owner = own_] {});
+  }
+
+  const std::uint32_t* words(const co::Tensor& tensor) const {
+    const std::span<const std::uint32_t> values = tensor.values<std::uint32_t>();
+    require(values.size() == words_, "wrong size");
+    return values.data();
+  }
+
+  co::Rendezvous rendezvous_;
+  int rank_;
+  co::DeviceName other_;
+  Style style_;
+  std::size_t words_;
+  co::Group all_;
+  std::uint32_t first_ = 0;
+  co::Tensor kept_;
+  std::shared_ptr<std::vector<std::uint32_t>> own_;
+};
+
+co::Async<> time_rallies(Bench& bench, Team team, std::string workload, Style style, std::string note) {
+  note += style.reads ? "; each side reads every byte" : "; neither side reads it";
+  for (const std::size_t bytes : bench.sizes()) {
+    bench.report.progress(size_text(bytes));
+    Rally rally(team, style, bytes);
+    const Batch batch = std::bind_front(&Rally::run, &rally);
+    const Timing times = co_await measure(bench.method, batch, team.all);
+    bench.report.add(times.in(timed(workload, bytes, 2, note)));
+    if (style.reads || !team.shares_memory) bench.report.add(bandwidth(workload, bytes, times));
+  }
+}
+
+co::Async<> echo_drill(Bench& bench, Team team) {
+  const char* const note = team.shares_memory ? "an echo that is never rewritten, so reads may hit each side's cache"
+                                              : "an echo that is never rewritten";
+  return time_rallies(bench, team, "pingpong", {Style::Source::echo, team.shares_memory}, note);
+}
+
+co::Async<> rewrite_drill(Bench& bench, Team team) {
+  return time_rallies(bench, team, "pingpong_rewrite", {Style::Source::rewritten, true},
+                      "each side writes every byte before each send");
+}
+
+co::Async<> own_memory_drill(Bench& bench, Team team) {
+  return time_rallies(bench, team, "pingpong_own_memory", {Style::Source::own_memory, team.shares_memory},
+                      "each side wraps a std::vector that is never rewritten");
+}
+
+co::Async<> handover_drill(Bench& bench, Team team) {
+  return time_rallies(bench, team, "handover", {Style::Source::echo, false}, "an echo that is never rewritten");
+}
+
+float summand(std::size_t i, int factor) { return static_cast<float>((i % 251) + 1) * static_cast<float>(factor); }
+
+/// Repeated sums in place would overflow, so the laps sum zeros, and one more sum checks real values.
+co::Async<> sum_in_place(co::Group all, co::Tensor& tensor, Laps& laps) {
+  const std::size_t size = tensor.size();
+  while (laps.next()) tensor = co_await all.all_reduce(std::move(tensor));
+  require(std::ranges::count(tensor.values<float>(), 0.F) == static_cast<std::ptrdiff_t>(size), "wrong result");
+
+  const int rank = all.rank();
+  std::span<float> values = tensor.mutable_values<float>();
+  for (std::size_t i = 0; i < size; ++i) values[i] = summand(i, rank + 1);
+  tensor = co_await all.all_reduce(std::move(tensor));
+
+  const int total = all.size() * (all.size() + 1) / 2;
+  values = tensor.mutable_values<float>();
+  require(values.size() == size, "wrong size");
+  std::size_t wrong = 0;
+  for (std::size_t i = 0; i < size; ++i) wrong += std::exchange(values[i], 0.F) != summand(i, total) ? 1 : 0;
+  require(wrong == 0, "wrong result");
+}
+
+co::Async<> allreduce_drill(Bench& bench, Team team) {
+  for (const std::size_t bytes : bench.sizes()) {
+    bench.report.progress(fmt::format("{} ranks, {}", team.all.size(), size_text(bytes)));
+    co::Tensor tensor = co::Tensor::zeros(co::DType::f32, {bytes / sizeof(float)});
+    const Batch batch = std::bind_front(sum_in_place, team.all, std::ref(tensor));
+    const Timing times = co_await measure(bench.method, batch, team.all);
+    bench.report.add(times.in(timed("allreduce", bytes, team.all.size(), "in place")));
+  }
+}
+
+co::Async<> count_in_team(Bench& bench, co::Group all, Row row, Batch batch) {
+  bench.report.progress(fmt::format("{}, {} ranks, {}", row.workload, all.size(), size_text(*row.bytes)));
+  Meter meter;
+  const std::int64_t count = 2 * co_await size_batch(bench.method, batch, all);
+  const Costs own = co_await count_batch(meter, count, batch);
+  const co::Tensor mine = co::Tensor::of<double>({own.size()}, own);
+  const co::Tensor gathered = co_await all.all_gather(mine);
+
+  const std::span<const double> values = gathered.values<double>();
+  std::vector<Costs> processes(all.size());
+  for (std::size_t i = 0; i < values.size(); ++i) processes.at(i / own.size())[i % own.size()] = values[i];
+  report_costs(bench.report, row, processes, count);
+}
+
+co::Async<> pingpong_costs_drill(Bench& bench, Team team) {
+  for (const std::size_t bytes : bench.sizes()) {
+    Rally rally(team, {Style::Source::echo, team.shares_memory}, bytes);
+    const Batch batch = std::bind_front(&Rally::run, &rally);
+    co_await count_in_team(bench, team.all, timed("pingpong", bytes, 2), batch);
+  }
+}
+
+co::Async<> allreduce_costs_drill(Bench& bench, Team team) {
+  for (const std::size_t bytes : bench.sizes()) {
+    co::Tensor tensor = co::Tensor::zeros(co::DType::f32, {bytes / sizeof(float)});
+    const Batch batch = std::bind_front(sum_in_place, team.all, std::ref(tensor));
+    co_await count_in_team(bench, team.all, timed("allreduce", bytes, team.all.size()), batch);
+  }
+}
+
+/// What every rank runs. It makes its tensors itself, once the links exist, so that they can cross by reference.
+struct Drill {
+  std::string_view name;
+  co::Async<> (*run)(Bench&, Team);
+};
+
+constexpr std::array drills{
+    Drill{"pingpong", echo_drill},
+    Drill{"pingpong_rewrite", rewrite_drill},
+    Drill{"pingpong_own_memory", own_memory_drill},
+    Drill{"handover", handover_drill},
+    Drill{"allreduce", allreduce_drill},
+    Drill{"pingpong_costs", pingpong_costs_drill},
+    Drill{"allreduce_costs", allreduce_costs_drill},
+};
+
+Drill find_drill(std::string_view name) {
+  const auto* const drill = std::ranges::find(drills, name, &Drill::name);
+  require(drill != drills.end(), fmt::format("no team runs {}", name));
+  return *drill;
+}
+
+co::Async<Team> form_team(co::Server server) {
+  Team team;
+  team.session = server.session();
+  require(team.session.size() >= 2, "it takes two ranks at least");
+  team.all = co_await team.session.group("all");
+  co_await team.all.barrier();
+  const co::Stats stats = co_await server.stats();
+  team.shares_memory = stats.shared_memory_links != 0;
+  co_return team;
+}
+
+co::Async<> take_part(Bench& bench, co::ServerOptions options, std::vector<Drill> chosen, bool launched) {
+  options.transport = bench.transport;
+  const co::Server server = co_await co::Server::start(std::move(options));
+  const Team team = co_await form_team(server);
+  if (team.session.rank() != 0) bench.report = Report(Report::Form::nothing, false);
+  for (std::size_t i = 0; i < chosen.size(); ++i) {
+    if (launched) {
+      bench.report.begin(fmt::format("[{}/{}] {}", i + 1, chosen.size(), chosen[i].name), to_string(bench.transport));
+    }
+    co_await chosen[i].run(bench, team);
+  }
+  // A rank that left sooner could fail a collective in which others still are.
+  co_await co::attempt(team.all.barrier());
+  co_await server.stop();
+}
+
+void take_place(Bench& bench, std::string_view drill, int rank, co::ClusterSpec cluster) {
+  co::ServerOptions options;
+  options.cluster = std::move(cluster);
+  options.task = co::DeviceName::of_task("worker", rank);
+  co::sync_wait(take_part(bench, std::move(options), {find_drill(drill)}, false));
+}
+
+/// Starts the other ranks, and is rank 0.
+void lead(Bench& bench, std::string_view drill, int ranks) {
+  std::list<ReservedAddress> addresses;
+  co::ClusterSpec cluster;
+  for (int rank = 0; rank < ranks; ++rank) cluster.set("worker", rank, addresses.emplace_back().str());
+  std::list<support::Process> others;
+  for (int rank = 1; rank < ranks; ++rank) {
+    others.emplace_back(role_command(bench, "team_member", fmt::format("{} {} {}", drill, rank, cluster.str())));
+  }
+  take_place(bench, drill, 0, cluster);
+  for (support::Process& other : others) require(other.wait() == 0, "another rank failed");
+}
+
+}  // namespace
+
+void team_member(Bench& bench, const std::string& drill_rank_and_cluster) {
+  std::string drill, cluster;
+  int rank = 0;
+  std::istringstream(drill_rank_and_cluster) >> drill >> rank >> cluster;
+  take_place(bench, drill, rank, co::ClusterSpec::parse(cluster));
+}
+
+void run_launched(Bench& bench, std::span<const Workload> chosen) {
+  std::vector<Drill> to_run;
+  for (const Workload& workload : chosen) to_run.push_back(find_drill(workload.name));
+  const char* const place = std::getenv("TF_CONFIG");
+  require(place != nullptr, "--launched needs TF_CONFIG");
+  const co::TfConfig config = co::TfConfig::parse(place);
+  co::ServerOptions options;
+  options.cluster = config.cluster;
+  options.task = config.task.name();
+  if (options.secret.empty()) options.secret = bench.secret;
+  co::sync_wait(take_part(bench, std::move(options), std::move(to_run), true));
+}
+
+void pingpong(Bench& bench) { lead(bench, "pingpong", 2); }
+
+void pingpong_rewrite(Bench& bench) { lead(bench, "pingpong_rewrite", 2); }
+
+void pingpong_own_memory(Bench& bench) { lead(bench, "pingpong_own_memory", 2); }
+
+void handover(Bench& bench) { lead(bench, "handover", 2); }
+
+void allreduce(Bench& bench) {
+  for (const int ranks : bench.ranks()) lead(bench, "allreduce", ranks);
+}
+
+void team_costs(Bench& bench) {
+  lead(bench, "pingpong_costs", 2);
+  for (const int ranks : bench.ranks()) lead(bench, "allreduce_costs", ranks);
+}
+
+}  // namespace bench

@@ -60,6 +60,9 @@ CastLoop cast_loop_from(DType to) {
   return visit_dtype(to, []<class To>(std::type_identity<To>) -> CastLoop {
     if constexpr (std::is_integral_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
       return cast_all<std::make_unsigned_t<To>, From>;  // wrapping gives the same bits with either sign
+    } else if constexpr ((is_half_type<From> && std::is_same_v<To, float>) ||
+                         (is_half_type<To> && std::is_same_v<From, float>)) {
+      return vector_cast_loop(dtype_of<From>, dtype_of<To>);
     } else {
       return cast_all<To, From>;
     }

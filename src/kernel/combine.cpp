@@ -16,10 +16,10 @@ using Contributions = std::span<const std::byte* const>;
 /// Room for the elements that are combined at a time. Three of these, and as much of an input, stay in the L1 cache.
 struct alignas(64) Partial : std::array<std::byte, 4096> {};
 
-Map map_of(Reduce reduce) {
-  if (reduce == Reduce::product) return Map::mul;
-  if (reduce == Reduce::min) return Map::minimum;
-  return reduce == Reduce::max ? Map::maximum : Map::add;
+MapLoop pairwise_loop(Reduce reduce, DType dtype) {
+  constexpr std::array maps{Map::add, Map::mul, Map::minimum, Map::maximum, Map::add};
+  const Map map = maps[static_cast<std::size_t>(reduce)];
+  return dtype == DType::f32 || dtype == DType::f64 ? vector_steady_loop(map, dtype) : map_loop(map, dtype);
 }
 
 /// Turns sums of `f32` or `f64` into means, where they lie.
@@ -32,7 +32,7 @@ void divide_sums(DType dtype, std::byte* sums, std::size_t count, std::size_t te
 
 /// Only the last step writes `out`, which may be an input that the steps before it have not read yet.
 void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byte* out, std::size_t count) {
-  const MapLoop loop = map_loop(map_of(reduce), dtype);
+  const MapLoop loop = pairwise_loop(reduce, dtype);
   if (inputs.size() == 2 && reduce != Reduce::mean) {
     loop({{inputs[0], inputs[1]}, out, count});
     return;
@@ -54,7 +54,7 @@ void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byt
 
 /// Works in `wide`, which is `f32` or `f64`, and converts back once.
 void combine_widened(Reduce reduce, DType dtype, DType wide, Contributions inputs, std::byte* out, std::size_t count) {
-  const MapLoop loop = vector_map_loop(map_of(reduce), wide);
+  const MapLoop loop = pairwise_loop(reduce, wide);
   const CastLoop widen = cast_loop(dtype, wide);
   const CastLoop narrow = cast_loop(wide, dtype);
   const std::size_t block = sizeof(Partial) / size_of(wide);

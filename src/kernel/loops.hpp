@@ -45,6 +45,8 @@ FindLoop find_loop(DType dtype);
 MapLoop vector_map_loop(Map map, DType dtype);
 FoldLoop vector_fold_loop(Fold fold, DType dtype);
 FindLoop vector_find_loop(DType dtype);
+/// As `vector_map_loop`, but not even the bits of a NaN depend on where in its strip it lies.
+MapLoop vector_steady_loop(Map map, DType dtype);
 
 /// The inputs are the condition, then the elements for true and for false.
 MapLoop select_loop(DType dtype);
@@ -52,6 +54,8 @@ MapLoop select_loop(DType dtype);
 /// Converts `count` elements. The two ranges are disjoint.
 using CastLoop = void (*)(const std::byte* in, std::size_t count, std::byte* out);
 CastLoop cast_loop(DType from, DType to);
+/// The part of that which is written with vectors: f16 and bf16, to f32 and from it.
+CastLoop vector_cast_loop(DType from, DType to);
 
 /// Writes `count` copies of the `width` bytes at `element`.
 void repeat(const std::byte* element, std::size_t width, std::size_t count, std::byte* out);

@@ -84,6 +84,14 @@ HWY_INLINE V combine(V a, V b) {
   if constexpr (M == Map::minimum) return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
 }
 
+/// Which of two NaNs a sum or a product passes on depends on the order of the instruction's operands, which a compiler
+/// may choose anew in each loop. With `Steady` it is always the first.
+template <Map M, bool Steady, class V>
+HWY_INLINE V settled(V a, V b) {
+  if constexpr (Steady) return hn::IfThenElse(hn::IsNaN(a), a, combine<M>(a, b));
+  return combine<M>(a, b);
+}
+
 template <Map M, class T>
 void unary(const Strip& strip) {
   const hn::ScalableTag<T> d;
@@ -101,7 +109,7 @@ void unary(const Strip& strip) {
   std::copy_n(tail.data(), count - i, out + i);
 }
 
-template <Map M, class T>
+template <Map M, class T, bool Steady = false>
 void binary(const Strip& strip) {
   const hn::ScalableTag<T> d;
   const std::size_t lanes = hn::Lanes(d);
@@ -114,16 +122,18 @@ void binary(const Strip& strip) {
 
   std::size_t i = 0;
   if (a_step == 1 && b_step == 1) {
-    for (; i + lanes <= count; i += lanes) hn::StoreU(combine<M>(hn::LoadU(d, a + i), hn::LoadU(d, b + i)), d, out + i);
+    for (; i + lanes <= count; i += lanes)
+      hn::StoreU(settled<M, Steady>(hn::LoadU(d, a + i), hn::LoadU(d, b + i)), d, out + i);
   } else if (a_step == 1) {
     const auto repeated = hn::Set(d, *b);
-    for (; i + lanes <= count; i += lanes) hn::StoreU(combine<M>(hn::LoadU(d, a + i), repeated), d, out + i);
+    for (; i + lanes <= count; i += lanes) hn::StoreU(settled<M, Steady>(hn::LoadU(d, a + i), repeated), d, out + i);
   } else if (b_step == 1) {
     const auto repeated = hn::Set(d, *a);
-    for (; i + lanes <= count; i += lanes) hn::StoreU(combine<M>(repeated, hn::LoadU(d, b + i)), d, out + i);
+    for (; i + lanes <= count; i += lanes) hn::StoreU(settled<M, Steady>(repeated, hn::LoadU(d, b + i)), d, out + i);
   }
   const hn::CappedTag<T, 1> one;
-  for (; i < count; ++i) out[i] = hn::GetLane(combine<M>(hn::Set(one, a[i * a_step]), hn::Set(one, b[i * b_step])));
+  for (; i < count; ++i)
+    out[i] = hn::GetLane(settled<M, Steady>(hn::Set(one, a[i * a_step]), hn::Set(one, b[i * b_step])));
 }
 
 template <class T>
@@ -215,6 +225,72 @@ std::size_t find(const std::byte* bytes, std::size_t count, const std::byte* val
   return i;
 }
 
+// The conversions of half.hpp, bit for bit, without their branches. Highway's own differ among processors.
+
+constexpr std::int32_t half_rebias = (127 - 15) << 23;
+constexpr std::int32_t float_infinity = 0x7f800000;
+
+template <class Half, class D, class V>
+HWY_INLINE V widened_bits(D d, V half) {
+  if constexpr (std::is_same_v<Half, BFloat16>) return hn::ShiftLeft<16>(half);
+  const hn::Rebind<float, D> reals;
+  const V rest = hn::And(half, hn::Set(d, 0x7fff));
+  const V special = hn::Or(hn::ShiftLeft<13>(rest), hn::Set(d, float_infinity));
+  const V normal = hn::Add(hn::ShiftLeft<13>(rest), hn::Set(d, half_rebias));
+  const V tiny = hn::BitCast(d, hn::Mul(hn::ConvertTo(reals, rest), hn::Set(reals, 0x1p-24F)));
+  const V finite = hn::IfThenElse(hn::Lt(rest, hn::Set(d, 0x0400)), tiny, normal);
+  return hn::Or(hn::ShiftLeft<16>(hn::Xor(half, rest)),
+                hn::IfThenElse(hn::Lt(rest, hn::Set(d, 0x7c00)), finite, special));
+}
+
+template <class Half, class D, class V>
+HWY_INLINE V narrowed_bits(D d, V wide) {
+  const V rest = hn::And(wide, hn::Set(d, 0x7fffffff));
+  const V sign = hn::And(hn::ShiftRight<16>(wide), hn::Set(d, 0x8000));
+  const auto is_nan = hn::Gt(rest, hn::Set(d, float_infinity));
+  if constexpr (std::is_same_v<Half, BFloat16>) {
+    const V upper = hn::ShiftRight<16>(rest);
+    const V bias = hn::Add(hn::Set(d, 0x7fff), hn::And(upper, hn::Set(d, 1)));
+    const V rounded = hn::ShiftRight<16>(hn::Add(hn::Min(rest, hn::Set(d, float_infinity)), bias));
+    return hn::Or(sign, hn::IfThenElse(is_nan, hn::Or(upper, hn::Set(d, 0x40)), rounded));
+  }
+  const hn::Rebind<float, D> reals;
+  const V bias = hn::Add(hn::Set(d, 0x0fff - half_rebias), hn::And(hn::ShiftRight<13>(rest), hn::Set(d, 1)));
+  const V normal = hn::Min(hn::ShiftRight<13>(hn::Add(rest, bias)), hn::Set(d, 0x7c00));
+  const auto one_half = hn::Set(reals, 0.5F);
+  const V tiny = hn::Sub(hn::BitCast(d, hn::Add(hn::BitCast(reals, rest), one_half)), hn::BitCast(d, one_half));
+  const V number = hn::IfThenElse(hn::Lt(rest, hn::BitCast(d, hn::Set(reals, 0x1p-14F))), tiny, normal);
+  return hn::Or(sign, hn::IfThenElse(is_nan, hn::Set(d, 0x7e00), number));
+}
+
+template <class Half>
+void widen(const std::byte* in, std::size_t count, std::byte* out) {
+  const hn::ScalableTag<std::int32_t> d;
+  const hn::Rebind<std::uint16_t, decltype(d)> halves;
+  const hn::Rebind<float, decltype(d)> reals;
+  auto* wide = reinterpret_cast<float*>(out);
+  std::size_t i = 0;
+  for (const std::size_t lanes = hn::Lanes(d); i + lanes <= count; i += lanes) {
+    const auto half = hn::PromoteTo(d, hn::LoadU(halves, reinterpret_cast<const std::uint16_t*>(in) + i));
+    hn::StoreU(hn::BitCast(reals, widened_bits<Half>(d, half)), reals, wide + i);
+  }
+  for (; i < count; ++i) wide[i] = reinterpret_cast<const Half*>(in)[i];
+}
+
+template <class Half>
+void narrow(const std::byte* in, std::size_t count, std::byte* out) {
+  const hn::ScalableTag<std::int32_t> d;
+  const hn::Rebind<std::uint16_t, decltype(d)> halves;
+  const hn::Rebind<float, decltype(d)> reals;
+  const auto* wide = reinterpret_cast<const float*>(in);
+  std::size_t i = 0;
+  for (const std::size_t lanes = hn::Lanes(d); i + lanes <= count; i += lanes) {
+    const auto half = narrowed_bits<Half>(d, hn::BitCast(d, hn::LoadU(reals, wide + i)));
+    hn::StoreU(hn::DemoteTo(halves, half), halves, reinterpret_cast<std::uint16_t*>(out) + i);
+  }
+  for (; i < count; ++i) reinterpret_cast<Half*>(out)[i] = Half(wide[i]);
+}
+
 template <class T>
 MapLoop map_loop_of(Map map) {
   // clang-format off
@@ -240,6 +316,12 @@ MapLoop map_loop_of(Map map) {
 }
 
 template <class T>
+MapLoop steady_loop_of(Map map) {
+  if (map == Map::add) return binary<Map::add, T, true>;
+  return map == Map::mul ? binary<Map::mul, T, true> : map_loop_of<T>(map);
+}
+
+template <class T>
 FoldLoop fold_loop_of(Fold fold) {
   if (fold == Fold::sum) return sum<T>;
   return fold == Fold::max ? extreme<Fold::max, T> : extreme<Fold::min, T>;
@@ -248,10 +330,17 @@ FoldLoop fold_loop_of(Fold fold) {
 MapLoop choose_map(Map map, DType dtype) {
   return dtype == DType::f32 ? map_loop_of<float>(map) : map_loop_of<double>(map);
 }
+MapLoop choose_steady(Map map, DType dtype) {
+  return dtype == DType::f32 ? steady_loop_of<float>(map) : steady_loop_of<double>(map);
+}
 FoldLoop choose_fold(Fold fold, DType dtype) {
   return dtype == DType::f32 ? fold_loop_of<float>(fold) : fold_loop_of<double>(fold);
 }
 FindLoop choose_find(DType dtype) { return dtype == DType::f32 ? find<float> : find<double>; }
+CastLoop choose_cast(DType from, DType to) {
+  if (to == DType::f32) return from == DType::f16 ? widen<Float16> : widen<BFloat16>;
+  return to == DType::f16 ? narrow<Float16> : narrow<BFloat16>;
+}
 
 }  // namespace
 }  // namespace coterie::detail::kernels::HWY_NAMESPACE
@@ -261,10 +350,14 @@ HWY_AFTER_NAMESPACE();
 namespace coterie::detail::kernels {
 
 HWY_EXPORT(choose_map);
+HWY_EXPORT(choose_steady);
+HWY_EXPORT(choose_cast);
 HWY_EXPORT(choose_fold);
 HWY_EXPORT(choose_find);
 
 MapLoop vector_map_loop(Map map, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_map)(map, dtype); }
+MapLoop vector_steady_loop(Map map, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_steady)(map, dtype); }
+CastLoop vector_cast_loop(DType from, DType to) { return HWY_DYNAMIC_DISPATCH(choose_cast)(from, to); }
 FoldLoop vector_fold_loop(Fold fold, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_fold)(fold, dtype); }
 FindLoop vector_find_loop(DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_find)(dtype); }
 

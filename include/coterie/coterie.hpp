@@ -7,6 +7,7 @@
 #include <coterie/base/runtime.hpp>
 #include <coterie/base/scope.hpp>
 #include <coterie/base/version.hpp>
+#include <coterie/client/collectives.hpp>
 #include <coterie/client/context.hpp>
 #include <coterie/client/ops.hpp>
 #include <coterie/format.hpp>

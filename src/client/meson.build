@@ -1,4 +1,5 @@
 sources += files(
+  'collectives.cpp',
   'context.cpp',
   'device.cpp',
   'driver.cpp',

@@ -3,6 +3,7 @@ sources += files(
   'builtin.cpp',
   'call.cpp',
   'cast_loops.cpp',
+  'collective_ops.cpp',
   'combine.cpp',
   'elementwise.cpp',
   'file_ops.cpp',

@@ -1,6 +1,6 @@
 client_test = executable(
   'client_test',
-  files('context_test.cpp', 'execution_test.cpp', 'kernels_test.cpp', 'update_test.cpp'),
+  files('collectives_test.cpp', 'context_test.cpp', 'execution_test.cpp', 'kernels_test.cpp', 'update_test.cpp'),
   dependencies: test_deps,
   override_options: test_options,
 )

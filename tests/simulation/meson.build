@@ -2,6 +2,7 @@ simulation_test = executable(
   'simulation_test',
   files(
     'cluster.cpp',
+    'collectives.cpp',
     'dataflow.cpp',
     'director.cpp',
     'faults.cpp',

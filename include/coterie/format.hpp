@@ -22,17 +22,26 @@
 
 namespace coterie::detail {
 
+/// Not derived from the formatter of strings, because fmt would then quote its values inside a range.
 template <class T>
-struct TextFormatter : fmt::formatter<fmt::string_view> {
+class TextFormatter {
+ public:
+  template <class Context>
+  constexpr auto parse(Context& context) -> decltype(context.begin()) {
+    return text_.parse(context);
+  }
   template <class Context>
   auto format(const T& value, Context& context) const -> decltype(context.out()) {
     if constexpr (std::is_same_v<T, Error>) {
-      return fmt::formatter<fmt::string_view>::format(value.what(), context);
+      return text_.format(fmt::string_view(value.what()), context);
     } else {
       const auto text = coterie::to_string(value);
-      return fmt::formatter<fmt::string_view>::format({text.data(), text.size()}, context);
+      return text_.format(fmt::string_view(text.data(), text.size()), context);
     }
   }
+
+ private:
+  fmt::formatter<fmt::string_view> text_;
 };
 
 }  // namespace coterie::detail

@@ -31,3 +31,11 @@ failure_test = executable(
   override_options: test_options,
 )
 test('failure', failure_test, depends: test_worker, timeout: 300)
+
+embedding_test = executable(
+  'embedding_test',
+  files('embedding_test.cpp', 'own_device_test.cpp'),
+  dependencies: test_deps,
+  override_options: test_options,
+)
+test('embedding', embedding_test, suite: 'threads', timeout: 300)

@@ -2,6 +2,7 @@ tensor_test = executable(
   'tensor_test',
   files(
     'data_dir_test.cpp',
+    'interop_test.cpp',
     'npy_test.cpp',
     'safetensors_test.cpp',
     'storage_test.cpp',

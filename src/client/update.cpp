@@ -83,8 +83,9 @@ Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluste
 
   std::vector<Async<>> news;
   news.push_back(dismiss(self->commit(std::move(cluster), *candidates, first)));
-  // At a connect that found everyone, each task has the view already.
-  if (!first || !std::ranges::all_of(*candidates, &Candidate::joined)) {
+  // At a connect that found everyone, and only CPU devices, each task has the view already.
+  const auto as_proposed = [](const Candidate& one) { return one.joined() && one.reply.device_types.empty(); };
+  if (!first || !std::ranges::all_of(*candidates, as_proposed)) {
     news.push_back(self->call_everyone(UpdateView{self->session_->view()}));
   }
   // The update is committed, so it is too late to cancel it.

@@ -29,6 +29,8 @@ View::Member place_of(const Member& member) {
   return place;
 }
 
+bool as_proposed(const Candidate& candidate) { return candidate.joined() && candidate.reply.device_types.empty(); }
+
 Async<> await_briefly(Future<Reply> reply) { co_await attempt(within(patience, reply.get())); }
 
 Async<> dismiss_strays(std::shared_ptr<std::vector<Candidate>> candidates) {
@@ -84,7 +86,6 @@ Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluste
   std::vector<Async<>> news;
   news.push_back(dismiss(self->commit(std::move(cluster), *candidates, first)));
   // At a connect that found everyone, and only CPU devices, each task has the view already.
-  const auto as_proposed = [](const Candidate& one) { return one.joined() && one.reply.device_types.empty(); };
   if (!first || !std::ranges::all_of(*candidates, as_proposed)) {
     news.push_back(self->call_everyone(UpdateView{self->session_->view()}));
   }

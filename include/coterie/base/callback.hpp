@@ -2,6 +2,7 @@
 
 #include <coterie/base/promise.hpp>
 
+#include <functional>
 #include <memory>
 #include <type_traits>
 #include <utility>
@@ -42,13 +43,24 @@ class Callback {
   std::shared_ptr<const Caller> caller_;
 };
 
+namespace detail {
+
+/// Not a template of the caller's lambda, since GCC warns of a coroutine whose frame holds a type with no linkage.
+template <class T>
+Async<T> await_callback(std::function<void(Callback<T>)> start) {
+  const Future<T> result;
+  start(Callback<T>(result.promise()));
+  co_return co_await result.get();
+}
+
+}  // namespace detail
+
 /// Awaits an operation that reports by callback: calls `start(done)` with a `Callback<T>`, and gives what `done` is
 /// called with. The coroutine goes on on its own executor. Cancellation ends the wait, not the operation.
 template <class T = void, class Start>
 Async<T> from_callback(Start start) {
-  const detail::Future<T> result;
-  start(Callback<T>(result.promise()));
-  co_return co_await result.get();
+  return detail::await_callback<T>(
+      [start = std::make_shared<Start>(std::move(start))](Callback<T> done) { (*start)(std::move(done)); });
 }
 
 }  // namespace coterie

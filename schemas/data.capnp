@@ -17,6 +17,7 @@ struct Message {
     cancel @6 :UInt64;
     piece @7 :Piece;
     halt @8 :Halt;
+    loanNotes @9 :LoanNotes;
   }
 }
 
@@ -87,6 +88,7 @@ struct Payload {
   shape @1 :List(Int64);
   length @2 :UInt64;
   tag @3 :UInt32;
+  loan @4 :Loan;
 }
 
 struct Claims {
@@ -142,4 +144,18 @@ struct Halt {
     step @0 :UInt64;
     number @1 :UInt64;
   }
+}
+
+struct Loan {
+  region @0 :UInt64;
+  regionLength @1 :UInt64;
+  offset @2 :UInt64;
+  echoOf @3 :UInt32;
+}
+
+struct LoanNotes {
+  returned @0 :List(UInt64);
+  wanted @1 :List(UInt64);
+  mapped @2 :List(UInt64);
+  forgotten @3 :List(UInt64);
 }

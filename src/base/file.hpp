@@ -49,6 +49,7 @@ class File {
   }
 
   int descriptor() const noexcept { return descriptor_; }
+  int release() noexcept { return std::exchange(descriptor_, -1); }
 
  private:
   int descriptor_;

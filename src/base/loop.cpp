@@ -4,6 +4,8 @@
 
 #include <typeinfo>
 
+#include "base/own_loop.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -25,6 +27,7 @@ class LoopService final : public asio::execution_context::service {
 }  // namespace
 
 std::shared_ptr<Loop> Loop::of(asio::execution_context& context) {
+  if (const OwnLoop* own = OwnLoop::current(); own != nullptr && &own->context() == &context) return own->loop();
   return asio::use_service<LoopService>(context).loop();
 }
 
@@ -49,7 +52,14 @@ void Loop::end() noexcept {
     ended_ = true;
     leaving.swap(residents_);
   }
+  // Nothing else touches the sleepers from now on.
+  for (Sleeper* sleeper = sleepers_.front(); sleeper != nullptr; sleeper = sleeper->among_sleepers.next)
+    sleeper->abandon();
   for (const auto& resident : leaving) resident->abandon();
+  while (Sleeper* sleeper = sleepers_.front()) {
+    sleepers_.erase(sleeper);
+    sleeper->destroy();
+  }
 }
 
 Error loop_has_ended() {

@@ -8,73 +8,20 @@
 
 #include <asio/executor_work_guard.hpp>
 
+#include "base/own_loop.hpp"
+
 namespace coterie {
-namespace {
-
-using namespace std::chrono_literals;
-using Steady = std::chrono::steady_clock;
-
-/// A loop that Coterie owns. Waking a parked thread costs several times a round trip on loopback, so after any
-/// activity it polls for a moment before it parks.
-class PollingLoop {
- public:
-  PollingLoop() { detail::Loop::of(io_)->promise_one_thread(); }
-
-  asio::io_context& io() noexcept { return io_; }
-
-  /// Returns when the `io_context` is stopped.
-  void run() {
-    while (io_.run_one() != 0) poll();
-  }
-
- private:
-  static constexpr Steady::duration window = 200us;
-  static constexpr Steady::duration between_yields = 20us;
-  static constexpr Steady::duration slow_yield = 250us;
-  static constexpr Steady::duration shortest_rest = 1ms;
-  static constexpr Steady::duration longest_rest = 64ms;
-
-  void poll() {
-    Steady::time_point active = Steady::now();
-    if (active < rest_until_) return;
-    for (Steady::time_point yielded = active; !io_.stopped();) {
-      const bool worked = io_.poll() != 0;
-      const Steady::time_point now = Steady::now();
-      if (worked) {
-        active = yielded = now;
-      } else if (now - active > window) {
-        return;
-      } else if (now - yielded > between_yields) {
-        std::this_thread::yield();
-        yielded = Steady::now();
-        if (yielded - now > slow_yield) return rest(yielded);
-      }
-    }
-  }
-
-  /// A yield that took long means that another thread needs this core. A parked loop gets the core back at once when
-  /// it has work, and a polling one only after that thread's time slice, so polling stops for a while.
-  void rest(Steady::time_point now) {
-    rest_ = now - rest_until_ < longest_rest ? std::min(2 * rest_, longest_rest) : shortest_rest;
-    rest_until_ = now + rest_;
-  }
-
-  asio::io_context io_{1};
-  asio::executor_work_guard<asio::io_context::executor_type> work_{io_.get_executor()};
-  Steady::duration rest_ = shortest_rest;
-  Steady::time_point rest_until_;
-};
-
-}  // namespace
+using detail::OwnLoop;
 
 void detail::run_on_this_thread(Async<> body) {
   std::exception_ptr thrown;
   {
-    PollingLoop loop;
-    asio::co_spawn(loop.io(), std::move(body), [&](const std::exception_ptr& error) {
-      thrown = error;
-      loop.io().stop();
-    });
+    OwnLoop loop;
+    asio::co_spawn(asio::any_io_executor(OwnLoop::Executor(loop)), std::move(body),
+                   [&](const std::exception_ptr& error) {
+                     thrown = error;
+                     loop.stop();
+                   });
     loop.run();
   }
   if (thrown) std::rethrow_exception(translate(thrown));
@@ -82,11 +29,11 @@ void detail::run_on_this_thread(Async<> body) {
 
 class Runtime::Thread {
  public:
-  Thread() : executor_(loop_->io().get_executor()), thread_([loop = loop_] { serve(*loop); }) {}
+  Thread() : executor_(OwnLoop::Executor(*loop_)), thread_([loop = loop_] { serve(*loop); }) {}
   Thread(const Thread&) = delete;
   Thread& operator=(const Thread&) = delete;
   ~Thread() {
-    loop_->io().stop();
+    loop_->stop();
     if (is_this_thread()) {
       thread_.detach();
     } else {
@@ -98,8 +45,8 @@ class Runtime::Thread {
   bool is_this_thread() const noexcept { return thread_.get_id() == std::this_thread::get_id(); }
 
  private:
-  static void serve(PollingLoop& loop) noexcept {
-    while (!loop.io().stopped()) {
+  static void serve(OwnLoop& loop) noexcept {
+    while (!loop.stopped()) {
       try {
         loop.run();
       } catch (...) {  // NOLINT(bugprone-empty-catch): a handler of the host's threw; everyone else's must go on.
@@ -107,7 +54,7 @@ class Runtime::Thread {
     }
   }
 
-  std::shared_ptr<PollingLoop> loop_ = std::make_shared<PollingLoop>();
+  std::shared_ptr<OwnLoop> loop_ = std::make_shared<OwnLoop>();
   asio::any_io_executor executor_;
   std::thread thread_;
 };

@@ -1,5 +1,7 @@
 #include <coterie/base/strand.hpp>
 
+#include "base/own_loop.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -29,6 +31,7 @@ Strand::Strand(const asio::any_io_executor& executor) : loop_(Loop::of(executor)
   auto seat = std::make_shared<Seat>();
   seat->executor = loop_->serialised(executor);
   seat_ = seat.get();
+  own_loop_ = OwnLoop::behind(seat->executor);
   if (!loop_->unless_ended([&](auto& residents) { place_ = residents.insert(residents.end(), std::move(seat)); })) {
     throw loop_has_ended();
   }
@@ -36,6 +39,17 @@ Strand::Strand(const asio::any_io_executor& executor) : loop_(Loop::of(executor)
 
 Strand::~Strand() {
   loop_->unless_ended([this](auto& residents) { residents.erase(place_); });
+}
+
+bool Strand::running_here() const noexcept {
+  const OwnLoop* running = OwnLoop::current();
+  return running != nullptr && running == own_loop_ && running->loop() == loop_;
+}
+
+bool Strand::push(Task task) {
+  if (!running_here()) return loop_->unless_ended([&](auto&) { own_loop_->push(std::move(task)); });
+  own_loop_->push(std::move(task));
+  return true;
 }
 
 void Strand::keep(std::shared_ptr<Resident> resident) {

@@ -88,6 +88,7 @@ void write_program(wire::Program::Builder to, const Program& program) {
 struct MessageWriter {
   wire::Message::Builder root;
   std::uint32_t tag;
+  const Loan* loan;
 
   void operator()(const Batch& batch) {
     auto to = root.initBatch();
@@ -124,6 +125,21 @@ struct MessageWriter {
     to.setShape(kj::arrayPtr(tensor.shape().begin(), tensor.shape().end()));
     to.setLength(tensor.size_bytes());
     to.setTag(tag);
+    if (loan == nullptr) return;
+    auto lent = to.initLoan();
+    lent.setRegion(loan->region);
+    lent.setRegionLength(loan->region_length);
+    lent.setOffset(loan->offset);
+    lent.setEchoOf(loan->echo_of);
+  }
+
+  void operator()(const LoanNotes& notes) {
+    auto to = root.initLoanNotes();
+    const auto list = [](const LoanNotes::Numbers& numbers) { return kj::arrayPtr(numbers.begin(), numbers.end()); };
+    to.setReturned(list(notes.returned));
+    if (!notes.wanted.empty()) to.setWanted(list(notes.wanted));
+    if (!notes.mapped.empty()) to.setMapped(list(notes.mapped));
+    if (!notes.forgotten.empty()) to.setForgotten(list(notes.forgotten));
   }
 
   void operator()(const Piece& piece) {
@@ -250,6 +266,10 @@ Shape read_shape(capnp::List<std::int64_t>::Reader from) {
 
 Payload read_payload(wire::Payload::Reader from) {
   Payload payload{read_dtype(from.getDtype()), read_shape(from.getShape()), from.getLength(), from.getTag()};
+  if (from.hasLoan()) {
+    const auto loan = from.getLoan();
+    payload.loan = Loan{loan.getRegion(), loan.getRegionLength(), loan.getOffset(), loan.getEchoOf()};
+  }
   if (payload.length != payload.shape.elements() * size_of(payload.dtype)) {
     malformed(fmt::format("a length of {} bytes disagrees with shape {} of {}", payload.length,
                           to_string(payload.shape), to_string(payload.dtype)));
@@ -286,6 +306,15 @@ Codec::Decoded read_piece(wire::Piece::Reader from) {
   }
   if (!from.hasPayload()) return {std::move(piece)};
   return {std::move(piece), read_payload(from.getPayload())};
+}
+
+LoanNotes read_loan_notes(wire::LoanNotes::Reader from) {
+  const auto list = [](capnp::List<std::uint64_t>::Reader numbers) {
+    LoanNotes::Numbers read;
+    for (const std::uint64_t number : numbers) read.push_back(number);
+    return read;
+  };
+  return {list(from.getReturned()), list(from.getWanted()), list(from.getMapped()), list(from.getForgotten())};
 }
 
 Halt read_halt(wire::Halt::Reader from) {
@@ -325,6 +354,8 @@ Codec::Decoded read_message(wire::Message::Reader from) {
       return read_piece(from.getPiece());
     case wire::Message::HALT:
       return {read_halt(from.getHalt())};
+    case wire::Message::LOAN_NOTES:
+      return {read_loan_notes(from.getLoanNotes())};
     case wire::Message::GOODBYE:
       return {Goodbye{read_failure(from.getGoodbye())}};
   }
@@ -338,12 +369,12 @@ void append_raw(std::vector<std::byte>& out, const void* data, std::size_t size)
 
 }  // namespace
 
-void Codec::encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out) {
+void Codec::encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out, const Loan* loan) {
   // Room for a full batch of plain ops, on a link that carries batches. The builder zeroes what it used.
   const std::size_t words = std::holds_alternative<Batch>(message) ? 4096 : 128;
   if (building_.size() < words) building_.resize(words);
   capnp::MallocMessageBuilder builder(kj::arrayPtr(reinterpret_cast<capnp::word*>(building_.data()), building_.size()));
-  std::visit(MessageWriter{builder.initRoot<wire::Message>(), tag}, message);
+  std::visit(MessageWriter{builder.initRoot<wire::Message>(), tag, loan}, message);
 
   const auto segments = builder.getSegmentsForOutput();
   if (segments.size() == 1) {

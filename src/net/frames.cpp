@@ -50,22 +50,28 @@ void FrameWriter::add_control(std::span<const std::byte> bytes) {
   }
 }
 
-void FrameWriter::add_message(const DataMessage& message) {
+void FrameWriter::add_chunks(Tensor tensor, std::uint32_t tag) {
+  tensor_bytes_ += tensor.size_bytes();
+  tensors_.push_back({std::move(tensor), tag});
+}
+
+void FrameWriter::add_message(const DataMessage& message, Loans* loans) {
   const Outcome* outcome = outcome_of(message);
   const Tensor* tensor = outcome != nullptr && !outcome->failure ? &outcome->tensor : nullptr;
   std::uint32_t tag = 0;
+  std::optional<Loan> loan;
   if (tensor != nullptr && tensor->size_bytes() > largest_inline) {
     tag = next_tag_;
     next_tag_ = tag == std::numeric_limits<std::uint32_t>::max() ? FramePrefix::first_payload : tag + 1;
-    tensors_.push_back({*tensor, tag});
-    tensor_bytes_ += tensor->size_bytes();
+    if (loans != nullptr) loan = loans->lend(*tensor, tag);
+    if (!loan) add_chunks(*tensor, tag);
   }
 
   const bool waits = !tensors_.empty() && std::holds_alternative<Halt>(message);
   std::vector<std::byte>& out = waits ? tensors_.emplace_back().frame : queued_;
   const std::size_t start = out.size();
   append_prefix(out, 0, FramePrefix::message);
-  codec_.encode(message, tag, out);
+  codec_.encode(message, tag, out, loan ? &*loan : nullptr);
   if (tensor != nullptr && tag == 0) append(out, tensor->bytes());
   const auto length = static_cast<std::uint32_t>(out.size() - start - sizeof(FramePrefix));
   std::memcpy(&out[start], &length, sizeof length);
@@ -165,6 +171,19 @@ bool FrameReader::take_frame(Sink& sink) {
   return true;
 }
 
+/// False if its chunks will follow after all.
+bool FrameReader::borrow(Payload& payload, Outcome& outcome) {
+  try {
+    Buffer buffer = loans_->borrow(payload, allocator_);
+    if (!buffer) return false;
+    outcome.tensor = TensorAccess::wrap(payload.dtype, std::move(payload.shape), std::move(buffer));
+  } catch (const Error& error) {
+    if (error.code() != Code::resource_exhausted) throw;
+    outcome.failure = make_failure(error);
+  }
+  return true;
+}
+
 void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
   Codec::Decoded decoded = codec_.decode(frame);
   if (!decoded.payload) return sink.on_message(std::move(decoded.message));
@@ -178,7 +197,10 @@ void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
     refuse_frame(fmt::format("tag {} cannot name a new tensor", payload.tag));
   }
 
+  if (payload.loan && (!chunked || loans_ == nullptr)) refuse_frame("a tensor cannot come by reference here");
+
   Outcome& outcome = *outcome_of(decoded.message);
+  if (payload.loan && borrow(payload, outcome)) return sink.on_message(std::move(decoded.message));
   try {
     const auto* piece = std::get_if<Piece>(&decoded.message);
     if (chunked && piece != nullptr) outcome.tensor = sink.place_for(*piece, payload);

@@ -4,28 +4,43 @@
 
 #include <array>
 #include <cstring>
+#include <optional>
 
 #include <fmt/format.h>
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 
+#include "net/shared_memory.hpp"
+
 namespace coterie::detail {
 namespace {
 
 constexpr std::array<char, 8> magic{'C', 'O', 'T', 'E', 'R', 'I', 'E', '\n'};
+
+enum class SharedMemory : std::uint8_t { no, if_possible, required };
 
 /// Both sides send one. Its layout is the same in every protocol version, so that a mismatch can be named.
 struct Hello {
   std::array<char, 8> magic{};
   std::uint16_t version = 0;
   std::uint8_t has_secret = 0;
-  std::array<std::uint8_t, 5> reserved{};
+  SharedMemory shared_memory = SharedMemory::no;
+  std::array<std::uint8_t, 4> reserved{};
   std::array<std::byte, 32> challenge{};
 };
 static_assert(sizeof(Hello) == 48);
 
 using Proof = std::array<unsigned char, 32>;
+
+/// Each step of the move to shared memory: the acceptor names its socket, the dialler its token, and the acceptor
+/// gives the verdict.
+struct Move {
+  std::uint16_t goes_on = 0;
+  /// The dialler's, as the acceptor sees it.
+  std::uint16_t port = 0;
+  Nonce nonce{};
+};
 
 /// Exact reads and writes, as coroutines. It owns the stream and the buffer, so a cancelled read touches nothing freed.
 class Dialogue final : public Stream::Observer, public std::enable_shared_from_this<Dialogue> {
@@ -66,6 +81,7 @@ class Dialogue final : public Stream::Observer, public std::enable_shared_from_t
 
   std::unique_ptr<Stream> release() noexcept { return std::move(stream_); }
   void close() { stream_->close(); }
+  const Stream& stream() const noexcept { return *stream_; }
 
  private:
   void on_read(std::size_t bytes, std::error_code error) override {
@@ -110,43 +126,112 @@ bool same(const Proof& a, const Proof& b) { return CRYPTO_memcmp(a.data(), b.dat
 
 Error wrong_secret() { return {Code::unauthenticated, "the two sides have different shared secrets"}; }
 
-Async<> as_dialler(std::shared_ptr<Dialogue> dialogue, Hello ours, std::string secret) {
+Async<Hello> as_dialler(std::shared_ptr<Dialogue> dialogue, Hello ours, std::string secret) {
   co_await dialogue->write(ours);
   const Hello theirs = co_await dialogue->read<Hello>();
   check_agreement(ours, theirs);
-  if (secret.empty()) co_return;
+  if (secret.empty()) co_return theirs;
   co_await dialogue->write(prove(secret, Side::dialler, ours, theirs));
   const Proof proof = co_await dialogue->read<Proof>();
   if (!same(proof, prove(secret, Side::acceptor, ours, theirs))) throw wrong_secret();
+  co_return theirs;
 }
 
-Async<> as_acceptor(std::shared_ptr<Dialogue> dialogue, Hello ours, std::string secret) {
+Async<Hello> as_acceptor(std::shared_ptr<Dialogue> dialogue, Hello ours, std::string secret) {
   const Hello theirs = co_await dialogue->read<Hello>();
   co_await dialogue->write(ours);
   check_agreement(ours, theirs);
-  if (secret.empty()) co_return;
+  if (secret.empty()) co_return theirs;
   // The dialler proves itself first, so that a stranger gets nothing to guess the secret from.
   const Proof proof = co_await dialogue->read<Proof>();
   const bool known = same(proof, prove(secret, Side::dialler, theirs, ours));
   const Proof answer = known ? prove(secret, Side::acceptor, theirs, ours) : Proof{};
   co_await dialogue->write(answer);
   if (!known) throw wrong_secret();
+  co_return theirs;
+}
+
+using Moved = Result<std::unique_ptr<Stream>>;
+
+Error peer_gave_up() { return {Code::failed_precondition, "the peer is on another host, or could not set it up"}; }
+
+template <class F>
+Result<std::invoke_result_t<F>> try_to(F f) {
+  try {
+    return f();
+  } catch (const Error& error) {
+    return error;
+  }
+}
+
+Async<Moved> move_as_dialler(std::shared_ptr<Dialogue> dialogue, bool required) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  const Move offer = co_await dialogue->read<Move>();
+  if (offer.goes_on == 0) co_return peer_gave_up();
+  Move answer;
+  Loop::of(executor)->random().fill(answer.nonce);
+  Moved rings = try_to([&] {
+    // Whoever puts a proxy or a tunnel in between means the bytes to go through it.
+    if (!required && offer.port != dialogue->stream().ports().first) throw peer_gave_up();
+    return offer_rings(executor, offer.nonce, answer.nonce, dialogue->stream().peer());
+  });
+  answer.goes_on = rings ? 1 : 0;
+  co_await dialogue->write(answer);
+  if (!rings) co_return std::move(rings);
+  const Move verdict = co_await dialogue->read<Move>();
+  if (verdict.goes_on == 0) co_return peer_gave_up();
+  co_return std::move(rings);
+}
+
+Async<Moved> move_as_acceptor(std::shared_ptr<Dialogue> dialogue) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  Move offer{.port = dialogue->stream().ports().second};
+  Loop::of(executor)->random().fill(offer.nonce);
+  const Result<File> listener = try_to([&] { return listen_on_host(offer.nonce); });
+  offer.goes_on = listener ? 1 : 0;
+  co_await dialogue->write(offer);
+  if (!listener) co_return listener.error();
+  const Move answer = co_await dialogue->read<Move>();
+  if (answer.goes_on == 0) co_return peer_gave_up();
+  Moved rings = try_to([&] { return take_rings(executor, *listener, answer.nonce, dialogue->stream().peer()); });
+  Move verdict;
+  verdict.goes_on = rings ? 1 : 0;
+  co_await dialogue->write(verdict);
+  co_return std::move(rings);
+}
+
+Async<std::unique_ptr<Stream>> converse(std::shared_ptr<Dialogue> dialogue, Side side, LinkOptions options) {
+  Hello ours{
+      .magic = magic, .version = protocol_version, .has_secret = static_cast<std::uint8_t>(!options.secret.empty())};
+  if (options.transport != Transport::tcp && dialogue->stream().ports().first != 0)
+    ours.shared_memory = SharedMemory::if_possible;
+  if (options.transport == Transport::shared_memory) ours.shared_memory = SharedMemory::required;
+  Loop::of(co_await asio::this_coro::executor)->random().fill(ours.challenge);
+  const auto play = side == Side::dialler ? as_dialler : as_acceptor;
+  const Hello theirs = co_await play(dialogue, ours, std::move(options.secret));
+
+  const bool required = ours.shared_memory == SharedMemory::required || theirs.shared_memory == SharedMemory::required;
+  std::optional<Error> obstacle = Error(Code::failed_precondition, "the other side is set to use TCP");
+  if (ours.shared_memory != SharedMemory::no && theirs.shared_memory != SharedMemory::no) {
+    Async<Moved> move = side == Side::dialler ? move_as_dialler(dialogue, required) : move_as_acceptor(dialogue);
+    Moved rings = co_await std::move(move);
+    if (rings) co_return std::move(rings).value();
+    obstacle = rings.error();
+  }
+  if (!required) co_return dialogue->release();
+  throw Error(Code::failed_precondition, "one side requires shared memory (transport), but " + obstacle->message());
 }
 
 }  // namespace
 
-Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, std::string secret) {
-  Hello ours{.magic = magic, .version = protocol_version, .has_secret = static_cast<std::uint8_t>(!secret.empty())};
-  Loop::of(co_await asio::this_coro::executor)->random().fill(ours.challenge);
+Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, LinkOptions options) {
   const auto dialogue = std::make_shared<Dialogue>(std::move(stream));
   try {
-    const auto play = side == Side::dialler ? as_dialler : as_acceptor;
-    co_await play(dialogue, ours, std::move(secret));
+    co_return co_await converse(dialogue, side, std::move(options));
   } catch (...) {
     dialogue->close();
     throw;
   }
-  co_return dialogue->release();
 }
 
 }  // namespace coterie::detail

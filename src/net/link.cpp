@@ -19,17 +19,17 @@ Async<LinkHold> Link::dial(std::string address, LinkOptions options) {
 
 Async<LinkHold> Link::dial(std::unique_ptr<Stream> stream, LinkOptions options) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  stream = co_await shake_hands(std::move(stream), Side::dialler, options.secret);
+  stream = co_await shake_hands(std::move(stream), Side::dialler, std::move(options));
   const auto link = std::make_shared<Link>(executor, std::move(stream), Side::dialler, Service());
-  link->read();
+  link->begin();
   co_return LinkHold(link);
 }
 
 Async<LinkHold> Link::accept(std::unique_ptr<Stream> stream, LinkOptions options, Service service) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  stream = co_await shake_hands(std::move(stream), Side::acceptor, options.secret);
+  stream = co_await shake_hands(std::move(stream), Side::acceptor, std::move(options));
   const auto link = std::make_shared<Link>(executor, std::move(stream), Side::acceptor, std::move(service));
-  link->read();
+  link->begin();
   co_return LinkHold(link);
 }
 
@@ -37,13 +37,44 @@ Link::Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Side 
     : executor_(std::move(executor)),
       stream_(std::move(stream)),
       service_(std::move(service)),
+      strand_(std::make_shared<Strand>(executor_)),
       control_(side),
       calls_(executor_) {}
+
+void Link::begin() {
+  if (stream_->shares_memory()) {
+    loans_.emplace(*stream_, [strand = strand_, weak = weak_from_this()] {
+      strand->post([weak] {
+        if (const auto self = weak.lock()) self->flush();
+      });
+    });
+    reader_.borrow_from(*loans_);
+    if (const auto allocator = Allocator::of_this_loop()) allocator->share();
+  }
+  read();
+}
+
+void Link::queue_notes() {
+  if (!open()) return;
+  if (std::optional<LoanNotes> notes = loans_->take_notes()) writer_.add_message(std::move(*notes));
+}
+
+void Link::sweep_later() {
+  Clock& clock = strand_->clock();
+  sweep_ = clock.set_alarm(executor_, later(clock.now(), Duration(1.0)), [weak = weak_from_this()] {
+    const auto self = weak.lock();
+    if (!self || !self->open()) return;
+    self->sweep_.reset();
+    if (self->loans_->sweep()) self->sweep_later();
+    self->flush();
+  });
+}
 
 void Link::own(Owner owner) {
   if (!open()) return;
   ever_owned_ = true;
   reader_.allocate_from(owner.allocator);
+  if (loans_) owner.allocator->share();
   owner_ = std::make_shared<const Owner>(std::move(owner));
 }
 
@@ -70,15 +101,23 @@ void Link::on_read(std::size_t bytes, std::error_code error) {
     return fail(Error(Code::unavailable, "the link was dropped: " + cause.message()));
   }
   if (const auto owner = owner_) owner->on_quiet();
-  if (!finished_.is_open()) read();
+  if (finished_.is_open()) return;
+  if (loans_ && loans_->has_notes()) flush();
+  read();
 }
 
 void Link::on_control(std::span<const std::byte> bytes) {
   if (open()) act(control_.receive(bytes));
 }
 
-void Link::on_message(DataMessage message) {
+void Link::on_message(DataMessage&& message) {
   if (const auto* goodbye = std::get_if<Goodbye>(&message)) return fail(goodbye->failure->error);
+  if (const auto* notes = std::get_if<LoanNotes>(&message); notes != nullptr && loans_) {
+    return loans_->on_notes(*notes, [this](Tensor tensor, std::uint32_t tag) {
+      if (!writing_ended_) writer_.add_chunks(std::move(tensor), tag);
+      flush_soon();
+    });
+  }
   if (!ever_owned_) throw Error(Code::data_loss, "a data message came before any context");
   if (const auto owner = owner_) owner->on_message(std::move(message));
 }
@@ -89,7 +128,9 @@ Tensor Link::place_for(const Piece& piece, const Payload& payload) {
 }
 
 void Link::queue(const DataMessage& message) {
-  if (open() && !writing_ended_) writer_.add_message(message);
+  if (!open() || writing_ended_) return;
+  writer_.add_message(message, loans_ ? &*loans_ : nullptr);
+  if (loans_ && !sweep_ && loans_->has_unconfirmed()) sweep_later();
 }
 
 void Link::send(const DataMessage& message) {
@@ -99,6 +140,7 @@ void Link::send(const DataMessage& message) {
 
 void Link::add_to(Stats& stats) const {
   ++stats.links;
+  if (loans_) ++stats.shared_memory_links;
   stats.buffered_bytes += writer_.tensor_bytes() + reader_.tensor_bytes();
 }
 
@@ -110,13 +152,14 @@ void Link::ping() {
 
 void Link::flush_soon() {
   if (blocked_ || std::exchange(flush_posted_, true)) return;
-  asio::post(executor_, [self = shared_from_this()] {
+  strand_->post([self = shared_from_this()] {
     self->flush_posted_ = false;
     self->flush();
   });
 }
 
 void Link::flush() {
+  if (loans_ && !writing_ended_) queue_notes();
   for (std::size_t burst = 0; !blocked_ && !writing_ended_;) {
     if (writer_.empty() && goodbye_) writer_.add_message(*std::exchange(goodbye_, std::nullopt));
     if (writer_.empty()) {
@@ -191,6 +234,7 @@ Async<> Link::serve(std::shared_ptr<Link> self, std::uint64_t number, Async<Repl
 
 void Link::close(const Error& reason) {
   if (!open()) return;
+  if (loans_ && !writing_ended_) queue_notes();
   error_ = reason;
   owner_.reset();
   control_.fail(reason);
@@ -224,6 +268,8 @@ void Link::finish() {
   stream_->close();
   writer_ = {};
   linger_.reset();
+  sweep_.reset();
+  if (loans_) loans_->end();
   calls_.cancel();
 }
 

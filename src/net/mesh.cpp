@@ -142,7 +142,7 @@ bool Mesh::introduce(const Contact& contact, MemberId told_by) {
   return (found == peers_.end() || !found->second.link) && meet(contact, told_by) != client_member;
 }
 
-void Mesh::send(MemberId to, DataMessage message) {
+void Mesh::send(MemberId to, DataMessage&& message) {
   Peer* peer = find(to);
   if (peer == nullptr || peer->lost || closed_) return;
   sent_bytes_ += tensor_bytes(message);

@@ -175,7 +175,7 @@ void Mesh::listen_to(Peer& peer, const std::shared_ptr<Link>& link) {
     return peer.id;
   };
   link->own({.on_message =
-                 [this, member](DataMessage message) {
+                 [this, member](DataMessage&& message) {
                    received_bytes_ += tensor_bytes(message);
                    owner_.on_message(member(), std::move(message));
                  },

@@ -56,7 +56,7 @@ void Peers::reset(MemberId member, std::uint64_t generation) {
   peer.generation = generation;
 }
 
-void Peers::send(MemberId to, DataMessage message) {
+void Peers::send(MemberId to, DataMessage&& message) {
   auto found = peers_.find(to);
   if (found == peers_.end()) {
     if (is_gone(to) || to == client_member || setup_.self == client_member) return;
@@ -143,7 +143,7 @@ Async<> Peers::dial_until_accepted(std::shared_ptr<Peers> self, MemberId member,
 void Peers::listen_to(MemberId member, Link& link) {
   // The link is disowned before this object goes: every path that drops one cuts or releases it.
   link.own({.on_message =
-                [this, member](DataMessage message) {
+                [this, member](DataMessage&& message) {
                   received_bytes_ += tensor_bytes(message);
                   owner_.on_message(member, std::move(message));
                 },

@@ -14,6 +14,7 @@
 #include <fmt/format.h>
 #include <asio/redirect_error.hpp>
 
+#include "net/polled_stream.hpp"
 #include "net/resolve.hpp"
 
 namespace coterie::detail {
@@ -43,9 +44,10 @@ Socket wrap(const asio::any_io_executor& executor, const tcp& protocol, int desc
   }
 }
 
-class TcpStream final : public Stream {
+class TcpStream final : public PolledStream {
  public:
-  TcpStream(tcp::socket socket, const tcp::endpoint& peer) : socket_(std::move(socket)), peer_(peer) {
+  TcpStream(tcp::socket socket, const tcp::endpoint& peer)
+      : PolledStream(socket.get_executor()), socket_(std::move(socket)), peer_(peer) {
     const int descriptor = socket_.native_handle();
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
     // Bulk data waits in the link's queue, where a small message can pass it, not in the kernel's.
@@ -58,12 +60,10 @@ class TcpStream final : public Stream {
   }
 
   void read(std::span<std::byte> first, std::span<std::byte> second, std::shared_ptr<Observer> observer) override {
-    auto on_read = [observer = std::move(observer)](const asio::error_code& error, std::size_t bytes) {
-      observer->on_read(bytes, error == asio::error::eof ? std::error_code() : error);
-    };
-    if (second.empty()) return socket_.async_read_some(asio::buffer(first.data(), first.size()), std::move(on_read));
-    const std::array buffers{asio::buffer(first.data(), first.size()), asio::buffer(second.data(), second.size())};
-    socket_.async_read_some(buffers, std::move(on_read));
+    waiting_->first = first;
+    waiting_->second = second;
+    waiting_->reader = std::move(observer);
+    if (!socket_.is_open() || !heat(true)) rest();
   }
 
   std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
@@ -93,11 +93,49 @@ class TcpStream final : public Stream {
   void close() override {
     asio::error_code ignored;
     std::ignore = socket_.close(ignored);
+    cool();
+    rest();
   }
 
   std::string peer() const override { return address_of(peer_).str(); }
 
+  std::pair<std::uint16_t, std::uint16_t> ports() const override {
+    asio::error_code ignored;
+    return {socket_.local_endpoint(ignored).port(), peer_.port()};
+  }
+
  private:
+  /// Reading costs no more than asking whether there is something to read.
+  bool poll() override {
+    Waiting& waiting = *waiting_;
+    if (!waiting.reader) return false;
+    std::array pieces{iovec{waiting.first.data(), waiting.first.size()},
+                      iovec{waiting.second.data(), waiting.second.size()}};
+    msghdr message{};
+    message.msg_iov = pieces.data();
+    message.msg_iovlen = pieces.size();
+    const int descriptor = socket_.native_handle();
+    const ssize_t count = waiting.second.empty() ? ::recv(descriptor, waiting.first.data(), waiting.first.size(), 0)
+                                                 : ::recvmsg(descriptor, &message, 0);
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+    const std::error_code error(count < 0 ? errno : 0, std::system_category());
+    const std::shared_ptr<Observer> reader = std::move(waiting.reader);
+    reader->on_read(count < 0 ? 0 : static_cast<std::size_t>(count), error);
+    return true;
+  }
+
+  void rest() override {
+    hot_ = false;
+    Waiting& waiting = *waiting_;
+    if (!waiting.reader) return;
+    auto on_read = [reader = std::move(waiting.reader)](const asio::error_code& error, std::size_t bytes) {
+      reader->on_read(bytes, error == asio::error::eof ? std::error_code() : error);
+    };
+    const std::array buffers{asio::buffer(waiting.first.data(), waiting.first.size()),
+                             asio::buffer(waiting.second.data(), waiting.second.size())};
+    socket_.async_read_some(buffers, std::move(on_read));
+  }
+
   tcp::socket socket_;
   tcp::endpoint peer_;
 };

@@ -27,12 +27,18 @@ std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
   Mesh::Owner& mesh_owner = *self;
   self->mesh_ = std::make_shared<Mesh>(given.mesh, mesh_owner);
   self->applied_ = self->mesh_->view();
-  self->exchange_ = std::make_shared<Exchange>(self->mesh_->self(), given.limits, self->applied_,
-                                               [strand = given.strand, weak = self->weak_from_this()] {
-                                                 strand->post([weak] {
-                                                   if (const auto session = weak.lock()) session->turn();
-                                                 });
-                                               });
+  self->exchange_ = std::make_shared<Exchange>(
+      self->mesh_->self(), given.limits, self->applied_,
+      [strand = given.strand, weak = self->weak_from_this()] {
+        strand->post([weak] {
+          if (const auto session = weak.lock()) session->turn();
+        });
+      },
+      [strand = given.strand, weak = self->weak_from_this()] {
+        const auto session = strand->running_here() ? weak.lock() : nullptr;
+        if (session) session->turn();
+        return session != nullptr;
+      });
   if (given.leader == given.mesh.self.task) {
     self->step_leader_.emplace(*self->mesh_, self->tasks_, self->step_ids_, given.strand->random());
   }
@@ -95,7 +101,7 @@ Async<std::shared_ptr<Fellowship>> PeerSession::form(std::shared_ptr<PeerSession
 
 void PeerSession::end_step(StepId step) { groups_->end_step(step); }
 
-void PeerSession::on_message(MemberId from, DataMessage message) {
+void PeerSession::on_message(MemberId from, DataMessage&& message) {
   if (std::holds_alternative<Piece>(message) || std::holds_alternative<Halt>(message)) {
     return groups_->on_message(from, std::move(message));
   }

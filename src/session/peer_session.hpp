@@ -63,7 +63,7 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>, priv
   static Async<> await_sent(std::shared_ptr<PeerSession> self);
   std::vector<std::shared_ptr<Link>> end(const Error& reason);
 
-  void on_message(MemberId from, DataMessage message) override;
+  void on_message(MemberId from, DataMessage&& message) override;
   void on_quiet() override { turn(); }
   Tensor place_for(MemberId from, const Piece& piece, const Payload& payload) override {
     return groups_->place_for(from, piece, payload);
@@ -73,7 +73,7 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>, priv
   void on_linked(MemberId member) override;
   void on_change() override;
 
-  void send(MemberId to, DataMessage message) override { mesh_->send(to, std::move(message)); }
+  void send(MemberId to, DataMessage&& message) override { mesh_->send(to, std::move(message)); }
   void watch(MemberId member) override { mesh_->watch(member); }
   bool has_ended(StepId step) const override { return exchange_->has_ended(step); }
   void turn() override;

@@ -24,11 +24,17 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
   const Setup& given = self->setup_;
   const std::weak_ptr<SessionCore> weak = self;
 
-  self->exchange_ =
-      std::make_shared<Exchange>(given.self, given.terms.limits, given.view, [strand = given.strand, weak] {
+  self->exchange_ = std::make_shared<Exchange>(
+      given.self, given.terms.limits, given.view,
+      [strand = given.strand, weak] {
         strand->post([weak] {
           if (const auto session = weak.lock()) session->turn();
         });
+      },
+      [strand = given.strand, weak] {
+        const auto session = strand->running_here() ? weak.lock() : nullptr;
+        if (session) session->turn();
+        return session != nullptr;
       });
   self->executor_ = std::make_shared<Executor>(given.self, place->task, given.equipment, given.strand, self->exchange_,
                                                self->transfers_, *self);
@@ -99,13 +105,13 @@ std::string SessionCore::task_of(MemberId member) const {
   return known != nullptr ? known->task.str() : std::string();
 }
 
-void SessionCore::send(MemberId to, DataMessage message) {
+void SessionCore::send(MemberId to, DataMessage&& message) {
   if (to == setup_.self) return on_message(to, std::move(message));
   if (to == client_member) report_exactly_ = true;  // it costs no write of its own
   peers_->send(to, std::move(message));
 }
 
-void SessionCore::on_message(MemberId from, DataMessage message) {
+void SessionCore::on_message(MemberId from, DataMessage&& message) {
   if (ended_) return;
   if (auto* value = std::get_if<Value>(&message)) return on_value(from, std::move(*value));
   if (const auto* claims = std::get_if<Claims>(&message)) return exchange_->on_claims(from, *claims);
@@ -124,7 +130,7 @@ void SessionCore::on_message(MemberId from, DataMessage message) {
   }
 }
 
-void SessionCore::on_value(MemberId from, Value value) {
+void SessionCore::on_value(MemberId from, Value&& value) {
   // Only a tensor for which there was no memory here fails without a task's name.
   if (FailurePtr& failure = value.outcome.failure; failure && failure->error.task().empty()) {
     failure = make_failure(blame(failure->error, task_of(setup_.self)), failure->origin);

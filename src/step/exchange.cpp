@@ -29,25 +29,31 @@ class Exchange::Guard {
     if (was_idle_ && !exchange_.outgoing_.empty()) exchange_.wake_();
   }
 
+  /// The caller sees to the drain.
+  void stay_quiet() noexcept { was_idle_ = false; }
+
  private:
   Exchange& exchange_;
   std::lock_guard<std::mutex> lock_;
   bool was_idle_;
 };
 
-Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake)
+Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
+                   std::function<bool()> drain_now)
     : self_(self),
       among_peers_(view->find(client_member) == nullptr),
       limits_(limits),
       wake_(std::move(wake)),
+      drain_now_(std::move(drain_now)),
       view_(std::move(view)),
       inflow_(self, limits_, *this) {}
 
-void Exchange::send(MemberId to, DataMessage message) {
+void Exchange::send(MemberId to, DataMessage&& message) {
   if (to == self_) {
     local_.push_back(std::move(message));
   } else if (!closed_) {
     outgoing_.emplace_back(to, std::move(message));
+    has_outgoing_.store(true, std::memory_order_release);
   }
 }
 
@@ -58,6 +64,11 @@ void Exchange::deliver_local() {
       if (const auto* claims = std::get_if<Claims>(&message)) take_claims(self_, *claims);
     }
   }
+}
+
+Place Exchange::resolve(const DeviceName& name) {
+  if (!last_resolved_ || last_resolved_->first != name) last_resolved_.emplace(name, view_->resolve(name));
+  return last_resolved_->second;
 }
 
 void Exchange::check_open(StepId step) const {
@@ -72,9 +83,9 @@ std::pair<Outflow*, Channel> Exchange::route(End end, const DeviceName& to, cons
   check_name(name);
   if (!tensor) throw Error(Code::invalid_argument, "the tensor to send holds nothing");
   if (tensor.on_device()) throw Error(Code::invalid_argument, "the tensor to send is on a device; use to_host");
-  const Place target = view_->resolve(to);
+  const Place target = resolve(to);
   if (const auto& lost = view_->find(target.member)->lost) throw Error(*lost);
-  inflow_.flush_claims(target.member);  // they ride along
+
   Courier& courier = *this;
   return {&outflows_.try_emplace(target.member, target.member, limits_, courier).first->second,
           Channel{end.step, target.device, name, end.device}};
@@ -83,52 +94,53 @@ std::pair<Outflow*, Channel> Exchange::route(End end, const DeviceName& to, cons
 bool Exchange::try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor) {
   const Guard guard(*this);
   const auto [outflow, channel] = route(end, to, name, tensor);
-  return outflow->try_send(channel, tensor);
+  return outflow->try_send(channel, Tensor(tensor));
 }
 
-Async<> Exchange::send(End end, DeviceName to, std::string name, Tensor tensor) {
-  const Future<> accepted;
-  Channel channel;
+std::optional<Future<>> Exchange::begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor) {
+  std::optional<Future<>> accepted;
+  bool to_self = false;
   {
-    const Guard guard(*this);
-    Outflow* outflow = nullptr;
-    std::tie(outflow, channel) = route(end, to, name, tensor);
-    outflow->send(channel, std::move(tensor), accepted.promise());
-  }
-  try {
-    co_await accepted.get();
-  } catch (const Error&) {
-    const Guard guard(*this);
-    for (auto& [member, outflow] : outflows_) outflow.sweep(channel);
-    throw;
-  }
-}
-
-Async<Delivery> Exchange::receive(End end, std::optional<DeviceName> from, std::string name) {
-  const Future<Delivery> delivery;
-  const Inflow::Key key{end.step, end.device, std::move(name)};
-  {
-    const Guard guard(*this);
-    check_open(end.step);
-    check_name(key.name);
-    std::optional<Place> source;
-    if (from) source = view_->resolve(*from);
-    const std::optional<Error> hopeless = source ? view_->find(source->member)->lost : nobody_left();
-    if (among_peers_ && !hopeless && source) watch(source->member);
-    if (among_peers_ && !source && !std::exchange(watching_all_, true)) {
-      for (const View::Member& member : view_->members) {
-        if (!member.lost) watch(member.id);
-      }
+    Guard guard(*this);
+    const auto [outflow, channel] = route(end, to, name, tensor);
+    if (!outflow->try_send(channel, std::move(tensor))) {
+      outflow->wait_to_send(channel, std::move(tensor),
+                            accepted.emplace().promise());  // NOLINT(bugprone-use-after-move)
+      return accepted;
     }
-    if (!inflow_.receive(key, source, delivery.promise(), hopeless.has_value()) && hopeless) throw Error(*hopeless);
+    to_self = outflow->peer() == self_;
+    if (!to_self) guard.stay_quiet();
   }
-  try {
-    co_return co_await delivery.get();
-  } catch (const Error&) {
-    const Guard guard(*this);
-    inflow_.sweep(key);
-    throw;
+  if (!to_self && drain_now_ && drain_now_()) return accepted;
+  if (!to_self) wake_();
+  // A wait that is over already still lets the loop run, and so write.
+  accepted.emplace().promise().set();
+  return accepted;
+}
+
+void Exchange::sweep(End end, const std::string& name) {
+  const Guard guard(*this);
+  inflow_.sweep({end.step, end.device, name});
+  for (auto& [member, outflow] : outflows_) outflow.sweep(end.step);
+}
+
+Future<Delivery> Exchange::begin_receive(End end, const DeviceName* from, const std::string& name) {
+  Future<Delivery> delivery;
+  const Guard guard(*this);
+  check_open(end.step);
+  check_name(name);
+  std::optional<Place> source;
+  if (from != nullptr) source = resolve(*from);
+  const std::optional<Error> hopeless = source ? view_->find(source->member)->lost : nobody_left();
+  if (among_peers_ && !hopeless && source) watch(source->member);
+  if (among_peers_ && !source && !std::exchange(watching_all_, true)) {
+    for (const View::Member& member : view_->members) {
+      if (!member.lost) watch(member.id);
+    }
   }
+  if (!inflow_.receive({end.step, end.device, name}, source, delivery.promise(), hopeless.has_value()) && hopeless)
+    throw Error(*hopeless);
+  return delivery;
 }
 
 /// Any message opens the link, by which a loss is noticed.
@@ -163,11 +175,11 @@ void Exchange::take_abort(const Abort& abort, bool made_here) {
   inflow_.fail(abort.step, abort.failure->error);
   for (auto& [member, outflow] : outflows_) outflow.fail(abort.step, abort.failure->error, true);
   if (self_ != client_member && !(among_peers_ && made_here)) {
-    if (made_here) send(client_member, abort);
+    if (made_here) send(client_member, Abort(abort));
     return;
   }
   for (const View::Member& member : view_->members) {
-    if (member.id != self_ && !member.lost) send(member.id, abort);
+    if (member.id != self_ && !member.lost) send(member.id, Abort(abort));
   }
 }
 
@@ -184,19 +196,24 @@ DeviceName Exchange::name_of(Place place) const {
 }
 
 void Exchange::drain(Courier& courier) {
-  std::unique_lock lock(mutex_);
-  if (outgoing_.empty()) return;
-  auto outgoing = std::exchange(outgoing_, {});
-  lock.unlock();
+  if (!has_outgoing_.load(std::memory_order_acquire)) return;
+  auto outgoing = std::move(drained_);
+  {
+    const std::lock_guard lock(mutex_);
+    has_outgoing_.store(false, std::memory_order_relaxed);
+    outgoing.swap(outgoing_);
+  }
   for (auto& [member, message] : outgoing) courier.send(member, std::move(message));
+  outgoing.clear();
+  if (outgoing.capacity() <= 64) drained_ = std::move(outgoing);
 }
 
-void Exchange::on_value(MemberId from, Value value) {
+void Exchange::on_value(MemberId from, Value&& value) {
   const Guard guard(*this);
   take_value(from, std::move(value));
 }
 
-void Exchange::take_value(MemberId from, Value value) {
+void Exchange::take_value(MemberId from, Value&& value) {
   const StepId step = value.channel.step;
   inflow_.on_value(from, std::move(value), closed_ || aborted_.contains(step) || ended_.contains(step));
 }
@@ -220,6 +237,7 @@ void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& go
   const Guard guard(*this);
   const ViewPtr before = std::exchange(view_, std::move(view));
   watching_all_ = false;
+  last_resolved_.reset();
   for (const View::Member& was : before->members) {
     const View::Member* now = view_->find(was.id);
     if (now != nullptr && (was.lost || !now->lost)) continue;

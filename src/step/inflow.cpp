@@ -7,14 +7,14 @@
 
 namespace coterie::detail {
 
-bool Inflow::receive(const Key& key, std::optional<Place> from, const Promise<Delivery>& promise, bool only_arrived) {
+bool Inflow::receive(Key key, std::optional<Place> from, Promise<Delivery> promise, bool only_arrived) {
   if (only_arrived) {
     const auto found = inboxes_.find(key);
     if (found == inboxes_.end() || found->second.queues.empty()) return false;
     if (from && !found->second.queues.contains(*from)) return false;
   }
-  const auto place = inboxes_.try_emplace(key).first;
-  place->second.waiters.push_back({from, promise});
+  const auto place = inboxes_.try_emplace(std::move(key)).first;
+  place->second.waiters.push_back({from, std::move(promise)});
   match(place);
   return true;
 }
@@ -26,7 +26,27 @@ void Inflow::sweep(const Key& key) {
   match(place);
 }
 
-void Inflow::on_value(MemberId from, Value value, bool unwanted) {
+/// The short way for a whole tensor that its receiver is waiting for.
+bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value) {
+  Inbox& inbox = place->second;
+  if (value.stage != Value::Stage::whole || value.outcome.failure || !inbox.queues.empty() || inbox.waiters.empty())
+    return false;
+  const Waiter& waiter = inbox.waiters.front();
+  if (waiter.from && *waiter.from != sender) return false;
+  const std::size_t bytes = value.outcome.tensor.size_bytes();
+  Delivery delivery{sender, std::move(value.outcome.tensor)};
+  if (!waiter.promise.offer(delivery)) {
+    value.outcome.tensor = std::move(delivery.tensor);
+    return false;
+  }
+  inbox.last_served = sender;
+  inbox.waiters.pop_front();
+  if (inbox.waiters.empty()) inboxes_.erase(place);
+  claim(sender.member, value.serial, bytes);
+  return true;
+}
+
+void Inflow::on_value(MemberId from, Value&& value, bool unwanted) {
   Source& source = sources_[from];
   const bool fresh = value.stage != Value::Stage::filled && value.serial > source.highest_serial;
   if (fresh) source.highest_serial = value.serial;
@@ -35,6 +55,7 @@ void Inflow::on_value(MemberId from, Value value, bool unwanted) {
 
   if (fresh && !unwanted) {
     const auto place = inboxes_.try_emplace(key).first;
+    if (hand_over(place, sender, value)) return;
     State state = State::arrived;
     if (value.stage == Value::Stage::offered) state = State::offered;
     if (value.stage == Value::Stage::announced) state = State::arriving;
@@ -45,7 +66,7 @@ void Inflow::on_value(MemberId from, Value value, bool unwanted) {
   // The tensor of a known value, or the failure that a sender repeats in its place after a reset.
   const auto place = inboxes_.find(key);
   if (place != inboxes_.end() && place->second.queues.contains(sender)) {
-    std::deque<Arrival>& queue = place->second.queues[sender];
+    auto& queue = place->second.queues[sender];
     const auto known = std::ranges::lower_bound(queue, value.serial, {}, &Arrival::serial);
     if (known != queue.end() && known->serial == value.serial) {
       if (known->state != State::arrived) *known = {value.serial, State::arrived, std::move(value.outcome)};
@@ -110,6 +131,7 @@ void Inflow::match(Inboxes::iterator place) {
 void Inflow::claim(MemberId from, std::uint64_t serial, std::size_t bytes) {
   constexpr std::size_t most_held_back = 64;
   Source& source = sources_[from];
+  source.claims.taken.reserve(most_held_back);
   source.claims.taken.push_back(serial);
   source.claimed_bytes += cost_of(bytes);
   if (from == self_ || source.hurry ||

@@ -4,7 +4,7 @@
 
 namespace coterie::detail {
 
-bool Outflow::try_send(const Channel& channel, const Tensor& tensor) {
+bool Outflow::try_send(const Channel& channel, Tensor&& tensor) {
   auto found = channels_.find(channel);
   if (found == channels_.end()) {
     if (channels_.size() >= limits_.peer_channels) {
@@ -19,25 +19,24 @@ bool Outflow::try_send(const Channel& channel, const Tensor& tensor) {
     ask_to_hurry();
     return false;
   }
-  emit(found, tensor);
+  emit(found, std::move(tensor));
   return true;
 }
 
-void Outflow::send(const Channel& channel, Tensor tensor, Promise<> accepted) {
-  if (try_send(channel, tensor)) {
-    accepted.set();
-  } else {
-    channels_.at(channel).waiting.push_back({std::move(tensor), std::move(accepted)});
+void Outflow::wait_to_send(const Channel& channel, Tensor tensor, Promise<> accepted) {
+  channels_.at(channel).waiting.push_back({std::move(tensor), std::move(accepted)});
+  has_waited_ = true;
+}
+
+void Outflow::sweep(StepId step) {
+  if (!has_waited_) return;
+  for (auto channel = channels_.lower_bound(Channel{.step = step});
+       channel != channels_.end() && channel->first.step == step; ++channel) {
+    std::erase_if(channel->second.waiting, [](const Waiting& send) { return !send.accepted.wanted(); });
   }
 }
 
-void Outflow::sweep(const Channel& channel) {
-  const auto found = channels_.find(channel);
-  if (found == channels_.end()) return;
-  std::erase_if(found->second.waiting, [](const Waiting& send) { return !send.accepted.wanted(); });
-}
-
-void Outflow::emit(Channels::iterator channel, Tensor tensor) {
+void Outflow::emit(Channels::iterator channel, Tensor&& tensor) {
   const std::size_t cost = cost_of(tensor.size_bytes());
   const bool eager = eager_bytes_ + cost <= limits_.peer_bytes;
   Value value{.stage = eager ? Value::Stage::whole : Value::Stage::offered,

@@ -1,27 +1,22 @@
-#include <coterie/tensor/buffer.hpp>
-
 #include <coterie/base/error.hpp>
-
-#include <sys/mman.h>
+#include <coterie/base/recycler.hpp>
+#include <coterie/tensor/buffer.hpp>
 
 #include <algorithm>
 #include <bit>
-#include <new>
 
 #include <fmt/format.h>
+
+#include "base/own_loop.hpp"
 
 namespace coterie::detail {
 namespace {
 
-constexpr std::size_t smallest_mapping = std::size_t{128} << 10U;
-constexpr std::size_t huge_page = std::size_t{2} << 20U;
+constexpr std::size_t smallest_private_mapping = std::size_t{128} << 10U;
+constexpr std::size_t smallest_shared_mapping = std::size_t{32} << 10U;
 constexpr std::size_t most_spare_bytes = std::size_t{1} << 30U;
 constexpr std::size_t most_spares = 256;
 constexpr std::size_t cache_line = 64;
-
-[[noreturn]] void out_of_memory(std::size_t size) {
-  throw Error(Code::resource_exhausted, fmt::format("the system has no memory for a tensor of {} bytes", size));
-}
 
 /// Eight lengths to each doubling, so that tensors of nearly the same size can use each other's mappings.
 std::size_t mapping_length(std::size_t size) {
@@ -29,43 +24,55 @@ std::size_t mapping_length(std::size_t size) {
   return (size + step - 1) / step * step;
 }
 
-std::byte* map(std::size_t length) {
-  void* data = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) out_of_memory(length);
-  if (length >= huge_page) madvise(data, length, MADV_HUGEPAGE);
-  return static_cast<std::byte*>(data);
-}
+struct LoopMemory final : Store {
+  LoopMemory() = default;
+  LoopMemory(const LoopMemory&) = delete;
+  LoopMemory& operator=(const LoopMemory&) = delete;
+  ~LoopMemory() override { allocator->stop_pooling(); }
+
+  bool trim() noexcept override { return allocator->trim() || allocator->bytes_in_use() != 0; }
+
+  const std::shared_ptr<Allocator> allocator = std::make_shared<Allocator>();
+};
 
 }  // namespace
 
+std::shared_ptr<Allocator> Allocator::of_this_loop() {
+  OwnLoop* loop = OwnLoop::current();
+  if (loop == nullptr) return nullptr;
+  std::shared_ptr<Store>& store = loop->store();
+  if (!store) store = std::make_shared<LoopMemory>();
+  return static_cast<LoopMemory&>(*store).allocator;
+}
+
 Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
+  if (!allocator && size >= smallest_shared_mapping) allocator = Allocator::of_this_loop();
+  const bool shared = allocator && allocator->sharing_.load(std::memory_order_relaxed);
+  const bool mapped = size >= (shared ? smallest_shared_mapping : smallest_private_mapping);
   // Small bytes follow their block in one allocation; those long enough for vector loops start on a cache line.
-  const bool mapped = size >= smallest_mapping;
   const std::size_t slack = size >= 4 * cache_line ? cache_line : 0;
   std::size_t room = mapped ? 0 : size + slack;
-
   if (allocator) allocator->charge(size);
-  void* memory = nullptr;
-  void* data = nullptr;
+  std::shared_ptr<Mapping> mapping;
   try {
-    memory = ::operator new(sizeof(Block) + room, std::nothrow);
-    if (memory == nullptr) out_of_memory(size);
-    if (mapped) {
-      data = allocator ? allocator->take_mapping(mapping_length(size)) : map(mapping_length(size));
-    } else {
-      data = static_cast<std::byte*>(memory) + sizeof(Block);
-      if (slack != 0) std::align(cache_line, size, data, room);
-    }
+    if (mapped)
+      mapping = allocator ? allocator->take_mapping(mapping_length(size))
+                          : std::make_shared<Mapping>(mapping_length(size), false);
+    block_ = new (allocate_block(sizeof(Block) + room)) Block;
   } catch (...) {
-    ::operator delete(memory);
     if (allocator) allocator->refund(size);
-    throw;
+    const Error cause = to_error(std::current_exception());
+    throw Error(cause.code(), fmt::format("the system has no memory for a tensor of {} bytes", size));
   }
-  block_ = new (memory) Block{.mapped = mapped,
-                              .data = static_cast<std::byte*>(data),
-                              .size = size,
-                              .allocator = std::move(allocator),
-                              .owner{}};
+  block_->room = static_cast<std::uint32_t>(room);
+  void* data = mapped ? static_cast<void*>(mapping->data) : block_ + 1;
+  if (!mapped && slack != 0) std::align(cache_line, size, data, room);
+  block_->data = static_cast<std::byte*>(data);
+  block_->size = size;
+  block_->allocator = std::move(allocator);
+  block_->mapped = mapped;
+  block_->pages = mapping.get();
+  block_->owner = std::move(mapping);
 }
 
 Buffer Buffer::adopt(void* data, std::size_t size, std::shared_ptr<void> owner) {
@@ -77,16 +84,33 @@ Buffer Buffer::adopt(void* data, std::size_t size, std::shared_ptr<void> owner) 
   return buffer;
 }
 
+Buffer Buffer::view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner) const {
+  Buffer part =
+      borrow(data() + offset, size, owner ? std::move(owner) : std::allocate_shared<Buffer>(Recycled<Buffer>(), *this));
+  if (size != 0) part.block_->pages = block_->pages;
+  return part;
+}
+
+Buffer Buffer::on_loan(std::shared_ptr<Pages> pages, std::shared_ptr<Allocator> allocator) {
+  const Pages& lent = *pages;
+  Buffer buffer = borrow(lent.data, lent.length, std::move(pages));
+  allocator->charge(lent.length);
+  buffer.block_->allocator = std::move(allocator);
+  buffer.block_->pages = &lent;
+  return buffer;
+}
+
 void Buffer::release(Block* block) noexcept {
-  if (block->references.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+  // The only holder needs no atomic write: nobody else could be making a copy.
+  if (block->references.load(std::memory_order_acquire) != 1 &&
+      block->references.fetch_sub(1, std::memory_order_acq_rel) != 1)
+    return;
   if (block->allocator) block->allocator->refund(block->size);
-  if (block->mapped && block->allocator) {
-    block->allocator->keep_mapping(block->data, mapping_length(block->size));
-  } else if (block->mapped) {
-    munmap(block->data, mapping_length(block->size));
-  }
+  if (block->mapped && block->allocator)
+    block->allocator->keep_mapping(std::static_pointer_cast<Mapping>(std::move(block->owner)));
+  const std::size_t size = sizeof(Block) + block->room;
   block->~Block();
-  ::operator delete(block);
+  free_block(block, size);
 }
 
 void Allocator::charge(std::size_t size) {
@@ -101,45 +125,49 @@ void Allocator::charge(std::size_t size) {
   } while (!in_use_.compare_exchange_weak(before, before + size, std::memory_order_relaxed));
 }
 
-std::byte* Allocator::take_mapping(std::size_t length) {
+void Allocator::share() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (budget_ != 0 || sharing_.exchange(true)) return;
+  while (!spares_.empty()) drop_oldest_spare();
+}
+
+std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
   {
     const std::lock_guard lock(mutex_);
     spares_.reserve(most_spares + 1);  // so that `keep_mapping` cannot throw
     // The newest is the likeliest to be in cache still.
     const auto spare =
-        std::find_if(spares_.rbegin(), spares_.rend(), [&](const Spare& s) { return s.length == length; });
+        std::find_if(spares_.rbegin(), spares_.rend(), [&](const Spare& s) { return s.mapping->length == length; });
     if (spare != spares_.rend()) {
-      std::byte* data = spare->data;
+      std::shared_ptr<Mapping> mapping = std::move(spare->mapping);
       spares_.erase(std::next(spare).base());
       spare_bytes_ -= length;
-      return data;
+      return mapping;
     }
     while (budget_ != 0 && !spares_.empty() && bytes_in_use() + spare_bytes_ > budget_) drop_oldest_spare();
   }
-  return map(length);
+  return std::make_shared<Mapping>(length, sharing_);
 }
 
-void Allocator::keep_mapping(std::byte* data, std::size_t length) noexcept {
+void Allocator::keep_mapping(std::shared_ptr<Mapping> mapping) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!pooling_ || length > most_spare_bytes) {
-    munmap(data, length);
+  if (!pooling_ || mapping->length > most_spare_bytes || mapping->exposed || mapping->wished_shareable() != sharing_)
     return;
-  }
-  spares_.push_back({data, length, false});
-  spare_bytes_ += length;
+  spare_bytes_ += mapping->length;
+  spares_.push_back({std::move(mapping), false});
   while (spare_bytes_ > most_spare_bytes || spares_.size() > most_spares) drop_oldest_spare();
 }
 
 void Allocator::drop_oldest_spare() noexcept {
-  munmap(spares_.front().data, spares_.front().length);
-  spare_bytes_ -= spares_.front().length;
+  spare_bytes_ -= spares_.front().mapping->length;
   spares_.erase(spares_.begin());
 }
 
-void Allocator::trim() noexcept {
+bool Allocator::trim() noexcept {
   const std::lock_guard lock(mutex_);
   while (!spares_.empty() && spares_.front().stale) drop_oldest_spare();
   for (Spare& spare : spares_) spare.stale = true;
+  return !spares_.empty();
 }
 
 void Allocator::stop_pooling() noexcept {

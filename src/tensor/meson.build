@@ -4,6 +4,7 @@ sources += files(
   'data_dir.cpp',
   'device_memory.cpp',
   'dtype.cpp',
+  'mapping.cpp',
   'npy.cpp',
   'npy_header.cpp',
   'replace_file.cpp',

@@ -68,7 +68,7 @@ class Receiver final : public FrameReader::Sink {
   void on_control(std::span<const std::byte> bytes) override {
     control.insert(control.end(), bytes.begin(), bytes.end());
   }
-  void on_message(DataMessage message) override { messages.push_back(std::move(message)); }
+  void on_message(DataMessage&& message) override { messages.push_back(std::move(message)); }
 
   std::shared_ptr<Allocator> allocator;
   FrameReader reader;

@@ -63,7 +63,7 @@ co::Async<Outcome> first_answer(std::string address, std::uint32_t attempt, Batc
   const LinkHold hold = co_await Link::dial(std::move(address), {});
   const Future<Outcome> answer;
   Link::Owner owner{.on_message =
-                        [promise = answer.promise()](DataMessage message) {
+                        [promise = answer.promise()](DataMessage&& message) {
                           if (const auto* value = std::get_if<Value>(&message)) promise.set(value->outcome);
                         },
                     .on_quiet = [] {},

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <coterie/base/asio.hpp>
+#include <coterie/base/chain.hpp>
 #include <coterie/base/clock.hpp>
 #include <coterie/base/error.hpp>
+#include <coterie/base/task.hpp>
 
 #include <list>
 #include <memory>
@@ -18,6 +20,20 @@ class Resident {
   /// The loop is being destroyed and runs nothing more: fail what others wait for, and let go.
   virtual void abandon() noexcept {}
 };
+
+/// A suspended coroutine, which belongs to its loop. If that ends, it is abandoned and then destroyed.
+class Sleeper {
+ public:
+  virtual void abandon() noexcept = 0;
+  virtual void destroy() noexcept = 0;
+
+  Hook<Sleeper> among_sleepers;
+
+ protected:
+  ~Sleeper() = default;
+};
+
+class OwnLoop;
 
 /// What Coterie attaches to an Asio execution context. It outlives the context, so that handles, kernels and other
 /// threads can find out safely that their loop has ended.
@@ -51,11 +67,15 @@ class Loop {
 
   void end() noexcept;
 
+  /// Only inside `unless_ended`.
+  auto& sleepers() noexcept { return sleepers_; }
+
  private:
   // Recursive, because posting to a strand that Asio has shut down destroys the handler on the spot.
   std::recursive_mutex mutex_;
   bool ended_ = false;
   std::list<std::shared_ptr<Resident>> residents_;
+  Chain<Sleeper, &Sleeper::among_sleepers> sleepers_;
   std::shared_ptr<Clock> clock_ = system_clock();
   std::shared_ptr<Random> random_ = system_random();
   bool one_thread_ = false;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/base/loop.hpp>
+#include <coterie/base/recycler.hpp>
 #include <coterie/base/result.hpp>
 
 #include <atomic>
@@ -15,18 +16,17 @@ namespace coterie::detail {
 
 /// Wakes one coroutine once, from any thread. Settling and cancelling race under one lock, so the side that settles
 /// always knows whether the waiter will see its result.
-class Signal {
+class Signal : private Sleeper {
  public:
   Signal() = default;
   Signal(const Signal&) = delete;
   Signal& operator=(const Signal&) = delete;
-  ~Signal() = default;
 
   /// Runs `store` and wakes the waiter, unless the signal is settled or cancelled already.
   template <class Store>
   bool settle(Store&& store) {
     std::unique_lock lock(mutex_);
-    if (settled_) return false;
+    if (settled()) return false;
     std::forward<Store>(store)();
     wake(lock);
     return true;
@@ -37,34 +37,39 @@ class Signal {
   bool fail(std::exception_ptr thrown) {
     return settle([&] { thrown_ = std::move(thrown); });
   }
-  bool settled() const {
-    const std::lock_guard lock(mutex_);
-    return settled_;
-  }
+  bool settled() const noexcept { return settled_.load(std::memory_order_acquire); }
 
   /// Always suspends. Cancellation ends the wait, unless there is an `on_cancel` to be told instead.
   Async<> wait(std::function<void()> on_cancel);
-  /// Throws what the signal failed with.
+  /// Throws what the signal failed with. It ends the wait.
   void check();
 
   std::atomic<int> promises{0};
 
+ protected:
+  ~Signal() = default;
+
  private:
-  class Sleeper;
+  using Handler = asio::async_result<asio::use_awaitable_t<>, void()>::handler_type;
 
   void wake(std::unique_lock<std::mutex>& lock);
+  Handler take_handler() noexcept;
+  void abandon() noexcept override;
+  void destroy() noexcept override;
 
-  mutable std::mutex mutex_;
-  bool settled_ = false;
+  std::mutex mutex_;
+  std::atomic<bool> settled_{false};
   std::optional<Error> error_;
   std::exception_ptr thrown_;
   // The suspended coroutine belongs to its own loop, which destroys it if it ends first.
   std::shared_ptr<Loop> loop_;
-  Loop::Place sleeper_;
+  OwnLoop* own_loop_ = nullptr;
+  std::optional<Handler> handler_;
+  std::function<void()> on_cancel_;
 };
 
 template <class T>
-struct Box : Signal {
+struct Box final : Signal {
   std::optional<Stored<T>> value;
 };
 
@@ -126,7 +131,7 @@ class Future {
     if constexpr (!std::is_void_v<T>) co_return std::move(*box->value);  // NOLINT(bugprone-unchecked-optional-access)
   }
 
-  std::shared_ptr<Box<T>> box_ = std::make_shared<Box<T>>();
+  std::shared_ptr<Box<T>> box_ = std::allocate_shared<Box<T>>(Recycled<Box<T>>());
 };
 
 }  // namespace coterie::detail

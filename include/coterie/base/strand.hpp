@@ -21,11 +21,12 @@ class Strand : public std::enable_shared_from_this<Strand> {
   /// False, with `f` dropped, if the loop has ended.
   template <class F>
   bool post(F f) {
+    if (own_loop_ != nullptr) return push(Task(std::move(f)));
     return loop_->unless_ended([&](auto&) { asio::post(seat_->executor, std::move(f)); });
   }
 
   /// Whether this thread is known to be inside one of the strand's handlers, and so may touch its state directly.
-  bool running_here() const noexcept { return false; }
+  bool running_here() const noexcept;
 
   /// Awaits, from any loop, the coroutine that `make()` returns on the strand. Cancellation is passed on to it.
   template <class T>
@@ -50,6 +51,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
     std::shared_ptr<Resident> resident;
   };
 
+  bool push(Task task);
   static Async<> run_erased(std::shared_ptr<Strand> self, std::function<Async<>()> make);
 
   template <class T>
@@ -63,6 +65,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
   std::shared_ptr<Loop> loop_;
   Loop::Place place_;
   Seat* seat_ = nullptr;
+  OwnLoop* own_loop_ = nullptr;  // valid until `loop_` has ended
 };
 
 }  // namespace coterie::detail

@@ -10,6 +10,16 @@
 
 namespace coterie::detail {
 
+/// Where a tensor lies that crosses by reference.
+struct Loan {
+  std::uint64_t region = 0;
+  /// Not zero the first time, when the region's descriptor goes with it.
+  std::uint64_t region_length = 0;
+  std::uint64_t offset = 0;
+  /// In place of a region: the tag under which the receiver itself lent the bytes.
+  std::uint32_t echo_of = 0;
+};
+
 /// The tensor that follows a `Value`'s header. The decoder has checked that its length is what its shape needs.
 struct Payload {
   DType dtype = DType::f32;
@@ -17,6 +27,8 @@ struct Payload {
   std::size_t length = 0;
   /// Names the chunks that carry it; zero if it follows in the header's own frame.
   std::uint32_t tag = 0;
+  /// If set, no chunks follow unless they are asked for.
+  std::optional<Loan> loan{};
 };
 
 /// Turns messages into Cap'n Proto headers and back. Tensor bytes do not pass through it.
@@ -29,8 +41,8 @@ class Codec {
     std::span<const std::byte> rest{};
   };
 
-  /// Appends the header of `message` to `out`. `tag` is for the `Payload`, if the message has one.
-  void encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out);
+  /// Appends the header of `message` to `out`. `tag` and `loan` are for the `Payload`, if it has one.
+  void encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out, const Loan* loan = nullptr);
   /// Throws `data_loss` for anything malformed.
   Decoded decode(std::span<const std::byte> frame);
 

@@ -3,6 +3,7 @@
 // Framing, without I/O. A frame is a 32-bit length, a 32-bit tag, and that many bytes.
 
 #include <coterie/net/codec.hpp>
+#include <coterie/net/loans.hpp>
 
 #include <array>
 #include <cstddef>
@@ -37,7 +38,10 @@ class FrameWriter {
 
   void add_ping() { add_frame(FramePrefix::ping, {}); }
   void add_control(std::span<const std::byte> bytes);
-  void add_message(const DataMessage& message);
+  /// With `loans`, a large tensor goes by reference if it can.
+  void add_message(const DataMessage& message, Loans* loans = nullptr);
+  /// The bytes of a tensor whose header has that tag.
+  void add_chunks(Tensor tensor, std::uint32_t tag);
 
   bool empty() const noexcept { return writing_.empty() && queued_.empty() && tensors_.empty(); }
   /// Queued bytes of headers and of RPC.
@@ -76,7 +80,7 @@ class FrameReader {
   class Sink {
    public:
     virtual void on_control(std::span<const std::byte> bytes) = 0;
-    virtual void on_message(DataMessage message) = 0;
+    virtual void on_message(DataMessage&& message) = 0;
     /// The memory that a large piece belongs in, if that is known.
     virtual Tensor place_for(const Piece& /*piece*/, const Payload& /*payload*/) { return {}; }
 
@@ -86,6 +90,8 @@ class FrameReader {
 
   /// Until this is called, a message with a tensor is refused.
   void allocate_from(std::shared_ptr<Allocator> allocator) noexcept { allocator_ = std::move(allocator); }
+  /// The same, for a tensor that comes by reference.
+  void borrow_from(Loans& loans) noexcept { loans_ = &loans; }
 
   /// Where the next bytes belong. The first span is never empty.
   std::array<std::span<std::byte>, 2> room();
@@ -105,12 +111,14 @@ class FrameReader {
 
   bool take_frame(Sink& sink);
   void take_message(std::span<const std::byte> frame, Sink& sink);
+  bool borrow(Payload& payload, Outcome& outcome);
   void begin_chunk(FramePrefix prefix);
   void advance_chunk(std::size_t bytes, Sink& sink);
   std::byte* chunk_target() const noexcept;
 
   Codec codec_;
   std::shared_ptr<Allocator> allocator_;
+  Loans* loans_ = nullptr;
   std::vector<std::byte> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <coterie/cluster/transport.hpp>
 #include <coterie/net/transport.hpp>
 
 #include <cstdint>
@@ -11,11 +12,18 @@ namespace coterie::detail {
 /// Raised only for a change that growing the schemas cannot make.
 inline constexpr std::uint16_t protocol_version = 1;
 
-enum class Side : std::uint8_t { dialler, acceptor };
+/// What one end asks of its links.
+struct LinkOptions {
+  std::string secret{};
+  Transport transport = Transport::automatic;
+};
 
 /// Checks the peer's protocol version and, if there is a secret, that both sides know it. Its messages have fixed
 /// sizes, and it ends before any byte reaches Cap'n Proto. The secret itself is never sent, and fresh challenges make a
 /// recording useless. Throws `unauthenticated`, `failed_precondition` for another version, or else `unavailable`.
-Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, std::string secret);
+///
+/// Then the two try shared memory, and if that works the stream that is returned is in it. One that must be, and
+/// cannot, throws `failed_precondition`.
+Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, LinkOptions options);
 
 }  // namespace coterie::detail

@@ -2,6 +2,7 @@
 
 #include <coterie/base/async.hpp>
 #include <coterie/base/latch.hpp>
+#include <coterie/base/strand.hpp>
 #include <coterie/cluster/stats.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/net/control.hpp>
@@ -20,18 +21,12 @@ namespace coterie::detail {
 
 class LinkHold;
 
-/// What one end asks of its links.
-struct LinkOptions {
-  std::string secret{};
-  Transport transport = Transport::automatic;
-};
-
 /// Both planes between two tasks, on one stream: they fail together, once what had arrived is delivered. It is used
 /// on one strand, and calls its owner only from the loop, never from inside one of its own methods.
 class Link final : public std::enable_shared_from_this<Link>, private Stream::Observer, private FrameReader::Sink {
  public:
   struct Owner {
-    std::function<void(DataMessage)> on_message;
+    std::function<void(DataMessage&&)> on_message;
     /// All that had arrived has been delivered: the moment to answer in one write.
     std::function<void()> on_quiet;
     /// The link ended by the peer's doing or the network's. Nothing follows.
@@ -89,7 +84,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   const std::optional<Error>& error() const noexcept { return error_; }
   /// Changes whenever any byte arrives.
   std::uint64_t heard() const noexcept { return heard_; }
-  bool has_unsent() const noexcept { return !writer_.empty(); }
+  bool has_unsent() const noexcept { return !writer_.empty() || (loans_ && loans_->has_unconfirmed()); }
   void add_to(Stats& stats) const;
   std::string peer() const { return stream_->peer(); }
 
@@ -105,6 +100,9 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   bool side_answers() const noexcept { return service_ || (owner_ && owner_->on_call); }
   void read();
   void flush_soon();
+  void begin();
+  void queue_notes();
+  void sweep_later();
   void fail(const Error& error);
   void finish();
   std::shared_ptr<Stream::Observer> observer();
@@ -112,13 +110,16 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   void on_read(std::size_t bytes, std::error_code error) override;
   void on_writable() override;
   void on_control(std::span<const std::byte> bytes) override;
-  void on_message(DataMessage message) override;
+  void on_message(DataMessage&& message) override;
   Tensor place_for(const Piece& piece, const Payload& payload) override;
   Async<Reply> take_call(Request request);
 
   const asio::any_io_executor executor_;
   const std::unique_ptr<Stream> stream_;
   const Service service_;
+  const std::shared_ptr<Strand> strand_;
+  std::optional<Loans> loans_;
+  Clock::Alarm sweep_;
   std::shared_ptr<const Owner> owner_;
   Control control_;
   FrameReader reader_;

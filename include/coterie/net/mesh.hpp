@@ -22,7 +22,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
  public:
   class Owner {
    public:
-    virtual void on_message(MemberId from, DataMessage message) = 0;
+    virtual void on_message(MemberId from, DataMessage&& message) = 0;
     virtual void on_quiet() = 0;
     /// See `Link::Owner::place`.
     virtual Tensor place_for(MemberId from, const Piece& piece, const Payload& payload) = 0;
@@ -70,7 +70,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   bool introduce(const Contact& contact, MemberId told_by);
 
   /// Dropped if the member is lost.
-  void send(MemberId to, DataMessage message);
+  void send(MemberId to, DataMessage&& message);
   /// Opens the link, so that the member's loss is noticed.
   void watch(MemberId member);
   void flush();

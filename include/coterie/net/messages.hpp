@@ -2,6 +2,7 @@
 
 // The data plane's messages, as plain structs. schemas/data.capnp is their form on the wire.
 
+#include <coterie/base/small_vector.hpp>
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/cluster/view.hpp>
 #include <coterie/net/collective_messages.hpp>
@@ -167,12 +168,24 @@ inline FailurePtr cancellation_of(StepId step, const std::string& task) {
                       (Id{1} << 62U) | step);
 }
 
+/// Between the two ends of a link in shared memory, about the tensors that cross it by reference.
+struct LoanNotes {
+  using Numbers = SmallVector<std::uint64_t, 2>;
+
+  // By the tensor's tag: the borrower has dropped it, or could not map it and wants its bytes.
+  Numbers returned{};
+  Numbers wanted{};
+  // By the region's number: the borrower has mapped it, or the lender has no more use for it.
+  Numbers mapped{};
+  Numbers forgotten{};
+};
+
 /// The last message on a link that is closed on purpose.
 struct Goodbye {
   FailurePtr failure{};
 };
 
-using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Cancel, Goodbye, Piece, Halt>;
+using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Cancel, Goodbye, Piece, Halt, LoanNotes>;
 
 /// Null for a kind of message that never has a tensor.
 template <class Message>
@@ -191,7 +204,7 @@ inline std::size_t tensor_bytes(const DataMessage& message) noexcept {
 /// Takes messages for other members, or for this one. It never calls back from inside `send`.
 class Courier {
  public:
-  virtual void send(MemberId to, DataMessage message) = 0;
+  virtual void send(MemberId to, DataMessage&& message) = 0;
 
  protected:
   ~Courier() = default;

@@ -19,7 +19,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
  public:
   class Owner {
    public:
-    virtual void on_message(MemberId from, DataMessage message) = 0;
+    virtual void on_message(MemberId from, DataMessage&& message) = 0;
     virtual void on_quiet() = 0;
     /// The code is `deadline_exceeded` if the peer fell silent.
     virtual void on_broken(MemberId peer, std::uint64_t generation, const Error& error) = 0;
@@ -47,7 +47,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   bool attach(const Attach& request, std::shared_ptr<Link> link);
   void reset(MemberId member, std::uint64_t generation);
 
-  void send(MemberId to, DataMessage message);
+  void send(MemberId to, DataMessage&& message);
   void flush();
   /// Pings, and breaks the links to peers that have been silent for too long. Call it every `Silence::beat_for`.
   void beat();

@@ -11,6 +11,8 @@
 
 namespace coterie::detail {
 
+enum class Side : std::uint8_t { dialler, acceptor };
+
 /// An ordered byte stream. It is used on the executor that it was made with, and never calls back from inside a call.
 class Stream {
  public:
@@ -39,6 +41,16 @@ class Stream {
   virtual void close() = 0;
   /// The peer's address, for logs.
   virtual std::string peer() const = 0;
+
+  /// This end's port, and the other's as it is seen here. Zero for a stream that is no TCP connection.
+  virtual std::pair<std::uint16_t, std::uint16_t> ports() const { return {}; }
+
+  // For a stream in shared memory.
+  virtual bool shares_memory() const noexcept { return false; }
+  /// The peer can take it once it has read whatever is written next. False if it cannot be sent now.
+  virtual bool send_descriptor(int /*descriptor*/) { return false; }
+  /// The next one that was sent, for the caller to close; negative if it did not arrive.
+  virtual int take_descriptor() { return -1; }
 };
 
 class Listener {

@@ -47,7 +47,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   /// Ignores a view that is not newer than the present one.
   void apply(ViewPtr view);
   /// To another member or, for the client's batches and puts, to this one.
-  void send(MemberId to, DataMessage message) override;
+  void send(MemberId to, DataMessage&& message) override;
   FailurePtr failure_of(MemberId member) override;
   /// Runs what is ready, and writes what that and everything before it has to say.
   void turn();
@@ -65,13 +65,13 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   static Async<> keep_time(std::weak_ptr<SessionCore> weak, Duration period);
   static Async<> await_sent(std::shared_ptr<SessionCore> self);
 
-  void on_message(MemberId from, DataMessage message) override;
+  void on_message(MemberId from, DataMessage&& message) override;
   void on_quiet() override { turn(); }
   void on_broken(MemberId peer, std::uint64_t generation, const Error& error) override;
   void on_reset(MemberId member, std::uint64_t generation, const std::string& reason) override;
   void on_progress() override { turn(); }
 
-  void on_value(MemberId from, Value value);
+  void on_value(MemberId from, Value&& value);
   void note_departure(const View::Member& member);
   void turn_soon();
   void report();

@@ -26,21 +26,26 @@ class Exchange final : private Courier {
 
   static constexpr std::size_t longest_name = 1024;
 
-  /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post.
-  Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake);
+  /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post. `drain_now` is called
+  /// from a user's coroutine, and drains on the spot if that is on the session's strand.
+  Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
+           std::function<bool()> drain_now = {});
 
   // For users. Each throws an `Error`.
 
   bool try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
-  Async<> send(End end, DeviceName to, std::string name, Tensor tensor);
-  Async<Delivery> receive(End end, std::optional<DeviceName> from, std::string name);
+  /// These give what to wait for: for a send, nothing if it is accepted and on its way.
+  std::optional<Future<>> begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor);
+  Future<Delivery> begin_receive(End end, const DeviceName* from, const std::string& name);
+  /// After such a wait has failed.
+  void sweep(End end, const std::string& name);
   void abort(StepId step, const Error& error);
   DeviceName name_of(Place place) const;
 
   // For the session.
 
   void drain(Courier& courier);
-  void on_value(MemberId from, Value value);
+  void on_value(MemberId from, Value&& value);
   void on_claims(MemberId from, const Claims& claims);
   void on_abort(const Abort& abort);
   /// Tells a member that has just joined which rendezvous are aborted.
@@ -63,9 +68,10 @@ class Exchange final : private Courier {
  private:
   class Guard;
 
-  void send(MemberId to, DataMessage message) override;
+  void send(MemberId to, DataMessage&& message) override;
+  Place resolve(const DeviceName& name);
   void deliver_local();
-  void take_value(MemberId from, Value value);
+  void take_value(MemberId from, Value&& value);
   void take_claims(MemberId from, const Claims& claims);
   void take_abort(const Abort& abort, bool made_here);
   void check_open(StepId step) const;
@@ -78,9 +84,11 @@ class Exchange final : private Courier {
   const bool among_peers_;
   const Limits limits_;
   const std::function<void()> wake_;
+  const std::function<bool()> drain_now_;
 
   mutable std::mutex mutex_;
   ViewPtr view_;
+  std::optional<std::pair<DeviceName, Place>> last_resolved_;
   Inflow inflow_;
   std::map<MemberId, Outflow> outflows_;
   std::map<StepId, FailurePtr> aborted_;
@@ -88,6 +96,8 @@ class Exchange final : private Courier {
   std::optional<Error> closed_;
   bool watching_all_ = false;
   std::vector<std::pair<MemberId, DataMessage>> outgoing_;
+  std::atomic<bool> has_outgoing_{false};
+  std::vector<std::pair<MemberId, DataMessage>> drained_;  // on the strand; kept for its memory
   std::vector<DataMessage> local_;
   /// The latest members to have left: a receiver may ask for a sender's name just after that.
   std::map<MemberId, View::Member> departed_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/base/promise.hpp>
+#include <coterie/base/recycler.hpp>
 #include <coterie/cluster/limits.hpp>
 #include <coterie/cluster/stats.hpp>
 #include <coterie/net/messages.hpp>
@@ -37,12 +38,12 @@ class Inflow {
 
   /// From one source or, with none given, from each in turn. False, with nothing done, if `only_arrived` and no value
   /// is there for it.
-  bool receive(const Key& key, std::optional<Place> from, const Promise<Delivery>& promise, bool only_arrived);
+  bool receive(Key key, std::optional<Place> from, Promise<Delivery> promise, bool only_arrived);
   /// Drops the waiters that have been cancelled.
   void sweep(const Key& key);
 
   /// A value that is `unwanted` is claimed and dropped.
-  void on_value(MemberId from, Value value, bool unwanted);
+  void on_value(MemberId from, Value&& value, bool unwanted);
   void on_hurry(MemberId from);
   /// Claims wait for company, to save messages; this sends those for `member`, or for everyone.
   void flush_claims(std::optional<MemberId> member);
@@ -69,13 +70,13 @@ class Inflow {
     std::optional<Place> from;
     Promise<Delivery> promise;
   };
-  using Queues = std::map<Place, std::deque<Arrival>>;  // none is empty
+  using Queues = RecycledMap<Place, std::deque<Arrival, Recycled<Arrival>>>;  // none is empty
   struct Inbox {
     Queues queues;
-    std::list<Waiter> waiters;
+    std::list<Waiter, Recycled<Waiter>> waiters;
     Place last_served{};
   };
-  using Inboxes = std::map<Key, Inbox>;
+  using Inboxes = RecycledMap<Key, Inbox>;
   struct Source {
     std::uint64_t highest_serial = 0;
     Claims claims{};
@@ -84,6 +85,7 @@ class Inflow {
   };
 
   void match(Inboxes::iterator place);
+  bool hand_over(Inboxes::iterator place, Place sender, Value& value);
   Queues::iterator next_for(Inbox& inbox, const Waiter& waiter);
   bool front_has_arrived(Queues::iterator queue);
   void claim(MemberId from, std::uint64_t serial, std::size_t bytes);

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <coterie/base/promise.hpp>
+#include <coterie/base/recycler.hpp>
 #include <coterie/cluster/limits.hpp>
 #include <coterie/net/messages.hpp>
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
+
+#include <list>
 #include <map>
 #include <optional>
 
@@ -21,12 +23,15 @@ class Outflow {
  public:
   Outflow(MemberId peer, const Limits& limits, Courier& courier) : peer_(peer), limits_(limits), courier_(courier) {}
 
-  /// Accepts the tensor if its channel has room. Throws `resource_exhausted` past the limit on channels.
-  bool try_send(const Channel& channel, const Tensor& tensor);
-  /// The same, but it waits its turn for room. A send that is no longer wanted by then is dropped.
-  void send(const Channel& channel, Tensor tensor, Promise<> accepted);
-  /// Drops the waiting sends that have been cancelled.
-  void sweep(const Channel& channel);
+  MemberId peer() const noexcept { return peer_; }
+
+  /// Accepts the tensor if its channel has room, and only then moves it. Throws `resource_exhausted` past the limit on
+  /// channels.
+  bool try_send(const Channel& channel, Tensor&& tensor);
+  /// After that has said no: the send waits its turn for room, and is dropped if it is no longer wanted by then.
+  void wait_to_send(const Channel& channel, Tensor tensor, Promise<> accepted);
+  /// Drops the step's waiting sends that have been cancelled.
+  void sweep(StepId step);
 
   void on_claims(const Claims& claims);
   /// After the link was reset, any unclaimed value may be lost: `failure` is sent again in the place of each, and the
@@ -45,9 +50,9 @@ class Outflow {
   };
   struct Budget {
     std::size_t used = 0;
-    std::deque<Waiting> waiting;
+    std::list<Waiting> waiting;
   };
-  using Channels = std::map<Channel, Budget>;
+  using Channels = RecycledMap<Channel, Budget>;
   struct Unclaimed {
     Channels::iterator channel;
     std::size_t cost = 0;
@@ -56,7 +61,7 @@ class Outflow {
   };
 
   bool has_room(const Budget& budget) const noexcept { return budget.used < limits_.channel_bytes; }
-  void emit(Channels::iterator channel, Tensor tensor);
+  void emit(Channels::iterator channel, Tensor&& tensor);
   void admit_waiting(Channels::iterator channel);
   void ask_to_hurry();
 
@@ -64,10 +69,12 @@ class Outflow {
   const Limits& limits_;
   Courier& courier_;
   Channels channels_;
-  std::map<std::uint64_t, Unclaimed> unclaimed_;
+  RecycledMap<std::uint64_t, Unclaimed> unclaimed_;
   std::uint64_t next_serial_ = 1;
   std::size_t eager_bytes_ = 0;
   bool hurrying_ = false;
+  /// Whether any send may be waiting.
+  bool has_waited_ = false;
 };
 
 }  // namespace coterie::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <new>
+#include <utility>
+
+namespace coterie::detail {
+
+/// Small blocks for hot paths. A thread that runs one of Coterie's own loops keeps some of those that it frees, so a
+/// steady stream of messages never reaches `malloc`. Any thread may free any block.
+void* allocate_block(std::size_t size);
+void free_block(void* block, std::size_t size) noexcept;
+
+/// While one exists, its thread keeps freed blocks.
+class BlockCache {
+ public:
+  BlockCache() noexcept;
+  BlockCache(const BlockCache&) = delete;
+  BlockCache& operator=(const BlockCache&) = delete;
+  ~BlockCache();
+
+ private:
+  friend void* allocate_block(std::size_t size);
+  friend void free_block(void* block, std::size_t size) noexcept;
+
+  struct Spare {
+    Spare* next;
+  };
+  struct Shelf {
+    Spare* first = nullptr;
+    std::size_t count = 0;
+  };
+
+  static constexpr std::size_t grain = 32;
+  static constexpr std::size_t largest = 1024;
+
+  std::array<Shelf, (largest / grain) + 1> shelves_{};
+  BlockCache* outer_;
+};
+
+/// The same, for the standard containers.
+template <class T>
+struct Recycled {
+  using value_type = T;
+
+  Recycled() = default;
+  template <class U>
+  Recycled(const Recycled<U>& /*other*/) noexcept {}
+
+  // NOLINTBEGIN(bugprone-sizeof-expression): a container's elements may be pointers.
+  T* allocate(std::size_t count) { return static_cast<T*>(allocate_block(count * sizeof(T))); }
+  void deallocate(T* block, std::size_t count) noexcept { free_block(static_cast<void*>(block), count * sizeof(T)); }
+  // NOLINTEND(bugprone-sizeof-expression)
+
+  friend bool operator==(const Recycled& /*a*/, const Recycled& /*b*/) noexcept { return true; }
+};
+
+template <class Key, class T>
+using RecycledMap = std::map<Key, T, std::less<>, Recycled<std::pair<const Key, T>>>;
+
+}  // namespace coterie::detail

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+
+namespace coterie::detail {
+
+/// The pages behind a large buffer, as far as a link needs to know of them.
+struct Pages {
+  std::byte* data = nullptr;
+  std::size_t length = 0;
+  /// Whether this is a `Mapping`; if not, the pages are on loan from another process.
+  bool own = false;
+  /// Another process may still read them, and will never say that it has stopped. They are not written to again.
+  mutable std::atomic<bool> exposed{false};
+};
+
+/// Pages of this process's own.
+class Mapping : public Pages, public std::enable_shared_from_this<Mapping> {
+ public:
+  /// Throws `resource_exhausted`. A wish for `shareable` pages is met only while descriptors are plentiful.
+  Mapping(std::size_t bytes, bool shareable);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  /// Of a sealed file with no name, which others can map only to read; negative for private pages.
+  int descriptor() const noexcept { return descriptor_; }
+  bool wished_shareable() const noexcept { return wished_shareable_; }
+
+ private:
+  void make_shareable();
+
+  int descriptor_ = -1;
+  bool wished_shareable_;
+};
+
+/// A file of that length with no name, whose length can be sealed. Negative, with `errno` set, if there can be none.
+int make_memory_file(std::size_t length) noexcept;
+/// Whether the file has that many bytes and can never shrink, so that a mapping of it cannot fault.
+bool is_safe_to_map(int descriptor, std::size_t length) noexcept;
+
+}  // namespace coterie::detail

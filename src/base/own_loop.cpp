@@ -1,0 +1,232 @@
+#include "base/own_loop.hpp"
+
+#include <algorithm>
+#include <thread>
+
+#include <coterie/base/recycler.hpp>
+
+#include <asio/executor_work_guard.hpp>
+
+namespace coterie::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+thread_local OwnLoop* running_loop = nullptr;
+
+/// How long polling goes on after the last activity.
+constexpr auto polling_window = 200us;
+constexpr auto between_yields = 20us;
+/// A yield that takes longer has let another thread run, and one that takes much longer a thread that computes.
+constexpr auto idle_yield = 2us;
+constexpr auto slow_yield = 1ms;
+constexpr auto shortest_rest = 1ms;
+constexpr auto longest_rest = 64ms;
+/// While handlers and pollers keep the loop busy, timers and other sockets wait this long at most.
+constexpr auto shortest_reactor_pause = 10us;
+constexpr auto longest_reactor_pause = 320us;
+constexpr std::size_t most_asking_kernel = 3;
+
+}  // namespace
+
+/// Queued handlers may own sockets, which must go after the context has shut down and before its services do.
+class OwnLoop::Drain final : public asio::execution_context::service {
+ public:
+  using key_type = Drain;                        // NOLINT(readability-identifier-naming): Asio's name
+  static inline asio::execution_context::id id;  // Asio tells services apart by this object's address.
+
+  explicit Drain(asio::execution_context& context) : service(context) {}
+
+  OwnLoop* loop = nullptr;
+
+ private:
+  void shutdown() override { loop->drop_tasks(); }
+};
+
+OwnLoop::OwnLoop() : owned_io_(std::make_unique<asio::io_context>(1)), io_(owned_io_.get()) {
+  asio::use_service<Drain>(context()).loop = this;
+  loop_ = Loop::of(context());
+  loop_->promise_one_thread();
+}
+
+OwnLoop::~OwnLoop() { owned_io_.reset(); }
+
+OwnLoop* OwnLoop::current() noexcept { return running_loop; }
+
+OwnLoop* OwnLoop::behind(const asio::any_io_executor& executor) noexcept {
+  return executor.target_type() == typeid(Executor) ? &executor.target<Executor>()->loop() : nullptr;
+}
+
+void OwnLoop::drop_tasks() noexcept {
+  std::unique_lock lock(mutex_);
+  dropping_ = true;
+  const std::vector<Task> handed_in = std::exchange(handed_in_, {});
+  lock.unlock();
+  running_.clear();
+  queued_.clear();
+}
+
+void OwnLoop::push(Task task) {
+  if (running_loop == this) {
+    queued_.push_back(std::move(task));
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  if (dropping_) return;
+  handed_in_.push_back(std::move(task));
+  has_handed_in_.store(true, std::memory_order_relaxed);
+  if (std::exchange(parked_, false)) asio::post(*io_, [] {});
+}
+
+void OwnLoop::stop() {
+  const std::lock_guard lock(mutex_);
+  stopped_ = true;
+  if (std::exchange(parked_, false)) asio::post(*io_, [] {});
+}
+
+bool OwnLoop::heat(Poller& poller, bool asks_kernel) {
+  if (asks_kernel && (asking_kernel_ == most_asking_kernel || active_ < rest_until_)) return false;
+  hot_.push_back({&poller, asks_kernel, true});
+  asking_kernel_ += asks_kernel ? 1 : 0;
+  return true;
+}
+
+void OwnLoop::forget(Poller& poller) noexcept {
+  for (Hot& hot : hot_) {
+    if (hot.poller == &poller) hot.poller = nullptr;
+  }
+}
+
+void OwnLoop::run() {
+  struct Running {
+    OwnLoop* outer;
+    ~Running() { running_loop = outer; }
+  };
+  const Running running{std::exchange(running_loop, this)};
+  const BlockCache blocks;
+  const auto work = asio::make_work_guard(*io_);
+  if (io_->stopped()) io_->restart();
+  // Asio recycles coroutine frames only on a thread that is inside some `io_context`.
+  asio::io_context frame(1);
+  asio::post(frame, [this] {
+    while (!stopped()) {
+      spin();
+      park();
+    }
+  });
+  frame.run();
+}
+
+bool OwnLoop::run_tasks() {
+  if (next_running_ == running_.size()) {
+    if (has_handed_in_.load(std::memory_order_relaxed)) {
+      const std::lock_guard lock(mutex_);
+      has_handed_in_.store(false, std::memory_order_relaxed);
+      for (Task& task : handed_in_) queued_.push_back(std::move(task));
+      handed_in_.clear();
+    }
+    if (queued_.empty()) return false;
+    running_.clear();
+    running_.swap(queued_);
+    next_running_ = 0;
+  }
+  while (next_running_ < running_.size() && !stopped()) {
+    Task task = std::move(running_[next_running_++]);
+    task();
+  }
+  return true;
+}
+
+bool OwnLoop::run_pollers() {
+  bool worked = false;
+  for (std::size_t i = 0; i < hot_.size(); ++i) {  // NOLINT(modernize-loop-convert): a poller may heat another
+    if (hot_[i].poller != nullptr && hot_[i].poller->poll()) worked = hot_[i].active = true;
+  }
+  return worked;
+}
+
+bool OwnLoop::visit_reactor(Steady::time_point now) {
+  const bool worked = io_->poll() != 0;
+  reactor_pause_ =
+      std::clamp<Steady::duration>(worked ? 0us : 2 * reactor_pause_, shortest_reactor_pause, longest_reactor_pause);
+  reactor_due_ = now + reactor_pause_;
+  if (now - cooled_ > polling_window) {
+    cooled_ = now;
+    cool(false);
+  }
+  if (trimming_ && now - trimmed_ > 1s) {
+    trimmed_ = now;
+    trimming_ = store_ && store_->trim();
+  }
+  return worked;
+}
+
+void OwnLoop::spin() {
+  // A few passes go by between looks at the clock, which costs as much as one of them.
+  constexpr int passes = 4;
+  active_ = yielded_ = Steady::now();
+  while (!stopped()) {
+    bool worked = false;
+    for (int pass = 0; pass < passes; ++pass) {
+      const bool ran = run_tasks();
+      // Handlers first: a reply that they are about to write is worth more than a look at a socket.
+      const bool polled = (!ran || pass == passes - 1) && !stopped() && run_pollers();
+      if (!ran && !polled && (crowded_ || asking_kernel_ != 0)) break;
+      worked = worked || ran || polled;
+    }
+    const Steady::time_point now = Steady::now();
+    const bool only_kernel = !worked && hot_.size() == asking_kernel_;
+    if (!stopped() && (now >= reactor_due_ || only_kernel)) worked = visit_reactor(now) || worked;
+    if (worked) {
+      active_ = yielded_ = now;
+    } else if (now < rest_until_ || now - active_ > polling_window || !give_way(now)) {
+      return;
+    }
+  }
+}
+
+/// A loop that shares its core with another that polls hands it over at once. Beside a thread that computes, a parked
+/// loop gets the core back as soon as it has work, and a polling one only after that thread's time slice, so polling
+/// then stops for a while.
+bool OwnLoop::give_way(Steady::time_point now) {
+  if (!crowded_ && now - yielded_ < between_yields) return true;
+  std::this_thread::yield();
+  yielded_ = Steady::now();
+  crowded_ = yielded_ - now > idle_yield;
+  if (crowded_) active_ += (yielded_ - now) / 2;
+  if (yielded_ - now < slow_yield) return true;
+  rest_ = yielded_ - rest_until_ < longest_rest ? std::clamp<Steady::duration>(2 * rest_, shortest_rest, longest_rest)
+                                                : shortest_rest;
+  rest_until_ = yielded_ + rest_;
+  return false;
+}
+
+void OwnLoop::cool(bool all) {
+  // One that finds news as it rests is heated again, behind these.
+  for (std::size_t i = 0, count = hot_.size(); i < count; ++i) {
+    if (!std::exchange(hot_[i].active, false) || all) {
+      if (Poller* poller = std::exchange(hot_[i].poller, nullptr)) poller->rest();
+    }
+  }
+  std::erase_if(hot_, [](const Hot& hot) { return hot.poller == nullptr; });
+  asking_kernel_ = static_cast<std::size_t>(std::ranges::count(hot_, true, &Hot::asks_kernel));
+}
+
+void OwnLoop::park() {
+  if (stopped()) return;
+  cool(true);
+  {
+    const std::lock_guard lock(mutex_);
+    if (stopped() || !hot_.empty() || !queued_.empty() || !handed_in_.empty()) return;
+    parked_ = true;
+  }
+  if (trimming_) {
+    io_->run_one_for(1s);
+  } else {
+    io_->run_one();
+  }
+  const std::lock_guard lock(mutex_);
+  parked_ = false;
+}
+
+}  // namespace coterie::detail

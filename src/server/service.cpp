@@ -44,9 +44,10 @@ void Service::host(std::shared_ptr<PeerSession> session) {
 }
 
 Async<> Service::accept_all(std::shared_ptr<Service> self) {
-  for (bool failing = false; !self->stop_begun_;) {
+  const auto is_over = [&] { return self->stop_begun_ && !self->own_session_; };
+  for (bool failing = false; !is_over();) {
     Result<std::unique_ptr<Stream>> stream = co_await attempt(self->listener_->accept());
-    if (self->stop_begun_) co_return;
+    if (is_over()) co_return;
     if (stream) self->serving_.spawn(admit(self, std::move(*stream)));
     if (!stream && !failing) log(self->log_, LogLevel::error, "cannot accept connections: " + stream.error().message());
     failing = !stream;
@@ -82,10 +83,10 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
 
 Async<Reply> Service::answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request) {
   const auto self = weak.lock();
-  if (!self || self->stop_begun_) throw Error(Code::unavailable, "the worker is stopping");
-  if (auto* greet = std::get_if<Greet>(&request); greet != nullptr && self->own_session_) {
+  if (auto* greet = std::get_if<Greet>(&request); greet != nullptr && self && self->own_session_) {
     co_return co_await PeerSession::greeted(self->own_session_, std::move(link), std::move(*greet));
   }
+  if (!self || self->stop_begun_) throw Error(Code::unavailable, "the worker is stopping");
   const auto serve = [&](const auto& call) -> Reply {
     if constexpr (requires { self->on(link, call); }) return self->on(link, call);
     throw Error(Code::failed_precondition, "the server there was started without a cluster, or was not greeted first");
@@ -220,8 +221,11 @@ Stats Service::stats() const {
 
 void Service::stop_unattended() {
   if (std::exchange(stop_begun_, true)) return;
-  listener_->close();
-  serving_.cancel();
+  // A peer whose dial is refused counts this task as lost, and then takes nothing of what is still to be sent to it.
+  if (!own_session_) {
+    listener_->close();
+    serving_.cancel();
+  }
   stopping_.spawn(wind_down(shared_from_this()));
 }
 
@@ -232,6 +236,8 @@ Async<> Service::wind_down(std::shared_ptr<Service> self) {
   if (self->own_session_) flushes.push_back(PeerSession::stop(self->own_session_));
   co_await all(std::move(flushes));
   self->own_session_.reset();
+  self->listener_->close();
+  self->serving_.cancel();
   while (!self->leases_.empty()) {
     self->end_lease(self->leases_.begin()->first, Code::unavailable, "the worker was stopped", LogLevel::info);
   }

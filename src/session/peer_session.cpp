@@ -58,7 +58,11 @@ Async<SessionState> PeerSession::introduce(std::shared_ptr<PeerSession> self) {
   }
   ClusterSpec cluster;
   for (const Contact& contact : self->enrolment_ ? self->enrolment_->contacts() : setup.mesh.tasks) {
-    cluster.set(*contact.task.job(), *contact.task.task(), contact.address);
+    Address address = Address::parse(contact.address);
+    // Task 0 sees its own host's tasks come from loopback, but its cluster must serve on other hosts too.
+    if (self->enrolment_ && !cluster.empty())
+      address = address.seen_through(Address::parse(cluster.address(*contact.task.job(), 0)));
+    cluster.set(*contact.task.job(), *contact.task.task(), address.str());
   }
   co_return SessionState{setup.strand,       self,         self->exchange_, self->step_ids_,
                          std::move(cluster), self->tasks_, setup.leader,    rank};

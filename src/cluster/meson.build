@@ -3,9 +3,13 @@ sources += files(
   'cluster_spec.cpp',
   'device_name.cpp',
   'json_form.cpp',
+  'launchers.cpp',
+  'place.cpp',
   'short_form.cpp',
+  'slurm_lists.cpp',
   'spec_text.cpp',
   'transport.cpp',
+  'variables.cpp',
   'view.cpp',
 )
 private_deps += dependency('nlohmann_json', include_type: 'system')

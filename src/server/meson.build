@@ -1,1 +1,1 @@
-sources += files('placing.cpp', 'server.cpp', 'service.cpp')
+sources += files('environment.cpp', 'placing.cpp', 'server.cpp', 'service.cpp')

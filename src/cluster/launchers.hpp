@@ -1,0 +1,36 @@
+#pragma once
+
+#include <coterie/cluster/address.hpp>
+#include <coterie/cluster/cluster_spec.hpp>
+
+#include "cluster/variables.hpp"
+
+#include <cstdint>
+#include <string>
+
+namespace coterie::detail {
+
+/// A number, and the variable that it came from.
+struct Sourced {
+  int value = 0;
+  std::string variable;
+};
+
+/// How to read one launcher's variables. Each part is asked for only if Coterie's own variables leave it open.
+struct Launcher {
+  /// The variable that holds the rank.
+  const char* rank;
+  Sourced (*size)(const Variables&);
+  /// Where rank 0 listens.
+  Address (*meeting)(const Variables&);
+  /// Every task's address, or an empty cluster if they have to register. May be null.
+  ClusterSpec (*cluster)(const Variables&);
+};
+
+/// The innermost launcher that has left its variables, or null.
+const Launcher* find_launcher(const Variables& variables);
+
+/// The number of tasks in that variable.
+Sourced size_in(const Variables& variables, const std::string& name);
+
+}  // namespace coterie::detail

@@ -1,0 +1,98 @@
+#include "cluster/place.hpp"
+
+#include "base/text.hpp"
+#include "cluster/launchers.hpp"
+#include "cluster/slurm_lists.hpp"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+constexpr std::array own_variables{"COTERIE_RANK", "COTERIE_SIZE", "COTERIE_MEET_AT"};
+
+std::vector<std::string> own_variables_set(const Variables& variables) {
+  std::vector<std::string> names(own_variables.begin(), own_variables.end());
+  std::erase_if(names, [&](const std::string& name) { return !variables.has(name); });
+  return names;
+}
+
+/// On the host itself its name often stands for a loopback address, where no other host would find the server.
+void listen_everywhere_if_named(Place& place) {
+  const Address own = Address::parse(place.cluster.address(*place.task.job(), *place.task.task()));
+  const bool numeric =
+      own.host.find(':') != std::string::npos || own.host.find_first_not_of("0123456789.") == std::string::npos;
+  if (numeric || lower_case(own.host) == "localhost") return;
+  place.listen = Address{"0.0.0.0", own.port}.str();
+  place.advertise = own.str();
+}
+
+Place place_in_tf_config(const Variables& variables) {
+  TfConfig config = variables.parse("TF_CONFIG", TfConfig::parse);
+  Place place{.task = config.task.name(), .cluster = std::move(config.cluster)};
+  if (variables.guarded()) listen_everywhere_if_named(place);
+  return place;
+}
+
+Address parse_meeting(const std::string& text) {
+  Address address = Address::parse(text);
+  if (address.port == 0)
+    throw Error(Code::invalid_argument, quote(text) + " has port 0, where no task could find task 0");
+  return address;
+}
+
+Error no_launcher(const Variables& variables) {
+  if (variables.has("SLURM_JOB_ID")) {
+    return {Code::failed_precondition,
+            "SLURM_PROCID is not set, though this is a Slurm job: start the program with srun"};
+  }
+  return {Code::failed_precondition,
+          "no launcher has given this process a place: none of COTERIE_RANK, TF_CONFIG, RANK with WORLD_SIZE, "
+          "OMPI_COMM_WORLD_RANK, SLURM_PROCID and JOB_COMPLETION_INDEX is set. On one host, start it with "
+          "'coterie launch -n N -- PROGRAM'"};
+}
+
+}  // namespace
+
+bool has_place(const Variables& variables) {
+  return variables.has("COTERIE_RANK") || variables.has("TF_CONFIG") || find_launcher(variables) != nullptr;
+}
+
+Place find_place(const Variables& variables) {
+  const std::vector<std::string> own = own_variables_set(variables);
+  if (own.size() < own_variables.size() && variables.has("TF_CONFIG")) {
+    if (own.empty()) return place_in_tf_config(variables);
+    throw Error(Code::invalid_argument,
+                fmt::format("{} is set beside TF_CONFIG, which gives a whole cluster: unset one of them", own.front()));
+  }
+  if (!has_place(variables)) throw no_launcher(variables);
+
+  const Launcher* launcher = find_launcher(variables);
+  const auto is_own = [&](const char* name) { return launcher == nullptr || variables.has(name); };
+  const std::string rank_variable = is_own("COTERIE_RANK") ? "COTERIE_RANK" : launcher->rank;
+  const auto rank = static_cast<int>(variables.number(rank_variable, 0, most_tasks - 1));
+  const Sourced size = is_own("COTERIE_SIZE") ? size_in(variables, "COTERIE_SIZE") : launcher->size(variables);
+  if (rank >= size.value) {
+    throw Error(Code::invalid_argument, fmt::format("{} is {}, but ranks count from 0, and {} gives {} of them",
+                                                    rank_variable, rank, size.variable, size.value));
+  }
+
+  Place place{.task = DeviceName::of_task("worker", rank)};
+  if (own.empty() && launcher != nullptr && launcher->cluster != nullptr) place.cluster = launcher->cluster(variables);
+  if (!place.cluster.empty()) {
+    listen_everywhere_if_named(place);
+    return place;
+  }
+  const Address meeting =
+      is_own("COTERIE_MEET_AT") ? variables.parse("COTERIE_MEET_AT", parse_meeting) : launcher->meeting(variables);
+  place.meet_at = meeting.str();
+  place.size = size.value;
+  return place;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+// From what a launcher leaves in the environment to a process's place in its cluster; docs/launching.md has the rules.
+
+#include <coterie/cluster/cluster_spec.hpp>
+
+#include "cluster/variables.hpp"
+
+#include <string>
+
+namespace coterie::detail {
+
+/// Either `cluster`, or else `meet_at` and `size`. The fields are those of `ServerOptions`.
+struct Place {
+  DeviceName task{};
+  ClusterSpec cluster{};
+  std::string meet_at{};
+  int size = 0;
+  std::string listen{};
+  std::string advertise{};
+};
+
+/// Whether the variables mean to give this process a place, well formed or not.
+bool has_place(const Variables& variables);
+
+/// Throws `failed_precondition` for a variable that is missing and `invalid_argument` for a bad one, naming it.
+Place find_place(const Variables& variables);
+
+}  // namespace coterie::detail

@@ -1,0 +1,79 @@
+#include "cluster/variables.hpp"
+
+#include "base/file.hpp"
+#include "base/text.hpp"
+
+#include <cstdlib>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+std::string checked_secret(std::string secret) {
+  while (secret.ends_with('\n') || secret.ends_with('\r')) secret.pop_back();
+  if (secret.empty()) throw Error(Code::invalid_argument, "the secret is empty");
+  return secret;
+}
+
+std::string secret_in_file(const std::string& path) {
+  constexpr std::size_t longest_secret = std::size_t{64} << 10U;
+  try {
+    return checked_secret(read_small_file(path, longest_secret));
+  } catch (const Error& error) {
+    throw in_file(path, error);
+  }
+}
+
+}  // namespace
+
+Variables Variables::of_process() {
+  return Variables([](const std::string& name) -> std::optional<std::string> {
+    if (const char* value = std::getenv(name.c_str())) return value;
+    return {};
+  });
+}
+
+bool Variables::has(const std::string& name) const { return !trim(lookup_(name).value_or("")).empty(); }
+
+std::string Variables::text(const std::string& name) const {
+  if (!has(name)) throw Error(Code::failed_precondition, name + " is not set");
+  return std::string(trim(*lookup_(name)));
+}
+
+std::int64_t Variables::number(const std::string& name, std::int64_t least, std::int64_t most) const {
+  const std::string digits = text(name);
+  if (const auto value = parse_digits<std::int64_t>(digits); value && *value >= least && *value <= most) return *value;
+  throw Error(Code::invalid_argument,
+              fmt::format("{}: {} is no whole number from {} to {}", name, quote(digits), least, most));
+}
+
+std::string Variables::secret(const std::optional<std::string>& file) const {
+  if (file) return secret_in_file(*file);
+  const std::optional<std::string> path = lookup_("COTERIE_SECRET_FILE");
+  const std::optional<std::string> value = lookup_("COTERIE_SECRET");
+  try {
+    if (path && path->empty()) throw Error(Code::invalid_argument, "the path is empty");
+    if (path) return secret_in_file(*path);
+    return value ? checked_secret(*value) : std::string();
+  } catch (const Error& error) {
+    throw in_file(path ? "COTERIE_SECRET_FILE" : "COTERIE_SECRET", error);
+  }
+}
+
+bool Variables::insecure() const {
+  return has("COTERIE_INSECURE") && parse("COTERIE_INSECURE", [](const std::string& value) {
+           const std::string word = lower_case(value);
+           if (word == "1" || word == "true") return true;
+           if (word == "0" || word == "false") return false;
+           throw Error(Code::invalid_argument, quote(value) + " is none of 1, true, 0 and false");
+         });
+}
+
+bool Variables::guarded() const { return has("COTERIE_SECRET") || has("COTERIE_SECRET_FILE") || insecure(); }
+
+Transport Variables::transport() const {
+  return has("COTERIE_TRANSPORT") ? parse("COTERIE_TRANSPORT", parse_transport) : Transport::automatic;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,30 @@
+#include <coterie/server/server_options.hpp>
+
+#include "cluster/place.hpp"
+#include "server/environment.hpp"
+
+#include <utility>
+
+namespace coterie {
+
+void detail::take_place(ServerOptions& options, const Variables& variables) {
+  Place place = find_place(variables);
+  options.task = std::move(place.task);
+  options.cluster = std::move(place.cluster);
+  options.meet_at = std::move(place.meet_at);
+  options.cluster_size = place.size;
+  options.listen = std::move(place.listen);
+  options.advertise = std::move(place.advertise);
+}
+
+ServerOptions ServerOptions::from_environment() {
+  const auto variables = detail::Variables::of_process();
+  ServerOptions options;
+  detail::take_place(options, variables);
+  options.secret = variables.secret();
+  options.insecure = variables.insecure();
+  options.transport = variables.transport();
+  return options;
+}
+
+}  // namespace coterie

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <functional>
 #include <string>
 #include <utility>
@@ -28,6 +29,9 @@ constexpr int exit_failed = 1;
 constexpr int exit_misused = 2;
 constexpr int most_cpu_devices = 1024;
 constexpr int most_threads = 4096;
+constexpr int most_ranks = 4096;
+constexpr int most_restarts = 1'000'000;
+constexpr std::chrono::hours longest_grace{24};
 
 using Words = std::vector<std::string>;
 using Take = std::function<void(const std::string&)>;
@@ -49,8 +53,19 @@ CLI::Option* add_option(CLI::App& app, const std::string& name, const std::strin
 CLI::Option* repeatable(CLI::Option* option) { return option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll); }
 
 void add_secret_option(CLI::App& app, std::optional<std::string>& file) {
-  add_option(app, "--secret-file", "FILE", "Holds the cluster's shared secret (default: the variable COTERIE_SECRET)",
+  add_option(app, "--secret-file", "FILE",
+             "Holds the cluster's shared secret (default: COTERIE_SECRET_FILE or COTERIE_SECRET)",
              [&](const std::string& text) { file = text; });
+}
+
+void add_transport_option(CLI::App& app, std::optional<Transport>& transport) {
+  add_option(app, "--transport", "KIND", "auto, tcp or shm (default: COTERIE_TRANSPORT, or auto)",
+             [&](const std::string& text) { transport = parse_transport(text); });
+}
+
+void add_timeout_option(CLI::App& app, const std::string& whom, std::optional<std::chrono::duration<double>>& timeout) {
+  add_option(app, "--connect-timeout", "TIME", "How long to wait for " + whom + ", such as 500ms (default: 30s)",
+             [&](const std::string& text) { timeout = parse_duration(text); });
 }
 
 void add_log_option(CLI::App& app, LogLevel& level) {
@@ -60,8 +75,9 @@ void add_log_option(CLI::App& app, LogLevel& level) {
 
 void add_version_flag(CLI::App& app) { app.set_version_flag("--version", fmt::format("coterie {}", version())); }
 
-void describe(CLI::App& app, WorkerCommand& command) {
+void declare(CLI::App& app, WorkerCommand& command) {
   app.description("Serves ops until SIGTERM or SIGINT. The first line of output is 'listening on HOST:PORT'.");
+  app.footer("Under a launcher, such as srun or mpirun, it takes its place in that cluster unless --listen is given.");
   add_version_flag(app);
   add_option(app, "--listen", "HOST:PORT", "Where to listen; port 0 picks a free one (default: 127.0.0.1:0)",
              [&](const std::string& text) { command.listen = Address::parse(text).str(); });
@@ -79,6 +95,11 @@ void describe(CLI::App& app, WorkerCommand& command) {
   add_secret_option(app, command.secret_file);
   app.add_flag_callback(
       "--insecure", [&] { command.insecure = true; }, "Listen beyond loopback with no secret: anyone may run ops");
+  add_transport_option(app, command.transport);
+  app.add_flag_callback(
+      "--from-environment", [&] { command.from_environment = true; },
+      "Take a launcher's place even with --listen, and fail if there is none");
+  add_timeout_option(app, "a launcher's other tasks", command.connect_timeout);
   add_log_option(app, command.log_level);
 }
 
@@ -106,7 +127,7 @@ void assign_files(const CLI::App& app, const CLI::Option& inputs, const CLI::Opt
   }
 }
 
-void describe(CLI::App& app, RunCommand& command) {
+void declare(CLI::App& app, RunCommand& command) {
   app.description("Runs one op on a worker, from and to .npy files.");
   app.footer(
       "Example: coterie run --cluster worker=127.0.0.1:7070 --on /task:0 TopK x.npy --attr k=3 -o v.npy -o i.npy");
@@ -125,10 +146,56 @@ void describe(CLI::App& app, RunCommand& command) {
   const CLI::Option* outputs =
       repeatable(app.add_option("-o,--output", "A .npy file to write; one for each output")->type_name("OUT"));
   add_secret_option(app, command.secret_file);
-  add_option(app, "--connect-timeout", "TIME", "How long to wait for the worker, such as 500ms (default: 30s)",
-             [&](const std::string& text) { command.connect_timeout = parse_duration(text); });
+  add_timeout_option(app, "the worker", command.connect_timeout);
+  add_transport_option(app, command.transport);
   add_log_option(app, command.log_level);
   app.callback([&app, inputs, outputs, &command] { assign_files(app, *inputs, *outputs, command); });
+}
+
+void declare(CLI::App& app, ClusterCommand& command) {
+  app.description("Prints the cluster of a file, or of the environment, as TF_CONFIG JSON.");
+  app.footer("Where the launcher gives only ranks, the tasks first meet, so every one of them must run this.");
+  add_version_flag(app);
+  add_option(app, "FILE", "", "Holds JOB=HOST:PORT,HOST:PORT;JOB=... or JSON; that text itself will do too",
+             [&](const std::string& text) { command.spec = text; });
+  add_timeout_option(app, "a launcher's other tasks", command.connect_timeout);
+  add_log_option(app, command.log_level);
+}
+
+void declare(CLI::App& app, LaunchCommand& command) {
+  app.description("Runs N copies of the program after '--' on this host, and tells each its place.");
+  app.footer(
+      "Example: coterie launch -n 3 --restarts 1 -- ./training --kill 1\n"
+      "Each copy gets COTERIE_RANK, COTERIE_SIZE, COTERIE_MEET_AT and COTERIE_RESTART_COUNT.\n"
+      "The first to fail for good ends the others, and gives the exit code.");
+  add_version_flag(app);
+  add_option(app, "-n,--ranks", "N", "How many copies", [&](const std::string& text) {
+    command.ranks = parse_count(text, most_ranks);
+  })->required();
+  add_option(app, "--restarts", "N", "How often each rank is started again if it fails (default: 0)",
+             [&](const std::string& text) { command.restarts = text == "0" ? 0 : parse_count(text, most_restarts); });
+  add_option(app, "--grace", "TIME", "How long ranks that are asked to end have, before SIGKILL (default: 10s)",
+             [&](const std::string& text) {
+               command.grace = parse_duration(text);
+               if (command.grace > longest_grace) throw Error(Code::invalid_argument, quote(text) + " is over a day");
+             });
+  app.allow_extras();
+  app.callback([&app, &command] {
+    const Words extras = app.remaining();
+    if (!extras.empty() && (extras.front().starts_with('-') || !command.program.empty())) {
+      throw CLI::ExtrasError(extras);
+    }
+    if (command.program.empty()) throw CLI::RequiredError("'--', and after it a program,");
+  });
+}
+
+/// Takes the program out of `launch ... -- PROGRAM...`. CLI11 must not see its words, some of which it would change.
+Words take_program(Words& words) {
+  const auto dashes = std::ranges::find(words, "--");
+  if (dashes == words.end() || words.front() != "launch") return {};
+  Words program(dashes + 1, words.end());
+  words.erase(dashes, words.end());
+  return program;
 }
 
 /// Parses `words` and calls `act`; turns whatever goes wrong into one line and an exit code.
@@ -169,17 +236,27 @@ Words arguments(int argc, char** argv) { return argc > 1 ? Words(argv + 1, argv 
 int command_main(int argc, char** argv) {
   WorkerCommand worker;
   RunCommand run;
+  ClusterCommand cluster;
+  LaunchCommand launch;
+  Words words = arguments(argc, argv);
+  launch.program = take_program(words);
   CLI::App app("Runs tensor ops on other processes and machines.", "coterie");
   add_version_flag(app);
   app.require_subcommand(0, 1);
-  describe(*app.add_subcommand("worker"), worker);
-  describe(*app.add_subcommand("run"), run);
+  declare(*app.add_subcommand("worker"), worker);
+  declare(*app.add_subcommand("run"), run);
+  declare(*app.add_subcommand("cluster"), cluster);
+  declare(*app.add_subcommand("launch"), launch);
 
-  return run_program(app, arguments(argc, argv), [&] {
+  int ranks_code = 0;
+  const int code = run_program(app, std::move(words), [&] {
     if (app.got_subcommand("worker")) return execute(worker, Registry::standard());
     if (app.got_subcommand("run")) return execute(run);
-    throw CLI::RequiredError("a command, worker or run,");
+    if (app.got_subcommand("cluster")) return execute(cluster);
+    if (!app.got_subcommand("launch")) throw CLI::RequiredError("a command, such as worker or run,");
+    ranks_code = execute(launch);
   });
+  return code != 0 ? code : ranks_code;
 }
 
 }  // namespace detail
@@ -191,7 +268,7 @@ int worker_main(int argc, char** argv, Registry ops) {
 
   detail::WorkerCommand command;
   CLI::App app("", path.substr(path.rfind('/') + 1));
-  detail::describe(app, command);
+  detail::declare(app, command);
   return detail::run_program(app, std::move(words), [&] { detail::execute(command, std::move(ops)); });
 }
 

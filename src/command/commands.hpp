@@ -4,6 +4,7 @@
 
 #include <coterie/base/log.hpp>
 #include <coterie/cluster/device_name.hpp>
+#include <coterie/cluster/transport.hpp>
 #include <coterie/tensor/attribute.hpp>
 
 #include <chrono>
@@ -26,7 +27,10 @@ struct WorkerCommand {
   std::optional<std::size_t> max_memory;
   std::optional<std::string> data_dir;
   std::optional<std::string> secret_file;
+  std::optional<Transport> transport;
+  std::optional<std::chrono::duration<double>> connect_timeout;
   bool insecure = false;
+  bool from_environment = false;
   LogLevel log_level = LogLevel::info;
 };
 
@@ -39,12 +43,29 @@ struct RunCommand {
   std::vector<std::string> outputs;
   std::optional<std::string> secret_file;
   std::optional<std::chrono::duration<double>> connect_timeout;
+  std::optional<Transport> transport;
   LogLevel log_level = LogLevel::error;
+};
+
+struct ClusterCommand {
+  std::optional<std::string> spec;
+  std::optional<std::chrono::duration<double>> connect_timeout;
+  LogLevel log_level = LogLevel::info;
+};
+
+struct LaunchCommand {
+  int ranks = 0;
+  int restarts = 0;  // of each rank
+  std::chrono::duration<double> grace = std::chrono::seconds(10);
+  std::vector<std::string> program;
 };
 
 /// Serves until SIGTERM or SIGINT.
 void execute(const WorkerCommand& command, Registry ops);
 void execute(const RunCommand& command);
+void execute(const ClusterCommand& command);
+/// Returns the exit code of the first rank that failed for good, or zero. The process must have one thread.
+int execute(const LaunchCommand& command);
 
 /// The `coterie` program.
 int command_main(int argc, char** argv);

@@ -1,6 +1,7 @@
 #include <coterie/coterie.hpp>
 
 #include "client/state.hpp"
+#include "cluster/variables.hpp"
 #include "command/commands.hpp"
 #include "command/terminal.hpp"
 #include "command/values.hpp"
@@ -94,6 +95,7 @@ void execute(const RunCommand& command) {
   ContextOptions options;
   if (command.connect_timeout) options.connect_timeout = *command.connect_timeout;
   options.secret = read_secret(command.secret_file);
+  options.transport = command.transport ? *command.transport : Variables::of_process().transport();
   options.log = log_to_stderr(command.log_level);
 
   // Files are read and written while no loop runs, so that a slow disk cannot make a lease expire.

@@ -1,14 +1,13 @@
 #include "command/values.hpp"
 
-#include "base/file.hpp"
 #include "base/text.hpp"
+#include "cluster/variables.hpp"
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
 #include <cstdint>
-#include <cstdlib>
 #include <utility>
 #include <vector>
 
@@ -130,18 +129,6 @@ Attribute parse_attribute(std::string_view text) {
   return {std::string(name), read_value(trim(text.substr(equals + 1)))};
 }
 
-std::string read_secret(const std::optional<std::string>& file) {
-  constexpr std::size_t longest_secret = std::size_t{64} << 10U;
-  const char* variable = std::getenv("COTERIE_SECRET");
-  if (!file && variable == nullptr) return {};
-  try {
-    std::string secret = file ? read_small_file(*file, longest_secret) : variable;
-    while (secret.ends_with('\n') || secret.ends_with('\r')) secret.pop_back();
-    if (secret.empty()) throw Error(Code::invalid_argument, "the secret is empty");
-    return secret;
-  } catch (const Error& error) {
-    throw in_file(file.value_or("COTERIE_SECRET"), error);
-  }
-}
+std::string read_secret(const std::optional<std::string>& file) { return Variables::of_process().secret(file); }
 
 }  // namespace coterie::detail

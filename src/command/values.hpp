@@ -29,8 +29,7 @@ std::string_view to_string(LogLevel level) noexcept;
 /// quotes, a string, which also serves as a dtype.
 Attribute parse_attribute(std::string_view text);
 
-/// What `file` holds, else `COTERIE_SECRET`, without line breaks at its end; empty if there is neither. A secret that
-/// is given but empty is refused, since it would turn authentication off.
+/// What `file` holds, or else the secret that the environment gives: see `Variables::secret`.
 std::string read_secret(const std::optional<std::string>& file);
 
 }  // namespace coterie::detail

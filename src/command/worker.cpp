@@ -1,10 +1,13 @@
+#include <coterie/base/async.hpp>
 #include <coterie/base/runtime.hpp>
 #include <coterie/kernel/file_ops.hpp>
 #include <coterie/server/server.hpp>
 
+#include "cluster/place.hpp"
 #include "command/commands.hpp"
 #include "command/terminal.hpp"
 #include "command/values.hpp"
+#include "server/environment.hpp"
 
 #include <unistd.h>
 
@@ -27,6 +30,20 @@ void add_refusing_file_ops(Registry& ops) {
   }
 }
 
+Async<> start_and_greet(ServerOptions options, Server* server) {
+  const DeviceName task = options.task;
+  *server = co_await Server::start(std::move(options));
+  print_line(STDOUT_FILENO, "listening on " + server->bound_address());
+  if (server->address() != server->bound_address()) print_line(STDOUT_FILENO, "advertised as " + server->address());
+  if (task != DeviceName()) print_line(STDOUT_FILENO, task.str() + " of " + server->session().cluster().str());
+}
+
+/// Throws, so as to cancel a start that is still waiting for the other tasks.
+Async<> throw_on_signal(asio::signal_set* signals, int* signal) {
+  *signal = co_await signals->async_wait(asio::use_awaitable);
+  throw Error(Code::cancelled, "a signal came");
+}
+
 Async<> serve_until_signalled(ServerOptions options) {
   // Both are in place before the greeting, which tells a supervisor that it may send signals, or stop reading.
   // SIGPIPE is caught, not ignored, because a process that a kernel starts would inherit the ignoring.
@@ -35,13 +52,13 @@ Async<> serve_until_signalled(ServerOptions options) {
   const asio::signal_set broken_pipe(executor, SIGPIPE);
 
   const LogSink sink = options.log;
-  Server server = co_await Server::start(std::move(options));
-  print_line(STDOUT_FILENO, "listening on " + server.bound_address());
-  if (server.address() != server.bound_address()) print_line(STDOUT_FILENO, "advertised as " + server.address());
-
-  const int signal = co_await stop_signals.async_wait(asio::use_awaitable);
+  Server server;
+  int signal = 0;
+  const auto ended =
+      co_await attempt(all(start_and_greet(std::move(options), &server), throw_on_signal(&stop_signals, &signal)));
+  if (signal == 0) throw Error(ended.error());
   log(sink, LogLevel::info, signal == SIGTERM ? "stopping on SIGTERM" : "stopping on SIGINT");
-  co_await server.stop();
+  if (server) co_await server.stop();
 }
 
 }  // namespace
@@ -52,7 +69,9 @@ void execute(const WorkerCommand& command, Registry ops) {
   } else {
     add_refusing_file_ops(ops);
   }
+  const Variables variables = Variables::of_process();
   ServerOptions options;
+  if (command.from_environment || (!command.listen && has_place(variables))) take_place(options, variables);
   options.ops = std::move(ops);
   if (command.listen) options.listen = *command.listen;
   if (command.advertise) options.advertise = *command.advertise;
@@ -60,7 +79,9 @@ void execute(const WorkerCommand& command, Registry ops) {
   if (command.threads) options.threads = *command.threads;
   if (command.max_memory) options.max_memory = *command.max_memory;
   options.secret = read_secret(command.secret_file);
-  options.insecure = command.insecure;
+  options.insecure = command.insecure || variables.insecure();
+  options.transport = command.transport ? *command.transport : variables.transport();
+  if (command.connect_timeout) options.connect_timeout = *command.connect_timeout;
   options.log = log_to_stderr(command.log_level);
   sync_wait(serve_until_signalled(std::move(options)));
 }

@@ -1,0 +1,98 @@
+// `coterie launch` is two processes, so that either can clean up after the other is killed. This one, the launcher,
+// only passes signals on and waits. Its child, the keeper, is the ranks' parent.
+
+#include "base/file.hpp"
+#include "command/commands.hpp"
+#include "command/descendants.hpp"
+#include "command/keeper.hpp"
+#include "command/terminal.hpp"
+
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+/// Those that are ignored, as under `nohup`, stay ignored.
+sigset_t signals_to_forward() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT}) {
+    struct sigaction action{};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_handler != SIG_IGN) sigaddset(&signals, signal);
+  }
+  return signals;
+}
+
+[[noreturn]] void become_keeper(const LaunchCommand& command, int orders, const sigset_t& mask) {
+  // What is aimed at the launcher, by its process group or by its name, must miss the keeper.
+  setpgid(0, 0);
+  prctl(PR_SET_NAME, "rank-keeper");
+  sigset_t all;
+  sigfillset(&all);
+  sigprocmask(SIG_SETMASK, &all, nullptr);
+  try {
+    _exit(keep_ranks(command, orders, mask));
+  } catch (...) {
+    print_line(STDERR_FILENO, fmt::format("coterie launch: {}", to_error(std::current_exception()).what()));
+  }
+  _exit(1);
+}
+
+/// Returns the keeper's status.
+int forward_signals(const sigset_t& signals, pid_t keeper, int orders) {
+  for (int status = 0;;) {
+    const int signal = sigwaitinfo(&signals, nullptr);
+    if (signal == SIGCHLD && waitpid(keeper, &status, WNOHANG) == keeper) return status;
+    if (signal < 0 || signal == SIGCHLD) continue;
+    const auto order = static_cast<unsigned char>(signal);
+    send(orders, &order, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (signal == SIGTSTP) raise(SIGSTOP);
+  }
+}
+
+}  // namespace
+
+int execute(const LaunchCommand& command) {
+  std::signal(SIGCHLD, SIG_DFL);  // were it ignored, exit codes would be thrown away
+  sigset_t signals = signals_to_forward();
+  sigaddset(&signals, SIGCHLD);
+  sigset_t mask;
+  sigprocmask(SIG_BLOCK, &signals, &mask);
+
+  // A shell that became this process may have left it children, such as the reader of its output.
+  const std::vector<Descendant> inherited = descendants();
+  adopt_orphans();
+
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) throw file_error("make a socket");
+  const File orders(ends[0]);
+  const File keepers_end(ends[1]);
+  const pid_t keeper = fork();
+  if (keeper < 0) throw file_error("start a process");
+  if (keeper == 0) {
+    close(orders.descriptor());
+    become_keeper(command, keepers_end.descriptor(), mask);
+  }
+
+  const int status = forward_signals(signals, keeper, orders.descriptor());
+  if (WIFSIGNALED(status)) {
+    kill_descendants(inherited);
+    print_line(STDERR_FILENO,
+               fmt::format("coterie launch: the ranks' parent was ended by signal {}", WTERMSIG(status)));
+  }
+  return exit_code_of(status);
+}
+
+}  // namespace coterie::detail

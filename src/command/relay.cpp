@@ -1,0 +1,129 @@
+#include "command/relay.hpp"
+
+#include "command/terminal.hpp"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <utility>
+
+namespace coterie::detail {
+namespace {
+
+constexpr std::size_t longest_line = std::size_t{1} << 20U;
+constexpr std::size_t most_queued = std::size_t{1} << 20U;
+
+}  // namespace
+
+File Relay::open(int stream, std::string prefix) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) throw file_error("make a pipe");
+  File reading(ends[0]);
+  File writing(ends[1]);
+  fcntl(reading.descriptor(), F_SETFL, O_NONBLOCK);
+  sources_.push_back({std::move(reading), stream, std::move(prefix)});
+  return writing;
+}
+
+void Relay::say(std::string_view line) {
+  drain();
+  enqueue(STDERR_FILENO, "coterie launch: " + escape_controls(line) + '\n');
+}
+
+std::vector<pollfd> Relay::interests() const {
+  std::vector<pollfd> wanted{{queue_.empty() ? -1 : queue_.front().stream, POLLOUT, 0}};
+  if (queued_bytes_ >= most_queued) return wanted;
+  for (const Source& source : sources_) wanted.push_back({source.pipe.descriptor(), POLLIN, 0});
+  return wanted;
+}
+
+void Relay::serve(std::span<const pollfd> answers) {
+  auto source = sources_.begin();
+  for (const pollfd& answer : answers.subspan(1)) {
+    if (answer.revents != 0) read_from(*source);
+    ++source;
+  }
+  if (answers.front().revents != 0) write_one();
+  // Closing the pipes of a broken stream gives their writers the SIGPIPE that they would get without a launcher.
+  sources_.remove_if([&](const Source& each) { return each.ended || broken_.contains(each.stream); });
+}
+
+void Relay::close() {
+  drain();
+  for (Source& source : sources_) finish_line(source);
+  sources_.clear();
+}
+
+std::size_t Relay::read_from(Source& source) {
+  std::array<char, 16384> buffer;
+  const ssize_t count = read(source.pipe.descriptor(), buffer.data(), buffer.size());
+  if (count <= 0) {
+    source.ended = count == 0 || (errno != EAGAIN && errno != EINTR);
+    if (source.ended) finish_line(source);
+    return 0;
+  }
+  for (std::string_view text(buffer.data(), static_cast<std::size_t>(count)); !text.empty();) {
+    const std::size_t end = text.find('\n');
+    source.unfinished += text.substr(0, end);
+    if (end == std::string_view::npos) break;
+    enqueue(source.stream, source.prefix + std::exchange(source.unfinished, {}) + '\n');
+    text.remove_prefix(end + 1);
+  }
+  if (source.unfinished.size() >= longest_line) finish_line(source);
+  return static_cast<std::size_t>(count);
+}
+
+void Relay::drain() {
+  for (Source& source : sources_) {
+    // One read more than what is there now finds the end; a writer that goes on cannot keep this loop going.
+    int held = 0;
+    ioctl(source.pipe.descriptor(), FIONREAD, &held);
+    for (std::size_t done = 0, count = 1; count != 0 && std::cmp_less_equal(done, held); done += count) {
+      count = read_from(source);
+    }
+  }
+}
+
+void Relay::finish_line(Source& source) {
+  if (!source.unfinished.empty()) enqueue(source.stream, source.prefix + std::exchange(source.unfinished, {}) + '\n');
+}
+
+void Relay::enqueue(int stream, std::string_view line) {
+  if (broken_.contains(stream)) return;
+  queued_bytes_ += line.size();
+  // A pipe that polls as writable takes PIPE_BUF bytes without waiting, and in one piece.
+  if (!queue_.empty() && queue_.back().stream == stream && queue_.back().text.size() + line.size() <= PIPE_BUF) {
+    queue_.back().text += line;
+    return;
+  }
+  for (std::size_t at = 0; at < line.size(); at += PIPE_BUF) {
+    queue_.push_back({stream, std::string(line.substr(at, PIPE_BUF))});
+  }
+}
+
+void Relay::write_one() {
+  const int stream = queue_.front().stream;
+  std::string& text = queue_.front().text;
+  const ssize_t count = write(stream, text.data(), text.size());
+  if (count >= 0) {
+    queued_bytes_ -= static_cast<std::size_t>(count);
+    text.erase(0, static_cast<std::size_t>(count));
+    if (text.empty()) queue_.pop_front();
+    return;
+  }
+  const int cause = errno;
+  if (cause == EAGAIN || cause == EINTR) return;
+  broken_.insert(stream);
+  for (const Piece& piece : queue_) queued_bytes_ -= piece.stream == stream ? piece.text.size() : 0;
+  std::erase_if(queue_, [&](const Piece& piece) { return piece.stream == stream; });
+  if (cause == EPIPE) return;
+  failed_ = true;
+  say(file_error("write the ranks' output", cause).what());
+}
+
+}  // namespace coterie::detail

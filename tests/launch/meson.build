@@ -1,0 +1,6 @@
+launch_peer = executable('launch_peer', 'peer.cpp', dependencies: coterie_dep, override_options: test_options)
+
+# A script that lacks its program or privilege exits with 77, which counts as skipped.
+foreach name : ['launch', 'environment', 'mpirun', 'slurm', 'hosts']
+  test(name, find_program(name + '_test.sh'), args: [coterie_program, launch_peer], suite: 'launch', timeout: 300)
+endforeach

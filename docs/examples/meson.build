@@ -6,16 +6,39 @@ example_support = declare_dependency(
 )
 coterie_path = '-DCOTERIE_PROGRAM="@0@"'.format(coterie_program.full_path())
 
+zlib = dependency('zlib', include_type: 'system')
+example_data = static_library(
+  'example_data',
+  'nearest_neighbour/data.cpp',
+  'nearest_neighbour/idx.cpp',
+  dependencies: [coterie_dep, fmt, zlib],
+)
+
 nearest_neighbour = executable(
   'nearest_neighbour',
   'nearest_neighbour.cpp',
-  'nearest_neighbour/data.cpp',
-  'nearest_neighbour/idx.cpp',
   'nearest_neighbour/options.cpp',
   cpp_args: coterie_path,
-  dependencies: [example_support, fmt, dependency('zlib', include_type: 'system')],
+  link_with: example_data,
+  dependencies: [example_support, fmt],
 )
 alias_target('demo', nearest_neighbour, coterie_program)
+
+# Its time goes into the library's kernels.
+training = executable(
+  'training',
+  'training.cpp',
+  link_with: example_data,
+  dependencies: [coterie_dep, fmt],
+  override_options: ['optimization=0'],
+)
+if get_option('tests').allowed()
+  training_test = find_program('../../tests/launch/training_test.sh')
+  test('training_small', training_test, args: [coterie_program, training, 'small'], timeout: 300)
+  if get_option('buildtype') == 'release' and get_option('b_sanitize') == 'none'
+    test('training', training_test, args: [coterie_program, training, 'full'], timeout: 300)
+  endif
+endif
 
 # These start processes of their own, and check their own results.
 foreach name : ['search_service', 'simulators']

@@ -11,12 +11,11 @@
 namespace bench {
 namespace {
 
-constexpr std::uint32_t kernel_floats = 1U << 20U;
 constexpr int top = 10;
 
 /// Values from -4 to 4, in no order.
-co::Tensor scattered(std::uint32_t first) {
-  co::Tensor tensor = co::Tensor::empty(co::DType::f32, {kernel_floats});
+co::Tensor scattered(std::uint32_t first, std::uint32_t count) {
+  co::Tensor tensor = co::Tensor::empty(co::DType::f32, {count});
   for (float& value : tensor.mutable_values<float>()) {
     std::uint32_t bits = first++ * 0x9E3779B1U;
     bits = (bits ^ (bits >> 15U)) * 0x85EBCA6BU;
@@ -42,11 +41,11 @@ co::Async<> run_kernel(const KernelTrial& trial, Laps& laps) {
   require(std::ranges::equal(result.values<float>(), trial.expected, close), "wrong result");
 }
 
-std::vector<KernelTrial> kernel_trials(const co::Device& device) {
-  const co::Tensor first = scattered(0), second = scattered(kernel_floats);
+std::vector<KernelTrial> kernel_trials(const co::Device& device, std::uint32_t count) {
+  const co::Tensor first = scattered(0, count), second = scattered(count, count);
   const std::span<const float> x = first.values<float>(), y = second.values<float>();
-  Samples sums(kernel_floats), powers(kernel_floats), greatest(top);
-  for (std::size_t i = 0; i < kernel_floats; ++i) {
+  Samples sums(count), powers(count), greatest(top);
+  for (std::size_t i = 0; i < count; ++i) {
     sums[i] = static_cast<double>(x[i]) + y[i];
     powers[i] = std::exp(static_cast<double>(x[i]));
   }
@@ -70,12 +69,13 @@ co::Async<> kernels_client(Bench& bench) {
   options.compute = [loop](co::Job job) { asio::post(loop, std::move(job)); };
   co::Context ctx = co_await co::Context::connect(co::ClusterSpec(), options);
 
-  const std::vector<KernelTrial> all_trials = kernel_trials(ctx.local());
+  const std::uint32_t count = 1U << (bench.method.brief ? 14U : 20U);
+  const std::vector<KernelTrial> all_trials = kernel_trials(ctx.local(), count);
   for (const KernelTrial& trial : all_trials) {
     bench.report.progress(trial.name);
     const Batch batch = std::bind_front(run_kernel, std::cref(trial));
     const Timing times = co_await measure(bench.method, batch);
-    bench.report.add(times.in(timed("kernel_" + trial.name, kernel_floats * sizeof(float), 1)));
+    bench.report.add(times.in(timed("kernel_" + trial.name, count * sizeof(float), 1)));
   }
   co_await ctx.close();
 }

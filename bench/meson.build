@@ -60,4 +60,11 @@ if get_option('tests').allowed()
       timeout: 120,
     )
   endforeach
+  test(
+    'bench_options',
+    find_program('python3'),
+    args: [files('bench_test.py'), bench_program, coterie_program],
+    suite: 'bench',
+    timeout: 120,
+  )
 endif

@@ -45,7 +45,8 @@ struct Bench {
   /// Of the tensors that a workload moves, in bytes.
   std::vector<std::size_t> sizes() const {
     if (!chosen_sizes.empty()) return chosen_sizes;
-    return {4, 64 << 10, 1 << 20, method.brief ? 2U << 20 : 64U << 20};
+    if (method.brief) return {4, 1 << 20};
+    return {4, 64 << 10, 1 << 20, 64 << 20};
   }
   std::vector<int> ranks() const { return chosen_ranks.empty() ? std::vector{2, 4} : chosen_ranks; }
 };

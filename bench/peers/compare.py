@@ -149,7 +149,7 @@ def main() -> int:
             failures = take_turns(arguments, runner)
 
     measured = rows.load(arguments.rows)
-    results = list(targets.outcomes(measured))
+    results = targets.outcomes(measured)
     print(targets.table(results), flush=True)
     say(f"the rows are in {arguments.rows}")
     if arguments.plots:

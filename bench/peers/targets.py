@@ -1,7 +1,6 @@
 """What is compared with what, the goal for each ratio, and the table of results."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import median
 
@@ -126,15 +125,17 @@ def judge(rows: list[Row], target: Target, own_rows: list[Row], shape: tuple[int
     return min(against, key=lambda outcome: outcome.speed, default=Outcome(target, shape, unit, middle))
 
 
-def outcomes(rows: list[Row]) -> Iterator[Outcome]:
-    judged = set()
+def outcomes(rows: list[Row]) -> list[Outcome]:
+    results, judged = [], set()
     for target in TARGETS:
         own_rows = select(rows, target.ours, target.workload)
         for ranks, size in shapes(own_rows):
             key = (target.workload, target.ours, ranks, size)
             if size in target.sizes and target.ranks in (None, ranks) and (target.least_speed or key not in judged):
                 judged.add(key)
-                yield judge(rows, target, own_rows, (ranks, size))
+                results.append(judge(rows, target, own_rows, (ranks, size)))
+    order = [(target.workload, target.ours) for target in TARGETS]
+    return sorted(results, key=lambda result: (order.index((result.target.workload, result.target.ours)), result.shape))
 
 
 def cells(outcome: Outcome) -> list[str]:

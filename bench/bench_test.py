@@ -1,0 +1,108 @@
+"""usage: bench_test.py COTERIE_BENCH COTERIE [unittest's options]
+
+What coterie-bench and the comparison do besides measuring. No test depends on a time.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+BENCH, COTERIE = sys.argv[1:3]
+BRIEFLY = [BENCH, "--brief", "--json", "--coterie", COTERIE]
+COMPARE = str(Path(__file__).parent / "peers/compare")
+
+
+def run(*command: str, **environment: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, encoding="utf-8", check=False)
+
+
+class Bench(unittest.TestCase):
+    def rows(self, *command: str, **environment: str) -> list[dict[str, Any]]:
+        done = run(*command, **environment)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return [json.loads(line[line.index("{") :]) for line in done.stdout.splitlines()]
+
+    def refused(self, message: str, *options: str, **environment: str) -> None:
+        done = run(*BRIEFLY, *options, **environment)
+        self.assertNotEqual(done.returncode, 0)
+        self.assertIn(message, done.stderr)
+
+    def test_filters_choose_the_rows(self) -> None:
+        rows = self.rows(*BRIEFLY, "--only=allreduce", "--ranks=3", "--bytes=12,1K")
+        expected = [(peer, 3, size) for peer in ("coterie-tcp", "coterie-shm") for size in (12, 1024)]
+        self.assertEqual([(row["peer"], row["ranks"], row["bytes"]) for row in rows], expected)
+        for row in rows:
+            self.assertTrue(0 < row["p50"] <= row["p99"])
+
+    def test_bad_options_are_explained(self) -> None:
+        self.refused("multiple of 4", "--bytes=6")
+        self.refused("multiple of 4", "--bytes=-4")
+        self.refused("--launched", "--only=allreduce", "--cluster=worker=127.0.0.1:1")
+
+    def test_a_cluster_of_the_user(self) -> None:
+        secret = {"COTERIE_SECRET": "the secret of this test"}
+        command = [COTERIE, "worker", "--listen=127.0.0.1:0", "--log-level=error"]
+        with subprocess.Popen(command, env=os.environ | secret, stdout=subprocess.PIPE, text=True) as worker:
+            try:
+                assert worker.stdout
+                cluster = "--cluster=ps=7@" + worker.stdout.readline().split()[-1]
+                rows = self.rows(*BRIEFLY, cluster, "--only=put_fetch", "--bytes=8", **secret)
+                self.assertEqual((rows[0]["peer"], rows[0]["workload"]), ("coterie-auto", "put_fetch"))
+                self.refused("needs 2 workers", cluster, "--only=context_create", **secret)
+                self.refused("coterie-bench worker", cluster, "--only=user_op", **secret)
+            finally:
+                worker.terminate()
+
+    def test_ranks_of_a_launcher(self) -> None:
+        rows = self.rows(COTERIE, "launch", "-n", "3", "--", *BRIEFLY, "--launched", "--bytes=8")
+        times = [(row["workload"], row["ranks"]) for row in rows if row["unit"] == "us"]
+        rallies = ["pingpong", "pingpong_rewrite", "pingpong_own_memory", "handover"]
+        self.assertEqual(times, [*((name, 2) for name in rallies), ("allreduce", 3)])
+
+
+class Comparison(unittest.TestCase):
+    def test_ratios_of_medians_meet_or_miss_their_targets(self) -> None:
+        turns = {
+            ("coterie-tcp", "allreduce", 1 << 20, "us"): [100, 900, 110],
+            ("openmpi-tcp", "allreduce", 1 << 20, "us"): [500, 500, 500],
+            ("gloo", "allreduce", 1 << 20, "us"): [121, 90, 400],
+            ("coterie-tcp", "allreduce", 4, "us"): [14],
+            ("openmpi-tcp", "allreduce", 4, "us"): [10],
+            ("coterie-shm", "op_throughput", 16, "ops/s"): [4e6],
+            ("torch-rpc", "op_throughput", 16, "ops/s"): [2000],
+            ("coterie-shm", "op_roundtrip", 16, "us"): [3],
+        }
+        rows = [
+            {"peer": peer, "workload": workload, "bytes": size, "ranks": 2, "value": value, "unit": unit, "turn": turn}
+            for (peer, workload, size, unit), values in turns.items()
+            for turn, value in enumerate(values, 1)
+        ]
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, "rows.jsonl")
+            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            done = run(COMPARE, "--report", f"--rows={path}", f"--plots={scratch}", PYTHONUTF8="1")
+            self.assertEqual(done.returncode, 0, done.stderr)
+            drawn = {plot.name: list(ElementTree.parse(plot).getroot().itertext()) for plot in path.parent.glob("*.svg")}
+
+        lines = [[cell.strip() for cell in line.split("|")] for line in done.stdout.splitlines()[2:-2]]
+        self.assertEqual(
+            [(line[1], line[3], line[4], line[5], line[7]) for line in lines],
+            [
+                ("op_roundtrip, shm", "", "", "", "no peer ran"),
+                ("op_throughput, shm", "torch-rpc 2,000 ops/s", "2,000× the speed", "", "met"),
+                ("allreduce, tcp, 2 ranks, 4 B", "openmpi-tcp 10 µs", "1.4× the time", "", "met"),
+                ("allreduce, tcp, 2 ranks, 1 MiB", "gloo 121 µs", "1.1× the speed", "0.1 to 3.64", "MISSED"),
+            ],
+        )
+        self.assertEqual(sorted(drawn), ["allreduce.svg", "ratios.svg"])
+        self.assertIn("110 µs", drawn["allreduce.svg"])
+        self.assertIn("1.1×", drawn["ratios.svg"])
+
+
+unittest.main(argv=[sys.argv[0], *sys.argv[3:]])

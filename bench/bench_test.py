@@ -14,7 +14,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 BENCH, COTERIE = sys.argv[1:3]
-BRIEFLY = [BENCH, "--brief", "--json", "--coterie", COTERIE]
+BRIEFLY = [BENCH, "--brief", "--json", "--no-progress", "--coterie", COTERIE]
 COMPARE = str(Path(__file__).parent / "peers/compare")
 
 
@@ -68,7 +68,7 @@ class Bench(unittest.TestCase):
 
 class Comparison(unittest.TestCase):
     def test_ratios_of_medians_meet_or_miss_their_targets(self) -> None:
-        turns = {
+        turns: dict[tuple[str, str, int, str], list[float]] = {
             ("coterie-tcp", "allreduce", 1 << 20, "us"): [100, 900, 110],
             ("openmpi-tcp", "allreduce", 1 << 20, "us"): [500, 500, 500],
             ("gloo", "allreduce", 1 << 20, "us"): [121, 90, 400],
@@ -88,7 +88,9 @@ class Comparison(unittest.TestCase):
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
             done = run(COMPARE, "--report", f"--rows={path}", f"--plots={scratch}", PYTHONUTF8="1")
             self.assertEqual(done.returncode, 0, done.stderr)
-            drawn = {plot.name: list(ElementTree.parse(plot).getroot().itertext()) for plot in path.parent.glob("*.svg")}
+            drawn = {
+                plot.name: list(ElementTree.parse(plot).getroot().itertext()) for plot in path.parent.glob("*.svg")
+            }
 
         lines = [[cell.strip() for cell in line.split("|")] for line in done.stdout.splitlines()[2:-2]]
         self.assertEqual(

@@ -277,12 +277,7 @@ void team_member(Bench& bench, const std::string& drill_rank_and_cluster) {
 void run_launched(Bench& bench, std::span<const Workload> chosen) {
   std::vector<Drill> to_run;
   for (const Workload& workload : chosen) to_run.push_back(find_drill(workload.name));
-  const char* const place = std::getenv("TF_CONFIG");
-  require(place != nullptr, "--launched needs TF_CONFIG");
-  const co::TfConfig config = co::TfConfig::parse(place);
-  co::ServerOptions options;
-  options.cluster = config.cluster;
-  options.task = config.task.name();
+  co::ServerOptions options = co::ServerOptions::from_environment();
   if (options.secret.empty()) options.secret = bench.secret;
   co::sync_wait(take_part(bench, std::move(options), std::move(to_run), true));
 }

@@ -99,7 +99,7 @@ inline Tensor import_dlpack(const DLTensor& source, std::shared_ptr<void> owner)
 }
 
 template <class Managed>
-std::shared_ptr<void> own_dlpack(Managed* managed) {
+std::shared_ptr<Managed> own_dlpack(Managed* managed) {
   if (managed == nullptr) throw Error(Code::invalid_argument, "the DLPack tensor is null");
   return std::shared_ptr<Managed>(managed, [](Managed* done) {
     if (done->deleter != nullptr) done->deleter(done);
@@ -137,8 +137,8 @@ Managed* export_dlpack(Tensor tensor) {
 /// are wrapped as by `Tensor::wrap`, so they must not change until then; strided or misaligned ones are copied. Throws
 /// `invalid_argument` for memory that is not the host's, and for a type that is no `DType`.
 inline Tensor from_dlpack(DLManagedTensor* managed) {
-  std::shared_ptr<void> owner = detail::own_dlpack(managed);
-  return detail::import_dlpack(managed->dl_tensor, std::move(owner));
+  const auto owner = detail::own_dlpack(managed);
+  return detail::import_dlpack(owner->dl_tensor, owner);
 }
 
 /// The tensor's elements, with no copy. They stay valid until the consumer calls the deleter, as it must. It may write
@@ -151,13 +151,13 @@ inline Tensor from_dlpack(DLManagedTensor* managed) {
 
 /// As above, for DLPack 1. Another major version throws `invalid_argument`.
 inline Tensor from_dlpack(DLManagedTensorVersioned* managed) {
-  std::shared_ptr<void> owner = detail::own_dlpack(managed);
-  if (managed->version.major != DLPACK_MAJOR_VERSION) {
+  const auto owner = detail::own_dlpack(managed);
+  if (owner->version.major != DLPACK_MAJOR_VERSION) {
     throw Error(Code::invalid_argument, "the DLPack tensor is of major version " +
-                                            std::to_string(managed->version.major) + ", not " +
+                                            std::to_string(owner->version.major) + ", not " +
                                             std::to_string(DLPACK_MAJOR_VERSION));
   }
-  return detail::import_dlpack(managed->dl_tensor, std::move(owner));
+  return detail::import_dlpack(owner->dl_tensor, owner);
 }
 
 /// `to_dlpack` for DLPack 1, whose read-only flag is set unless `tensor` is the sole owner of its elements.

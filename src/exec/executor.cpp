@@ -130,7 +130,8 @@ void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<co
                     Tensor tensor) {
   std::vector<Tensor> inputs;
   inputs.push_back(std::move(tensor));
-  start({std::move(op), std::move(workplace), nullptr, std::move(inputs), {}, report_for(node)});
+  Launch launch{std::move(op), std::move(workplace), nullptr, std::move(inputs), {}, report_for(node)};
+  start(std::move(launch));
 }
 
 void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error) {

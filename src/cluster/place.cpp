@@ -23,7 +23,7 @@ std::vector<std::string> own_variables_set(const Variables& variables) {
 }
 
 /// On the host itself its name often stands for a loopback address, where no other host would find the server.
-void listen_everywhere_if_named(Place& place) {
+void listen_everywhere_if_named(TaskPlace& place) {
   const Address own = Address::parse(place.cluster.address(*place.task.job(), *place.task.task()));
   const bool numeric =
       own.host.find(':') != std::string::npos || own.host.find_first_not_of("0123456789.") == std::string::npos;
@@ -32,9 +32,9 @@ void listen_everywhere_if_named(Place& place) {
   place.advertise = own.str();
 }
 
-Place place_in_tf_config(const Variables& variables) {
+TaskPlace place_in_tf_config(const Variables& variables) {
   TfConfig config = variables.parse("TF_CONFIG", TfConfig::parse);
-  Place place{.task = config.task.name(), .cluster = std::move(config.cluster)};
+  TaskPlace place{.task = config.task.name(), .cluster = std::move(config.cluster)};
   if (variables.guarded()) listen_everywhere_if_named(place);
   return place;
 }
@@ -63,7 +63,7 @@ bool has_place(const Variables& variables) {
   return variables.has("COTERIE_RANK") || variables.has("TF_CONFIG") || find_launcher(variables) != nullptr;
 }
 
-Place find_place(const Variables& variables) {
+TaskPlace find_place(const Variables& variables) {
   const std::vector<std::string> own = own_variables_set(variables);
   if (own.size() < own_variables.size() && variables.has("TF_CONFIG")) {
     if (own.empty()) return place_in_tf_config(variables);
@@ -82,7 +82,7 @@ Place find_place(const Variables& variables) {
                                                     rank_variable, rank, size.variable, size.value));
   }
 
-  Place place{.task = DeviceName::of_task("worker", rank)};
+  TaskPlace place{.task = DeviceName::of_task("worker", rank)};
   if (own.empty() && launcher != nullptr && launcher->cluster != nullptr) place.cluster = launcher->cluster(variables);
   if (!place.cluster.empty()) {
     listen_everywhere_if_named(place);

@@ -11,7 +11,7 @@
 namespace coterie::detail {
 
 /// Either `cluster`, or else `meet_at` and `size`. The fields are those of `ServerOptions`.
-struct Place {
+struct TaskPlace {
   DeviceName task{};
   ClusterSpec cluster{};
   std::string meet_at{};
@@ -24,6 +24,6 @@ struct Place {
 bool has_place(const Variables& variables);
 
 /// Throws `failed_precondition` for a variable that is missing and `invalid_argument` for a bad one, naming it.
-Place find_place(const Variables& variables);
+TaskPlace find_place(const Variables& variables);
 
 }  // namespace coterie::detail

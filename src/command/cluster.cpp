@@ -25,7 +25,7 @@ Async<ClusterSpec> meet_the_others(ServerOptions options) {
 }
 
 std::string config_of_environment(const ClusterCommand& command) {
-  Place place = find_place(Variables::of_process());
+  TaskPlace place = find_place(Variables::of_process());
   if (place.cluster.empty()) {
     ServerOptions options = ServerOptions::from_environment();
     options.ops = Registry();

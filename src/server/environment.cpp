@@ -8,7 +8,7 @@
 namespace coterie {
 
 void detail::take_place(ServerOptions& options, const Variables& variables) {
-  Place place = find_place(variables);
+  TaskPlace place = find_place(variables);
   options.task = std::move(place.task);
   options.cluster = std::move(place.cluster);
   options.meet_at = std::move(place.meet_at);

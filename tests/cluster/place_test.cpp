@@ -16,7 +16,7 @@ namespace {
 using co::Code;
 using co::detail::expand_host_list;
 using co::detail::expand_task_counts;
-using co::detail::Place;
+using co::detail::TaskPlace;
 using co::detail::Variables;
 using Environment = std::map<std::string, std::string>;
 
@@ -33,11 +33,11 @@ Variables variables_of(const Environment& environment) {
   });
 }
 
-Place place_of(const Environment& environment) { return co::detail::find_place(variables_of(environment)); }
+TaskPlace place_of(const Environment& environment) { return co::detail::find_place(variables_of(environment)); }
 
 /// `RANK of SIZE at ADDRESS`, or `RANK of CLUSTER`.
 std::string summary(const Environment& environment) {
-  const Place place = place_of(environment);
+  const TaskPlace place = place_of(environment);
   const std::string rank = std::to_string(*place.task.task()) + " of ";
   CHECK(place.cluster.empty() != place.meet_at.empty());
   return rank + (place.cluster.empty() ? std::to_string(place.size) + " at " + place.meet_at : place.cluster.str());
@@ -46,7 +46,7 @@ std::string summary(const Environment& environment) {
 int port_of(const std::string& address) { return co::detail::Address::parse(address).port; }
 
 template <class... Parts>
-void check_refused(const Environment& environment, Code code, const Parts&... parts) {
+void check_no_place(const Environment& environment, Code code, const Parts&... parts) {
   check_error(error_of([&] { place_of(environment); }), code, parts...);
 }
 
@@ -134,20 +134,20 @@ TEST_CASE("Slurm's tasks register unless they were dealt in blocks", "[place][N7
   const Environment job = job_env + port_env + Environment{{"SLURM_NODEID", "1"}};
   CHECK(summary(job + Environment{{"SLURM_DISTRIBUTION", "cyclic:block"}}) == "4 of 5 at n09:7070");
   CHECK(summary(job + Environment{{"COTERIE_MEET_AT", "n09-ib:1"}}) == "4 of 5 at n09-ib:1");
-  check_refused(job, Code::invalid_argument, "SLURM_NODEID", "COTERIE_MEET_AT");
-  check_refused(job + Environment{{"SLURM_DISTRIBUTION", "arbitrary"}, {"SLURM_PROCID", "0"}}, Code::invalid_argument,
-                "SLURM_NODEID");
+  check_no_place(job, Code::invalid_argument, "SLURM_NODEID", "COTERIE_MEET_AT");
+  check_no_place(job + Environment{{"SLURM_DISTRIBUTION", "arbitrary"}, {"SLURM_PROCID", "0"}}, Code::invalid_argument,
+                 "SLURM_NODEID");
 }
 
 TEST_CASE("Slurm's jobs and steps that share a node get different ports", "[place][N7]") {
   const auto all_distinct = [](int jobs, int steps, int tasks) {
     std::set<int> ports;
     for (int i = 0; i < jobs * steps; ++i) {
-      const Place place = place_of({{"SLURM_JOB_ID", std::to_string(67'000'000 + (i / steps))},
-                                    {"SLURM_STEP_ID", std::to_string(i % steps)},
-                                    {"SLURM_PROCID", "0"},
-                                    {"SLURM_STEP_NODELIST", "n"},
-                                    {"SLURM_STEP_TASKS_PER_NODE", std::to_string(tasks)}});
+      const TaskPlace place = place_of({{"SLURM_JOB_ID", std::to_string(67'000'000 + (i / steps))},
+                                        {"SLURM_STEP_ID", std::to_string(i % steps)},
+                                        {"SLURM_PROCID", "0"},
+                                        {"SLURM_STEP_NODELIST", "n"},
+                                        {"SLURM_STEP_TASKS_PER_NODE", std::to_string(tasks)}});
       for (const auto& task : place.cluster.tasks()) ports.insert(port_of(task.address));
     }
     return std::ssize(ports) == jobs * steps * tasks && *ports.begin() >= 10'000 && *ports.rbegin() < 29'400;
@@ -178,15 +178,15 @@ TEST_CASE("mpirun's ranks meet on loopback if they share a host, and otherwise m
   CHECK(summary(mpi_env) != summary(mpi_env + Environment{{"PMIX_NAMESPACE", "prterun-host-101@1"}}));
 
   const Environment spread = mpi_env + Environment{{"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}};
-  check_refused(spread, Code::failed_precondition, "COTERIE_MEET_AT", "-x");
+  check_no_place(spread, Code::failed_precondition, "COTERIE_MEET_AT", "-x");
   CHECK(summary(spread + Environment{{"COTERIE_MEET_AT", "h:1"}}) == "3 of 4 at h:1");
   CHECK(summary(spread + Environment{{"MASTER_ADDR", "h"}, {"MASTER_PORT", "2"}}) == "3 of 4 at h:2");
 }
 
 TEST_CASE("an indexed job must be given its size and its meeting address", "[place]") {
-  check_refused(pod_env, Code::failed_precondition, "COTERIE_SIZE", "completions");
+  check_no_place(pod_env, Code::failed_precondition, "COTERIE_SIZE", "completions");
   const Environment sized = pod_env + Environment{{"COTERIE_SIZE", "6"}};
-  check_refused(sized, Code::failed_precondition, "COTERIE_MEET_AT", "headless");
+  check_no_place(sized, Code::failed_precondition, "COTERIE_MEET_AT", "headless");
   CHECK(summary(sized + Environment{{"COTERIE_MEET_AT", "j-0.s:1"}}) == "5 of 6 at j-0.s:1");
   CHECK(summary(pod_env + Environment{{"WORLD_SIZE", "7"}, {"MASTER_ADDR", "j-0.s"}, {"MASTER_PORT", "2"}}) ==
         "5 of 7 at j-0.s:2");
@@ -213,22 +213,22 @@ TEST_CASE("the innermost launcher counts, and Coterie's own variables come first
 }
 
 TEST_CASE("a missing or malformed variable is named", "[place][N5]") {
-  check_refused({}, Code::failed_precondition, "no launcher", "coterie launch");
-  check_refused({{"SLURM_JOB_ID", "1"}}, Code::failed_precondition, "srun");
+  check_no_place({}, Code::failed_precondition, "no launcher", "coterie launch");
+  check_no_place({{"SLURM_JOB_ID", "1"}}, Code::failed_precondition, "srun");
   CHECK_FALSE(co::detail::has_place(variables_of({{"RANK", "0"}, {"TF_CONFIG", " "}, {"COTERIE_SECRET", "x"}})));
 
   for (const Environment& whole : {own_env, torch_env}) {
     for (const auto& [name, value] : whole) {
       CAPTURE(name);
-      check_refused(whole + Environment{{name, ""}}, Code::failed_precondition, name);
-      check_refused(whole + Environment{{name, "-1/2"}}, Code::invalid_argument, name, "-1/2");
+      check_no_place(whole + Environment{{name, ""}}, Code::failed_precondition, name);
+      check_no_place(whole + Environment{{name, "-1/2"}}, Code::invalid_argument, name, "-1/2");
     }
   }
   for (const auto& [name, value] : job_env)
-    check_refused(job_env + Environment{{name, "?"}}, Code::invalid_argument, name);
+    check_no_place(job_env + Environment{{name, "?"}}, Code::invalid_argument, name);
 
   const auto check_invalid = [](const Environment& base, const char* name, const char* value, const char* why) {
-    check_refused(base + Environment{{name, value}}, Code::invalid_argument, name, why);
+    check_no_place(base + Environment{{name, value}}, Code::invalid_argument, name, why);
   };
   check_invalid(own_env, "COTERIE_RANK", "2", "COTERIE_SIZE");
   check_invalid(own_env, "COTERIE_SIZE", "0", "from 1");

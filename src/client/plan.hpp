@@ -8,6 +8,8 @@
 #include "client/trace.hpp"
 
 namespace coterie::detail {
+// A namespace of its own, or the linker would take this `Plan` and a collective's for one.
+inline namespace functions {
 
 /// A function's graph split among the members that its devices mean at one moment, with transfers at the cuts.
 struct Plan {
@@ -67,4 +69,5 @@ struct Plan {
   std::uint64_t exhaustions = 0;
 };
 
+}  // namespace functions
 }  // namespace coterie::detail

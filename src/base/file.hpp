@@ -59,7 +59,7 @@ class File {
 inline std::size_t read_fully(int descriptor, std::span<std::byte> into) {
   std::size_t done = 0;
   while (done < into.size()) {
-    const ssize_t count = read(descriptor, into.data() + done, into.size() - done);
+    const ssize_t count = ::read(descriptor, into.data() + done, into.size() - done);
     if (count == 0) break;
     if (count < 0 && errno != EINTR) throw file_error("read the file");
     if (count > 0) done += static_cast<std::size_t>(count);

@@ -69,7 +69,7 @@ inline std::size_t read_fully(int descriptor, std::span<std::byte> into) {
 
 inline void write_fully(int descriptor, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = write(descriptor, bytes.data(), bytes.size());
+    const ssize_t count = ::write(descriptor, bytes.data(), bytes.size());
     if (count < 0 && errno != EINTR) throw file_error("write the file");
     if (count > 0) bytes = bytes.subspan(static_cast<std::size_t>(count));
   }

@@ -61,6 +61,7 @@ endif
 
 if get_option('tests').allowed()
   test('tour', executable('tour', 'tour.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
+  test('peers', executable('peers', 'peers.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
 endif
 
 subdir('embedding')

@@ -1,0 +1,15 @@
+session_test = executable(
+  'session_test',
+  files(
+    '../collective/plan_test.cpp',
+    'channels_test.cpp',
+    'group_test.cpp',
+    'regroup_test.cpp',
+    'results_test.cpp',
+    'session_test.cpp',
+  ),
+  dependencies: test_deps,
+  override_options: test_options,
+)
+test('session', session_test, args: '~[threads]~[.]', timeout: 600)
+test('session_threads', session_test, args: '[threads]', suite: 'threads', timeout: 300)

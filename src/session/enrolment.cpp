@@ -30,8 +30,8 @@ Async<> Enrolment::enrol(std::shared_ptr<Enrolment> self) {
   if (enrolled) co_return;
   if (enrolled.error().code() != Code::deadline_exceeded) throw Error(enrolled.error());
   std::vector<DeviceName> missing;
-  for (const Contact& contact : self->contacts()) {
-    if (contact.address.empty()) missing.push_back(contact.task);
+  for (const DeviceName& task : self->tasks_) {
+    if (!self->registered_.contains(task)) missing.push_back(task);
   }
   if (missing.empty()) co_return;
   const Error error(
@@ -59,19 +59,15 @@ void Enrolment::on_call(MemberId from, const Enrol& request, Promise<Reply> answ
                             request.known.size(), mesh_->contact_of(from)->task.str()));
   }
   for (const Contact& contact : request.known) {
+    // This task's own call also lists those that have only greeted it, and may yet be refused.
+    if (contact.address.empty() || (from == mesh_->self() && contact.task != tasks_.front())) continue;
     if (contact.task != tasks_.front()) mesh_->learn(contact, from);
+    registered_.insert(contact.task);
   }
   waiting_.push_back(std::move(answer));
-  settle();
-}
-
-void Enrolment::settle() {
-  const auto is_known = [&](const DeviceName& task) {
-    return !mesh_->contact_of(mesh_->member_of(task))->address.empty();
-  };
-  if (waiting_.empty() || !std::ranges::all_of(tasks_, is_known)) return;
+  if (registered_.size() < tasks_.size()) return;
   const Enrol::Reply reply{contacts()};
-  for (const Promise<Reply>& answer : std::exchange(waiting_, {})) answer.set(reply);
+  for (const Promise<Reply>& waiter : std::exchange(waiting_, {})) waiter.set(reply);
 }
 
 }  // namespace coterie::detail

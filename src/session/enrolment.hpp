@@ -2,6 +2,7 @@
 
 #include <coterie/net/mesh.hpp>
 
+#include <set>
 #include <vector>
 
 namespace coterie::detail {
@@ -19,7 +20,6 @@ class Enrolment : public std::enable_shared_from_this<Enrolment> {
 
   // On task 0.
   void on_call(MemberId from, const Enrol& request, Promise<Reply> answer);
-  void settle();
 
   std::vector<Contact> contacts() const;
 
@@ -29,6 +29,7 @@ class Enrolment : public std::enable_shared_from_this<Enrolment> {
   const std::shared_ptr<Mesh> mesh_;
   const std::vector<DeviceName> tasks_;
   const Duration timeout_;
+  std::set<DeviceName> registered_;
   std::vector<Promise<Reply>> waiting_;
   MemberId enrolled_with_ = 0;
 };

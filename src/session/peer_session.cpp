@@ -140,7 +140,6 @@ void PeerSession::on_lost(MemberId member, const Error& error) { groups_->on_los
 void PeerSession::on_linked(MemberId member) {
   exchange_->brief(member);
   groups_->on_linked(member);
-  if (enrolment_) enrolment_->settle();
   if (!std::exchange(keeping_time_, true)) {
     background_.spawn(keep_time(weak_from_this(), Silence::beat_for(setup_.mesh.peer_timeout)));
   }

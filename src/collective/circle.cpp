@@ -313,6 +313,7 @@ void Circle::end(const Error& reason) {
   fellowship_->circle.reset();
   alarm_.reset();
   for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, reason);
+  if (broken_) settle();  // a member that the next generation leaves out may be waiting for what was running
 }
 
 void Circle::add_to(Stats& stats) const {

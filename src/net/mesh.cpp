@@ -1,5 +1,7 @@
 #include <coterie/net/mesh.hpp>
 
+#include <coterie/base/async.hpp>
+
 #include <algorithm>
 
 #include <fmt/format.h>
@@ -32,7 +34,7 @@ void Mesh::publish() {
   for (const auto& [id, peer] : members_) {
     view.members.push_back({.id = id, .task = peer->contact.task, .devices = 1, .lost = peer->lost});
   }
-  if (std::exchange(view_, std::make_shared<const View>(std::move(view)))) owner_.on_change();
+  if (std::exchange(view_, std::make_shared<const View>(std::move(view))) && !closed_) owner_.on_change();
 }
 
 const Contact* Mesh::contact_of(MemberId member) const noexcept {
@@ -123,7 +125,9 @@ MemberId Mesh::meet(const Contact& contact, MemberId told_by) {
   }
   Peer& peer = found->second;
   const bool known = peer.contact.incarnation == contact.incarnation;
-  if (!known && (peer.id == self_ || std::ranges::count(peer.retired, contact.incarnation) != 0)) return client_member;
+  // Incarnations have no order, and news of them can come late, so one that is lost speaks against no other.
+  const bool superseded = !peer.lost && std::ranges::count(peer.retired, contact.incarnation) != 0;
+  if (!known && (peer.id == self_ || superseded)) return client_member;
   if (peer.id == self_ || closed_) return peer.id;
   if (!known) {
     end_dial(peer);
@@ -136,10 +140,15 @@ MemberId Mesh::meet(const Contact& contact, MemberId told_by) {
   return peer.id;
 }
 
-bool Mesh::introduce(const Contact& contact, MemberId told_by) {
-  const auto found = peers_.find(contact.task);
-  if (found != peers_.end() && found->second.contact.incarnation == contact.incarnation) return true;
-  return (found == peers_.end() || !found->second.link) && meet(contact, told_by) != client_member;
+Async<bool> Mesh::introduce(std::shared_ptr<Mesh> self, Contact contact, MemberId told_by) {
+  if (const auto found = self->peers_.find(contact.task); found != self->peers_.end()) {
+    const Peer& peer = found->second;
+    const std::uint64_t& present = peer.contact.incarnation;
+    if (present != contact.incarnation && present != 0 && !peer.lost)
+      co_await attempt(reach(self, contact.task, false));
+    if (present == contact.incarnation || peer.link) co_return present == contact.incarnation;
+  }
+  co_return self->meet(contact, told_by) != client_member;
 }
 
 void Mesh::send(MemberId to, DataMessage&& message) {

@@ -117,7 +117,10 @@ Async<Lineup> Formation::ask_once(std::shared_ptr<Formation> self, std::shared_p
   const Contact& wanted = candidate->contact;
   const auto restarted = [&] { return Error(Code::unavailable, "the task has restarted", wanted.task.str()); };
   // Only to learn where it listens: a member that is lost must stay lost unless it answers.
-  if (wanted.incarnation != 0 && !mesh.introduce(wanted, self->entry_.told_by)) throw restarted();
+  if (wanted.incarnation != 0) {
+    const bool possible = co_await Mesh::introduce(self->mesh_, wanted, self->entry_.told_by);
+    if (!possible) throw restarted();
+  }
   const MemberId member = co_await Mesh::reach(self->mesh_, wanted.task, true);
   if (wanted.incarnation != 0 && mesh.contact_of(member)->incarnation != wanted.incarnation) throw restarted();
   candidate->member = member;
@@ -175,7 +178,10 @@ const Groups::Waiter* Formation::waiter_of(const Candidate& candidate) const {
 }
 
 void Formation::refuse_all(const Error& error) {
-  for (const Groups::Waiter& waiter : entry_.waiters) waiter.answer.fail(error);
+  // Those who take whoever is there go on waiting, for this task to regroup or to leave.
+  for (const Groups::Waiter& waiter : entry_.waiters) {
+    if (waiter.request.list != 0) waiter.answer.fail(error);
+  }
   throw Error(error);
 }
 
@@ -227,10 +233,12 @@ bool Formation::coordinate() {
   if (request_.list != 0 && obstacle) refuse_all(*obstacle);
 
   for (const Groups::Waiter& waiter : entry_.waiters) {
-    if (request_.list != 0 || waiter.request.generation != request_.generation || !waiter.answer.wanted()) continue;
+    if (request_.list != 0 || waiter.request.generation < request_.generation || !waiter.answer.wanted()) continue;
     const Contact& joiner = *mesh_->contact_of(waiter.from);
     if (std::ranges::count(lineup.members, joiner.task, &Contact::task) != 0) continue;
     lineup.members.push_back(joiner);
+    // It is ahead if it alone has heard of a lineup whose coordinator then died.
+    lineup.generation = std::max(lineup.generation, waiter.request.generation);
     min_size = std::max(min_size, waiter.request.min_size);
   }
   if (lineup.members.size() < min_size && request_.list == 0) {

@@ -9,6 +9,8 @@
 namespace coterie::detail {
 namespace {
 
+constexpr std::size_t remembered_lineups = 1024;
+
 bool has_seat(const Lineup& lineup, const Contact& contact) {
   const auto found = std::ranges::lower_bound(lineup.members, contact.task, {}, &Contact::task);
   return found != lineup.members.end() && found->task == contact.task && found->incarnation == contact.incarnation;
@@ -32,9 +34,8 @@ Groups::Entry& Groups::entry(const std::string& name) {
 bool Groups::includes_self(const Lineup& lineup) const { return has_seat(lineup, *mesh_->contact_of(mesh_->self())); }
 
 void Groups::retire(std::uint64_t id) {
-  constexpr std::size_t remembered = 1024;
   circles_.erase(id);
-  if (retired_.size() == remembered) retired_.pop_front();
+  if (retired_.size() == remembered_lineups) retired_.pop_front();
   retired_.push_back(id);
 }
 
@@ -43,6 +44,12 @@ void Groups::adopt(const std::string& name, Lineup lineup, MemberId told_by) {
   if (const auto old = std::exchange(group.circle, nullptr)) {
     old->end(Error(Code::aborted, fmt::format("group '{}' has regrouped: use the group that regroup gave", name)));
     retire(group.lineup->id);
+    const Error left(Code::unavailable, fmt::format("it has left group '{}' to regroup", name),
+                     mesh_->contact_of(mesh_->self())->task.str());
+    for (const Contact& member : group.lineup->members) {
+      if (has_seat(lineup, member)) continue;
+      group.farewells[member.task] = {member.incarnation, Halt{group.lineup->id, make_failure(left)}};
+    }
   }
   group.told_by = told_by;
   const Lineup& adopted = group.lineup.emplace(std::move(lineup));
@@ -64,13 +71,16 @@ void Groups::adopt(const std::string& name, Lineup lineup, MemberId told_by) {
     if (const auto early = early_.extract(adopted.id)) {
       for (auto& [from, message] : early.mapped()) on_message(from, std::move(message));
     }
+    if (const auto halt = std::ranges::find(stillborn_, adopted.id, &Halt::group); halt != stillborn_.end()) {
+      group.circle->leave(halt->failure->error);
+    }
     for (std::size_t rank = 0; rank < members.size(); ++rank) {
       if (const std::optional<Error> gone = mesh_->failure_of(members[rank])) {
         group.circle->collapse(blame(*gone, fellowship->tasks[rank].str()));
       }
     }
-    owner_.turn_soon();
   }
+  owner_.turn_soon();
   review(group);
 }
 
@@ -90,7 +100,8 @@ void Groups::review(Entry& entry) {
     }
     return false;
   });
-  if (entry.circle) entry.circle->set_joiners(joiners);
+  // Only the first member counts them, since it is the one that would take them in.
+  if (entry.circle) entry.circle->set_joiners(joiners && entry.circle->fellowship()->rank == 0);
   entry.changed.set();
 }
 
@@ -109,12 +120,25 @@ void Groups::on_message(MemberId from, DataMessage&& message) {
   const std::uint64_t id = piece != nullptr ? piece->group : std::get<Halt>(message).group;
   const auto found = circles_.find(id);
   if (found == circles_.end()) {
-    if (std::ranges::count(retired_, id) == 0) early_[id].emplace_back(from, std::move(message));
+    keep_early(id, from, std::move(message));
   } else if (piece != nullptr) {
     found->second->on_piece(from, std::move(*piece));
   } else {
     found->second->on_halt(from, std::get<Halt>(message));
   }
+}
+
+/// A generation that is halted before it opens here runs nothing here, and may be skipped: only the cause is kept.
+void Groups::keep_early(std::uint64_t id, MemberId from, DataMessage&& message) {
+  if (std::ranges::count(retired_, id) != 0 || std::ranges::count(stillborn_, id, &Halt::group) != 0) return;
+  const auto* halt = std::get_if<Halt>(&message);
+  if (halt == nullptr || halt->from.step != 0) {
+    early_[id].emplace_back(from, std::move(message));
+    return;
+  }
+  early_.erase(id);
+  if (stillborn_.size() == remembered_lineups) stillborn_.pop_front();
+  stillborn_.push_back({id, halt->failure});
 }
 
 Tensor Groups::place_for(MemberId from, const Piece& piece, const Payload& payload) const {
@@ -125,14 +149,20 @@ Tensor Groups::place_for(MemberId from, const Piece& piece, const Payload& paylo
 void Groups::on_lost(MemberId member, const Error& error) {
   for (const auto& [id, circle] : circles_) circle->on_lost(member, error);
   // What it sent for a lineup that is still on its way is lost with it, which that generation must learn.
-  for (auto& [id, messages] : early_) {
-    if (std::erase_if(messages, [&](const auto& message) { return message.first == member; }) == 0) continue;
-    messages.emplace_back(client_member, Halt{id, make_failure(error)});
+  for (auto next = early_.begin(); next != early_.end();) {
+    const auto& [id, messages] = *next++;
+    if (std::ranges::none_of(messages, [&](const auto& message) { return message.first == member; })) continue;
+    keep_early(id, member, Halt{id, make_failure(Error(Code::unavailable, error.message(), error.task()))});
   }
 }
 
 void Groups::on_linked(MemberId member) {
-  for (const auto& [id, circle] : circles_) circle->on_linked(member, mesh_->contact_of(member)->task);
+  const Contact& contact = *mesh_->contact_of(member);
+  for (const auto& [id, circle] : circles_) circle->on_linked(member, contact.task);
+  for (auto& [name, group] : entries_) {
+    const auto farewell = group.farewells.extract(contact.task);
+    if (farewell && farewell.mapped().first == contact.incarnation) owner_.send(member, farewell.mapped().second);
+  }
 }
 
 void Groups::end_step(StepId step) {

@@ -30,6 +30,8 @@ class Groups {
     /// The digest of the list of members that `Session::group` was given here, once it has been.
     std::uint64_t list = 0;
     std::list<Waiter> waiters;
+    /// For processes that a lineup has left out, by incarnation: what ends the generation that they may still be in.
+    std::map<DeviceName, std::pair<std::uint64_t, Halt>> farewells;
     bool forming = false;
     /// Wakes the call that is forming the group.
     Promise<> changed;
@@ -61,6 +63,7 @@ class Groups {
  private:
   void review(Entry& entry);
   void retire(std::uint64_t id);
+  void keep_early(std::uint64_t id, MemberId from, DataMessage&& message);
 
   const std::shared_ptr<Strand> strand_;
   const std::shared_ptr<Mesh> mesh_;
@@ -69,6 +72,8 @@ class Groups {
   std::map<std::string, Entry> entries_;
   std::map<std::uint64_t, Circle*> circles_;
   std::map<std::uint64_t, std::vector<std::pair<MemberId, DataMessage>>> early_;
+  /// Lineups that were given up before they arrived, if they ever do; the latest.
+  std::deque<Halt> stillborn_;
   std::deque<std::uint64_t> retired_;  // the latest
 };
 

@@ -12,9 +12,6 @@ void StepLeader::on_call(MemberId from, GetStepIds request, Promise<Reply> answe
     answer.set(std::move(reply));
     return;
   }
-  if (asks_.empty()) {
-    for (const DeviceName& task : tasks_) mesh_.watch(mesh_.member_of(task));
-  }
   Ask& ask = asks_.emplace_back(Ask{from, std::move(request.keys), {}, std::move(answer)});
   for (const std::uint64_t key : ask.keys) ask.drawn.try_emplace(key);
   settle();
@@ -43,6 +40,9 @@ std::vector<DeviceName> StepLeader::missing(const std::vector<std::uint64_t>& ke
 
 void StepLeader::settle() {
   std::erase_if(asks_, [](const Ask& ask) { return !ask.answer.wanted(); });
+  if (asks_.empty()) return;
+  // Each time, since a task that is taken back meanwhile has no link by which its loss would show.
+  for (const DeviceName& task : tasks_) mesh_.watch(mesh_.member_of(task));
   // The leader is never lost, so only the keys of its own asks can be complete.
   for (const Ask& own : asks_) {
     if (own.from != mesh_.self()) continue;

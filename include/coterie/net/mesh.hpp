@@ -66,8 +66,9 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   void learn(const Contact& contact, MemberId told_by);
   /// The member for exactly that process, which is taken back if it was lost; no member if it has been replaced.
   MemberId meet(const Contact& contact, MemberId told_by);
-  /// The same, but it takes nobody back and breaks no link. False if that process is known to have been replaced.
-  bool introduce(const Contact& contact, MemberId told_by);
+  /// The same for a contact that may be stale: it takes nobody back, and replaces no process that answers. False if
+  /// another process has the place.
+  static Async<bool> introduce(std::shared_ptr<Mesh> self, Contact contact, MemberId told_by);
 
   /// Dropped if the member is lost.
   void send(MemberId to, DataMessage&& message);

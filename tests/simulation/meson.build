@@ -9,10 +9,13 @@ simulation_test = executable(
     'functions.cpp',
     'membership.cpp',
     'messages.cpp',
+    'peer_program.cpp',
     'plan.cpp',
     'runs.cpp',
     'simulation_test.cpp',
     'state.cpp',
+    'troupe.cpp',
+    'troupe_faults.cpp',
     'wires.cpp',
     'workload.cpp',
     'world.cpp',
@@ -26,4 +29,7 @@ simulation_test = executable(
 foreach seeds : ['1-50', '51-100', '101-150', '151-200']
   test('simulation_seeds_' + seeds, simulation_test, args: '[seeds]', env: {'COTERIE_SEEDS': seeds}, timeout: 240)
 endforeach
-test('simulation', simulation_test, args: '~[seeds]', timeout: 240)
+foreach seeds : ['1-50', '51-100']
+  test('simulation_peers_' + seeds, simulation_test, args: '[peers]', env: {'COTERIE_SEEDS': seeds}, timeout: 240)
+endforeach
+test('simulation', simulation_test, args: '~[seeds]~[peers]', timeout: 240)

@@ -21,6 +21,9 @@ struct Summary {
 /// Draws a cluster, a workload and faults. With `trace` it tells the story on standard error.
 Summary run_seed(std::uint64_t seed, bool trace = false);
 
+/// The same for peer programs, which have no client.
+Summary run_peers(std::uint64_t seed, bool trace = false);
+
 enum class Exchange : std::uint8_t { connect, update, transfer };
 
 /// Plays one exchange on a small cluster, with the connection cut at byte `cut` of all that it writes, and checks

@@ -36,9 +36,9 @@ void name_seed_at_death() {
   });
 }
 
-}  // namespace
+using Scenario = simulation::Summary (*)(std::uint64_t seed, bool trace);
 
-TEST_CASE("a cluster under faults keeps its promises", "[seeds]") {
+void run_seeds(Scenario scenario) {
   name_seed_at_death();
   const auto [first, last] = seed_range();
   simulation::Summary total;
@@ -46,7 +46,7 @@ TEST_CASE("a cluster under faults keeps its promises", "[seeds]") {
     INFO("replay with COTERIE_SEEDS=" << seed << " COTERIE_TRACE=1");
     seed_in_progress = seed;
     try {
-      const simulation::Summary run = simulation::run_seed(seed, tracing());
+      const simulation::Summary run = scenario(seed, tracing());
       total = {total.digest ^ run.digest, total.steps + run.steps, std::max(total.tasks, run.tasks),
                total.successes + run.successes, total.errors + run.errors};
     } catch (const std::exception& violation) {
@@ -59,12 +59,19 @@ TEST_CASE("a cluster under faults keeps its promises", "[seeds]") {
   CHECK(total.steps > 0);
 }
 
+}  // namespace
+
+TEST_CASE("a cluster under faults keeps its promises", "[seeds]") { run_seeds(simulation::run_seed); }
+
+TEST_CASE("peer programs under faults keep their promises", "[peers]") { run_seeds(simulation::run_peers); }
+
 TEST_CASE("a seed replays exactly", "[replay]") {
+  const Scenario scenario = GENERATE(&simulation::run_seed, &simulation::run_peers);
   std::uint64_t previous = 0;
   for (std::uint64_t seed = 1; seed <= 8; ++seed) {
     INFO("seed " << seed);
-    const std::uint64_t digest = simulation::run_seed(seed).digest;
-    CHECK(simulation::run_seed(seed).digest == digest);
+    const std::uint64_t digest = scenario(seed, false).digest;
+    CHECK(scenario(seed, false).digest == digest);
     CHECK(digest != std::exchange(previous, digest));
   }
 }

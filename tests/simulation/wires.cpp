@@ -39,6 +39,7 @@ struct Wires::Socket : std::enable_shared_from_this<Socket> {
 
 struct Wires::Port {
   Host host = 0;
+  co::detail::Address bound;
   std::deque<std::shared_ptr<Socket>> backlog;
   co::detail::Promise<> acceptor;
   bool closed = false;
@@ -91,7 +92,7 @@ class Wires::Listener final : public co::detail::Listener {
   Listener& operator=(const Listener&) = delete;
   ~Listener() override { wires_.close(*port_); }
 
-  co::detail::Address address() const override { return co::detail::Address::parse(address_of(port_->host)); }
+  co::detail::Address address() const override { return port_->bound; }
   co::Async<StreamPtr> accept() override { return accept_on(&wires_, port_); }
   void close() override { wires_.close(*port_); }
 
@@ -128,12 +129,14 @@ class Wires::Network final : public co::detail::Network {
     co_return stream;
   }
 
-  co::Async<std::unique_ptr<co::detail::Listener>> listen(co::detail::Address /*address*/,
+  co::Async<std::unique_ptr<co::detail::Listener>> listen(co::detail::Address address,
                                                           bool /*beyond_loopback*/) override {
     std::shared_ptr<Port>& port = wires_.ports_[host_];
     if (port && !port->closed) throw co::Error(co::Code::already_exists, "the port is taken");
     port = std::make_shared<Port>();
     port->host = host_;
+    port->bound = co::detail::Address::parse(address_of(host_));
+    if (address.is_wildcard()) port->bound.host = address.host;
     co_return std::make_unique<Listener>(wires_, port);
   }
 

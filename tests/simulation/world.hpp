@@ -55,6 +55,7 @@ class Process : public std::enable_shared_from_this<Process> {
   // Pauses nest.
   void pause();
   void resume();
+  bool paused() const noexcept { return pauses_ != 0; }
   /// The length of all the pauses that have ended.
   Time time_paused() const noexcept { return time_paused_; }
   /// Destroys the loop with all that waits on it.

@@ -1,0 +1,418 @@
+// The program that every peer runs. The members of a generation draw its acts from dice that they all seed alike.
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include <fmt/format.h>
+
+#include "simulation/troupe.hpp"
+
+namespace simulation::peers {
+namespace {
+
+/// For the waits that a member that has left would never end.
+constexpr Time patience = 7s;
+
+/// One collective, with every member's tensor and a reference for every member's result.
+struct Exercise {
+  enum class Kind : std::uint8_t { all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, barrier };
+
+  Exercise(Dice dice, std::size_t members, bool may_be_large) : ranks(members) {
+    kind = static_cast<Kind>(dice.below(6));
+    root = static_cast<int>(dice.below(ranks));
+    // A sum of floats shows the order in which they were added.
+    if (dice.one_in(3)) dtype = co::DType::f32;
+    if (dtype == co::DType::u32) reduce = dice.pick({co::Reduce::sum, co::Reduce::product, co::Reduce::max});
+    width = dice.pick<std::size_t>({1, 1, 3});
+    rows = dice.any_scale(100);
+    if (may_be_large && ranks > 1 && dice.one_in(ranks > 8 ? 12 : 5)) {
+      constexpr std::size_t segment = 65'536;
+      const std::size_t least = ranks <= 3 && dice.one_in(8) ? segment * ranks : segment / (ranks - 1);
+      rows = (least / width) + dice.below(40);
+    }
+    salt = static_cast<std::uint32_t>(dice.roll());
+  }
+
+  co::Tensor input(std::size_t rank) const {
+    co::Tensor tensor = co::Tensor::empty(dtype, {rows, width});
+    fill(tensor.mutable_bytes().data(), rank, 0, rows * width);
+    return tensor;
+  }
+
+  co::Tensor result(std::size_t rank) const {
+    if (kind == Kind::barrier) return {};
+    if (kind == Kind::broadcast) return input(static_cast<std::size_t>(root));
+    const bool dealt = kind == Kind::reduce_scatter || kind == Kind::all_to_all;
+    const std::size_t first = dealt ? ((rank * (rows / ranks)) + std::min(rank, rows % ranks)) * width : 0;
+    const std::size_t own_rows = dealt ? (rows / ranks) + (rank < rows % ranks ? 1 : 0) : rows;
+    const std::size_t count = own_rows * width;
+    co::Tensor joined = co::Tensor::empty(dtype, {own_rows * ranks, width});
+    std::byte* bytes = joined.mutable_bytes().data();
+    for (std::size_t from = 0; from < ranks; ++from) fill(bytes + (4 * from * count), from, first, count);
+    if (kind == Kind::all_gather || kind == Kind::all_to_all) return joined;
+    auto* words = reinterpret_cast<std::uint32_t*>(bytes);
+    auto* floats = reinterpret_cast<float*>(bytes);
+    for (std::size_t from = count; from < ranks * count; from += count) {
+      for (std::size_t i = 0; i < count; ++i) {
+        if (dtype == co::DType::f32) {
+          floats[i] += floats[from + i];
+        } else if (reduce == co::Reduce::max) {
+          words[i] = words[i] > words[from + i] ? words[i] : words[from + i];
+        } else {
+          words[i] = reduce == co::Reduce::sum ? words[i] + words[from + i] : words[i] * words[from + i];
+        }
+      }
+    }
+    return co::Tensor::from_bytes(dtype, {own_rows, width}, {bytes, 4 * count});
+  }
+
+  co::Async<co::Tensor> start(const co::Group& group, co::Tensor tensor) const {
+    if (kind == Kind::all_reduce) return group.all_reduce(std::move(tensor), reduce);
+    if (kind == Kind::broadcast) return group.broadcast(std::move(tensor), root);
+    if (kind == Kind::all_gather) return group.all_gather(std::move(tensor));
+    if (kind == Kind::reduce_scatter) return group.reduce_scatter(std::move(tensor), reduce);
+    if (kind == Kind::all_to_all) return group.all_to_all(std::move(tensor));
+    return nothing_after(group.barrier());
+  }
+
+  std::string name() const {
+    constexpr std::array names{"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier"};
+    return fmt::format("{} of [{},{}]", names.at(static_cast<std::size_t>(kind)), rows, width);
+  }
+
+  static co::Async<co::Tensor> nothing_after(co::Async<> wait) {
+    co_await std::move(wait);
+    co_return co::Tensor();
+  }
+
+  /// With odd words, which as floats lie between 2^-15 and 2.
+  void fill(std::byte* out, std::size_t rank, std::size_t first, std::size_t count) const {
+    auto word = static_cast<std::uint32_t>(salt + (rank * 0x85ebca6bU) + (first * 0x9e3779b1U));
+    for (std::size_t i = 0; i < count; ++i, word += 0x9e3779b1U) {
+      const std::uint32_t bits = (word >> 5U) | 0x38000001U;
+      std::memcpy(out + (4 * i), &bits, 4);
+    }
+  }
+
+  std::size_t ranks;
+  Kind kind = Kind::barrier;
+  co::DType dtype = co::DType::u32;
+  co::Reduce reduce = co::Reduce::sum;
+  int root = 0;
+  std::size_t rows = 0;
+  std::size_t width = 1;
+  std::uint32_t salt = 0;
+};
+
+/// One member's part in one generation. An act throws a `co::Error`, already judged, when the member should regroup.
+class Role {
+ public:
+  Role(Troupe& troupe, Player& player, co::Group group)
+      : troupe_(troupe),
+        player_(player),
+        session_(player.server.session()),
+        group_(std::move(group)),
+        rank_(static_cast<std::size_t>(group_.rank())),
+        size_(static_cast<std::size_t>(group_.size())) {}
+
+  /// True after the finale, and false when a task wants to join.
+  co::Async<bool> play() {
+    if (troupe_.casting.brief != 0) {
+      script_ = Dice(troupe_.casting.brief);
+      if (!script_.one_in(5)) co_await overlap(false);
+      co_return true;
+    }
+    const co::Tensor serials = co_await judged("the roll call", group_.all_gather(co::Tensor::scalar(player_.serial)));
+    Digest digest;
+    digest.add(group_.generation());
+    for (const std::uint32_t serial : serials.values<std::uint32_t>()) digest.add(serial);
+    key_ = digest.value();
+    script_ = Dice(key_);
+    for (std::size_t i = 0; i < troupe_.casting.acts; ++i) co_await act(troupe_.casting.faults == 0);
+
+    for (Time rest = 1ms;; rest = std::min<Time>(4 * rest, 1s)) {
+      const Time began = troupe_.world.now();
+      const co::Tensor wish = co::Tensor::scalar<std::uint32_t>(troupe_.finale ? 1 : 0);
+      const co::Tensor vote = co_await judged("the vote", group_.all_reduce(wish, co::Reduce::min));
+      troupe_.agree(player_, "joiners_waiting", script_.roll(), group_.joiners_waiting() ? 1 : 0);
+      if (vote.item<std::uint32_t>() == 1) break;
+      if (group_.joiners_waiting()) co_return false;
+      player_.idle_in = key_;
+      player_.voted_at = began;
+      co_await co::sleep(rest);
+    }
+    expect(!group_.joiners_waiting(), "joiners_waiting is true with nobody waiting");
+    co_await talk(true);
+    co_await act(true);
+    co_await overlap(false);
+    co_return true;
+  }
+
+  /// Ends the waits of those who count on this member's sends.
+  void give_up(const co::Error& error) {
+    if (!step_) return;
+    troupe_.excuse(player_);
+    session_.rendezvous(*step_).abort(co::Error(co::Code::aborted, error.message(), name_of(player_.task).str()));
+    session_.end_step(*step_);
+  }
+
+ private:
+  void expect(bool holds, const std::string& otherwise) { troupe_.expect(player_, holds, otherwise); }
+
+  template <class T>
+  co::Async<co::Result<T>> watched(std::string what, co::Async<T> wait) {
+    player_.awaited = std::move(what);
+    player_.waiting_since = troupe_.world.now();
+    co::Result<T> result = co_await co::attempt(std::move(wait));
+    player_.awaited.clear();
+    if (result) ++troupe_.successes;
+    co_return result;
+  }
+
+  [[noreturn]] void fail(const std::string& what, const co::Error& error) {
+    troupe_.judge(player_, what, error);
+    throw co::Error(error);
+  }
+
+  template <class T>
+  co::Async<T> judged(std::string what, co::Async<T> wait) {
+    co::Result<T> result = co_await watched(what, std::move(wait));
+    if (!result) fail(what, result.error());
+    if constexpr (!std::is_void_v<T>) co_return std::move(*result);
+  }
+
+  /// For a wait that the group knows nothing of, and that must end by itself if `partner` is down.
+  template <class T>
+  co::Async<T> judged_apart(std::string what, std::size_t partner, co::Async<T> wait) {
+    co::Result<T> result = co_await watched(what, co::within(patience, std::move(wait)));
+    if (!result) {
+      troupe_.excuse(player_);
+      if (result.error().code() != co::Code::deadline_exceeded) fail(what, result.error());
+      troupe_.world.note(fmt::format("task {}: {} runs out of time", player_.task, what));
+      const bool plain = !troupe_.casting.breaks_links && troupe_.time_down(partner) > patience - 1s;
+      expect(!troupe_.calm() && !plain, what + " does not end");
+      throw co::Error(result.error());
+    }
+    if constexpr (!std::is_void_v<T>) co_return std::move(*result);
+  }
+
+  co::Async<> verify(Exercise exercise, co::Group group, co::Async<co::Tensor> started) {
+    const co::Tensor result = co_await judged(exercise.name(), std::move(started));
+    const co::Tensor expected = exercise.result(static_cast<std::size_t>(group.rank()));
+    expect(expected ? result == expected : !result, exercise.name() + " gave a wrong result");
+    troupe_.agree(player_, "joiners_waiting", key_ + exercise.salt, group.joiners_waiting() ? 1 : 0);
+  }
+
+  co::StepId use_step(co::StepId step) {
+    troupe_.steps.insert(step);
+    return step_.emplace(step);
+  }
+  void end_step() { session_.end_step(std::exchange(step_, std::nullopt).value_or(0)); }
+
+  /// `safe` says that no fault will come.
+  co::Async<> act(bool safe) {
+    troupe_.cue(Cue::act, player_);
+    if (player_.dice.one_in(4)) co_await co::sleep(up_to(player_.dice, 30ms));
+    const bool knows_all = !troupe_.casting.outsiders;
+    const std::size_t choice = script_.below(10);
+    if (choice == 0 && size_ > 1) co_await mismatch();
+    if (choice == 1 && size_ > 1) co_await cancel(safe);
+    if (choice == 2 || choice == 3) co_await talk(safe);
+    if (choice == 4 && knows_all && size_ == troupe_.casting.tasks) co_await follow_sequence();
+    if (choice == 5 && knows_all && safe) co_await form_side_group();
+    if (choice > 5) co_await overlap(choice == 6);
+  }
+
+  /// Up to three collectives at once, awaited in any order. Those in a step may be called in any order, too.
+  co::Async<> overlap(bool in_step) {
+    const co::Group stepped = in_step ? group_.in_step(use_step(script_.roll() >> 7U)) : group_;
+    std::vector<std::pair<Exercise, co::Group>> calls;
+    for (std::size_t i = script_.between(1, 3); i != 0; --i) {
+      calls.emplace_back(Exercise(script_.fork(), size_, true), calls.empty() ? stepped : group_);
+    }
+    if (in_step && player_.dice.one_in(2)) std::ranges::rotate(calls, calls.begin() + 1);
+    std::vector<co::Async<>> waits;
+    std::vector<std::pair<const Exercise*, co::Tensor>> kept;
+    for (const auto& [exercise, group] : calls) {
+      co::Tensor tensor = exercise.input(rank_);
+      if (player_.dice.one_in(3)) kept.emplace_back(&exercise, tensor);
+      const bool receives = exercise.kind == Exercise::Kind::broadcast && exercise.root != group.rank();
+      if (receives && player_.dice.one_in(2)) tensor = {};
+      waits.push_back(verify(exercise, group, exercise.start(group, std::move(tensor))));
+    }
+    if (player_.dice.one_in(2)) std::ranges::reverse(waits);
+    for (co::Async<>& wait : waits) co_await std::move(wait);
+    for (const auto& [exercise, tensor] : kept) expect(tensor == exercise->input(rank_), "a shared input was changed");
+    if (in_step) end_step();
+  }
+
+  co::Async<> mismatch() {
+    Exercise exercise(script_.fork(), size_, true);
+    const std::size_t odd = script_.below(size_);
+    const std::size_t field = script_.below(4);
+    using enum Exercise::Kind;
+    if (odd == rank_) {
+      if (field == 0 || exercise.kind == barrier) {
+        exercise.kind = exercise.kind == all_gather ? barrier : all_gather;
+      } else if (field == 1) {
+        exercise.dtype = co::DType::i32;
+      } else if (field == 2 && exercise.kind == broadcast) {
+        ++exercise.root;
+      } else if (field == 2 && exercise.kind == all_reduce) {
+        exercise.reduce = co::Reduce::min;
+      } else {
+        exercise.rows = exercise.rows > 100 ? 1 : exercise.rows + 1;
+      }
+    }
+    const co::Result<co::Tensor> result = co_await watched("a mismatch", exercise.start(group_, exercise.input(rank_)));
+    expect(!result, "a mismatch went unnoticed");
+    if (result) co_return;
+    if (result.error().code() != co::Code::invalid_argument) fail("a mismatch", result.error());
+    expect(size_ == 2 || result.error().task() == group_.members()[odd].str(), "a mismatch blames the wrong task");
+  }
+
+  /// One member comes late, and the others give up waiting. The collective keeps its turn.
+  co::Async<> cancel(bool safe) {
+    const Exercise exercise(script_.fork(), size_, true);
+    const std::size_t late = script_.below(size_);
+    co_await judged("a barrier", group_.barrier());
+    if (late == rank_) {
+      co_await co::sleep(300ms);
+      co_return co_await verify(exercise, group_, exercise.start(group_, exercise.input(rank_)));
+    }
+    const co::Result<co::Tensor> result =
+        co_await watched("a cancelled wait", co::within(200ms, exercise.start(group_, exercise.input(rank_))));
+    if (!result && result.error().code() != co::Code::deadline_exceeded) fail("a cancelled wait", result.error());
+    expect(!safe || (!result && result.error().task() == group_.members()[late].str()),
+           "a timeout does not say who is missing");
+  }
+
+  /// Each member sends a few tensors to the one that is so many ranks on.
+  co::Async<> talk(bool safe) {
+    const bool in_step = !safe || script_.one_in(2);
+    const co::Rendezvous rendezvous =
+        in_step ? session_.rendezvous(use_step(script_.roll() >> 7U)) : session_.rendezvous();
+    const std::size_t distance = script_.below(size_);
+    const std::size_t source = (rank_ + size_ - distance) % size_;
+    const co::DeviceName from = group_.members()[source];
+    const co::DeviceName to = group_.members()[(rank_ + distance) % size_];
+    const std::string channel = std::to_string(script_.roll());
+    std::vector<Exercise> messages;
+    for (std::size_t i = script_.between(1, 3); i != 0; --i) messages.emplace_back(script_.fork(), size_, i == 2);
+    for (const Exercise& message : messages) {
+      co_await judged_apart("a send", host_of(to), rendezvous.send(to, channel, message.input(rank_)));
+    }
+    for (const Exercise& message : messages) {
+      co::Tensor tensor;
+      if (safe && player_.dice.one_in(4)) {
+        co::Message any = co_await judged("recv_any", rendezvous.recv_any(channel));
+        expect(any.from == from, "recv_any names the wrong sender");
+        tensor = std::move(any.tensor);
+      } else {
+        tensor = co_await judged_apart("a receive", host_of(from), rendezvous.recv(from, channel));
+      }
+      expect(tensor == message.input(source), "a receive gave the wrong tensor");
+    }
+    if (in_step) end_step();
+  }
+
+  co::Async<> follow_sequence() {
+    const co::StepSequence sequence = session_.step_sequence(script_.roll());
+    co_await judged_apart("refresh", troupe_.casting.leader, sequence.refresh());
+    const co::StepId step = use_step(sequence.next());
+    troupe_.agree(player_, "a step's id", sequence.key(), step);
+    if (player_.dice.one_in(2)) co_await judged_apart("catch_up", troupe_.casting.leader, sequence.catch_up());
+    expect(sequence.next() == step, "catch_up gave another id");
+    const Exercise exercise(script_.fork(), size_, false);
+    const co::Group stepped = group_.in_step(step);
+    co_await verify(exercise, stepped, exercise.start(stepped, exercise.input(rank_)));
+    step_.reset();
+    sequence.retire(step);
+    expect(sequence.next() == (step + 1) % co::detail::step_id_count, "retire did not move on by one");
+  }
+
+  /// Every other member runs a collective in a second group, beside one of the first.
+  co::Async<> form_side_group() {
+    std::vector<co::DeviceName> members;
+    for (std::size_t rank = rank_ % 2; rank < size_; rank += 2) members.push_back(group_.members()[rank]);
+    const std::string name = fmt::format("{} {}", script_.roll(), rank_ % 2);
+    Exercise aside(script_.fork(), members.size(), false);
+    aside.salt += static_cast<std::uint32_t>(rank_ % 2);
+    const Exercise common(script_.fork(), size_, false);
+    co::Async<co::Tensor> started = common.start(group_, common.input(rank_));
+    const co::Group side = co_await judged("a second group", session_.group(name, members));
+    co_await verify(aside, side, aside.start(side, aside.input(rank_ / 2)));
+    co_await verify(common, group_, std::move(started));
+  }
+
+  Troupe& troupe_;
+  Player& player_;
+  const co::Session session_;
+  const co::Group group_;
+  const std::size_t rank_;
+  const std::size_t size_;
+  /// Stands for the generation and its processes.
+  std::uint64_t key_ = 0;
+  Dice script_{0};
+  std::optional<co::StepId> step_;
+};
+
+/// Empty once the server has been stopped.
+co::Async<co::Group> find_group(Troupe& troupe, Player& player) {
+  const Casting& casting = troupe.casting;
+  const co::Session session = player.server.session();
+  troupe.cue(Cue::regrouping, player);
+  // Founders that all restart would found it anew, unaware of those who had joined.
+  const bool may_found = !player.restarted || (casting.founders == casting.tasks && player.dice.one_in(2));
+  const bool founds = player.groups.empty() && player.task < casting.founders && may_found;
+  if (founds) {
+    std::vector<co::DeviceName> founders;
+    for (std::size_t task = 0; task < casting.founders; ++task) founders.push_back(name_of(task));
+    const co::Result<co::Group> group = co_await co::attempt(session.group("all", std::move(founders)));
+    if (group) co_return *group;
+    troupe.judge(player, "group", group.error());
+  }
+  while (!player.stopping) {
+    troupe.world.note(fmt::format("task {} regroups", player.task));
+    const Time timeout = player.dice.one_in(6) ? 1us + up_to(player.dice, 20 * casting.weather.latency) : 20s;
+    const co::RegroupOptions options{.min_size = casting.min_size, .timeout = timeout};
+    const co::Result<co::Group> group = co_await co::attempt(session.regroup("all", options));
+    if (group) co_return *group;
+    troupe.world.remark(fmt::format("task {}: {}", player.task, group.error().what()));
+    troupe.expect(player, player.stopping || group.error().code() == co::Code::deadline_exceeded,
+                  std::string("regroup failed: ") + group.error().what());
+  }
+  co_return co::Group();
+}
+
+}  // namespace
+
+co::Async<> peer_program(Troupe* troupe, std::shared_ptr<Player> player) {
+  troupe->cue(Cue::start, *player);
+  const co::Result<co::Server> server = co_await co::attempt(co::Server::start(troupe->options_of(*player)));
+  if (!server) {
+    troupe->judge(*player, "Server::start", server.error());
+    co_return troupe->on_false_start(*player);
+  }
+  player->server = *server;
+  for (bool over = false; !over && !player->stopping;) {
+    player->idle_in.reset();
+    const co::Group group = co_await find_group(*troupe, *player);
+    if (!group) break;
+    troupe->on_group(*player, group);
+    troupe->cue(Cue::regrouped, *player);
+    Role role(*troupe, *player, group);
+    const std::size_t errors = troupe->errors;
+    const co::Result<bool> played = co_await co::attempt(role.play());
+    over = played && *played;
+    if (played) continue;
+    const bool judged = troupe->errors != errors || played.error().code() == co::Code::deadline_exceeded;
+    troupe->expect(*player, judged || player->stopping, std::string("an act threw: ") + played.error().what());
+    role.give_up(played.error());
+  }
+  if (troupe->casting.stops_at_once) co_await player->server.stop();
+  player->ended = true;
+}
+
+}  // namespace simulation::peers

@@ -30,6 +30,7 @@ Async<std::shared_ptr<Fellowship>> Formation::run(std::shared_ptr<Formation> sel
   if (std::exchange(entry.forming, true)) {
     throw Error(Code::failed_precondition, fmt::format("another call on this task is forming group '{}'", wish.name));
   }
+  entry.expecting = true;
   if (wish.exact) entry.list = digest_of(wish.founders);
   if (entry.circle) {
     const std::string task = self->mesh_->contact_of(self->mesh_->self())->task.str();
@@ -45,6 +46,8 @@ Async<std::shared_ptr<Fellowship>> Formation::run(std::shared_ptr<Formation> sel
   self->asking_.reset();
   entry.forming = false;
   if (error) throw error->code() == Code::cancelled ? self->cancellation() : *error;
+  entry.expecting = false;
+  self->groups_->disown_strays();
   co_return entry.circle->fellowship();
 }
 
@@ -73,7 +76,7 @@ void Formation::begin_round(const asio::any_io_executor& executor, bool founding
   joining_ = !founding && !entry_.circle;
   request_ = {.group = wish_.name,
               .generation = entry_.lineup ? entry_.lineup->generation + 1 : 0,
-              .previous = entry_.circle ? entry_.lineup->id : 0,
+              .previous = entry_.lineup ? entry_.lineup->id : 0,
               .min_size = wish_.min_size,
               .list = founding && wish_.exact ? entry_.list : 0};
   candidates_.clear();

@@ -67,6 +67,7 @@ void Groups::adopt(const std::string& name, Lineup lineup, MemberId told_by) {
     fellowship->circle = group.circle =
         std::make_shared<Circle>(fellowship, adopted.id, members, allocator_, combine, owner_);
     circles_[adopted.id] = group.circle.get();
+    std::erase_if(strays_, [&](const auto& stray) { return stray.first == adopted.id; });
     group.circle->watch_neighbours();
     if (const auto early = early_.extract(adopted.id)) {
       for (auto& [from, message] : early.mapped()) on_message(from, std::move(message));
@@ -93,15 +94,15 @@ void Groups::review(Entry& entry) {
     if (caller == nullptr || !waiter.answer.wanted()) return true;
     if (!entry.circle || waiter.request.generation != entry.lineup->generation + 1) return false;
     if (!has_seat(*entry.lineup, *caller)) {
-      joiners = true;
+      // The first member would take it in, so only that one counts it, unless it knows another lineup's members.
+      joiners = joiners || entry.circle->fellowship()->rank == 0 || waiter.request.previous != entry.lineup->id;
     } else if (waiter.request.previous != entry.lineup->id) {
       // A partition has made two lineups of one generation, and this one counts on a task that took the other.
       entry.circle->collapse(Error(Code::unavailable, "it is in another part of the group", caller->task.str()));
     }
     return false;
   });
-  // Only the first member counts them, since it is the one that would take them in.
-  if (entry.circle) entry.circle->set_joiners(joiners && entry.circle->fellowship()->rank == 0);
+  if (entry.circle) entry.circle->set_joiners(joiners);
   entry.changed.set();
 }
 
@@ -120,7 +121,10 @@ void Groups::on_message(MemberId from, DataMessage&& message) {
   const std::uint64_t id = piece != nullptr ? piece->group : std::get<Halt>(message).group;
   const auto found = circles_.find(id);
   if (found == circles_.end()) {
+    if (std::ranges::count(retired_, id) != 0) return;
     keep_early(id, from, std::move(message));
+    strays_.emplace(id, from);
+    disown_strays();
   } else if (piece != nullptr) {
     found->second->on_piece(from, std::move(*piece));
   } else {
@@ -130,7 +134,7 @@ void Groups::on_message(MemberId from, DataMessage&& message) {
 
 /// A generation that is halted before it opens here runs nothing here, and may be skipped: only the cause is kept.
 void Groups::keep_early(std::uint64_t id, MemberId from, DataMessage&& message) {
-  if (std::ranges::count(retired_, id) != 0 || std::ranges::count(stillborn_, id, &Halt::group) != 0) return;
+  if (std::ranges::count(stillborn_, id, &Halt::group) != 0) return;
   const auto* halt = std::get_if<Halt>(&message);
   if (halt == nullptr || halt->from.step != 0) {
     early_[id].emplace_back(from, std::move(message));
@@ -139,6 +143,17 @@ void Groups::keep_early(std::uint64_t id, MemberId from, DataMessage&& message) 
   early_.erase(id);
   if (stillborn_.size() == remembered_lineups) stillborn_.pop_front();
   stillborn_.push_back({id, halt->failure});
+}
+
+void Groups::disown_strays() {
+  if (std::ranges::any_of(entries_, [](const auto& entry) { return entry.second.expecting; })) return;
+  const std::string task = mesh_->contact_of(mesh_->self())->task.str();
+  for (const auto& [id, member] : std::exchange(strays_, {})) {
+    const Halt halt{id, make_failure(Error(Code::unavailable, "it is in another part of the group", task))};
+    keep_early(id, member, halt);
+    owner_.send(member, halt);
+    owner_.turn_soon();
+  }
 }
 
 Tensor Groups::place_for(MemberId from, const Piece& piece, const Payload& payload) const {

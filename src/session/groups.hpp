@@ -6,6 +6,7 @@
 #include <deque>
 #include <list>
 #include <map>
+#include <set>
 #include <string>
 
 namespace coterie::detail {
@@ -33,6 +34,8 @@ class Groups {
     /// For processes that a lineup has left out, by incarnation: what ends the generation that they may still be in.
     std::map<DeviceName, std::pair<std::uint64_t, Halt>> farewells;
     bool forming = false;
+    /// From a call that forms the group until one succeeds: only then can a lineup for this task be on its way.
+    bool expecting = false;
     /// Wakes the call that is forming the group.
     Promise<> changed;
   };
@@ -46,6 +49,8 @@ class Groups {
   /// Makes `lineup` the latest, opens its circle if this process is in it, and answers the waiters.
   void adopt(const std::string& name, Lineup lineup, MemberId told_by);
   bool includes_self(const Lineup& lineup) const;
+  /// Halts the lineups that count on this task but that it will never take, as a partition can make them.
+  void disown_strays();
 
   void on_call(MemberId from, AwaitLineup request, Promise<Reply> answer);
   void on_change();
@@ -74,6 +79,8 @@ class Groups {
   std::map<std::uint64_t, std::vector<std::pair<MemberId, DataMessage>>> early_;
   /// Lineups that were given up before they arrived, if they ever do; the latest.
   std::deque<Halt> stillborn_;
+  /// Who has sent something for which lineup that is not known here.
+  std::set<std::pair<std::uint64_t, MemberId>> strays_;
   std::deque<std::uint64_t> retired_;  // the latest
 };
 

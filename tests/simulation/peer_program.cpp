@@ -368,6 +368,7 @@ co::Async<co::Group> find_group(Troupe& troupe, Player& player) {
   const bool founds = player.groups.empty() && player.task < casting.founders && may_found;
   if (founds) {
     std::vector<co::DeviceName> founders;
+    founders.reserve(casting.founders);
     for (std::size_t task = 0; task < casting.founders; ++task) founders.push_back(name_of(task));
     const co::Result<co::Group> group = co_await co::attempt(session.group("all", std::move(founders)));
     if (group) co_return *group;

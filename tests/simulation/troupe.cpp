@@ -32,7 +32,7 @@ Casting Casting::draw(Dice dice) {
   c.enrols = dice.one_in(3);
   c.founders = dice.one_in(4) ? c.tasks - dice.below(std::min<std::size_t>(c.tasks, 3)) : c.tasks;
   c.outsiders = c.founders < c.tasks && !c.enrols && dice.one_in(2);
-  if (dice.one_in(2)) c.leader = dice.below(c.founders);
+  if (dice.one_in(2)) c.leader = dice.below(std::max<std::size_t>(c.founders, 1));
   if (dice.one_in(10)) c.secret = "open sesame";
   c.weather.latency = dice.pick<Time>({2us, 50us, 50us, 1ms});
   c.weather.buffer = dice.pick<std::size_t>({20'000, 100'000, std::size_t{1} << 20U});

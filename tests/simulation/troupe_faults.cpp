@@ -102,7 +102,10 @@ void Troupe::stop(std::size_t task) {
 void Troupe::vanish(std::size_t task) {
   const Time time = harmful();
   world.note(fmt::format("FAULT: task {} is off the network for {} us", task, time / 1us));
-  for (const Host other : hosts_) block(hosts_[task], other, time);
+  for (const Host other : hosts_) {
+    block(hosts_[task], other, time);
+    harmed_.insert(other % hosts_apart);  // its next process cannot reach them
+  }
   crash(task);
 }
 

@@ -33,6 +33,17 @@ struct Server::State {
     return *state;
   }
 
+  static Async<detail::SessionState> introduce(std::shared_ptr<PeerSession> session, std::shared_ptr<bool> done) {
+    detail::SessionState introduced = co_await PeerSession::introduce(std::move(session));
+    *done = true;
+    co_return introduced;
+  }
+
+  /// A start that fails, or is cancelled, has freed its port by the time it throws.
+  static Async<> stop_unless(std::shared_ptr<bool> started, std::shared_ptr<Service> service) {
+    if (!*started) co_await Service::stop(std::move(service));
+  }
+
   static Async<> start(std::shared_ptr<State> state, ServerOptions options) {
     const detail::Placing placing(options);
     std::optional<Address> advertised;
@@ -65,9 +76,8 @@ struct Server::State {
     own.mesh.allocator = service->allocator();
     const auto session = PeerSession::start(std::move(own));
     service->host(session);
-    Result<detail::SessionState> introduced = co_await attempt(PeerSession::introduce(session));
-    if (!introduced) co_await Service::stop(service);
-    state->session = std::move(introduced).value();
+    const auto introduced = std::make_shared<bool>(false);
+    state->session = co_await finally(introduce(session, introduced), stop_unless(introduced, service));
     if (bound.is_wildcard() && !advertised)
       state->address = state->session->cluster.address(*placing.task.job(), *placing.task.task());
   }

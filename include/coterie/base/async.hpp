@@ -87,6 +87,7 @@ Async<T> within(Duration limit, Async<T> body) {
   if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(keep);
 }
 
+/// The same, with a deadline. It is turned into a length of time when the wait begins.
 template <class Clock, class Unit, class T>
 Async<T> within(std::chrono::time_point<Clock, Unit> deadline, Async<T> body) {
   const Duration left = Duration(deadline.time_since_epoch()) - Duration(Clock::now().time_since_epoch());
@@ -100,6 +101,7 @@ Async<std::tuple<detail::Stored<T>...>> all(Async<T>... bodies) {
   return detail::all_of<T...>(std::index_sequence_for<T...>(), std::move(bodies)...);
 }
 
+/// The same for any number of bodies of one type, whose results keep their order.
 template <class T>
 Async<std::vector<T>> all(std::vector<Async<T>> bodies) {
   std::vector<detail::Keep<T>> keeps;
@@ -115,6 +117,7 @@ Async<std::vector<T>> all(std::vector<Async<T>> bodies) {
   co_return results;
 }
 
+/// The same for bodies that give nothing.
 inline Async<> all(std::vector<Async<>> bodies) { return detail::run_all(std::move(bodies)); }
 
 /// The value of `body`, or what it threw as an `Error`. Cancellation of the awaiting coroutine is still thrown.

@@ -55,6 +55,7 @@ class Awaiting {
 template <class T>
 class [[nodiscard]] Awaiter {
  public:
+  /// These three are for `co_await` to call.
   bool await_ready() const noexcept { return false; }
   void await_suspend(std::coroutine_handle<> waiter) { awaiting_.suspend(waiter); }
   T await_resume() {

@@ -14,11 +14,14 @@ namespace coterie {
 template <class T = void>
 class Callback {
  public:
+  /// For the library: `from_callback` gives you one.
   explicit Callback(detail::Promise<T> promise) : caller_(std::make_shared<const Caller>(std::move(promise))) {}
 
+  /// Ends the wait with `value`.
   void operator()(detail::Stored<T> value) const {
     if (const auto caller = caller_) caller->promise.set(std::move(value));
   }
+  /// Ends a wait that gives nothing.
   void operator()() const
     requires std::is_void_v<T>
   {

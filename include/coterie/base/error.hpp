@@ -12,22 +12,22 @@ namespace coterie {
 
 /// What went wrong, sorted by what the caller can do about it. The numbers travel on the wire: only append.
 enum class Code : std::uint8_t {
-  cancelled,
-  invalid_argument,
-  deadline_exceeded,
-  not_found,
-  already_exists,
-  permission_denied,
-  resource_exhausted,
-  failed_precondition,
-  aborted,
-  out_of_range,
-  unimplemented,
-  internal,
-  unavailable,
-  data_loss,
-  unauthenticated,
-  unknown,
+  cancelled,            ///< The wait, or its step, was cancelled.
+  invalid_argument,     ///< A bad name, option, shape, dtype or attribute.
+  deadline_exceeded,    ///< A time limit ran out.
+  not_found,            ///< An unknown op, task, device, resource or file.
+  already_exists,       ///< A port, a name or a task is taken.
+  permission_denied,    ///< An unguarded address, or a file that is out of bounds.
+  resource_exhausted,   ///< A limit, or memory, ran out.
+  failed_precondition,  ///< An object is empty, or in no state for the call.
+  aborted,              ///< The context, step or server that it belonged to has ended.
+  out_of_range,         ///< An index is outside its range.
+  unimplemented,        ///< A dtype that a file format or the library lacks.
+  internal,             ///< A fault in a kernel, or in Coterie.
+  unavailable,          ///< A task is missing or lost, or a link broke.
+  data_loss,            ///< A file is truncated or malformed.
+  unauthenticated,      ///< The shared secrets differ.
+  unknown,              ///< An exception of any other type; the text is its own.
 };
 
 /// The enumerator's own spelling, such as `not_found`.
@@ -36,12 +36,14 @@ std::string_view to_string(Code code) noexcept;
 /// All that Coterie throws. Immutable, and cheap to copy between threads.
 class Error : public std::exception {
  public:
+  /// A kernel that throws one may leave `task` and `op` empty, and they are filled in.
   Error(Code code, std::string message, std::string task = {}, std::string op = {});
   // Declaring the copies makes a move copy too, so an error is never left without its text.
   Error(const Error&) noexcept = default;
   Error& operator=(const Error&) noexcept = default;
   ~Error() override = default;
 
+  /// The kind of failure.
   Code code() const noexcept { return text_->code; }
   /// The first cause alone, without the task and the op.
   const std::string& message() const noexcept { return text_->message; }

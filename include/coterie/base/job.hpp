@@ -46,12 +46,15 @@ class Work {
 class Job {
  public:
   Job() = default;
+  /// For the library: a `Compute` is given jobs.
   explicit Job(std::shared_ptr<detail::Work> work, detail::JobLabelPtr label = {})
       : work_(std::move(work)), label_(std::move(label)) {}
 
+  /// Does the work on this thread, unless a copy has already begun it.
   void operator()() const noexcept {
     if (work_) work_->run_once();
   }
+  /// False for an empty job, which does nothing.
   explicit operator bool() const noexcept { return work_ != nullptr; }
 
   /// The op that it works for. A copy into or out of a device of your own is `coterie.CopyToDevice` or

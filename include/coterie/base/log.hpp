@@ -6,6 +6,8 @@
 
 namespace coterie {
 
+/// How much a line matters. `info` tells of contexts and placement, `warning` of lost tasks and dropped connections,
+/// and `error` of a server that cannot accept connections. A sink gets every level.
 enum class LogLevel : std::uint8_t { debug, info, warning, error };
 
 /// Receives one line at a time, perhaps from several threads. Coterie says nothing unless it is given a sink.

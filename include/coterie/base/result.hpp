@@ -19,16 +19,21 @@ using Stored = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
 template <class T = void>
 class Result {
  public:
+  /// `T`, or `std::monostate` for `void`.
   using Value = detail::Stored<T>;
 
   /// Holds a `failed_precondition` error.
   Result() : Result(Error(Code::failed_precondition, "the result is empty")) {}
+  /// Holds a value.
   Result(Value value) : state_(std::in_place_index<0>, std::move(value)) {}
+  /// Holds an error.
   Result(const Error& error) : state_(std::in_place_index<1>, error) {}
 
+  /// Whether it holds a value, as the conversion to `bool` also tells.
   bool has_value() const noexcept { return state_.index() == 0; }
   explicit operator bool() const noexcept { return has_value(); }
 
+  /// The value. Like `*` and `->`, it throws the error if there is none.
   Value& value() & { return checked(*this); }
   const Value& value() const& { return checked(*this); }
   Value value() && { return std::move(checked(*this)); }

@@ -28,6 +28,7 @@ T sync_wait(Async<T> body) {
 /// Destroying it ends the contexts and servers that were started on it.
 class Runtime {
  public:
+  /// Starts the thread.
   Runtime();
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;

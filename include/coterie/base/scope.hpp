@@ -14,6 +14,7 @@ class Children;
 /// if the children refer to anything of the parent's.
 class Scope {
  public:
+  /// In a coroutine, `executor` is usually `co_await asio::this_coro::executor`.
   explicit Scope(const asio::any_io_executor& executor);
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;

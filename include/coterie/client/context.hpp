@@ -41,6 +41,7 @@ class Context {
   Device local() const;
   /// The cluster's tasks, lost or not, or those of one job, in order.
   std::vector<DeviceName> tasks(std::string_view job = {}) const;
+  /// The cluster as of the last update, lost tasks included: change it, and give it to `update`.
   ClusterSpec cluster() const;
   /// The number of updates so far.
   std::uint64_t view_id() const;

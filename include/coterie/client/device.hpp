@@ -70,6 +70,7 @@ class Device {
   /// The variable of that name here, which is made from `initial` unless it exists: a client that comes back does not
   /// reset what the server has kept.
   Variable variable(std::string name, const Tensor& initial, Lifetime lifetime = Lifetime::context) const;
+  /// The same, made from the result of an op.
   Variable variable(std::string name, const Handle& initial, Lifetime lifetime = Lifetime::context) const;
   /// One that exists. If it does not, its ops give `not_found`.
   Variable variable(std::string name, Lifetime lifetime = Lifetime::context) const;
@@ -89,11 +90,13 @@ class Device {
 
   /// In full, as in `/job:worker/replica:0/task:1/device:CPU:0`.
   DeviceName name() const;
+  /// The machine that its task reported when it joined. It does not wait.
   Locality locality() const;
   /// False once the context knows that its task is lost or removed, until an update replaces it.
   bool alive() const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }
+  /// Whether both mean one device of one context.
   friend bool operator==(const Device& a, const Device& b) noexcept;
 
  private:

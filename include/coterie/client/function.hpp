@@ -48,8 +48,11 @@ class Function {
   /// The same function, but its calls run in `step`.
   Function in(const Step& step) const;
 
+  /// The name given to `Context::trace`.
   std::string name() const;
+  /// How many handles its body took.
   std::size_t inputs() const;
+  /// How many handles its body returned.
   std::size_t outputs() const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }

@@ -27,6 +27,7 @@ class Handle {
   Async<> ready() const;
   /// A copy on `device`, sent straight from where this one lives. It returns at once.
   Handle to(const Device& device) const;
+  /// Where the tensor lives, or will.
   Device device() const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }
@@ -39,6 +40,7 @@ class Handle {
 
 /// An argument of `Device::run` that holds the op back until `handle` exists, and fails it if that fails.
 struct After {
+  /// What the op waits for. It is no input, and its value is not copied.
   Handle handle;
 };
 

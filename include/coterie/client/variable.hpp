@@ -23,6 +23,7 @@ class Variable {
   Handle add(const Handle& delta) const;
   Handle add(const Tensor& delta) const;
 
+  /// Its name, device and lifetime, which together tell it from other variables.
   std::string name() const { return name_; }
   Device device() const { return device_; }
   Lifetime lifetime() const noexcept { return lifetime_; }

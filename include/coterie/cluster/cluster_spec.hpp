@@ -14,6 +14,7 @@ namespace coterie {
 /// Which tasks make up a cluster, and where each listens. A job's indices may have gaps.
 class ClusterSpec {
  public:
+  /// One task: its job, its index there, and the `HOST:PORT` at which others reach it.
   struct Task {
     std::string job;
     int index = 0;
@@ -40,6 +41,7 @@ class ClusterSpec {
   /// Removes a task, and its job with the last one. Throws `not_found` if there is no such task.
   void erase(std::string_view job, int index);
 
+  /// Whether there is such a task.
   bool contains(std::string_view job, int index) const noexcept;
   /// Throws `not_found`, saying whether the job or the index is unknown.
   std::string address(std::string_view job, int index) const;
@@ -69,7 +71,9 @@ class ClusterSpec {
 
 /// What TensorFlow's `TF_CONFIG` variable tells a process: the cluster, and its own place in it.
 struct TfConfig {
+  /// Every task.
   ClusterSpec cluster;
+  /// This process.
   ClusterSpec::Task task;
 
   /// Reads `cluster`, `task.type` and `task.index` (a number or a numeric string), and ignores other keys. Throws

@@ -29,6 +29,7 @@ class DeviceName {
   /// `/job:JOB/replica:0/task:TASK`. Throws `invalid_argument` for a job or a number that `parse` would refuse.
   static DeviceName of_task(std::string job, int task);
 
+  /// Like each field below, it is empty if it is left open.
   const std::optional<std::string>& job() const& noexcept { return job_; }
   std::optional<std::string> job() const&& { return job_; }
   std::optional<int> replica() const noexcept { return replica_; }

@@ -12,6 +12,7 @@ struct Limits {
   std::size_t throttle_bytes = std::size_t{64} << 20U;
   /// Past these, `put`, `run` and `to` throw `resource_exhausted`. One tensor alone may always be larger.
   std::size_t pending_ops = 2'000'000;
+  /// The bound on bytes that goes with `pending_ops`.
   std::size_t pending_bytes = std::size_t{16} << 30U;
 
   /// A rendezvous `send` waits while its channel holds this many bytes that nobody has received.

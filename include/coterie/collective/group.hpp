@@ -30,6 +30,7 @@ struct GroupState;
 class Group {
  public:
   Group() = default;
+  /// For the library: `Session::group` gives you one.
   explicit Group(std::shared_ptr<detail::GroupState> state) noexcept : state_(std::move(state)) {}
 
   /// The members' tensors, combined element by element. A large tensor that is moved in, and that nothing else shares,
@@ -49,10 +50,13 @@ class Group {
   /// The same members, with an order of collectives of their own that lasts until that step ends on this task.
   Group in_step(StepId step) const;
 
+  /// This task's place among the members of this generation, from zero.
   int rank() const;
+  /// The number of members in this generation.
   int size() const;
   /// The tasks, by rank.
   std::vector<DeviceName> members() const;
+  /// The name given to `Session::group`.
   std::string name() const;
   /// Zero when it is founded, and one more after each `Session::regroup`.
   std::uint64_t generation() const;

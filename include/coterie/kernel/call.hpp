@@ -59,6 +59,7 @@ JobLabelPtr label_for(const Workplace& workplace, const std::string* op, const S
 /// A kernel's window on its op and its device. It is valid until the kernel has ended.
 class Call {
  public:
+  /// For the library: a kernel is given its call.
   Call(const detail::Workplace& workplace, detail::Invocation invocation) noexcept
       : workplace_(workplace), invocation_(invocation) {}
   Call(const Call&) = delete;
@@ -68,6 +69,7 @@ class Call {
   /// The full name of the device that runs the op.
   const std::string& device() const noexcept { return workplace_.device; }
 
+  /// Whether the op was given that attribute.
   bool has_attr(std::string_view name) const noexcept { return find(name) != nullptr; }
   /// The attribute as a bool, a number, a `std::string`, a `DType`, a `Shape`, or a `std::vector` of `std::int64_t`
   /// or `double`. Throws `invalid_argument` if it is missing or does not fit.

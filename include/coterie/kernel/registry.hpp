@@ -13,6 +13,7 @@ namespace detail {
 struct RegistryAccess;
 }
 
+/// How `Registry::add` is to run a kernel.
 struct KernelOptions {
   /// Runs the kernel on the I/O strand, which saves two thread hops. Only for kernels that take microseconds and never
   /// block: nothing else on that loop moves meanwhile.
@@ -43,6 +44,7 @@ class Registry {
     return *this;
   }
 
+  /// Whether there is an op of that name.
   bool contains(std::string_view name) const noexcept { return find(name) != nullptr; }
   /// In the order in which they were added.
   std::vector<std::string> names() const;

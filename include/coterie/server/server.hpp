@@ -29,6 +29,7 @@ class Server {
   /// Throws `failed_precondition` unless the server was started with a cluster, or with `meet_at`.
   Session session() const;
 
+  /// What this server holds, as `Context::stats` would tell a client; all zeros once it has stopped.
   Async<Stats> stats() const;
   /// The mailbox of that name, which is made if there is none; posts may come before or after. A capacity that is
   /// given replaces the one that it had.

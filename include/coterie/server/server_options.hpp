@@ -16,6 +16,7 @@
 
 namespace coterie {
 
+/// For `Server::start`. The defaults give a worker with the standard ops, on a free port of loopback.
 struct ServerOptions {
   /// `HOST:PORT`; port 0 takes a free one. If empty: the address of `task` in `cluster`, or else `127.0.0.1:0`.
   /// Anything but loopback needs `secret` or `insecure`.
@@ -23,12 +24,16 @@ struct ServerOptions {
   /// What `Server::address` gives, where others reach this server by another name; port 0 stands for the bound port.
   /// The machine's host name is never guessed at.
   std::string advertise{};
+  /// What its CPU devices can run.
   Registry ops = Registry::standard();
+  /// How many `/device:CPU:N` it has. They share its threads and its memory budget.
   int cpu_devices = 1;
   /// For `Server::session`: the cluster that this server belongs to, its own place there, and the task that leads. A
   /// server needs none of them to serve contexts, each of which brings its own cluster.
   ClusterSpec cluster{};
+  /// This server's place in `cluster`, or among those that `meet_at` gathers.
   DeviceName task{};
+  /// The task that draws step ids; see `Session::leader` for the default.
   DeviceName leader{};
   /// If given, only those who know it may connect, and it is used to reach other workers.
   std::string secret{};
@@ -40,6 +45,7 @@ struct ServerOptions {
   std::size_t threads = 0;
   /// Bytes of tensors; past it, puts and ops fail with `resource_exhausted`. Zero means no budget.
   std::size_t max_memory = 0;
+  /// Where the server's lines go; nowhere if it is empty.
   LogSink log{};
   /// For all of this server's links.
   Transport transport = Transport::automatic;
@@ -51,11 +57,13 @@ struct ServerOptions {
   /// In place of `cluster`, where each task knows only its rank: tasks 0 to `cluster_size - 1` of `task`'s job take any
   /// free port, and register with task 0, which listens at this `HOST:PORT`. `Server::start` waits for them all.
   std::string meet_at{};
+  /// How many tasks meet there, task 0 included.
   int cluster_size = 0;
   /// A task that is silent for this long is lost. Zero means never, since a program may compute on its loop's thread.
   Duration peer_timeout{};
   /// How long a task that has not started yet is waited for.
   Duration connect_timeout = std::chrono::seconds(30);
+  /// The bounds on the session's rendezvous.
   Limits limits{};
 
   /// This process's place, as its launcher tells it: see docs/launching.md. Throws `failed_precondition` if no

@@ -18,6 +18,7 @@
 
 namespace coterie {
 
+/// How long `Session::regroup` waits, and for how many.
 struct RegroupOptions {
   /// It waits for joiners until there are this many members. Of the callers' values, the largest counts.
   int min_size = 1;
@@ -33,10 +34,12 @@ struct RegroupOptions {
 class Session {
  public:
   Session() = default;
+  /// For the library: `Server::session` gives you one.
   explicit Session(std::shared_ptr<detail::SessionState> state) noexcept : state_(std::move(state)) {}
 
   /// Ranks count the cluster's tasks by job and index. Losses and joiners change groups, never these.
   int rank() const;
+  /// The number of tasks in the cluster, lost or not.
   int size() const;
   /// The task of that rank. Throws `out_of_range`.
   DeviceName task(int rank) const;
@@ -56,9 +59,11 @@ class Session {
   /// Ends a step on this task, as retiring it does: its waits get `aborted`, and what was sent to it is dropped.
   void end_step(StepId step) const;
 
+  /// The sequence of that key, which has no id until it is refreshed or has caught up.
   StepSequence step_sequence(std::uint64_t key) const;
-  /// `StepSequence::refresh` and `catch_up` for several keys in one request.
+  /// `StepSequence::refresh` for several keys in one request.
   Async<> refresh(std::vector<std::uint64_t> keys) const;
+  /// `StepSequence::catch_up` for several keys in one request.
   Async<> catch_up(std::vector<std::uint64_t> keys) const;
 
   /// The group of that name, of `members` (names or patterns) or else of all tasks. It waits until they have all

@@ -29,6 +29,7 @@ class StepSequence {
   /// the sequence is out of step, and `next` throws until a refresh.
   void retire(StepId step) const;
 
+  /// The key given to `Session::step_sequence`.
   std::uint64_t key() const noexcept { return key_; }
   explicit operator bool() const noexcept { return state_ != nullptr; }
 

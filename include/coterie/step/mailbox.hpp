@@ -35,6 +35,7 @@ class Mailbox {
   Async<Message> recv() const;
   /// The oldest message, if there is one.
   std::optional<Message> try_recv() const;
+  /// How many messages it holds.
   std::size_t size() const;
 
   explicit operator bool() const noexcept { return queue_ != nullptr; }

@@ -18,6 +18,7 @@ class Exchange;
 class Rendezvous {
  public:
   Rendezvous() = default;
+  /// For the library: a context, a step, a session or a kernel's `Call` gives you one.
   Rendezvous(std::shared_ptr<detail::Exchange> exchange, std::uint64_t step, std::uint16_t device) noexcept
       : exchange_(std::move(exchange)), step_(step), device_(device) {}
 

@@ -22,6 +22,7 @@ enum class Lifetime : std::uint8_t {
   server,   ///< Until it is dropped, or the server stops. All clients share it.
 };
 
+/// The enumerator's own spelling.
 std::string_view to_string(Lifetime lifetime) noexcept;
 
 namespace detail {

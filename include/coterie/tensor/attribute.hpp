@@ -20,6 +20,7 @@ namespace coterie {
 using AttributeValue = std::variant<bool, std::int64_t, std::uint64_t, double, std::string, DType,
                                     std::vector<std::int64_t>, std::vector<double>>;
 
+/// A named parameter of an op. `attr` makes one, and a kernel reads it with `Call::attr`.
 struct Attribute {
   std::string name;
   AttributeValue value;

@@ -24,7 +24,9 @@ class DeviceMemory {
 
   // Each copy covers one whole allocation.
 
+  /// Fills the allocation at `to` with the host's bytes.
   virtual void copy_to_device(std::span<const std::byte> from, void* to) = 0;
+  /// Fills the host's bytes from the allocation at `from`.
   virtual void copy_to_host(const void* from, std::span<std::byte> to) = 0;
 };
 

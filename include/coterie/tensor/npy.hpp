@@ -10,7 +10,9 @@ namespace coterie {
 
 /// How `save_npy` lays a file out. The defaults give what `numpy.save` gives.
 struct NpyOptions {
+  /// The order of the elements in the file.
   Order order = Order::row_major;
+  /// The order of the bytes of each element.
   std::endian endian = std::endian::native;
   /// The format's version: 1, 2 or 3. Every tensor fits each of them.
   int version = 1;

@@ -32,9 +32,11 @@ concept IntegerRange = requires(const R& range) {
 /// a product past 2^59 throws `invalid_argument`, so a shape's size in bytes never overflows.
 class Shape {
  public:
+  /// The most axes that a shape may have.
   static constexpr std::size_t max_rank = 32;
 
   Shape() = default;
+  /// From a braced list, or any range, of integers.
   Shape(std::initializer_list<detail::Extent> extents) {
     for (const detail::Extent extent : extents) push_back(extent.value);
   }
@@ -55,6 +57,7 @@ class Shape {
     extents_.push_back(extent);
   }
 
+  /// The number of axes.
   std::size_t rank() const noexcept { return extents_.size(); }
   /// The product of the extents.
   std::size_t elements() const noexcept {
@@ -67,6 +70,7 @@ class Shape {
     if (axis >= rank()) no_such_axis(axis);
     return extents_[axis];
   }
+  /// With `end`, the extents as a range.
   const std::int64_t* begin() const noexcept { return extents_.begin(); }
   const std::int64_t* end() const noexcept { return extents_.end(); }
 

@@ -33,6 +33,7 @@ class Tensor {
 
   /// Uninitialised elements. Like every factory, it throws `resource_exhausted` when the memory cannot be had.
   static Tensor empty(DType dtype, Shape shape);
+  /// Every element is zero, or false.
   static Tensor zeros(DType dtype, Shape shape);
 
   /// Copies `values`. Throws `invalid_argument` unless they fill `shape` exactly.
@@ -44,6 +45,7 @@ class Tensor {
   static Tensor of(Shape shape, std::initializer_list<T> values, Order order = Order::row_major) {
     return of<T>(std::move(shape), std::span<const T>(values.begin(), values.size()), order);
   }
+  /// A tensor with no axes, whose dtype is that of `value`.
   template <Element T>
   static Tensor scalar(T value) {
     return of<T>({}, {value});
@@ -68,6 +70,7 @@ class Tensor {
   Shape shape() const&& { return shape_; }
   /// The number of elements.
   std::size_t size() const noexcept { return buffer_.size() / size_of(dtype_); }
+  /// The number of bytes in the elements.
   std::size_t size_bytes() const noexcept { return buffer_.size(); }
 
   /// The elements in row-major order. Throws `invalid_argument` if `T` is not the dtype's type.
@@ -86,11 +89,13 @@ class Tensor {
     return {reinterpret_cast<T*>(mutable_bytes().data()), buffer_.size() / sizeof(T)};
   }
 
+  /// `values` as bytes, whatever the dtype.
   std::span<const std::byte> bytes() const& {
     expect_host();
     return {buffer_.data(), buffer_.size()};
   }
   std::span<const std::byte> bytes() const&& = delete;
+  /// `mutable_values` as bytes, whatever the dtype.
   std::span<std::byte> mutable_bytes() & {
     expect_host();
     if (buffer_ && !buffer_.unique()) *this = from_bytes(dtype_, shape_, bytes());

@@ -167,7 +167,8 @@ TEST_CASE("close is bounded with a frozen peer, a blocked send and a waiting rec
 
 TEST_CASE("stop is bounded with a frozen peer and a blocked send", "[C7]") {
   Processes c(1, {.peer_timeout = 0s});
-  c.spec.set("worker", 1, c.add_server().address());
+  // Only a socket blocks this send: in shared memory the tensor would cross by reference.
+  c.spec.set("worker", 1, c.add_server({.transport = co::Transport::tcp}).address());
   c.wait(c.ctx.update(c.spec));
   const co::Handle large = c.worker(1).put(ramp(32U << 20U));
   c.wait(co::all(large.ready(), c.worker(1).put(number(1)).to(c.worker(0)).ready()));

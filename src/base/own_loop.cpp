@@ -1,5 +1,7 @@
 #include "base/own_loop.hpp"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <thread>
 
@@ -26,6 +28,12 @@ constexpr auto longest_rest = 64ms;
 constexpr auto shortest_reactor_pause = 10us;
 constexpr auto longest_reactor_pause = 320us;
 constexpr std::size_t most_asking_kernel = 3;
+
+long count_context_switches() noexcept {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nivcsw;
+}
 
 }  // namespace
 
@@ -192,7 +200,13 @@ bool OwnLoop::give_way(Steady::time_point now) {
   if (!crowded_ && now - yielded_ < between_yields) return true;
   std::this_thread::yield();
   yielded_ = Steady::now();
-  crowded_ = yielded_ - now > idle_yield;
+  if (yielded_ - now <= idle_yield) {
+    crowded_ = false;
+  } else if (!crowded_ || ++slow_yields_ % 16 == 0) {
+    // System calls may be slow in themselves, so now and then the kernel is asked.
+    const long switches = count_context_switches();
+    crowded_ = std::exchange(context_switches_, switches) != switches;
+  }
   if (crowded_) active_ += (yielded_ - now) / 2;
   if (yielded_ - now < slow_yield) return true;
   rest_ = yielded_ - rest_until_ < longest_rest ? std::clamp<Steady::duration>(2 * rest_, shortest_rest, longest_rest)

@@ -125,6 +125,8 @@ class OwnLoop {
   Steady::time_point rest_until_;
   Steady::duration rest_{};
   bool crowded_ = false;
+  unsigned slow_yields_ = 0;
+  long context_switches_ = 0;
 
   std::mutex mutex_;
   std::vector<Task> handed_in_;

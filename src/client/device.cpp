@@ -93,7 +93,7 @@ Handle Device::put(Tensor tensor) const {
   if (!tensor) throw Error(Code::invalid_argument, "the tensor to put holds nothing");
   if (tensor.on_device()) throw Error(Code::invalid_argument, "the tensor to put is on a device; use to_host");
   if (detail::Trace* trace = detail::Trace::of(*device->context)) return trace->put(device, std::move(tensor));
-  auto handle = std::make_shared<detail::HandleState>(device);
+  auto handle = detail::make_recycled<detail::HandleState>(device);
   Outbox::Writer writer(*device->context->outbox);
   writer.check_open();
   handle->member = detail::member_of(*device, writer);

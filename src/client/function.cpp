@@ -159,7 +159,7 @@ class FunctionState {
     for (std::size_t i = 0; i < index; ++i) {
       if (plan.outputs[i].device && plan.outputs[i].id == output.id) return earlier[i];
     }
-    auto state = std::make_shared<HandleState>(output.device);
+    auto state = detail::make_recycled<HandleState>(output.device);
     state->member = output.member;
     state->id = base + output.id;
     return ClientAccess::make<Handle>(std::move(state));

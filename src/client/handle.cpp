@@ -69,7 +69,7 @@ Handle Handle::to(const Device& device) const {
   }
   if (detail::Trace* trace = detail::Trace::of(*target->context)) return trace->copy(*this, target);
   if (source.trace) detail::Trace::refuse(*source.trace);
-  auto copy = std::make_shared<HandleState>(target);
+  auto copy = detail::make_recycled<HandleState>(target);
   Outbox::Writer writer(*target->context->outbox);
   writer.check_open();
   copy->member = detail::member_of(*target, writer);

@@ -136,7 +136,7 @@ void issue_op(const Device& place, std::string_view op, Arguments&& arguments, s
     return trace->run(device, op, std::move(arguments), outputs);
   }
 
-  for (Handle& output : outputs) ClientAccess::state(output) = std::make_shared<HandleState>(device);
+  for (Handle& output : outputs) ClientAccess::state(output) = detail::make_recycled<HandleState>(device);
   std::vector<std::string> lines;
   issue.write(outputs, lines);
   const LogSink& sink = device->context->placement_log;

@@ -106,6 +106,11 @@ struct HandleState {
   std::vector<Mirror> mirrors;
 };
 
+template <class T, class... Args>
+std::shared_ptr<T> make_recycled(Args&&... args) {
+  return std::allocate_shared<T>(Recycled<T>(), std::forward<Args>(args)...);
+}
+
 struct ClientAccess {
   template <class Public>
   static auto& state(Public& object) noexcept {

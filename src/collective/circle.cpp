@@ -70,7 +70,7 @@ void Circle::send(Collective& from, std::uint32_t rank, Piece&& piece) {
 }
 
 std::shared_ptr<void> Circle::lend(Collective& from, std::uint32_t move, Buffer buffer) {
-  return std::make_shared<Loan>(fellowship_, from.turn, move, std::move(buffer));
+  return std::allocate_shared<Loan>(Recycled<Loan>(), fellowship_, from.turn, move, std::move(buffer));
 }
 
 std::shared_ptr<const Plan> Circle::plan(const Intent& intent) {

@@ -7,7 +7,7 @@ namespace {
 constexpr std::size_t most_unanswered = 1U << 16U;
 constexpr std::size_t most_unread_answer_bytes = 32U << 20U;
 /// Written in one go before the loop's other work gets a turn.
-constexpr std::size_t longest_burst = 1U << 20U;
+constexpr std::size_t longest_burst = 256U << 10U;
 
 }  // namespace
 

@@ -52,16 +52,24 @@ class RingWriter {
           std::min({free() - Ring::line, Ring::capacity - (position_ % Ring::capacity), Ring::longest_record});
       const std::size_t length = std::min(room - Ring::prefix, first.size() + second.size());
       const std::size_t of_first = std::min(length, first.size());
-      ring_.length_at(position_ + Ring::stride(length)).store(0, std::memory_order_relaxed);
+      const std::uint64_t next = position_ + Ring::stride(length);
+      if (next >= cleared_) ring_.length_at(next).store(0, std::memory_order_relaxed);
+      cleared_ = std::max(cleared_, next + Ring::line);
+      // The first line goes last and at once, because the reader's polling keeps taking it away.
       std::byte* out = ring_.bytes_at(position_);
-      if (of_first != 0) std::memcpy(out, first.data(), of_first);
+      const std::size_t head = std::min(of_first, Ring::line - Ring::prefix);
       if (of_first != length) std::memcpy(out + of_first, second.data(), length - of_first);
+      if (head != of_first) std::memcpy(out + head, first.data() + head, of_first - head);
+      if (head != 0) std::memcpy(out, first.data(), head);
       ring_.length_at(position_).store(length, std::memory_order_release);
-      position_ += Ring::stride(length);
+      position_ = next;
       first = first.subspan(of_first);
       second = second.subspan(length - of_first);
       written += length;
     }
+    // While the reader is busy, so that the next short record need not wait for the line behind it.
+    const std::uint64_t ahead = position_ + std::min(free(), 8 * Ring::line);
+    for (; cleared_ < ahead; cleared_ += Ring::line) ring_.length_at(cleared_).store(0, std::memory_order_relaxed);
     return written;
   }
 
@@ -78,13 +86,19 @@ class RingWriter {
   Ring& ring_;
   std::uint64_t position_ = 0;
   std::uint64_t consumed_ = 0;
+  std::uint64_t cleared_ = Ring::line;  // each line from `position_` up to here begins with zero
 };
 
 class RingReader {
  public:
   explicit RingReader(Ring& ring) noexcept : ring_(ring) {}
 
-  bool has_bytes() const noexcept { return length_ != 0 || ring_.length_at(position_).load() != 0; }
+  bool has_bytes() const noexcept {
+    // So that the rest of a short record comes with its first line, not after it.
+    __builtin_prefetch(ring_.bytes_at(position_ + Ring::line));
+    __builtin_prefetch(ring_.bytes_at(position_ + (2 * Ring::line)));
+    return length_ != 0 || ring_.length_at(position_).load() != 0;
+  }
   /// A record's length has made no sense, and nothing more is read.
   bool broken() const noexcept { return broken_; }
 

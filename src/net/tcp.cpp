@@ -52,6 +52,8 @@ class TcpStream final : public PolledStream {
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
     // Bulk data waits in the link's queue, where a small message can pass it, not in the kernel's.
     set_option(descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 128 << 10);
+    // Nor at the other end. A network needs the kernel's own, larger, choice to stay full; loopback does not.
+    if (peer.address().is_loopback()) set_option(descriptor, SOL_SOCKET, SO_RCVBUF, 512 << 10);
     // Finds a dead host in about two minutes, even where silence is not judged.
     set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, 60);

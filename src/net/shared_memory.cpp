@@ -48,7 +48,7 @@ class Envelope {
     header->cmsg_type = SCM_RIGHTS;
     header->cmsg_len = CMSG_LEN(sizeof descriptor);
     std::memcpy(CMSG_DATA(header), &descriptor, sizeof descriptor);
-    return std::cmp_equal(sendmsg(socket, &message_, MSG_NOSIGNAL), bytes_.iov_len);
+    return std::cmp_equal(sendmsg(socket, &message_, MSG_NOSIGNAL | MSG_DONTWAIT), bytes_.iov_len);
   }
 
   /// The file is negative if none came, or if this process has no descriptor to spare.

@@ -1,0 +1,55 @@
+#include "net/ring.hpp"
+
+#include "support/catch.hpp"
+
+#include <memory>
+#include <random>
+#include <vector>
+
+using co::detail::Ring;
+using co::detail::RingReader;
+using co::detail::RingWriter;
+
+TEST_CASE("A ring gives back its bytes, however they are written and read") {
+  std::mt19937_64 dice(GENERATE(1, 2, 3));
+  const auto any_size = [&] { return dice() % (std::size_t{1} << (dice() % 19)); };
+  std::vector<std::uint64_t> words(Ring::capacity);
+  for (std::uint64_t& word : words) word = dice() | 1U;  // so that a stale word would pass for a length
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(words));
+
+  const auto ring = std::make_unique<Ring>();
+  RingWriter writer(*ring);
+  RingReader reader(*ring);
+  std::vector<std::byte> got(bytes.size());
+  for (std::size_t written = 0, read = 0; read < bytes.size();) {
+    if (dice() % 2 == 0) {
+      const auto first = bytes.subspan(written, std::min(any_size(), bytes.size() - written));
+      const auto rest = bytes.subspan(written + first.size());
+      written += writer.write(first, rest.first(std::min(any_size(), rest.size())));
+    } else {
+      REQUIRE(reader.has_bytes() == (read < written));
+      read += reader.read(std::span(got).subspan(read, std::min(any_size(), got.size() - read)));
+      reader.make_room();
+      REQUIRE((read < written || writer.has_room()));
+    }
+  }
+  CHECK(std::memcmp(got.data(), bytes.data(), got.size()) == 0);
+}
+
+TEST_CASE("Junk in a ring takes neither end outside it") {
+  const auto ring = std::make_unique<Ring>();
+  std::vector<std::byte> bytes(2 * Ring::capacity);
+  const std::uint64_t junk =
+      GENERATE(std::uint64_t{Ring::longest_record}, std::uint64_t{4} * Ring::capacity, ~std::uint64_t{0});
+
+  RingReader reader(*ring);
+  ring->words[0] = junk;
+  CHECK(reader.read(bytes) == 0);
+  CHECK(reader.broken());
+
+  RingWriter writer(*ring);
+  const std::size_t written = writer.write(bytes, {});
+  CHECK(written < Ring::capacity);
+  ring->consumed = std::max<std::uint64_t>(junk, 2 * Ring::capacity);
+  CHECK(writer.write(bytes, {}) == 0);
+}

@@ -27,7 +27,7 @@ class FunctionState {
   FunctionState& operator=(const FunctionState&) = delete;
   ~FunctionState() {
     Outbox::Writer writer(*context_->outbox);
-    for (const Plan& plan : plans_) unregister(plan, writer);
+    for (const FunctionPlan& plan : plans_) unregister(plan, writer);
   }
 
   const std::shared_ptr<ContextState>& context() const noexcept { return context_; }
@@ -40,14 +40,14 @@ class FunctionState {
       Outbox::Writer writer(*context_->outbox);
       writer.check_open();
       if (call.step) call.step->check_open(writer);
-      const Plan& plan = plan_for(call.arguments, writer);
+      const FunctionPlan& plan = plan_for(call.arguments, writer);
       check(plan, call, writer);
 
       Placer placer(*context_, writer, log);
       const Id base = writer.name(plan.span);
-      for (const Plan::Share& share : plan.shares) {
+      for (const FunctionPlan::Share& share : plan.shares) {
         SmallVector<Id, 8> operands;
-        for (const Plan::Binding& binding : share.bindings)
+        for (const FunctionPlan::Binding& binding : share.bindings)
           operands.push_back(place(binding, share.member, call, placer));
         writer.call(share.member, *share.part, base, call.step ? call.step->id : 0, operands);
       }
@@ -90,15 +90,15 @@ class FunctionState {
   }
 
   /// A task that has been replaced, or that an argument leads to for the first time, is sent its part here.
-  const Plan& plan_for(std::span<const Handle> arguments, Outbox::Writer& writer) {
+  const FunctionPlan& plan_for(std::span<const Handle> arguments, Outbox::Writer& writer) {
     constexpr std::size_t most_plans = 1024;
     for (auto plan = plans_.begin(); plan != plans_.end(); ++plan) {
       if (!plan->suits(arguments) || !plan->current() || plan->exhaustions != writer.exhaustions()) continue;
       plans_.splice(plans_.begin(), plans_, plan);
       return *plan;
     }
-    Plan fresh = Plan::make(graph_, arguments, writer);
-    plans_.remove_if([&](const Plan& plan) {
+    FunctionPlan fresh = FunctionPlan::make(graph_, arguments, writer);
+    plans_.remove_if([&](const FunctionPlan& plan) {
       const bool orphaned =
           std::ranges::any_of(plan.members, [](const auto& entry) { return entry.second->failure != nullptr; });
       const bool stale = orphaned || plan.exhaustions != writer.exhaustions() ||
@@ -107,10 +107,10 @@ class FunctionState {
       return stale;
     });
     fresh.exhaustions = writer.exhaustions();
-    for (Plan::Share& share : fresh.shares) {
+    for (FunctionPlan::Share& share : fresh.shares) {
       share.part->id = writer.name();
       writer.define(share.member, share.part);
-      for (Plan::Binding& binding : share.bindings) {
+      for (FunctionPlan::Binding& binding : share.bindings) {
         if (binding.node == nullptr || binding.node->kind != Graph::Node::Kind::put) continue;
         binding.constant = writer.put(share.member, binding.device, binding.node->tensor);
       }
@@ -118,25 +118,25 @@ class FunctionState {
     return plans_.emplace_front(std::move(fresh));
   }
 
-  static void unregister(const Plan& plan, Outbox::Writer& writer) {
-    for (const Plan::Share& share : plan.shares) {
+  static void unregister(const FunctionPlan& plan, Outbox::Writer& writer) {
+    for (const FunctionPlan::Share& share : plan.shares) {
       writer.release(share.member, share.part->id);
-      for (const Plan::Binding& binding : share.bindings) {
+      for (const FunctionPlan::Binding& binding : share.bindings) {
         if (binding.constant != 0) writer.release(share.member, binding.constant);
       }
     }
   }
 
-  void check(const Plan& plan, const Call& call, const Outbox::Writer& writer) const {
+  void check(const FunctionPlan& plan, const Call& call, const Outbox::Writer& writer) const {
     for (const StepState* step : plan.steps) step->check_open(writer);
-    for (const Plan::Share& share : plan.shares) {
+    for (const FunctionPlan::Share& share : plan.shares) {
       writer.check_room(*share.member);
       if (context_->placement != Placement::strict) continue;
-      for (const Plan::Binding& binding : share.bindings) {
+      for (const FunctionPlan::Binding& binding : share.bindings) {
         if (binding.constant != 0 || !binding.with_tensor || !binding.silent || is_tensor(call, binding.value))
           continue;
         const DeviceName& home = ClientAccess::state(outside(binding.node, binding.value, call))->device->name;
-        const DeviceName needed = Plan::Location{share.member, binding.device}.name();
+        const DeviceName needed = FunctionPlan::Location{share.member, binding.device}.name();
         const std::string input =
             binding.node != nullptr ? "a captured handle" : fmt::format("input {}", binding.value);
         if (home != needed) throw Error(Code::invalid_argument, misplaced(input, home, needed), {}, graph_.name);
@@ -144,7 +144,7 @@ class FunctionState {
     }
   }
 
-  static Id place(const Plan::Binding& binding, const std::shared_ptr<Member>& member, const Call& call,
+  static Id place(const FunctionPlan::Binding& binding, const std::shared_ptr<Member>& member, const Call& call,
                   Placer& placer) {
     if (binding.constant != 0) return binding.constant;
     if (binding.departed) return placer.failure(binding.departed, member, binding.device);
@@ -153,8 +153,9 @@ class FunctionState {
                                : placer.predecessor(handle, member, binding.device);
   }
 
-  static Handle result(const Plan& plan, std::size_t index, Id base, const Call& call, std::span<Handle> earlier) {
-    const Plan::Output& output = plan.outputs[index];
+  static Handle result(const FunctionPlan& plan, std::size_t index, Id base, const Call& call,
+                       std::span<Handle> earlier) {
+    const FunctionPlan::Output& output = plan.outputs[index];
     if (!output.device) return outside(output.node, output.value, call);
     for (std::size_t i = 0; i < index; ++i) {
       if (plan.outputs[i].device && plan.outputs[i].id == output.id) return earlier[i];
@@ -167,7 +168,7 @@ class FunctionState {
 
   const std::shared_ptr<ContextState> context_;
   const Graph graph_;
-  std::list<Plan> plans_;  // the latest used first; guarded by the outbox's lock
+  std::list<FunctionPlan> plans_;  // the latest used first; guarded by the outbox's lock
 };
 
 namespace {

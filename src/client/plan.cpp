@@ -11,18 +11,19 @@
 namespace coterie::detail {
 namespace {
 
-using Location = Plan::Location;
+using Location = FunctionPlan::Location;
 
 class Planner {
  public:
   Planner(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked)
       : graph_(graph), arguments_(arguments), locked_(locked), values_(graph.values) {}
 
-  Plan plan() && {
+  FunctionPlan plan() && {
     for (const Graph::Node& node : graph_.nodes) place(node);
     for (const std::uint32_t value : graph_.outputs) add_output(value);
-    std::erase_if(plan_.shares, [](const Plan::Share& share) { return share.part->program.instructions.empty(); });
-    for (Plan::Share& share : plan_.shares) seal(share);
+    std::erase_if(plan_.shares,
+                  [](const FunctionPlan::Share& share) { return share.part->program.instructions.empty(); });
+    for (FunctionPlan::Share& share : plan_.shares) seal(share);
     return std::move(plan_);
   }
 
@@ -55,14 +56,14 @@ class Planner {
     return {entry.second, device.index};
   }
 
-  Plan::Share& share_of(const Location& location) {
+  FunctionPlan::Share& share_of(const Location& location) {
     const auto [place, fresh] = shares_.try_emplace(location.member->id, plan_.shares.size());
     if (fresh) plan_.shares.push_back({location.member, std::make_shared<Part>()});
     return plan_.shares[place->second];
   }
 
-  Id bind(const Location& where, const Plan::Binding& binding) {
-    std::vector<Plan::Binding>& bindings = share_of(where).bindings;
+  Id bind(const Location& where, const FunctionPlan::Binding& binding) {
+    std::vector<FunctionPlan::Binding>& bindings = share_of(where).bindings;
     bindings.push_back(binding);
     return bound + bindings.size() - 1;
   }
@@ -140,7 +141,7 @@ class Planner {
     plan_.outputs.push_back({value.device, value.home.member, value.id});
   }
 
-  void seal(Plan::Share& share) const {
+  void seal(FunctionPlan::Share& share) const {
     Part& part = *share.part;
     part.span = plan_.span;
     for (Id& operand : part.program.operands) {
@@ -161,20 +162,20 @@ class Planner {
   std::vector<Value> values_;
   std::map<MemberId, std::size_t> shares_;
   std::map<std::tuple<std::uint32_t, MemberId, std::uint16_t, bool, bool>, Id> brought_;
-  Plan plan_;
+  FunctionPlan plan_;
 };
 
 }  // namespace
 
-Plan Plan::make(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked) {
+FunctionPlan FunctionPlan::make(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked) {
   return Planner(graph, arguments, locked).plan();
 }
 
-bool Plan::current() const noexcept {
+bool FunctionPlan::current() const noexcept {
   return std::ranges::all_of(members, [](const auto& entry) { return entry.first->member == entry.second; });
 }
 
-bool Plan::suits(std::span<const Handle> arguments) const noexcept {
+bool FunctionPlan::suits(std::span<const Handle> arguments) const noexcept {
   return std::ranges::all_of(followed, [&](const auto& entry) {
     const DeviceState& now = *ClientAccess::state(arguments[entry.first])->device;
     return now.post == entry.second->post && now.index == entry.second->index;

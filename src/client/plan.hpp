@@ -8,11 +8,9 @@
 #include "client/trace.hpp"
 
 namespace coterie::detail {
-// A namespace of its own, or the linker would take this `Plan` and a collective's for one.
-inline namespace functions {
 
 /// A function's graph split among the members that its devices mean at one moment, with transfers at the cuts.
-struct Plan {
+struct FunctionPlan {
   struct Location {
     std::shared_ptr<Member> member;
     std::uint16_t device = 0;
@@ -52,7 +50,7 @@ struct Plan {
   };
 
   /// Throws, having written nothing, if some task cannot run its ops. `locked` is only proof of the lock.
-  static Plan make(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked);
+  static FunctionPlan make(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked);
 
   /// Whether every device that the graph names still means the member that it did.
   bool current() const noexcept;
@@ -69,5 +67,4 @@ struct Plan {
   std::uint64_t exhaustions = 0;
 };
 
-}  // namespace functions
 }  // namespace coterie::detail

@@ -1,8 +1,9 @@
 sources += schema_headers
 sources += files(
-  'codec.cpp',
   'control.cpp',
   'control_codec.cpp',
+  'decode.cpp',
+  'encode.cpp',
   'frames.cpp',
   'handshake.cpp',
   'link.cpp',

@@ -175,6 +175,19 @@ TEST_CASE("A frozen receiver holds nobody up, and then finds its tensors as they
   for (int i = 0; i < 8; ++i) CHECK(cluster.fetch(puts[i]) == ramp(mebibyte, i));
 }
 
+TEST_CASE("Closing ends with a frozen receiver, a loan that it never confirmed and a full ring") {
+  const Hindered worker;
+  Cluster cluster;
+  cluster.spec.set("worker", 0, worker.address);
+  cluster.connect({.peer_timeout = 0s});
+  worker.process.freeze();
+  const co::Handle lent = cluster.worker(0).put(cluster.wait(ramp_on_loop(mebibyte, 0)));
+  const co::Handle copied = cluster.worker(0).put(ramp(mebibyte));
+  Pending<co::Tensor> fetch = cluster.start(lent.fetch());
+  cluster.wait(cluster.ctx.close());
+  check_error(fetch.error(), co::Code::aborted, "closed");
+}
+
 TEST_CASE("Whichever call behind shared memory fails, the results are the same and the path is visible") {
   // The hindered worker accepts the client's link and, unless it `accepts` that too, dials the other worker's.
   struct Case {

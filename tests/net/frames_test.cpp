@@ -13,7 +13,7 @@ namespace {
 using namespace co::detail;
 using Bytes = std::vector<std::byte>;
 
-co::Tensor ramp(std::size_t count, int first = 0) {
+co::Tensor numbered(std::size_t count, int first = 0) {
   co::Tensor tensor = co::Tensor::empty(co::DType::i32, {count});
   std::iota(tensor.mutable_values<int>().data(), tensor.mutable_values<int>().data() + count, first);
   return tensor;
@@ -100,7 +100,7 @@ std::vector<DataMessage> every_kind() {
       Report{1, -2, {failure}, {3}, {{4, 5, "cut"}}},
       Abort{6, failure},
       Goodbye{failure},
-      Value{.stage = Value::Stage::filled, .transfer = 4, .outcome = {ramp(1100)}},
+      Value{.stage = Value::Stage::filled, .transfer = 4, .outcome = {numbered(1100)}},
   };
 }
 
@@ -139,18 +139,18 @@ TEST_CASE("every kind of message survives a split at any byte", "[frames]") {
   CHECK((receiver.value(2).channel == Channel{3, 4, "name", 5}));
   check_error(receiver.value(3).outcome.failure->error, co::Code::not_found, "what on where: why");
   CHECK(std::get<Report>(receiver.messages.at(5)).drained == -2);
-  CHECK(receiver.value(8).outcome.tensor == ramp(1100));
+  CHECK(receiver.value(8).outcome.tensor == numbered(1100));
 }
 
 TEST_CASE("large tensors, long headers and RPC bytes survive random splits", "[frames]") {
   std::mt19937 random(GENERATE(1U, 2U, 3U, 4U));
   const auto step = [&] { return 1 + (random() % (1U << (random() % 20))); };
   const std::vector<std::size_t> counts{200'000, 0, 1024, 1025, 65'536, 65'537, 1};
-  const co::Tensor control = ramp(70'000);
+  const co::Tensor control = numbered(70'000);
   const Batch releases{.releases = std::vector<Id>(20'000, 3)};
   FrameWriter writer;
   for (std::size_t i = 0; i < counts.size(); ++i)
-    writer.add_message(transfer(i + 1, ramp(counts[i], static_cast<int>(i))));
+    writer.add_message(transfer(i + 1, numbered(counts[i], static_cast<int>(i))));
   writer.add_ping();
   writer.add_control(control.bytes());
   writer.add_message(releases);
@@ -162,7 +162,7 @@ TEST_CASE("large tensors, long headers and RPC bytes survive random splits", "[f
   REQUIRE(receiver.messages.size() == counts.size() + 1);
   for (const DataMessage& message : receiver.messages) {
     if (const auto* value = std::get_if<Value>(&message)) {
-      CHECK(value->outcome.tensor == ramp(counts.at(value->transfer - 1), static_cast<int>(value->transfer - 1)));
+      CHECK(value->outcome.tensor == numbered(counts.at(value->transfer - 1), static_cast<int>(value->transfer - 1)));
     } else {
       CHECK((std::get<Batch>(message).releases == releases.releases));
     }
@@ -172,31 +172,31 @@ TEST_CASE("large tensors, long headers and RPC bytes survive random splits", "[f
 TEST_CASE("a small message waits for one chunk at most, and a channel keeps its order", "[frames][C6][R1]") {
   FrameWriter writer;
   Receiver receiver;
-  writer.add_message(Value{.serial = 1, .outcome = {ramp(FrameWriter::chunk_size)}});
+  writer.add_message(Value{.serial = 1, .outcome = {numbered(FrameWriter::chunk_size)}});
   const auto [headers, chunk] = writer.next();
   receiver.feed(headers);
   receiver.feed(chunk);
-  writer.add_message(Value{.serial = 2, .outcome = {ramp(1)}});
+  writer.add_message(Value{.serial = 2, .outcome = {numbered(1)}});
   writer.consume(headers.size() + chunk.size());
   receiver.feed(writer.next()[0]);
 
   REQUIRE(receiver.messages.size() == 2);
   CHECK(receiver.value(0).stage == Value::Stage::announced);
   CHECK(receiver.value(0).serial == 1);
-  CHECK(receiver.value(1).outcome.tensor == ramp(1));
+  CHECK(receiver.value(1).outcome.tensor == numbered(1));
 }
 
 TEST_CASE("a tensor that does not fit the budget is skipped, and fails alone", "[frames][X9]") {
   Receiver receiver(1000);
-  receiver.feed(wire_of({transfer(1, ramp(500)), transfer(2, ramp(100'000))}));
-  receiver.feed(wire_of({transfer(3, ramp(3))}));
+  receiver.feed(wire_of({transfer(1, numbered(500)), transfer(2, numbered(100'000))}));
+  receiver.feed(wire_of({transfer(3, numbered(3))}));
   check_error(receiver.value(0).outcome.failure->error, co::Code::resource_exhausted);
   check_error(receiver.value(1).outcome.failure->error, co::Code::resource_exhausted);
-  CHECK(receiver.value(2).outcome.tensor == ramp(3));
+  CHECK(receiver.value(2).outcome.tensor == numbered(3));
 }
 
 TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames][G2]") {
-  const co::Tensor tensor = ramp(77 * 91).reshaped({77, 91});
+  const co::Tensor tensor = numbered(77 * 91).reshaped({77, 91});
   Bytes wire = wire_of({transfer(1, tensor)});
   SECTION("dtype") {
     const Bytes other = wire_of({transfer(1, co::Tensor::zeros(co::DType::u32, {77, 91}))});
@@ -216,7 +216,7 @@ TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames]
     check_refused(wire, "disagrees with shape");
   }
   SECTION("a frame that is shorter than its tensor") {
-    wire = wire_of({transfer(1, ramp(77))});
+    wire = wire_of({transfer(1, numbered(77))});
     overwrite(wire, 77, 78);
     overwrite(wire, 77 * sizeof(int), 78 * sizeof(int));
     check_refused(wire, "disagrees with its frame");
@@ -227,7 +227,7 @@ TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames]
 }
 
 TEST_CASE("a chunk must belong to a tensor, and fit it", "[frames][G2]") {
-  Bytes wire = wire_of({transfer(1, ramp(2000))});
+  Bytes wire = wire_of({transfer(1, numbered(2000))});
   const std::size_t place = wire.size() - 8000 - sizeof(FramePrefix);
   const FramePrefix prefix = GENERATE(FramePrefix{8001, FramePrefix::first_payload}, FramePrefix{8000, 77});
   std::memcpy(&wire[place], &prefix, sizeof prefix);

@@ -37,9 +37,11 @@ CLI::IsMember one_of(const Table& table) {
   return CLI::IsMember(names);
 }
 
+constexpr const char* size_rule = "a size is a multiple of 4, from 4 to 64G";
+
 std::string unless_whole_words(const std::string& text) {
   const auto bytes = std::stoull(text);
-  return bytes != 0 && bytes % 4 == 0 && bytes <= 64ULL << 30U ? "" : "a size is a multiple of 4, from 4 to 64G";
+  return bytes != 0 && bytes % 4 == 0 && bytes <= 64ULL << 30U ? "" : size_rule;
 }
 
 void describe(CLI::App& app, Options& o) {
@@ -54,6 +56,8 @@ void describe(CLI::App& app, Options& o) {
   app.add_option("--bytes", o.sizes, "Sizes of the tensors that are moved (default: 4,64K,1M,64M)")
       ->delimiter(',')
       ->transform(CLI::AsSizeValue(false).description(""))
+      // The last transform runs first. Versions of CLI11 differ in what they make of a negative size.
+      ->transform(CLI::Validator([](const std::string& text) { return text.starts_with('-') ? size_rule : ""; }, ""))
       ->check(unless_whole_words)
       ->type_name("SIZE");
   auto* const ranks = app.add_option("--ranks", o.ranks, "Numbers of processes in allreduce (default: 2,4)")

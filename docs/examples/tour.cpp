@@ -1,9 +1,12 @@
-// The program behind docs/tour.md. It checks each result that the page states.
+// The program behind docs/tour.md and docs/ops.md. It checks each result that the pages state.
 
 #include <coterie/coterie.hpp>
 
+#include <cstdlib>
+#include <filesystem>
 #include <iostream>
 #include <stdexcept>
+#include <vector>
 
 namespace co = coterie;
 using namespace std::chrono_literals;
@@ -80,6 +83,30 @@ co::Async<> mailboxes(co::Server a, co::Device w0, co::Tensor m) {
   expect(message.tensor == m, "mailboxes");
 }
 
+co::Async<> collectives(co::Context ctx, co::Tensor m) {
+  std::vector<co::Handle> squares;
+  for (const co::Device& device : ctx.devices()) squares.push_back(device.run("Square", m));
+  std::vector<co::Handle> sums = co::ops::all_reduce(squares, co::Reduce::sum);  // sums[i] is where squares[i] is
+  const co::Tensor sum = co_await sums.back().fetch();
+  expect(sum == co::Tensor::of<float>({2, 2}, {2, 8, 18, 32}), "collectives");
+}
+
+co::Async<> files(std::string folder) {
+  co::ServerOptions with_files;
+  co::add_file_ops(with_files.ops, folder);
+  const co::Server server = co_await co::Server::start(with_files);
+  const co::Context ctx = co_await co::Context::connect(co::ClusterSpec::parse("worker=" + server.address()));
+  const co::Device device = ctx.device("/job:worker");
+  const co::Tensor w = co::Tensor::scalar(2.F);
+  const co::Tensor b = co::Tensor::scalar(3.F);
+
+  co::Handle saved = device.run("Save", w, b, co::attr("path", "model.safetensors"), co::attr("names", "w,b"));
+  co_await saved.ready();  // the file is on the disk
+  co::Handle bias = device.run("Load", co::attr("path", "model.safetensors"), co::attr("name", "b"));
+  const co::Tensor loaded = co_await bias.fetch();
+  expect(loaded == b, "files");
+}
+
 co::Async<> losses(co::Context ctx, co::Server b, co::Device w1, co::Tensor m) {
   co_await b.stop();
   co::Event event = co_await ctx.next_event();  // lost, /job:worker/replica:0/task:1
@@ -110,6 +137,7 @@ co::Async<> tour() {
   co_await functions(ctx, w0, w1, m);
   co_await steps(ctx, m);
   co_await mailboxes(a, w0, m);
+  co_await collectives(ctx, m);
   co_await losses(ctx, b, w1, m);
   co_await ctx.close();
 }
@@ -127,6 +155,11 @@ void blocking() {
 int main() try {
   co::sync_wait(tour());
   blocking();
+
+  std::string folder = std::filesystem::temp_directory_path() / "coterie-tour-XXXXXX";
+  expect(mkdtemp(folder.data()) != nullptr, "a folder for files");
+  co::sync_wait(files(folder));
+  std::filesystem::remove_all(folder);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -84,10 +84,10 @@ void Cluster::start(Host host) {
                             .ops = repertoire().ops,
                             .cpu_devices = plan.devices,
                             .secret = plan.secret,
-                            .compute = machine.process->compute(),
                             .threads = 1,
                             .max_memory = plan.budgeted.test(host) ? plan.max_memory : 0,
                             .log = log_of(host)};
+  options.compute = machine.process->compute();
   machine.process->spawn(serve(machine.server, std::move(options), machine.mail));
 }
 

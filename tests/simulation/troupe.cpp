@@ -68,10 +68,10 @@ co::ServerOptions Troupe::options_of(const Player& player) const {
                             .task = name_of(player.task),
                             .leader = name_of(casting.leader),
                             .secret = casting.secret,
-                            .compute = player.process->compute(),
                             .threads = 1,
                             .peer_timeout = casting.peer_timeout,
                             .connect_timeout = connect_timeout};
+  options.compute = player.process->compute();
   if (casting.enrols) {
     options.meet_at = Wires::address_of(0);
     options.cluster_size = static_cast<int>(casting.tasks);

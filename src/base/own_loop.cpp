@@ -217,6 +217,7 @@ bool OwnLoop::give_way(Steady::time_point now) {
 
 void OwnLoop::cool(bool all) {
   // One that finds news as it rests is heated again, behind these.
+  // NOLINTNEXTLINE(modernize-loop-convert)
   for (std::size_t i = 0, count = hot_.size(); i < count; ++i) {
     if (!std::exchange(hot_[i].active, false) || all) {
       if (Poller* poller = std::exchange(hot_[i].poller, nullptr)) poller->rest();

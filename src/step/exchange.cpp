@@ -104,8 +104,8 @@ std::optional<Future<>> Exchange::begin_send(End end, const DeviceName& to, cons
     Guard guard(*this);
     const auto [outflow, channel] = route(end, to, name, tensor);
     if (!outflow->try_send(channel, std::move(tensor))) {
-      outflow->wait_to_send(channel, std::move(tensor),
-                            accepted.emplace().promise());  // NOLINT(bugprone-use-after-move)
+      // NOLINTNEXTLINE(bugprone-use-after-move): it was not taken.
+      outflow->wait_to_send(channel, std::move(tensor), accepted.emplace().promise());
       return accepted;
     }
     to_self = outflow->peer() == self_;

@@ -12,11 +12,14 @@ interface Worker {
 
   createContext @0 (terms :Terms, member :UInt32, attempt :UInt32, view :View)
       -> (error :Error, lease :Lease, incarnation :UInt64, host :Text, devices :UInt16, ops :List(OpSignature),
-          deviceTypes :List(Text));
+          deviceTypes :List(Text), frameBytes :UInt64, functionOps :UInt64);
   attach @1 (context :UInt64, from :UInt32, to :UInt32, generation :UInt64) -> (error :Error, accepted :Bool);
   explain @2 (context :UInt64, member :UInt32, incarnation :UInt64) -> (error :Error);
   greet @3 (from :Contact, to :Text, incarnation :UInt64, rejoin :Bool, caller :Peer)
       -> (error :Error, incarnation :UInt64, accepted :Bool, callee :Peer);
+  status @4 (waits :Bool)
+      -> (error :Error, version :Text, uptimeSeconds :Float64, stats :Stats, links :List(LinkStatus),
+          waits :List(Wait), unlistedWaits :UInt64);
 }
 
 interface Lease {
@@ -26,6 +29,8 @@ interface Lease {
   update @1 (view :View) -> (error :Error);
   stats @2 () -> (error :Error, stats :Stats);
   close @3 () -> (error :Error);
+  trace @4 (action :UInt8, capacity :UInt64, hasStep :Bool, step :UInt64)
+      -> (error :Error, now :Int64, marks :List(Mark), names :List(Text), dropped :UInt64, more :Bool);
 }
 
 struct Terms {
@@ -79,6 +84,38 @@ struct Stats {
   steps @12 :UInt64;
   batches @13 :UInt64;
   sharedMemoryLinks @14 :UInt64;
+}
+
+struct LinkStatus {
+  peer @0 :Text;
+  context @1 :UInt64;
+  sharedMemory @2 :Bool;
+  encrypted @3 :Bool;
+  unsentBytes @4 :UInt64;
+}
+
+struct Wait {
+  kind @0 :UInt8;
+  what @1 :Text;
+  context @2 :UInt64;
+  hasStep @3 :Bool;
+  step @4 :UInt64;
+  awaited @5 :List(Text);
+  seconds @6 :Float64;
+}
+
+struct Mark {
+  # include/coterie/net/trace_messages.hpp says what the fields mean.
+  start @0 :Int64;
+  end @1 :Int64;
+  step @2 :UInt64;
+  id @3 :UInt64;
+  bytes @4 :UInt64;
+  name @5 :UInt32;
+  peer @6 :UInt32;
+  device @7 :UInt16;
+  kind @8 :UInt8;
+  failed @9 :Bool;
 }
 
 # Between servers' own sessions. include/coterie/net/peer_requests.hpp says what the fields mean.

@@ -10,6 +10,7 @@
 #include <coterie/client/collectives.hpp>
 #include <coterie/client/context.hpp>
 #include <coterie/client/ops.hpp>
+#include <coterie/client/status.hpp>
 #include <coterie/format.hpp>
 #include <coterie/kernel/file_ops.hpp>
 #include <coterie/server/server.hpp>

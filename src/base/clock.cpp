@@ -5,6 +5,7 @@
 #include <sys/random.h>
 
 #include <cerrno>
+#include <ctime>
 
 #include <fmt/format.h>
 #include <asio/steady_timer.hpp>
@@ -40,6 +41,12 @@ class SystemRandom final : public Random {
 };
 
 }  // namespace
+
+Instant rough_now() noexcept {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return Instant(std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec));
+}
 
 std::string describe(Duration duration) {
   const double seconds = duration.count();

@@ -3,6 +3,8 @@
 // What the parsers of names, specs and file headers share. ASCII only: none of it depends on the locale.
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <charconv>
 #include <cstddef>
 #include <optional>
@@ -63,5 +65,45 @@ inline std::string printable(std::string_view text, std::size_t most = 100) {
 }
 
 inline std::string quote(std::string_view text) { return "'" + printable(text) + "'"; }
+
+/// The length of the character that `text` begins with, if it is valid UTF-8 that shows as itself: no control
+/// character, line separator or change of direction. Otherwise zero.
+inline std::size_t plain_character(std::string_view text) noexcept {
+  const unsigned first = static_cast<unsigned char>(text.front());
+  if (first < 0x80) return first >= 0x20 && first != 0x7f ? 1 : 0;
+  const auto length = static_cast<std::size_t>(std::countl_one(static_cast<unsigned char>(first)));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  unsigned code = first & (0x7fU >> length);
+  for (const char c : text.substr(1, length - 1)) {
+    if ((static_cast<unsigned char>(c) & 0xc0U) != 0x80) return 0;
+    code = (code << 6U) | (static_cast<unsigned char>(c) & 0x3fU);
+  }
+  constexpr std::array<unsigned, 5> least{0, 0, 0xa0, 0x800, 0x10000};
+  const bool steers = code == 0x61c || code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+                      (code >= 0x2066 && code <= 0x2069);
+  return code < least[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff) || steers ? 0 : length;
+}
+
+/// A name that a user chose, fit for a terminal, a log or a label: every other byte is spelt out.
+inline std::string plain_text(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const std::size_t length = plain_character(text);
+    if (length == 0) append_escaped(out, text.front());
+    out += text.substr(0, length);
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  return out;
+}
+
+/// `plain_text`, as a JSON string with its quotes.
+inline std::string json_string(std::string_view text) {
+  std::string out = "\"";
+  for (const char c : plain_text(text)) {
+    if (c == '"' || c == '\\') out += '\\';
+    out += c;
+  }
+  return out + '"';
+}
 
 }  // namespace coterie::detail

@@ -16,6 +16,7 @@ ContextState::ContextState(const asio::any_io_executor& executor, const ContextO
       outbox(std::make_shared<Outbox>(strand, options.limits)),
       placement(options.placement),
       mode(options.mode),
+      limits(options.limits),
       placement_log(options.log_placement ? options.log : nullptr) {}
 
 ContextState::~ContextState() {
@@ -43,7 +44,7 @@ std::shared_ptr<Driver> running(const std::weak_ptr<Driver>& driver) {
   throw Error(Code::aborted, "the context was closed");
 }
 
-void check(const ContextOptions& options) {
+void check_options(const ContextOptions& options) {
   const auto require = [](bool holds, std::string_view rule) {
     if (!holds) throw Error(Code::invalid_argument, std::string(rule));
   };
@@ -52,7 +53,8 @@ void check(const ContextOptions& options) {
   require(options.connect_timeout > Duration::zero(), "connect_timeout must be positive");
   const Limits& limits = options.limits;
   require(std::min({limits.throttle_ops, limits.throttle_bytes, limits.pending_ops, limits.pending_bytes,
-                    limits.channel_bytes, limits.peer_bytes, limits.peer_channels}) > 0,
+                    limits.channel_bytes, limits.peer_bytes, limits.peer_channels, limits.function_values,
+                    limits.function_nesting}) > 0,
           "every limit must be positive");
 }
 
@@ -109,7 +111,7 @@ Device device_at(const State& state, const Roster& roster, Place place) {
 }  // namespace detail
 
 Async<Context> Context::connect(ClusterSpec cluster, ContextOptions options) {
-  detail::check(options);
+  detail::check_options(options);
   Context context;
   context.state_ = std::make_shared<detail::ContextState>(co_await asio::this_coro::executor, options);
   std::function<Async<>()> make = [state = context.state_, cluster = std::move(cluster),
@@ -174,6 +176,20 @@ Async<> Context::throttle() const { return detail::throttle_on(state_); }
 
 Async<Stats> Context::stats(DeviceName task) const {
   return detail::run_on_driver<Stats>(state_, &detail::Driver::stats, std::move(task));
+}
+
+Async<TaskStatus> Context::status() const { return detail::run_on_driver<TaskStatus>(state_, &detail::Driver::status); }
+
+Async<> Context::start_tracing(TracingOptions options) const {
+  return detail::run_on_driver<void>(state_, &detail::Driver::switch_tracing, std::optional(options));
+}
+
+Async<> Context::stop_tracing() const {
+  return detail::run_on_driver<void>(state_, &detail::Driver::switch_tracing, std::optional<TracingOptions>());
+}
+
+Async<Timeline> Context::collect_trace(std::optional<StepId> step) const {
+  return detail::run_on_driver<Timeline>(state_, &detail::Driver::collect_trace, step);
 }
 
 Async<> Context::update(ClusterSpec cluster) const {

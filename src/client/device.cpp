@@ -94,7 +94,7 @@ Handle Device::put(Tensor tensor) const {
   if (tensor.on_device()) throw Error(Code::invalid_argument, "the tensor to put is on a device; use to_host");
   if (detail::Trace* trace = detail::Trace::of(*device->context)) return trace->put(device, std::move(tensor));
   auto handle = detail::make_recycled<detail::HandleState>(device);
-  Outbox::Writer writer(*device->context->outbox);
+  Outbox::Writer writer(*device->context->outbox, device->step_id());
   writer.check_open();
   handle->member = detail::member_of(*device, writer);
   writer.check_room(*handle->member, tensor.size_bytes());

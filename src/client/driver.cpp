@@ -16,8 +16,9 @@ Async<> trim_memory(std::shared_ptr<Allocator> allocator) {
   }
 }
 
-Async<> ask_why(std::string address, std::string secret, Explain request) {
-  const LinkHold hold = co_await Link::dial(std::move(address), LinkOptions{std::move(secret), Transport::tcp});
+Async<> ask_why(std::string address, LinkOptions options, Explain request) {
+  options.transport = Transport::tcp;
+  const LinkHold hold = co_await Link::dial(std::move(address), std::move(options));
   const Result<Done> answer = co_await attempt(hold.link()->call(request));
   hold.link()->close(Error(Code::cancelled, "the question has been answered"));
   answer.value();
@@ -29,6 +30,7 @@ Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, C
     : strand_(std::move(strand)),
       outbox_(std::move(outbox)),
       options_(std::move(options)),
+      link_options_(link_options(options_.secret, options_.transport, options_.tls)),
       terms_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits,
              options_.transport},
       equipment_(std::make_shared<Equipment>(options_.ops, 1, 0, 0, options_.compute)),
@@ -89,8 +91,9 @@ void Driver::dispatch(Parcel parcel) {
     });
   }
   session_->send(member, std::move(parcel.batch));
-  for (auto& [transfer, outcome] : parcel.puts) {
-    session_->send(member, Value{.transfer = transfer, .outcome = std::move(outcome)});
+  for (Parcel::Put& put : parcel.puts) {
+    session_->send(member,
+                   Value{.transfer = put.transfer, .channel = {.step = put.step}, .outcome = std::move(put.outcome)});
   }
 }
 
@@ -116,7 +119,7 @@ void Driver::fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tens
 
 Async<> Driver::inquire(std::shared_ptr<Driver> self, std::shared_ptr<Member> member) {
   const Explain request{self->terms_.context, member->id, member->incarnation};
-  const Result<> answer = co_await attempt(within(250ms, ask_why(member->address, self->options_.secret, request)));
+  const Result<> answer = co_await attempt(within(250ms, ask_why(member->address, self->link_options_, request)));
   // An address that refuses at once costs nothing to ask again. One that is silent is given up after a few tries.
   const Code code = answer ? Code::unknown : answer.error().code();
   const auto open = self->explicable_.find(member->id);
@@ -263,6 +266,18 @@ Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
   if (stats) co_return *stats;
   if (self->closed_) throw Error(*self->closed_);
   throw member->failure ? member->failure->error : blame(stats.error(), member->task.str());
+}
+
+Async<TaskStatus> Driver::status(std::shared_ptr<Driver> self) {
+  if (self->closed_) throw Error(*self->closed_);
+  self->collect();
+  Survey survey(true);
+  self->session_->add_to(survey);
+  TaskStatus status = std::move(survey).finish();
+  status.task = self->members_.at(client_member)->task;
+  status.uptime = self->strand_->clock().now() - self->started_;
+  status.stats = co_await stats(self, status.task);
+  co_return status;
 }
 
 void Driver::close_unattended() {

@@ -37,7 +37,7 @@ class FunctionState {
   void call(const Call& call, std::span<Handle> results) {
     std::vector<std::string> log;
     {
-      Outbox::Writer writer(*context_->outbox);
+      Outbox::Writer writer(*context_->outbox, call.step ? call.step->id : 0);
       writer.check_open();
       if (call.step) call.step->check_open(writer);
       const FunctionPlan& plan = plan_for(call.arguments, writer);
@@ -163,6 +163,7 @@ class FunctionState {
     auto state = detail::make_recycled<HandleState>(output.device);
     state->member = output.member;
     state->id = base + output.id;
+    if (state->step == 0 && call.step) state->step = call.step->id;
     return ClientAccess::make<Handle>(std::move(state));
   }
 

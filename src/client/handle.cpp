@@ -23,7 +23,7 @@ void check_not_tracing(const std::shared_ptr<HandleState>& state) {
 detail::Future<Tensor> request(const HandleState& handle, bool with_tensor) {
   if (handle.trace) detail::Trace::refuse(*handle.trace);
   detail::Future<Tensor> result;
-  Outbox::Writer writer(*handle.device->context->outbox);
+  Outbox::Writer writer(*handle.device->context->outbox, handle.step);
   writer.check_open();
   writer.fetch(handle.member, handle.id, with_tensor, result.promise());
   return result;
@@ -70,7 +70,7 @@ Handle Handle::to(const Device& device) const {
   if (detail::Trace* trace = detail::Trace::of(*target->context)) return trace->copy(*this, target);
   if (source.trace) detail::Trace::refuse(*source.trace);
   auto copy = detail::make_recycled<HandleState>(target);
-  Outbox::Writer writer(*target->context->outbox);
+  Outbox::Writer writer(*target->context->outbox, target->step ? target->step_id() : source.step);
   writer.check_open();
   copy->member = detail::member_of(*target, writer);
   if (copy->member == source.member && target->index == source.device->index) return *this;

@@ -44,7 +44,7 @@ class Issue {
 
   void write(std::span<Handle> outputs, std::vector<std::string>& log) {
     const std::size_t put_bytes = check_arguments(false);
-    Outbox::Writer writer(*device_.context->outbox);
+    Outbox::Writer writer(*device_.context->outbox, device_.step_id());
     writer.check_open();
     if (device_.step) device_.step->check_open(writer);
     const std::shared_ptr<Member>& member = member_of(device_, writer);
@@ -69,7 +69,7 @@ class Issue {
                 .attributes = static_cast<std::uint16_t>(arguments_.attributes.size()),
                 .op = number,
                 .id = id,
-                .step = device_.step ? device_.step->id : 0,
+                .step = device_.step_id(),
                 .amount = arguments_.turn},
                operands, arguments_.attributes);
     placer.release_temporaries();

@@ -29,8 +29,7 @@ Async<> renew(std::shared_ptr<Link> link, Duration keep_alive) {
 
 Async<> try_once(std::shared_ptr<Candidate> candidate, std::shared_ptr<const Invitation> invitation,
                  std::uint32_t number) {
-  LinkOptions options{invitation->secret, invitation->terms.transport};
-  LinkHold hold = co_await Link::dial(candidate->place.address, std::move(options));
+  LinkHold hold = co_await Link::dial(candidate->place.address, invitation->links);
   const CreateContext request{invitation->terms, candidate->place.id, number, invitation->view};
   candidate->reply = co_await hold.link()->call(request);
   if (candidate->reply.devices == 0) throw Error(Code::failed_precondition, "the worker has no device");

@@ -11,8 +11,11 @@ sources += files(
   'outbox.cpp',
   'placer.cpp',
   'plan.cpp',
+  'status.cpp',
   'step.cpp',
+  'timeline.cpp',
   'trace.cpp',
+  'tracing.cpp',
   'update.cpp',
   'variable.cpp',
 )

@@ -87,7 +87,7 @@ Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t devi
   member->put_bytes += static_cast<std::int64_t>(tensor.size_bytes());
   add(member,
       {.kind = Kind::receive, .device = device, .peer = client_member, .id = id, .amount = tensor.size_bytes()});
-  outbox_.parcels_[member->parcel].puts.emplace_back(id, Outcome{std::move(tensor)});
+  outbox_.parcels_[member->parcel].puts.push_back({id, step_, {std::move(tensor)}});
   return id;
 }
 
@@ -96,14 +96,14 @@ Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const st
   const Id id = name();
   // A task that joined after `from` had left cannot say what became of it, so the client sends the failure instead.
   add(to, {.kind = Kind::receive, .device = device, .peer = from->failure ? client_member : from->id, .id = id});
-  if (from->failure) outbox_.parcels_[to->parcel].puts.emplace_back(id, Outcome{.failure = from->failure});
-  add(from, send_instruction(to->id, id, with_tensor), std::span(&source, 1));
+  if (from->failure) outbox_.parcels_[to->parcel].puts.push_back({id, step_, {.failure = from->failure}});
+  add(from, send_instruction(to->id, id, with_tensor, step_), std::span(&source, 1));
   return id;
 }
 
 void Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise) {
   const Id id = name();
-  add(from, send_instruction(client_member, id, with_tensor), std::span(&source, 1));
+  add(from, send_instruction(client_member, id, with_tensor, step_), std::span(&source, 1));
   outbox_.parcels_[from->parcel].fetches.emplace_back(id, std::move(promise));
 }
 

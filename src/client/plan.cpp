@@ -147,13 +147,18 @@ class Planner {
     for (Id& operand : part.program.operands) {
       if (operand >= bound) operand += part.span - bound;
     }
-    constexpr std::size_t most_weight = 6U << 20U;  // with the rest of its batch, it must fit a frame
-    if (weight_of(part) > most_weight || part.span > Part::longest_span || share.bindings.size() > Op::any_number) {
-      throw Error(
-          Code::resource_exhausted,
-          "the function is too large: a task's part has at most 6 MiB, and takes at most 65,535 tensors from outside",
-          share.member->task.str(), graph_.name);
-    }
+    const Member& member = *share.member;
+    const auto require = [&](std::size_t count, std::string_view what, std::size_t most, std::string_view limit) {
+      if (count <= most) return;
+      throw Error(Code::resource_exhausted,
+                  fmt::format("the function is too large: this task's part has {} {}, and may have {}{}", count, what,
+                              most, limit),
+                  member.task.str(), graph_.name);
+    };
+    require(part.program.instructions.size(), "ops and transfers", member.function_ops, " (the quota function_ops)");
+    require(weight_of(part), "bytes", member.frame_bytes - batch_reserve, " (2 MiB less than the quota frame_bytes)");
+    require(part.span, "values", Part::longest_span, "");
+    require(share.bindings.size(), "tensors from outside", Op::any_number, "");
   }
 
   const Graph& graph_;

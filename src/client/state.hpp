@@ -32,6 +32,7 @@ struct ContextState {
   const std::shared_ptr<Outbox> outbox;
   const Placement placement;
   const Mode mode;
+  const Limits limits;
   const LogSink placement_log;
 
   // Set while connecting.
@@ -62,6 +63,8 @@ struct StepState {
 };
 
 struct DeviceState {
+  StepId step_id() const noexcept { return step ? step->id : 0; }
+
   std::shared_ptr<ContextState> context;
   std::shared_ptr<Post> post{};
   std::uint16_t index = 0;
@@ -91,12 +94,15 @@ struct HandleState {
     std::uint64_t faults = 0;
   };
 
-  explicit HandleState(const std::shared_ptr<const DeviceState>& place) noexcept : device(plain(place)) {}
+  explicit HandleState(const std::shared_ptr<const DeviceState>& place) noexcept
+      : device(plain(place)), step(place->step_id()) {}
   HandleState(const HandleState&) = delete;
   HandleState& operator=(const HandleState&) = delete;
   ~HandleState();
 
   const std::shared_ptr<const DeviceState> device;
+  /// The step that made it, under which its fetch is traced.
+  StepId step;
   // Set when the op is issued.
   std::shared_ptr<Member> member;
   Id id = 0;

@@ -18,6 +18,14 @@ Trace::Trace(std::shared_ptr<ContextState> context, std::string name, std::size_
         i, std::make_shared<const DeviceState>(DeviceState{.context = context_, .trace = tag_, .parameter = i})));
   }
   const std::lock_guard lock(context_->traces_mutex);
+  if (const auto outer = context_->traces.find(std::this_thread::get_id()); outer != context_->traces.end()) {
+    depth_ = outer->second->depth_ + 1;
+  }
+  if (depth_ > context_->limits.function_nesting) {
+    throw Error(
+        Code::resource_exhausted,
+        fmt::format("function '{}' is traced inside {} others (the limit function_nesting)", graph_.name, depth_ - 1));
+  }
   outer_ = std::exchange(context_->traces[std::this_thread::get_id()], this);
   ++context_->traces_open;
 }
@@ -63,11 +71,12 @@ std::uint32_t Trace::value_of(const Handle& handle) {
 }
 
 std::uint32_t Trace::add(Graph::Node node) {
-  constexpr std::uint32_t most_values = 100'000;
+  const std::size_t most_values = std::min<std::size_t>(context_->limits.function_values, INT32_MAX);
   if (node.device->trace && node.device->trace != tag_) refuse(*node.device->trace);
   if (graph_.values + node.outputs > most_values) {
-    throw Error(Code::resource_exhausted,
-                fmt::format("function '{}' has more than {} values", graph_.name, most_values));
+    throw Error(
+        Code::resource_exhausted,
+        fmt::format("function '{}' has more than {} values (the limit function_values)", graph_.name, most_values));
   }
   node.first_output = std::exchange(graph_.values, graph_.values + node.outputs);
   return graph_.nodes.emplace_back(std::move(node)).first_output;

@@ -68,6 +68,7 @@ class Trace {
   const std::shared_ptr<ContextState> context_;
   const std::shared_ptr<const TraceTag> tag_;
   Trace* outer_ = nullptr;
+  std::size_t depth_ = 1;
   Graph graph_;
   std::vector<Handle> parameters_;
   std::map<const HandleState*, std::uint32_t> captured_;

@@ -77,7 +77,7 @@ Async<> Driver::change_in_turn(std::shared_ptr<Driver> self, ClusterSpec cluster
 
 Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first, Candidates candidates) {
   const ContextOptions& options = self->options_;
-  Invitation invitation{self->terms_, self->propose(cluster, *candidates), options.secret, options.connect_timeout,
+  Invitation invitation{self->terms_, self->propose(cluster, *candidates), self->link_options_, options.connect_timeout,
                         options.log};
   co_await invite(candidates, std::move(invitation), self->background_);
   if (self->closed_) co_return;
@@ -207,6 +207,8 @@ void Driver::enrol(Candidate& candidate, bool first, bool replaces) {
   if (candidate.joined()) {
     member->incarnation = candidate.reply.incarnation;
     member->host = candidate.reply.host;
+    member->frame_bytes = candidate.reply.frame_bytes;
+    member->function_ops = candidate.reply.function_ops;
     member->devices = candidate.reply.devices;
     member->ops = std::make_unique<OpTable>(candidate.reply.ops);
     member->device_types = candidate.reply.device_types;
@@ -215,6 +217,7 @@ void Driver::enrol(Candidate& candidate, bool first, bool replaces) {
           std::make_unique<OpTable>(candidate.reply.ops, static_cast<std::uint16_t>(member->devices + i)));
     }
     links_.emplace(place.id, candidate.hold.link());
+    if (tracing_.action == Tracing::Action::start) candidate.hold.link()->tell(tracing_);
     return;
   }
   const Error missing(Code::unavailable,

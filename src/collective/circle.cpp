@@ -133,6 +133,7 @@ void Circle::drive(Runs::iterator run, F f) {
   const Promise<Finished> promise = std::move(driven.promise);
   const std::optional<Error> refusal = driven.refusal();
   const Intent::Kind kind = driven.kind();
+  if (meters_ != nullptr) meters_->collectives[to_string(kind)].add(std::chrono::steady_clock::now() - driven.called);
   Finished finished{driven.take_result(), driven.joiners()};
   remove(run);  // first, so that nothing shares the result
   if (refusal) {
@@ -153,6 +154,7 @@ void Circle::start(StepId step, Intent intent, Tensor tensor, Promise<Finished> 
   if (turn.number >= lane.limit) return refuse(*lane.why);
   const auto run = find_or_add(turn);
   run->second->promise = std::move(promise);
+  run->second->called = meters_ != nullptr ? std::chrono::steady_clock::now() : rough_now();
   drive(run, [&](Run& started) { started.start(std::move(intent), std::move(tensor), joiners_); });
   has_work_ = true;
   owner_.turn();
@@ -314,6 +316,18 @@ void Circle::end(const Error& reason) {
   alarm_.reset();
   for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, reason);
   if (broken_) settle();  // a member that the next generation leaves out may be waiting for what was running
+}
+
+void Circle::add_to(Survey& survey) const {
+  for (const auto& [turn, run] : runs_) {
+    if (!run->started()) continue;
+    std::vector<DeviceName> missing;
+    for (const std::uint32_t rank : run->missing()) missing.push_back(fellowship_->tasks[rank]);
+    survey.add_wait(
+        Wait::Kind::collective,
+        fmt::format("{}, number {} of group '{}'", to_string(run->kind()), turn.number + 1, fellowship_->name),
+        turn.step, run->called, std::move(missing));
+  }
 }
 
 void Circle::add_to(Stats& stats) const {

@@ -27,7 +27,9 @@ Executor::Executor(MemberId self, const DeviceName& task, std::shared_ptr<const 
       strand_(std::move(strand)),
       exchange_(std::move(exchange)),
       transfers_(transfers),
-      host_(host) {
+      host_(host),
+      meters_(equipment_->meters().get()),
+      recorder_(strand_->clock(), equipment_->quotas().trace_events) {
   for (const LocalDevice& device : equipment_->devices()) {
     auto workplace = std::make_shared<Workplace>();
     workplace->index = static_cast<std::uint16_t>(workplaces_.size());
@@ -53,6 +55,7 @@ bool Executor::run() {
   constexpr Duration slice = std::chrono::microseconds(100);
   constexpr unsigned between_looks = 8;
   Instant deadline;
+  if (first_ready_ != nullptr && observed()) lap_ = strand_->clock().now();
   for (unsigned count = 1; first_ready_ != nullptr; ++count) {
     if (count == between_looks) deadline = later(strand_->clock().now(), slice);
     if (count % between_looks == 0 && strand_->clock().now() > deadline) return true;
@@ -75,6 +78,11 @@ void Executor::run_op(Node* node) {
   if (node->step != nullptr && node->step->cancellation) return finish(node, {}, node->step->cancellation);
   const Op& op = *equipment_->ops()[node->instruction.op];
   const Workplace& workplace = *workplaces_[node->instruction.device];
+  // One look at the clock ends this op's time and begins the next one's.
+  const auto lap = [&](bool failed) {
+    const Instant start = std::exchange(lap_, strand_->clock().now());
+    note(*node, start, lap_, outputs_, failed);
+  };
   try {
     for (std::size_t i = 0; i < node->instruction.inputs; ++i) {
       if (inputs_.emplace_back(table_.take(*node->operands[i]))) continue;
@@ -92,19 +100,27 @@ void Executor::run_op(Node* node) {
       invoke(op, workplace, invocation);
     }
     inputs_.clear();
+    if (observed()) lap(false);
     finish(node, outputs_, nullptr);
   } catch (...) {
     inputs_.clear();
+    if (observed()) lap(true);
     fail_here(node, to_error(std::current_exception()));
   }
   outputs_.clear();
 }
 
-Launch::Done Executor::report_for(Node* node) {
-  return [strand = strand_, weak = weak_from_this(), node](std::vector<Tensor> outputs, std::optional<Error> error) {
-    strand->post([weak, node, outputs = std::move(outputs), error = std::move(error)]() mutable {
+Launch::Done Executor::report_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch) {
+  return [strand = strand_, weak = weak_from_this(), node, stopwatch = std::move(stopwatch)](
+             std::vector<Tensor> outputs, std::optional<Error> error) {
+    strand->post([weak, node, stopwatch, outputs = std::move(outputs), error = std::move(error)]() mutable {
       const auto self = weak.lock();
-      if (self && !self->closed_) self->on_kernel_ended(node, outputs, error);
+      if (!self || self->closed_) return;
+      if (stopwatch && stopwatch->start != 0 && stopwatch->end != 0) {
+        self->note(*node, Instant(Instant::duration(stopwatch->start)), Instant(Instant::duration(stopwatch->end)),
+                   outputs, error.has_value());
+      }
+      self->on_kernel_ended(node, outputs, error);
     });
   };
 }
@@ -112,17 +128,20 @@ Launch::Done Executor::report_for(Node* node) {
 void Executor::launch(Node* node, bool small) {
   std::shared_ptr<const Op> op = equipment_->ops()[node->instruction.op];
   if (node->strip != nullptr) op = {node->attributes.owner, &node->strip->op()};
+  const auto stopwatch = observed() ? std::make_shared<Stopwatch>(strand_) : nullptr;
   Launch launch{std::move(op),
                 workplaces_[node->instruction.device],
                 node->step != nullptr ? node->step->scope : nullptr,
                 std::exchange(inputs_, {}),
-                std::move(node->attributes),
-                report_for(node)};
+                node->strip != nullptr ? node->attributes : std::move(node->attributes),
+                report_for(node, stopwatch),
+                stopwatch};
   if (launch.op->coroutine) {
     node->coroutine = start_coroutine(std::move(launch), strand_, small);
   } else {
     start(std::move(launch));
   }
+  if (stopwatch) lap_ = strand_->clock().now();
 }
 
 /// Transfers carry the host's memory, so one that begins or ends on a device of the user's has a job there.
@@ -167,7 +186,9 @@ void Executor::deliver(Node* node, Outcome outcome) {
   if (instruction.peer == self_) {
     transfers_.arrive(instruction.id, self_, std::move(outcome));
   } else if (!voided) {
-    host_.send(instruction.peer, Value{.transfer = instruction.id, .outcome = std::move(outcome)});
+    host_.send(
+        instruction.peer,
+        Value{.transfer = instruction.id, .channel = {.step = instruction.amount}, .outcome = std::move(outcome)});
   }
 }
 

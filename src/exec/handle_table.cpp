@@ -13,8 +13,13 @@ void HandleTable::name(Id id, Slot* slot) {
 
 Slot* HandleTable::use(Id id) {
   if (Slot** found = names_.find(id)) return hold(*found);
+  if (refusal) return failed(refusal);
+  return failed(make_failure(Error(Code::not_found, fmt::format("this context has no handle {} here", id))));
+}
+
+Slot* HandleTable::failed(FailurePtr failure) {
   Slot* slot = pool_.make();
-  fill(*slot, {.failure = make_failure(Error(Code::not_found, fmt::format("this context has no handle {} here", id)))});
+  fill(*slot, {.failure = std::move(failure)});
   return slot;
 }
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 namespace coterie::detail {
 namespace {
 
@@ -11,6 +13,12 @@ using Kind = Instruction::Kind;
 
 [[noreturn]] void malformed(const std::string& what) {
   throw Error(Code::data_loss, "a malformed instruction: " + what);
+}
+
+void check_quota(std::size_t count, std::string_view what, std::string_view name, std::size_t quota) {
+  if (count <= quota) return;
+  throw Error(Code::resource_exhausted,
+              fmt::format("{} {} are more than the quota {} of {}", count, what, name, quota));
 }
 
 template <class T>
@@ -28,7 +36,12 @@ SharedAttributes share(std::span<const Attribute> list, const std::shared_ptr<Ow
 void Executor::install(Batch batch) {
   if (closed_) return;
   ++batches_;
+  arrival_ = meters_ != nullptr ? strand_->clock().now() : rough_now();
+  const Quotas& quotas = equipment_->quotas();
+  check_quota(batch.program.instructions.size(), "instructions in a batch", "batch_ops", quotas.batch_ops);
   for (std::shared_ptr<const Part>& part : batch.parts) {
+    check_quota(part->program.instructions.size(), "instructions in a function", "function_ops", quotas.function_ops);
+    check_quota(parts_.size() + 1, "functions", "handles", quotas.handles);
     for (const Instruction& instruction : part->program.instructions) {
       if (instruction.kind > Kind::receive) malformed("a function holds more than ops and transfers");
       check(instruction);
@@ -57,7 +70,11 @@ void Executor::install(Batch batch) {
     check(instruction);
     Node* node = add_node(instruction, share(own_attributes, owner));
     for (const Id id : own_operands) add_operand(node, table_.use(id));
-    for (Id i = 0; i < node->outputs.size(); ++i) table_.name(instruction.id + i, node->outputs[i]);
+    if (const FailurePtr refusal = refusal_of_handles(instruction.id, node->outputs.size())) {
+      add_operand(node, table_.failed(refusal));
+    } else {
+      for (Id i = 0; i < node->outputs.size(); ++i) table_.name(instruction.id + i, node->outputs[i]);
+    }
     activate(node);
   }
   // Before anything runs, so that an op which is the last user of its input can reuse the buffer.
@@ -77,15 +94,18 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
     return locals_[id];
   };
 
+  const FailurePtr refusal = refusal_of_handles(instruction.id, part->exports.size());
   locals_.resize(part->span);
   for (const Id argument : arguments) locals_.push_back(table_.use(argument));
   for (const Routine::Entry& entry : routine->entries) {
     Instruction placed = entry.instruction;
     placed.id += instruction.id;
     if (placed.kind == Kind::run && placed.step == 0) placed.step = instruction.step;
+    if (placed.kind == Kind::send) placed.amount = instruction.step;
     Node* node = add_node(placed, entry.strip ? SharedAttributes{{}, routine} : share(entry.attributes, routine));
     node->strip = entry.strip.get();
     for (const Id id : entry.operands) add_operand(node, HandleTable::hold(local(id)));
+    if (refusal && placed.kind == Kind::run) add_operand(node, table_.failed(refusal));
     for (Id i = 0, id = entry.instruction.id; i < node->outputs.size(); ++i, ++id) {
       if (id >= part->span || locals_[id] != nullptr) malformed("a function makes a value twice");
       locals_[id] = HandleTable::hold(node->outputs[i]);
@@ -96,8 +116,26 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
   const std::size_t fused = part->program.instructions.size() - routine->entries.size();
   installed_ += fused;
   ended_ += fused;
-  for (const Id id : part->exports) table_.name(instruction.id + id, local(id));
+  if (!refusal) {
+    for (const Id id : part->exports) table_.name(instruction.id + id, local(id));
+  }
   drop_locals();
+}
+
+/// Past the quota results get no names, so nothing is kept of them: a use of any unknown name gives the refusal.
+FailurePtr Executor::refusal_of_handles(Id first, std::size_t count) {
+  const std::size_t quota = equipment_->quotas().handles;
+  if (count == 0) return nullptr;
+  if (table_.handles() + count <= quota) {
+    refusing_ = false;
+    return nullptr;
+  }
+  if (!std::exchange(refusing_, true)) {
+    const std::string why =
+        fmt::format("the context has {} handles here, and the quota handles is {}", table_.handles(), quota);
+    table_.refusal = failures_.emplace_back(make_failure(Error(Code::resource_exhausted, why, task_), first));
+  }
+  return table_.refusal;
 }
 
 void Executor::drop_locals() noexcept {
@@ -132,6 +170,7 @@ Node* Executor::add_node(const Instruction& instruction, SharedAttributes attrib
   Node* node = pool_.make();
   node->instruction = instruction;
   node->attributes = std::move(attributes);
+  node->arrived = arrival_;
   nodes_.push_back(node);
   ++installed_;
   for (std::size_t left = count_results(instruction); left > 0; --left) node->outputs.push_back(table_.create());

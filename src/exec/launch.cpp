@@ -25,10 +25,12 @@ class Run {
   Invocation begin() {
     const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get(), &op().name};
     if (Call(workplace(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
+    if (launch_.stopwatch) launch_.stopwatch->start = launch_.stopwatch->read();
     return invocation;
   }
 
   void end(std::optional<Error> error) {
+    if (launch_.stopwatch) launch_.stopwatch->end = launch_.stopwatch->read();
     // Everything is let go first: the host may keep a job for long, and the result must find its inputs freed.
     const Launch::Done done = std::exchange(launch_, {}).done;
     done(std::move(outputs_), std::move(error));

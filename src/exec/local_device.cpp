@@ -79,10 +79,13 @@ Tensor download_kernel(Call& call, const Tensor& tensor) {
 }  // namespace
 
 Equipment::Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads,
-                     Compute compute, std::vector<DeviceOptions> own_devices)
-    : copy_to_device_(std::make_shared<const Op>(make_op("coterie.CopyToDevice", upload_kernel))),
+                     Compute compute, std::vector<DeviceOptions> own_devices, const Quotas& quotas,
+                     std::shared_ptr<Meters> meters)
+    : quotas_(quotas),
+      meters_(std::move(meters)),
+      copy_to_device_(std::make_shared<const Op>(make_op("coterie.CopyToDevice", upload_kernel))),
       copy_to_host_(std::make_shared<const Op>(make_op("coterie.CopyToHost", download_kernel))),
-      allocator_(std::make_shared<Allocator>(max_memory)),
+      allocator_(std::make_shared<Allocator>(max_memory, quotas.tensor_bytes)),
       threads_(std::make_shared<Threads>(threads, std::move(compute))),
       devices_(cpu_devices, LocalDevice{allocator_, threads_}) {
   builtin::add_to(ops);

@@ -58,7 +58,8 @@ class Stripper {
     const auto inputs = static_cast<std::uint32_t>(fused.operands.size());
     std::vector<Strip::Stage> stages;
     for (const Entry& entry : members) {
-      Strip::Stage& stage = stages.emplace_back(Strip::Stage{ops_[entry.instruction.op], entry.attributes, {}});
+      Strip::Stage& stage =
+          stages.emplace_back(Strip::Stage{ops_[entry.instruction.op], entry.instruction.op, entry.attributes, {}});
       for (const Id id : entry.operands) {
         const auto outer = static_cast<std::uint32_t>(std::ranges::find(fused.operands, id) - fused.operands.begin());
         stage.inputs.push_back(outer < inputs ? outer : inputs + made.at(id));

@@ -5,6 +5,7 @@
 
 #include "net/control_codec.hpp"
 #include "net/kj_pipe.hpp"
+#include "net/oversight_codec.hpp"
 #include "net/peer_codec.hpp"
 
 #include <capnp/rpc-twoparty.h>
@@ -55,6 +56,7 @@ class LeaseServer final : public wire::Lease::Server {
   kj::Promise<void> update(UpdateContext context) override { return calls_.serve(context); }
   kj::Promise<void> stats(StatsContext context) override { return calls_.serve(context); }
   kj::Promise<void> close(CloseContext context) override { return calls_.serve(context); }
+  kj::Promise<void> trace(TraceContext context) override { return calls_.serve(context); }
 
   Calls& calls_;
 };
@@ -82,6 +84,7 @@ class WorkerServer final : public wire::Worker::Server {
   }
   kj::Promise<void> attach(AttachContext context) override { return calls_.serve(context); }
   kj::Promise<void> explain(ExplainContext context) override { return calls_.serve(context); }
+  kj::Promise<void> status(StatusContext context) override { return calls_.serve(context); }
   kj::Promise<void> greet(GreetContext context) override {
     calls_.peer = context.getParams().getCaller();
     return calls_.serve(context, [&calls = calls_](auto results) { results.setCallee(kj::heap<PeerServer>(calls)); });
@@ -120,6 +123,8 @@ class Connection final : private kj::TaskSet::ErrorHandler {
   }
   void send(const Attach& call, std::uint64_t number) { fill_and_send(worker_.attachRequest(), call, number); }
   void send(const Explain& call, std::uint64_t number) { fill_and_send(worker_.explainRequest(), call, number); }
+  void send(GetStatus call, std::uint64_t number) { fill_and_send(worker_.statusRequest(), call, number); }
+  void send(const Tracing& call, std::uint64_t number) { fill_and_send(lease_.traceRequest(), call, number); }
   void send(const UpdateView& call, std::uint64_t number) { fill_and_send(lease_.updateRequest(), call, number); }
   void send(KeepAlive /*call*/, std::uint64_t number) { await<KeepAlive>(lease_.keepAliveRequest().send(), number); }
   void send(GetStats /*call*/, std::uint64_t number) { await<GetStats>(lease_.statsRequest().send(), number); }

@@ -92,6 +92,8 @@ void write(wire::Worker::CreateContextResults::Builder to, const CreateContext::
   to.setHost(to_wire(reply.host));
   to.setDevices(reply.devices);
   write_device_types(to, reply.device_types);
+  to.setFrameBytes(reply.frame_bytes);
+  to.setFunctionOps(reply.function_ops);
   auto ops = to.initOps(static_cast<unsigned>(reply.ops.size()));
   for (unsigned i = 0; i < ops.size(); ++i) {
     ops[i].setName(to_wire(reply.ops[i].name));
@@ -107,6 +109,9 @@ CreateContext::Reply read(wire::Worker::CreateContextResults::Reader from) {
                              .host = from_wire(from.getHost()),
                              .devices = from.getDevices(),
                              .device_types = read_device_types(from)};
+  // Both are zero from a server that has no quotas.
+  if (from.getFrameBytes() != 0) reply.frame_bytes = std::max<std::uint64_t>(from.getFrameBytes(), batch_reserve);
+  if (from.getFunctionOps() != 0) reply.function_ops = from.getFunctionOps();
   for (const auto op : from.getOps()) {
     reply.ops.push_back(
         {from_wire(op.getName()), op.getMinInputs(), op.getMaxInputs(), op.getOutputs(), op.getDevice()});
@@ -145,8 +150,7 @@ void write(wire::Lease::UpdateParams::Builder to, const UpdateView& request) {
 
 UpdateView read(wire::Lease::UpdateParams::Reader from) { return {read_view(from.getView())}; }
 
-void write(wire::Lease::StatsResults::Builder to, const Stats& reply) {
-  auto stats = to.initStats();
+void write_stats(wire::Stats::Builder stats, const Stats& reply) {
   stats.setHandles(reply.handles);
   stats.setBytes(reply.bytes);
   stats.setBufferedBytes(reply.buffered_bytes);
@@ -164,8 +168,7 @@ void write(wire::Lease::StatsResults::Builder to, const Stats& reply) {
   stats.setSharedMemoryLinks(reply.shared_memory_links);
 }
 
-Stats read(wire::Lease::StatsResults::Reader from) {
-  const auto stats = from.getStats();
+Stats read_stats(wire::Stats::Reader stats) {
   return {.handles = stats.getHandles(),
           .bytes = stats.getBytes(),
           .buffered_bytes = stats.getBufferedBytes(),

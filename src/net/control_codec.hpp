@@ -26,10 +26,12 @@ inline CloseContext read(wire::Lease::CloseParams::Reader /*from*/) { return {};
 
 void write(wire::Worker::CreateContextResults::Builder to, const CreateContext::Reply& reply);
 void write(wire::Worker::AttachResults::Builder to, const Attach::Reply& reply);
-void write(wire::Lease::StatsResults::Builder to, const Stats& reply);
+void write_stats(wire::Stats::Builder stats, const Stats& reply);
+inline void write(wire::Lease::StatsResults::Builder to, const Stats& reply) { write_stats(to.initStats(), reply); }
 
 CreateContext::Reply read(wire::Worker::CreateContextResults::Reader from);
 Attach::Reply read(wire::Worker::AttachResults::Reader from);
-Stats read(wire::Lease::StatsResults::Reader from);
+Stats read_stats(wire::Stats::Reader stats);
+inline Stats read(wire::Lease::StatsResults::Reader from) { return read_stats(from.getStats()); }
 
 }  // namespace coterie::detail

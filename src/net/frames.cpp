@@ -158,8 +158,10 @@ bool FrameReader::take_frame(Sink& sink) {
     return true;
   }
   if (prefix.tag > FramePrefix::message) refuse_frame(fmt::format("{} is no known tag", prefix.tag));
-  if (prefix.length > FramePrefix::longest) {
-    refuse_frame(fmt::format("it claims {} bytes, and the limit is {}", prefix.length, FramePrefix::longest));
+  if (prefix.length > longest_frame_) {
+    throw Error(Code::resource_exhausted,
+                fmt::format("a frame claims {} bytes, and the limit is {} (the quota frame_bytes)", prefix.length,
+                            longest_frame_));
   }
   wanted_ = sizeof prefix + prefix.length;
   if (end_ - begin_ < wanted_) return false;
@@ -171,11 +173,18 @@ bool FrameReader::take_frame(Sink& sink) {
   return true;
 }
 
+void FrameReader::check_rank(const Shape& shape) const {
+  if (shape.rank() <= highest_rank_) return;
+  throw Error(Code::resource_exhausted,
+              fmt::format("a tensor has {} axes, and the quota tensor_rank is {}", shape.rank(), highest_rank_));
+}
+
 /// False if its chunks will follow after all.
 bool FrameReader::borrow(Payload& payload, Outcome& outcome) {
   try {
     Buffer buffer = loans_->borrow(payload, allocator_);
     if (!buffer) return false;
+    check_rank(payload.shape);
     outcome.tensor = TensorAccess::wrap(payload.dtype, std::move(payload.shape), std::move(buffer));
   } catch (const Error& error) {
     if (error.code() != Code::resource_exhausted) throw;
@@ -202,6 +211,7 @@ void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
   Outcome& outcome = *outcome_of(decoded.message);
   if (payload.loan && borrow(payload, outcome)) return sink.on_message(std::move(decoded.message));
   try {
+    check_rank(payload.shape);
     const auto* piece = std::get_if<Piece>(&decoded.message);
     if (chunked && piece != nullptr) outcome.tensor = sink.place_for(*piece, payload);
     if (!outcome.tensor) outcome.tensor = TensorAccess::allocate(payload.dtype, std::move(payload.shape), allocator_);

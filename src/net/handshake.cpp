@@ -224,6 +224,11 @@ Async<std::unique_ptr<Stream>> converse(std::shared_ptr<Dialogue> dialogue, Side
 
 }  // namespace
 
+LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls) {
+  if (!(tls.certificate + tls.key + tls.authority).empty()) throw Error(Code::unimplemented, "this build has no TLS");
+  return {std::move(secret), transport};
+}
+
 Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, LinkOptions options) {
   const auto dialogue = std::make_shared<Dialogue>(std::move(stream));
   try {

@@ -13,7 +13,9 @@ constexpr std::size_t longest_burst = 256U << 10U;
 
 Async<LinkHold> Link::dial(std::string address, LinkOptions options) {
   const std::shared_ptr<Network> network = Network::of(co_await asio::this_coro::executor);
-  std::unique_ptr<Stream> stream = co_await network->dial(Address::parse(address));
+  const Address target = Address::parse(address);
+  options.host = target.host;
+  std::unique_ptr<Stream> stream = co_await network->dial(target);
   co_return co_await dial(std::move(stream), std::move(options));
 }
 
@@ -74,6 +76,7 @@ void Link::own(Owner owner) {
   if (!open()) return;
   ever_owned_ = true;
   reader_.allocate_from(owner.allocator);
+  reader_.keep_to(owner.quotas);
   if (loans_) owner.allocator->share();
   owner_ = std::make_shared<const Owner>(std::move(owner));
 }
@@ -98,6 +101,11 @@ void Link::on_read(std::size_t bytes, std::error_code error) {
     reader_.commit(bytes, *this);
   } catch (const std::exception&) {
     const Error cause = to_error(std::current_exception());
+    if (cause.code() == Code::resource_exhausted) {
+      // If the stream has room, the peer learns which quota it has passed.
+      queue(Goodbye{make_failure(cause)});
+      flush();
+    }
     return fail(Error(Code::unavailable, "the link was dropped: " + cause.message()));
   }
   if (const auto owner = owner_) owner->on_quiet();
@@ -142,6 +150,12 @@ void Link::add_to(Stats& stats) const {
   ++stats.links;
   if (loans_) ++stats.shared_memory_links;
   stats.buffered_bytes += writer_.tensor_bytes() + reader_.tensor_bytes();
+}
+
+LinkStatus Link::status() const {
+  return {.transport = loans_ ? Transport::shared_memory : Transport::tcp,
+          .encrypted = stream_->encrypts(),
+          .unsent_bytes = writer_.header_bytes() + writer_.tensor_bytes()};
 }
 
 void Link::ping() {

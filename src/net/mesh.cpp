@@ -264,6 +264,12 @@ std::vector<std::shared_ptr<Link>> Mesh::release_all(const Error& reason) {
   return links;
 }
 
+void Mesh::add_to(Survey& survey) const {
+  for (const auto& [task, peer] : peers_) {
+    if (peer.link) survey.add_link(peer.id, peer.link->status());
+  }
+}
+
 void Mesh::add_to(Stats& stats) const {
   stats.sent_bytes += sent_bytes_;
   stats.received_bytes += received_bytes_;

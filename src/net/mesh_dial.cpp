@@ -83,7 +83,9 @@ Async<> Mesh::dial(Dial dial) {
 Async<bool> Mesh::greet(Dial dial, std::unique_ptr<Stream> stream) {
   Mesh& mesh = *dial.mesh;
   Peer& peer = *dial.peer;
-  const LinkHold hold = co_await Link::dial(std::move(stream), mesh.setup_.links);
+  LinkOptions options = mesh.setup_.links;
+  options.host = Address::parse(peer.contact.address).host;
+  const LinkHold hold = co_await Link::dial(std::move(stream), std::move(options));
   const std::shared_ptr<Link>& link = hold.link();
   while (!dial.given_up()) {
     // The peer accepts only a caller that knows its incarnation, and may then send before its answer.
@@ -192,7 +194,8 @@ void Mesh::listen_to(Peer& peer, const std::shared_ptr<Link>& link) {
                  [this, member, &peer](Request request) {
                    member();
                    return take_call(peer, std::move(request));
-                 }});
+                 },
+             .quotas = setup_.quotas});
 }
 
 void Mesh::establish(Peer& peer, std::shared_ptr<Link> link) {

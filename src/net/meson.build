@@ -10,6 +10,7 @@ sources += files(
   'loans.cpp',
   'mesh.cpp',
   'mesh_dial.cpp',
+  'oversight_codec.cpp',
   'peer_codec.cpp',
   'peers.cpp',
   'resolve.cpp',

@@ -149,7 +149,8 @@ void Peers::listen_to(MemberId member, Link& link) {
                 },
             .on_quiet = [this] { owner_.on_quiet(); },
             .on_broken = [this, member](const Error& error) { on_link_broken(member, error); },
-            .allocator = setup_.allocator});
+            .allocator = setup_.allocator,
+            .quotas = setup_.quotas});
 }
 
 void Peers::establish(MemberId member, Peer& peer, std::shared_ptr<Link> link) {
@@ -222,6 +223,12 @@ std::map<MemberId, std::shared_ptr<Link>> Peers::release_all() {
     if (auto link = release(member)) links.emplace(member, std::move(link));
   }
   return links;
+}
+
+void Peers::add_to(Survey& survey) const {
+  for (const auto& [member, peer] : peers_) {
+    if (peer.state == State::linked) survey.add_link(member, peer.link->status());
+  }
 }
 
 void Peers::add_to(Stats& stats) const {

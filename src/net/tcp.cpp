@@ -222,7 +222,7 @@ class TcpNetwork final : public Network {
       if (!beyond_loopback && !endpoints[i].address().is_loopback()) {
         throw Error(Code::permission_denied,
                     fmt::format("{} is no loopback address, so anyone who reaches it could run ops: give the server a "
-                                "shared secret, or say 'insecure'",
+                                "shared secret or TLS, or say 'insecure'",
                                 address.str()));
       }
       try {

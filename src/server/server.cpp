@@ -74,6 +74,8 @@ struct Server::State {
     own.mesh.self.incarnation = service->incarnation();
     own.mesh.links = service->link_options();
     own.mesh.allocator = service->allocator();
+    own.mesh.quotas = service->quotas();
+    own.meters = service->meters();
     const auto session = PeerSession::start(std::move(own));
     service->host(session);
     const auto introduced = std::make_shared<bool>(false);
@@ -90,6 +92,25 @@ struct Server::State {
   static Async<Stats> stats(std::shared_ptr<State> state) {
     std::function<Async<Stats>()> make = [weak = checked(state).service] { return stats_of(weak); };
     if (state->stopped) co_return Stats{};
+    co_return co_await state->strand->run(std::move(make));
+  }
+
+  static TaskStatus status_now(const State& state, const Service* service) {
+    TaskStatus status;
+    if (service != nullptr) status = service->status(true);
+    if (service == nullptr) status.error = Error(Code::aborted, "the server was stopped");
+    status.address = state.address;
+    if (state.session) status.task = state.session->tasks.at(static_cast<std::size_t>(state.session->rank));
+    return status;
+  }
+
+  static Async<TaskStatus> status_of(std::shared_ptr<State> state) {
+    co_return status_now(*state, state->service.lock().get());
+  }
+
+  static Async<TaskStatus> status(std::shared_ptr<State> state) {
+    if (checked(state).stopped) co_return status_now(*state, nullptr);
+    std::function<Async<TaskStatus>()> make = [state] { return status_of(state); };
     co_return co_await state->strand->run(std::move(make));
   }
 
@@ -135,6 +156,8 @@ Session Server::session() const {
 }
 
 Async<Stats> Server::stats() const { return State::stats(state_); }
+
+Async<TaskStatus> Server::status() const { return State::status(state_); }
 
 Mailbox Server::mailbox(const std::string& name, std::optional<MailboxCapacity> capacity) const {
   return State::checked(state_).mailboxes->open(name, capacity);

@@ -18,16 +18,16 @@ constexpr Duration introduction_limit = 10s;
 
 Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
     : strand_(std::move(strand)),
-      links_{std::move(options.secret), options.transport},
+      links_(detail::link_options(std::move(options.secret), options.transport, options.tls)),
       log_(std::move(options.log)),
       equipment_(std::make_shared<Equipment>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
                                              options.max_memory, options.threads, std::move(options.compute),
-                                             std::move(options.devices))),
+                                             std::move(options.devices), options.quotas, meters_)),
       incarnation_(strand_->random().identifier()),
       serving_(strand_->executor()),
       leaving_(strand_->executor()),
       stopping_(strand_->executor()),
-      guarded_(options.insecure || !links_.secret.empty()) {}
+      guarded_(options.insecure || !links_.secret.empty() || links_.tls) {}
 
 Async<Address> Service::listen(std::shared_ptr<Service> self, Address address) {
   const std::shared_ptr<Network> network = Network::of(self->strand_->executor());
@@ -121,8 +121,13 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
   if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
   log(log_, LogLevel::info, fmt::format("context {:016x} from {}: this is {}", key.first, link->peer(), lease.task));
 
-  return CreateContext::Reply{incarnation_, host_, equipment_->cpu_devices(), equipment_->signatures(),
-                              equipment_->device_types()};
+  return CreateContext::Reply{incarnation_,
+                              host_,
+                              equipment_->cpu_devices(),
+                              equipment_->signatures(),
+                              equipment_->device_types(),
+                              quotas().frame_bytes,
+                              quotas().function_ops};
 }
 
 Reply Service::on(const std::shared_ptr<Link>& link, const Attach& request) {
@@ -155,6 +160,12 @@ Reply Service::on(const std::shared_ptr<Link>& /*link*/, const GetStats& /*reque
 Reply Service::on(const std::shared_ptr<Link>& link, const CloseContext& /*request*/) {
   end_lease(key_of(*link), Code::aborted, "the context was closed", LogLevel::info);
   return Done{};
+}
+
+Reply Service::on(const std::shared_ptr<Link>& /*link*/, const GetStatus& request) { return status(request.waits); }
+
+Reply Service::on(const std::shared_ptr<Link>& link, const Tracing& request) {
+  return leases_.at(key_of(*link)).session->trace(request);
 }
 
 Service::Key Service::key_of(const Link& link) const {
@@ -217,6 +228,17 @@ Stats Service::stats() const {
   if (own_session_) own_session_->add_to(stats);
   for (const auto& [key, lease] : leases_) lease.session->add_to(stats);
   return stats;
+}
+
+TaskStatus Service::status(bool with_waits) const {
+  Survey survey(with_waits);
+  if (own_session_) own_session_->add_to(survey);
+  for (const auto& [key, lease] : leases_) lease.session->add_to(survey);
+  if (with_waits) mailboxes()->add_to(survey);
+  TaskStatus status = std::move(survey).finish();
+  status.uptime = strand_->clock().now() - started_;
+  status.stats = stats();
+  return status;
 }
 
 void Service::stop_unattended() {

@@ -15,6 +15,15 @@ std::vector<Contact> Enrolment::contacts() const {
   return known;
 }
 
+std::vector<DeviceName> Enrolment::awaited() const {
+  if (mesh_->member_of(tasks_.front()) != mesh_->self()) return {tasks_.front()};
+  std::vector<DeviceName> missing;
+  for (const DeviceName& task : tasks_) {
+    if (!registered_.contains(task)) missing.push_back(task);
+  }
+  return missing;
+}
+
 Async<> Enrolment::ask(std::shared_ptr<Enrolment> self) {
   const MemberId first = co_await Mesh::reach(self->mesh_, self->tasks_.front(), false);
   Enrol request{.known = self->contacts()};
@@ -29,10 +38,7 @@ Async<> Enrolment::enrol(std::shared_ptr<Enrolment> self) {
   const Result<> enrolled = co_await attempt(within(self->timeout_, ask(self)));
   if (enrolled) co_return;
   if (enrolled.error().code() != Code::deadline_exceeded) throw Error(enrolled.error());
-  std::vector<DeviceName> missing;
-  for (const DeviceName& task : self->tasks_) {
-    if (!self->registered_.contains(task)) missing.push_back(task);
-  }
+  const std::vector<DeviceName> missing = self->awaited();
   if (missing.empty()) co_return;
   const Error error(
       Code::unavailable,

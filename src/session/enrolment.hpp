@@ -22,6 +22,8 @@ class Enrolment : public std::enable_shared_from_this<Enrolment> {
   void on_call(MemberId from, const Enrol& request, Promise<Reply> answer);
 
   std::vector<Contact> contacts() const;
+  /// Those who have yet to register here or, on any other task, task 0.
+  std::vector<DeviceName> awaited() const;
 
  private:
   static Async<> ask(std::shared_ptr<Enrolment> self);

@@ -35,6 +35,7 @@ class Formation : public std::enable_shared_from_this<Formation> {
         entry_(groups_->entry(wish_.name)) {}
 
   static Async<std::shared_ptr<Fellowship>> run(std::shared_ptr<Formation> self);
+  const std::vector<DeviceName>& awaited() const noexcept { return awaited_; }
 
  private:
   struct Candidate {

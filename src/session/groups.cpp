@@ -200,6 +200,10 @@ void Groups::end(const Error& reason) {
   }
 }
 
+void Groups::add_to(Survey& survey) const {
+  for (const auto& [id, circle] : circles_) circle->add_to(survey);
+}
+
 void Groups::add_to(Stats& stats) const {
   for (const auto& [id, circle] : circles_) circle->add_to(stats);
   for (const auto& [id, messages] : early_) {

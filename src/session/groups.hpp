@@ -64,6 +64,7 @@ class Groups {
   bool work();
   void end(const Error& reason);
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
 
  private:
   void review(Entry& entry);

@@ -53,6 +53,7 @@ Async<SessionState> PeerSession::introduce(std::shared_ptr<PeerSession> self) {
   const Setup& setup = self->setup_;
   const auto rank = static_cast<int>(std::ranges::find(self->tasks_, setup.mesh.self.task) - self->tasks_.begin());
   if (self->enrolment_) {
+    const auto listed = self->meet("start, for all tasks to register", [&] { return self->enrolment_->awaited(); });
     co_await Enrolment::enrol(self->enrolment_);
     if (rank != 0) self->background_.spawn(Enrolment::renew(self->enrolment_));
   }
@@ -76,6 +77,14 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
   const DeviceName& leader = self->setup_.leader;
   const std::string op = draw ? "refresh" : "catch_up";
   GetStepIds::Reply reply;
+  const auto awaited = [&] {
+    if (!self->step_leader_) return std::vector{leader};
+    std::vector<DeviceName> missing;
+    if (draw) missing = self->step_leader_->missing(keys);
+    std::erase(missing, leader);
+    return missing;
+  };
+  const auto listed = self->meet(op + " of a step sequence", awaited);
   try {
     const MemberId member = co_await Mesh::reach(self->mesh_, leader, false);
     GetStepIds request{.keys = keys, .draw = draw};
@@ -85,8 +94,7 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
     const Error error = to_error(std::current_exception());
     if (error.code() != Code::cancelled)
       throw Error(error.code(), "the leader failed: " + error.message(), leader.str(), op);
-    std::vector<DeviceName> missing;
-    if (self->step_leader_ && draw) missing = self->step_leader_->missing(keys);
+    std::vector<DeviceName> missing = awaited();
     std::erase(missing, leader);
     throw cancelled_while("the leader was waiting for " + (missing.empty() ? "other tasks" : list_names(missing)),
                           leader.str(), op);
@@ -97,8 +105,11 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
 
 Async<std::shared_ptr<Fellowship>> PeerSession::form(std::shared_ptr<PeerSession> self, Formation::Wish wish,
                                                      Duration timeout) {
-  Async<std::shared_ptr<Fellowship>> formed = Formation::run(
-      std::make_shared<Formation>(self->mesh_, self->groups_, self->setup_.strand->random(), std::move(wish)));
+  std::string what = fmt::format("forming group '{}'", wish.name);
+  const auto formation =
+      std::make_shared<Formation>(self->mesh_, self->groups_, self->setup_.strand->random(), std::move(wish));
+  const auto listed = self->meet(std::move(what), [&] { return formation->awaited(); });
+  Async<std::shared_ptr<Fellowship>> formed = Formation::run(formation);
   if (timeout > Duration::zero()) co_return co_await within(timeout, std::move(formed));
   co_return co_await std::move(formed);
 }
@@ -209,6 +220,28 @@ std::vector<std::shared_ptr<Link>> PeerSession::end(const Error& reason) {
   std::vector<std::shared_ptr<Link>> links = mesh_->release_all(reason);
   groups_->end(reason);
   return links;
+}
+
+std::shared_ptr<PeerSession::Meeting> PeerSession::meet(std::string what,
+                                                        std::function<std::vector<DeviceName>()> awaited) {
+  std::erase_if(meetings_, [](const auto& meeting) { return meeting.expired(); });
+  auto meeting = std::make_shared<Meeting>();
+  meeting->what = std::move(what);
+  meeting->awaited = std::move(awaited);
+  meetings_.push_back(meeting);
+  return meeting;
+}
+
+void PeerSession::add_to(Survey& survey) const {
+  survey.enter(0, mesh_->view());
+  mesh_->add_to(survey);
+  if (!survey.with_waits()) return;
+  exchange_->add_to(survey);
+  groups_->add_to(survey);
+  for (const auto& weak : meetings_) {
+    if (const auto meeting = weak.lock())
+      survey.add_wait(Wait::Kind::collective, meeting->what, 0, meeting->since, meeting->awaited());
+  }
 }
 
 void PeerSession::add_to(Stats& stats) const {

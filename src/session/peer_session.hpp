@@ -35,6 +35,7 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>, priv
     Limits limits;
     /// Whether the addresses, but for task 0's, have yet to be learnt.
     bool enrols = false;
+    std::shared_ptr<Meters> meters{};
   };
 
   static std::shared_ptr<PeerSession> start(Setup setup);
@@ -57,8 +58,17 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>, priv
   /// The same at once, when the loop has ended.
   void abandon();
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
 
  private:
+  /// A call that waits for other tasks to make it too. It is listed for as long as its coroutine holds it.
+  struct Meeting {
+    std::string what;
+    std::function<std::vector<DeviceName>()> awaited;
+    Instant since = rough_now();
+  };
+
+  std::shared_ptr<Meeting> meet(std::string what, std::function<std::vector<DeviceName>()> awaited);
   static Async<> keep_time(std::weak_ptr<PeerSession> weak, Duration period);
   static Async<> await_sent(std::shared_ptr<PeerSession> self);
   std::vector<std::shared_ptr<Link>> end(const Error& reason);
@@ -78,6 +88,7 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>, priv
   bool has_ended(StepId step) const override { return exchange_->has_ended(step); }
   void turn() override;
   void turn_soon() override;
+  Meters* meters() const noexcept override { return setup_.meters.get(); }
 
   const Setup setup_;
   std::vector<DeviceName> tasks_;
@@ -88,6 +99,7 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>, priv
   std::optional<StepLeader> step_leader_;
   std::shared_ptr<Enrolment> enrolment_;
   std::shared_ptr<Groups> groups_;
+  std::vector<std::weak_ptr<const Meeting>> meetings_;
   Scope background_;
   bool keeping_time_ = false;
   bool turn_posted_ = false;

@@ -39,9 +39,9 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
   self->executor_ = std::make_shared<Executor>(given.self, place->task, given.equipment, given.strand, self->exchange_,
                                                self->transfers_, *self);
   Peers::Owner& owner = *self;
-  self->peers_ = std::make_shared<Peers>(
-      Peers::Setup{given.strand->executor(), given.terms, given.self, given.links, given.equipment->allocator()},
-      owner);
+  self->peers_ = std::make_shared<Peers>(Peers::Setup{given.strand->executor(), given.terms, given.self, given.links,
+                                                      given.equipment->allocator(), given.equipment->quotas()},
+                                         owner);
   self->apply(given.view);
   self->background_.spawn(keep_time(weak, Silence::beat_for(given.terms.peer_timeout)));
   return self;
@@ -108,6 +108,9 @@ std::string SessionCore::task_of(MemberId member) const {
 void SessionCore::send(MemberId to, DataMessage&& message) {
   if (to == setup_.self) return on_message(to, std::move(message));
   if (to == client_member) report_exactly_ = true;  // it costs no write of its own
+  if (Recorder& recorder = executor_->recorder(); recorder.on()) {
+    if (const auto* value = std::get_if<Value>(&message)) recorder.add_transfer(Mark::Kind::sent, to, *value);
+  }
   peers_->send(to, std::move(message));
 }
 
@@ -135,6 +138,8 @@ void SessionCore::on_value(MemberId from, Value&& value) {
   if (FailurePtr& failure = value.outcome.failure; failure && failure->error.task().empty()) {
     failure = make_failure(blame(failure->error, task_of(setup_.self)), failure->origin);
   }
+  if (Recorder& recorder = executor_->recorder(); recorder.on() && from != setup_.self)
+    recorder.add_transfer(Mark::Kind::arrived, from, value);
   if (value.transfer != 0) {
     transfers_.arrive(value.transfer, from, std::move(value.outcome));
   } else {
@@ -221,6 +226,14 @@ std::map<MemberId, std::shared_ptr<Link>> SessionCore::end(const Error& reason) 
   transfers_.fail([failure = make_failure(reason, origin_of(setup_.self))](MemberId) { return failure; }, true);
   executor_->close();
   return peers_->release_all();
+}
+
+void SessionCore::add_to(Survey& survey) const {
+  survey.enter(setup_.terms.context, view_);
+  peers_->add_to(survey);
+  if (!survey.with_waits()) return;
+  executor_->add_to(survey);
+  exchange_->add_to(survey);
 }
 
 void SessionCore::add_to(Stats& stats) {

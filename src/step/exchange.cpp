@@ -295,6 +295,12 @@ bool Exchange::has_unsent() const {
   });
 }
 
+void Exchange::add_to(Survey& survey) const {
+  const std::lock_guard lock(mutex_);
+  inflow_.add_to(survey);
+  for (const auto& [member, outflow] : outflows_) outflow.add_to(survey);
+}
+
 void Exchange::add_to(Stats& stats) const {
   const std::lock_guard lock(mutex_);
   inflow_.add_to(stats);

@@ -211,6 +211,18 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
   }
 }
 
+void Inflow::add_to(Survey& survey) const {
+  for (const auto& [key, inbox] : inboxes_) {
+    for (const Waiter& waiter : inbox.waiters) {
+      if (!waiter.promise.wanted()) continue;
+      std::vector<DeviceName> awaited;
+      if (waiter.from) awaited.push_back(survey.task_of(waiter.from->member));
+      survey.add_wait(Wait::Kind::receive, "channel '" + key.name + (waiter.from ? "'" : "', from anyone"), key.step,
+                      waiter.since, std::move(awaited));
+    }
+  }
+}
+
 void Inflow::add_to(Stats& stats) const {
   for (const auto& [key, inbox] : inboxes_) {
     std::set<std::optional<Place>> only_awaited;

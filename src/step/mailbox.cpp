@@ -50,7 +50,7 @@ class MailQueue {
   Async<Message> receive() {
     const Future<Message> message;
     const std::lock_guard lock(mutex_);
-    receivers_.push_back(message.promise());
+    receivers_.push_back({message.promise()});
     settle();
     return sweeping(message);
   }
@@ -67,7 +67,17 @@ class MailQueue {
     return {messages_.size(), bytes_};
   }
 
+  void add_to(Survey& survey, const std::string& name) const {
+    const std::lock_guard lock(mutex_);
+    for (const Receiver& receiver : receivers_)
+      survey.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
+  }
+
  private:
+  struct Receiver {
+    Promise<Message> promise;
+    Instant since = rough_now();
+  };
   struct Post {
     Message message;
     Promise<> accepted;
@@ -81,7 +91,7 @@ class MailQueue {
     } catch (const Error&) {
       const std::lock_guard lock(mutex_);
       posts_.remove_if([](const Post& post) { return !post.accepted.wanted(); });
-      receivers_.remove_if([](const Promise<Message>& receiver) { return !receiver.wanted(); });
+      receivers_.remove_if([](const Receiver& receiver) { return !receiver.promise.wanted(); });
       throw;
     }
   }
@@ -98,7 +108,7 @@ class MailQueue {
     for (;;) {
       if (!receivers_.empty() && !messages_.empty()) {
         const std::size_t bytes = messages_.front().tensor.size_bytes();
-        if (receivers_.front().offer(messages_.front())) {
+        if (receivers_.front().promise.offer(messages_.front())) {
           bytes_ -= bytes;
           messages_.pop_front();
         }
@@ -112,7 +122,7 @@ class MailQueue {
     }
     if (!closed_) return;
     for (const Post& post : std::exchange(posts_, {})) post.accepted.fail(*closed_);
-    for (const Promise<Message>& receiver : std::exchange(receivers_, {})) receiver.fail(*closed_);
+    for (const Receiver& receiver : std::exchange(receivers_, {})) receiver.promise.fail(*closed_);
   }
 
   mutable std::mutex mutex_;
@@ -120,7 +130,7 @@ class MailQueue {
   std::deque<Message> messages_;
   std::size_t bytes_ = 0;
   std::list<Post> posts_;
-  std::list<Promise<Message>> receivers_;
+  std::list<Receiver> receivers_;
   std::optional<Error> closed_;
 };
 
@@ -153,6 +163,12 @@ void Mailboxes::close(const Error& reason) {
   if (closed_) return;
   closed_ = reason;
   for (const auto& [name, queue] : queues_) queue->close(reason);
+}
+
+void Mailboxes::add_to(Survey& survey) const {
+  const std::lock_guard lock(mutex_);
+  survey.enter(0, nullptr);
+  for (const auto& [name, queue] : queues_) queue->add_to(survey, name);
 }
 
 std::size_t Mailboxes::bytes() const {

@@ -109,6 +109,16 @@ void Outflow::fail(std::optional<StepId> step, const Error& error, bool drop_acc
   }
 }
 
+void Outflow::add_to(Survey& survey) const {
+  for (const auto& [channel, budget] : channels_) {
+    for (const Waiting& send : budget.waiting) {
+      if (!send.accepted.wanted()) continue;
+      survey.add_wait(Wait::Kind::send, "channel '" + channel.name + "', which is full", channel.step, send.since,
+                      {survey.task_of(peer_)});
+    }
+  }
+}
+
 std::size_t Outflow::held_bytes() const noexcept {
   std::size_t bytes = 0;
   for (const auto& [serial, value] : unclaimed_) bytes += value.held.size_bytes();

@@ -114,6 +114,10 @@ void Buffer::release(Block* block) noexcept {
 }
 
 void Allocator::charge(std::size_t size) {
+  if (size > largest_) {
+    throw Error(Code::resource_exhausted,
+                fmt::format("a tensor of {} bytes is larger than the quota tensor_bytes of {}", size, largest_));
+  }
   std::size_t before = in_use_.load(std::memory_order_relaxed);
   do {
     if (budget_ != 0 && size > budget_ - before) {

@@ -25,6 +25,10 @@ inline Instant later(Instant start, Duration wait) {
   return start + std::chrono::ceil<Instant::duration>(wait < century ? wait : century);
 }
 
+/// The system's steady clock, a few milliseconds behind at most and several times cheaper. Only for showing people how
+/// long something has waited.
+Instant rough_now() noexcept;
+
 /// As in `250 ms` or `1.5 s`.
 std::string describe(Duration duration);
 

@@ -2,15 +2,18 @@
 
 #include <coterie/client/context_options.hpp>
 #include <coterie/client/function.hpp>
+#include <coterie/client/timeline.hpp>
 #include <coterie/client/variable.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/event.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/status.hpp>
 #include <coterie/step/rendezvous.hpp>
 
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -74,6 +77,16 @@ class Context {
   Async<> throttle() const;
   /// What the task holds, for all its contexts.
   Async<Stats> stats(DeviceName task) const;
+  /// The client's own links and waits, which `cluster_status` cannot see, since a client listens on no port.
+  Async<TaskStatus> status() const;
+
+  /// Once this has ended, every task records this context's ops and transfers; so do tasks that join later.
+  Async<> start_tracing(TracingOptions options = {}) const;
+  /// What has been recorded can still be collected.
+  Async<> stop_tracing() const;
+  /// Takes from every task what it has recorded of one step, or else of everything. It does not wait for ops: `sync`
+  /// or end the step first. Cancelling loses what had been taken. Throws `failed_precondition` before `start_tracing`.
+  Async<Timeline> collect_trace(std::optional<StepId> step = {}) const;
 
   /// Changes the cluster in place: work on unchanged tasks goes on, and is not waited for. It also takes back lost
   /// tasks that answer again, as replacements. If an added task cannot be reached it throws like `connect`, and the old

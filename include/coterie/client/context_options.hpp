@@ -4,6 +4,7 @@
 #include <coterie/base/job.hpp>
 #include <coterie/base/log.hpp>
 #include <coterie/cluster/limits.hpp>
+#include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/kernel/registry.hpp>
 
@@ -52,6 +53,8 @@ struct ContextOptions {
   LogSink log{};
   /// For the client's links, and those between the context's workers.
   Transport transport = Transport::automatic;
+  /// The client's certificate, if the workers use TLS.
+  TlsOptions tls{};
 };
 
 }  // namespace coterie

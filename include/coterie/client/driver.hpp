@@ -6,6 +6,7 @@
 #include <coterie/client/join.hpp>
 #include <coterie/client/ledger.hpp>
 #include <coterie/client/outbox.hpp>
+#include <coterie/client/timeline.hpp>
 #include <coterie/session/session_core.hpp>
 
 #include <deque>
@@ -32,6 +33,10 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   /// Makes `cluster` the membership. The `first` change is the connect, and raises no view id.
   static Async<> change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first);
   static Async<Stats> stats(std::shared_ptr<Driver> self, DeviceName task);
+  static Async<TaskStatus> status(std::shared_ptr<Driver> self);
+  /// Off, with no options.
+  static Async<> switch_tracing(std::shared_ptr<Driver> self, std::optional<TracingOptions> options);
+  static Async<Timeline> collect_trace(std::shared_ptr<Driver> self, std::optional<StepId> step);
   static Async<> close(std::shared_ptr<Driver> self);
   /// The same, for when nobody is left to wait.
   void close_unattended();
@@ -79,9 +84,23 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   void retire(Member& member, const Error& error);
   void publish(ClusterSpec cluster, std::uint64_t view_id);
 
+  // Tracing: tracing.cpp.
+  struct Harvest;
+  /// In nanoseconds: when, by the client's clock, a task's clock was how far ahead of it, give or take how much.
+  struct ClockReading {
+    double at = 0;
+    double offset = 0;
+    double error = 0;
+  };
+  static Async<Tracing::Reply> ask_recorder(std::shared_ptr<Driver> self, MemberId member, Tracing request);
+  static Async<ClockReading> read_clock(std::shared_ptr<Driver> self, std::shared_ptr<Member> member);
+  static Async<> switch_recorder(std::shared_ptr<Driver> self, std::shared_ptr<Member> member, Tracing request);
+  static Async<> harvest(std::shared_ptr<Driver> self, std::shared_ptr<Harvest> harvest, std::optional<StepId> step);
+
   const std::shared_ptr<Strand> strand_;
   const std::shared_ptr<Outbox> outbox_;
   const ContextOptions options_;
+  const LinkOptions link_options_;
   const Terms terms_;
   const std::shared_ptr<const Equipment> equipment_;
   std::shared_ptr<SessionCore> session_;
@@ -104,6 +123,12 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   std::map<MemberId, std::vector<Promise<Tensor>>> inquiries_;
   Ledger ledger_;
   EventQueue events_;
+
+  const Instant started_ = strand_->clock().now();
+  Tracing tracing_;  // the latest switch, for tasks that join
+  std::optional<Instant> traced_since_;
+  std::uint64_t most_marks_ = 0;
+  std::map<MemberId, ClockReading> first_readings_;
 
   Scope background_;
   Scope closing_;

@@ -27,7 +27,7 @@ struct Candidate {
 struct Invitation {
   Terms terms;
   ViewPtr view;
-  std::string secret;
+  LinkOptions links;
   Duration timeout;
   LogSink log;
 };

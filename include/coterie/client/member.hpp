@@ -63,6 +63,9 @@ struct Member {
   DeviceTypes device_types{};
   /// One for each of `device_types`.
   std::vector<std::unique_ptr<const OpTable>> device_ops{};
+  /// Of its `Quotas`.
+  std::uint64_t frame_bytes = Quotas().frame_bytes;
+  std::uint64_t function_ops = Quotas().function_ops;
 
   // The rest is guarded by the outbox's lock.
 

@@ -17,9 +17,15 @@ namespace coterie::detail {
 
 /// A batch for one member, with the client's own halves of its transfers.
 struct Parcel {
+  struct Put {
+    Id transfer = 0;
+    StepId step = 0;
+    Outcome outcome{};
+  };
+
   std::shared_ptr<Member> member;
   Batch batch{};
-  std::vector<std::pair<Id, Outcome>> puts{};
+  std::vector<Put> puts{};
   std::vector<std::pair<Id, Promise<Tensor>>> fetches{};
   /// In `Mode::sync`: later parcels wait until the member reports this barrier.
   Id barrier = 0;
@@ -33,7 +39,8 @@ class Outbox {
   /// Holds the lock. What is written through one `Writer` is contiguous in that order.
   class Writer {
    public:
-    explicit Writer(Outbox& outbox) : outbox_(outbox), lock_(outbox.mutex_) {}
+    /// In a trace, the transfers that it writes belong to `step`.
+    explicit Writer(Outbox& outbox, StepId step = 0) : outbox_(outbox), lock_(outbox.mutex_), step_(step) {}
     Writer(const Writer&) = delete;
     Writer& operator=(const Writer&) = delete;
     ~Writer();
@@ -71,6 +78,7 @@ class Outbox {
 
     Outbox& outbox_;
     std::unique_lock<std::mutex> lock_;
+    StepId step_;
     bool wake_ = false;
   };
 

@@ -21,6 +21,12 @@ struct Limits {
   std::size_t peer_bytes = std::size_t{128} << 20U;
   /// Past this many channels with unreceived values at one peer, `send` throws `resource_exhausted`.
   std::size_t peer_channels = 65'536;
+
+  /// Past this many values in a function, with those of the functions that it calls, `trace` throws
+  /// `resource_exhausted`.
+  std::size_t function_values = 100'000;
+  /// The same for calls of `trace` inside one another, so that a runaway recursion ends in an error.
+  std::size_t function_nesting = 256;
 };
 
 }  // namespace coterie

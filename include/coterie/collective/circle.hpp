@@ -1,8 +1,10 @@
 #pragma once
 
+#include <coterie/base/meters.hpp>
 #include <coterie/base/promise.hpp>
 #include <coterie/base/strand.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/survey.hpp>
 #include <coterie/collective/collective.hpp>
 #include <coterie/net/messages.hpp>
 
@@ -52,6 +54,8 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
     /// Asks for `work`, and for what was sent to be written: now, or from the loop.
     virtual void turn() = 0;
     virtual void turn_soon() = 0;
+    /// Null unless somebody reads them.
+    virtual Meters* meters() const noexcept = 0;
 
    protected:
     ~Owner() = default;
@@ -91,12 +95,14 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
   /// Fails everything, and says nothing more.
   void end(const Error& reason);
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
 
  private:
   struct Run final : Collective {
     using Collective::Collective;
     Promise<Finished> promise;
     bool stale = false;
+    Instant called;
   };
   using Runs = std::map<Turn, std::unique_ptr<Run>>;
 
@@ -131,6 +137,7 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
   const std::vector<MemberId> members_;
   std::map<MemberId, std::uint32_t> ranks_;
   Owner& owner_;
+  Meters* const meters_ = owner_.meters();
   const Collective::Setting setting_;
 
   Runs runs_;

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/survey.hpp>
 #include <coterie/exec/local_device.hpp>
 #include <coterie/exec/node.hpp>
+#include <coterie/exec/recorder.hpp>
 #include <coterie/step/exchange.hpp>
 #include <coterie/step/transfers.hpp>
 
@@ -38,7 +40,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   Executor& operator=(const Executor&) = delete;
   ~Executor() { close(); }
 
-  /// Throws `data_loss` for what no client of ours would send.
+  /// Throws `data_loss`, or `resource_exhausted` past a quota, for what no client of ours would send.
   void install(Batch batch);
   /// Runs what is ready, for about 100 µs at most. True if it stopped early.
   bool run();
@@ -53,6 +55,9 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::uint64_t ended() const noexcept { return ended_; }
   std::int64_t drained() const noexcept { return static_cast<std::int64_t>(from_client_ - table_.backlog_bytes()); }
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
+  Recorder& recorder() noexcept { return recorder_; }
+  Tracing::Reply trace(const Tracing& request);
 
  private:
   // Building the graph: install.cpp.
@@ -64,6 +69,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void activate(Node* node);
   StepRun& step_run(StepId step);
   void drop_locals() noexcept;
+  FailurePtr refusal_of_handles(Id first, std::size_t count);
 
   // Running it: executor.cpp.
   void make_ready(Node* node) noexcept;
@@ -71,7 +77,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void run_op(Node* node);
   void launch(Node* node, bool small);
   void copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const Workplace> workplace, Tensor tensor);
-  Launch::Done report_for(Node* node);
+  Launch::Done report_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch = {});
   void on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error);
   void send(Node* node);
   void deliver(Node* node, Outcome outcome);
@@ -85,6 +91,10 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void give_up_turn(Node* node);
   void destroy(Node* node) noexcept;
 
+  // For metrics and tracing: oversight.cpp.
+  bool observed() const noexcept { return meters_ != nullptr || recorder_.on(); }
+  void note(const Node& node, Instant start, Instant end, std::span<const Tensor> outputs, bool failed);
+
   const MemberId self_;
   const std::string task_;
   const std::shared_ptr<const Equipment> equipment_;
@@ -94,6 +104,10 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::vector<std::shared_ptr<Workplace>> workplaces_;
   Transfers& transfers_;
   Host& host_;
+  Meters* const meters_;
+  Recorder recorder_;
+  Instant arrival_;  // of the batch being installed
+  Instant lap_;      // while it is observed: when the last node ended
 
   HandleTable table_;
   IdMap<std::shared_ptr<const Routine>> parts_;
@@ -108,6 +122,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::vector<Tensor> outputs_;
   std::vector<Tensor> registers_;
   bool closed_ = false;
+  bool refusing_ = false;
 
   std::uint64_t batches_ = 0;
   std::uint64_t installed_ = 0;

@@ -40,6 +40,8 @@ class HandleTable {
   }
   /// The slot called `id`, with a reference for the caller. A name that this context never gave yields a failed one.
   Slot* use(Id id);
+  /// A finished slot with no name, and a reference for the caller.
+  Slot* failed(FailurePtr failure);
   void drop(Slot* slot) noexcept;
   /// False if there is no such name.
   bool release(Id id);
@@ -53,6 +55,9 @@ class HandleTable {
   std::size_t bytes() const noexcept { return bytes_; }
   /// Of results that have been released, and that only unfinished ops keep.
   std::size_t backlog_bytes() const noexcept { return backlog_bytes_; }
+
+  /// Once a result has been refused its name: what the use of an unknown one gives.
+  FailurePtr refusal;
 
  private:
   void unname(Slot* slot) noexcept;

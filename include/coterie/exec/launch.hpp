@@ -3,6 +3,7 @@
 #include <coterie/base/strand.hpp>
 #include <coterie/kernel/op.hpp>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -17,6 +18,17 @@ struct SharedAttributes {
   std::shared_ptr<const void> owner{};
 };
 
+/// When a kernel ran, for tracing and metrics. Each is in the clock's own ticks, and zero until then.
+struct Stopwatch {
+  explicit Stopwatch(std::shared_ptr<const Strand> owner) noexcept : strand(std::move(owner)) {}
+
+  Instant::rep read() const { return strand->clock().now().time_since_epoch().count(); }
+
+  const std::shared_ptr<const Strand> strand;
+  std::atomic<Instant::rep> start{0};
+  std::atomic<Instant::rep> end{0};
+};
+
 /// One run of a kernel that does not end at once. It owns all that the kernel sees, so it may outlive its session.
 struct Launch {
   /// Called once, from any thread.
@@ -28,6 +40,7 @@ struct Launch {
   std::vector<Tensor> inputs;
   SharedAttributes attributes;
   Done done;
+  std::shared_ptr<Stopwatch> stopwatch{};
 };
 
 /// Hands a plain kernel to the device's threads. If they drop it, or refuse it, it ends with an error.

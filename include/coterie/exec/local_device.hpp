@@ -1,5 +1,6 @@
 #pragma once
 
+#include <coterie/base/meters.hpp>
 #include <coterie/base/threads.hpp>
 #include <coterie/exec/device_options.hpp>
 #include <coterie/kernel/builtin.hpp>
@@ -27,7 +28,8 @@ class Equipment {
  public:
   /// Throws `invalid_argument` for a bad one of `own_devices`.
   Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads, Compute compute,
-            std::vector<DeviceOptions> own_devices = {});
+            std::vector<DeviceOptions> own_devices = {}, const Quotas& quotas = {},
+            std::shared_ptr<Meters> meters = {});
 
   /// Those of all devices. An op's place here is its number on the wire.
   const std::vector<std::shared_ptr<const Op>>& ops() const noexcept { return ops_; }
@@ -42,6 +44,10 @@ class Equipment {
   const DeviceTypes& device_types() const noexcept { return types_; }
   /// Tensors from other tasks arrive in its memory.
   const std::shared_ptr<Allocator>& allocator() const noexcept { return allocator_; }
+
+  const Quotas& quotas() const noexcept { return quotas_; }
+  /// Null unless somebody reads them.
+  const std::shared_ptr<Meters>& meters() const noexcept { return meters_; }
 
   /// Those of `Lifetime::server`.
   const std::shared_ptr<Resources>& resources() const noexcept { return resources_; }
@@ -64,6 +70,8 @@ class Equipment {
  private:
   void add_device(DeviceOptions options);
 
+  Quotas quotas_;
+  std::shared_ptr<Meters> meters_;
   std::vector<std::shared_ptr<const Op>> ops_;
   std::shared_ptr<const Op> copy_to_device_;
   std::shared_ptr<const Op> copy_to_host_;

@@ -26,6 +26,7 @@ struct Node {
   bool voided = false;
   StepRun* step = nullptr;
   std::unique_ptr<Scope> coroutine;
+  Instant arrived;
 
   Hook<Node> in_session;
   Hook<Node> in_step;

@@ -17,6 +17,7 @@ class Strip {
  public:
   struct Stage {
     std::shared_ptr<const Op> op;
+    std::uint32_t number;  // of the op
     std::span<const Attribute> attributes;
     /// Registers: the strip's inputs, and then each stage's outputs in turn.
     std::vector<std::uint32_t> inputs;
@@ -27,6 +28,7 @@ class Strip {
   Strip& operator=(const Strip&) = delete;
   ~Strip() = default;
 
+  const std::vector<Stage>& stages() const noexcept { return stages_; }
   /// The whole strip as one op, for a compute thread.
   const Op& op() const noexcept { return op_; }
   /// Runs it here, or gives up with false, and the inputs untouched, when the work turns out not to be small.

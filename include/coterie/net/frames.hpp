@@ -2,6 +2,7 @@
 
 // Framing, without I/O. A frame is a 32-bit length, a 32-bit tag, and that many bytes.
 
+#include <coterie/cluster/quotas.hpp>
 #include <coterie/net/codec.hpp>
 #include <coterie/net/loans.hpp>
 
@@ -21,8 +22,6 @@ struct FramePrefix {
   static constexpr std::uint32_t control = 1;  // a piece of the RPC byte stream
   static constexpr std::uint32_t message = 2;
   static constexpr std::uint32_t first_payload = 16;  // this tag and those above it name a large tensor's chunks
-
-  static constexpr std::uint32_t longest = 8U << 20U;
 
   std::uint32_t length = 0;
   std::uint32_t tag = 0;
@@ -90,12 +89,17 @@ class FrameReader {
 
   /// Until this is called, a message with a tensor is refused.
   void allocate_from(std::shared_ptr<Allocator> allocator) noexcept { allocator_ = std::move(allocator); }
-  /// The same, for a tensor that comes by reference.
+  void keep_to(const Quotas& quotas) noexcept {
+    longest_frame_ = quotas.frame_bytes;
+    highest_rank_ = quotas.tensor_rank;
+  }
+  /// Until this is called, a tensor that comes by reference is refused.
   void borrow_from(Loans& loans) noexcept { loans_ = &loans; }
 
   /// Where the next bytes belong. The first span is never empty.
   std::array<std::span<std::byte>, 2> room();
-  /// Takes `bytes` that were put there. Throws `data_loss` if they break the protocol.
+  /// Takes `bytes` that were put there. Throws `data_loss` if they break the protocol, and `resource_exhausted` for a
+  /// frame that is too long.
   void commit(std::size_t bytes, Sink& sink);
 
   /// The sizes of the tensors that have begun to arrive.
@@ -111,6 +115,7 @@ class FrameReader {
 
   bool take_frame(Sink& sink);
   void take_message(std::span<const std::byte> frame, Sink& sink);
+  void check_rank(const Shape& shape) const;
   bool borrow(Payload& payload, Outcome& outcome);
   void begin_chunk(FramePrefix prefix);
   void advance_chunk(std::size_t bytes, Sink& sink);
@@ -119,6 +124,8 @@ class FrameReader {
   Codec codec_;
   std::shared_ptr<Allocator> allocator_;
   Loans* loans_ = nullptr;
+  std::size_t longest_frame_ = Quotas().frame_bytes;
+  std::size_t highest_rank_ = Quotas().tensor_rank;
   std::vector<std::byte> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;

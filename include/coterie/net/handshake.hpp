@@ -1,5 +1,6 @@
 #pragma once
 
+#include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/net/transport.hpp>
 
@@ -12,11 +13,19 @@ namespace coterie::detail {
 /// Raised only for a change that growing the schemas cannot make.
 inline constexpr std::uint16_t protocol_version = 1;
 
+class Credentials;
+
 /// What one end asks of its links.
 struct LinkOptions {
   std::string secret{};
   Transport transport = Transport::automatic;
+  /// Null without TLS.
+  std::shared_ptr<const Credentials> tls{};
+  /// For a dialler: the host that it dialled.
+  std::string host{};
 };
+
+LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls);
 
 /// Checks the peer's protocol version and, if there is a secret, that both sides know it. Its messages have fixed
 /// sizes, and it ends before any byte reaches Cap'n Proto. The secret itself is never sent, and fresh challenges make a

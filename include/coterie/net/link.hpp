@@ -4,6 +4,7 @@
 #include <coterie/base/latch.hpp>
 #include <coterie/base/strand.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/status.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/net/control.hpp>
 #include <coterie/net/frames.hpp>
@@ -36,6 +37,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
     std::function<Tensor(const Piece&, const Payload&)> place{};
     /// Takes the calls, in place of the link's `Service`.
     std::function<Async<Reply>(Request)> on_call{};
+    Quotas quotas{};
   };
   /// Called as each call arrives, in order with the data messages. What it returns is awaited later.
   using Service = std::function<Async<Reply>(std::shared_ptr<Link>, Request)>;
@@ -86,6 +88,8 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   std::uint64_t heard() const noexcept { return heard_; }
   bool has_unsent() const noexcept { return !writer_.empty() || (loans_ && loans_->has_unconfirmed()); }
   void add_to(Stats& stats) const;
+  /// With no peer or context.
+  LinkStatus status() const;
   std::string peer() const { return stream_->peer(); }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <coterie/base/scope.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/survey.hpp>
 #include <coterie/net/link.hpp>
 #include <coterie/net/liveness.hpp>
 
@@ -47,6 +48,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     std::shared_ptr<Allocator> allocator;
     Duration peer_timeout{};
     Duration connect_timeout{};
+    Quotas quotas{};
   };
 
   /// `owner` is used until `release_all`.
@@ -97,6 +99,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   /// Gives up every link, for good, and for the caller to say goodbye on.
   std::vector<std::shared_ptr<Link>> release_all(const Error& reason);
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
 
  private:
   struct Peer {

@@ -43,16 +43,18 @@ struct Instruction {
   MemberId peer = 0;
   Id id = 0;
   StepId step = 0;
-  /// For a `receive` from the client, the tensor's size. Ops with the same non-zero number take turns.
+  /// For a `receive` from the client, the tensor's size. For a `send`, the step under which it is traced. Ops with the
+  /// same non-zero number take turns.
   std::uint64_t amount = 0;
 };
 
-inline Instruction send_instruction(MemberId peer, Id transfer, bool with_tensor) {
+inline Instruction send_instruction(MemberId peer, Id transfer, bool with_tensor, StepId step = 0) {
   return {.kind = Instruction::Kind::send,
           .inputs = static_cast<std::uint16_t>(with_tensor),
           .predecessors = static_cast<std::uint16_t>(!with_tensor),
           .peer = peer,
-          .id = transfer};
+          .id = transfer,
+          .amount = step};
 }
 
 /// About how many bytes an attribute takes on the wire.

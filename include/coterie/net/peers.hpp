@@ -2,6 +2,7 @@
 
 #include <coterie/base/log.hpp>
 #include <coterie/base/scope.hpp>
+#include <coterie/cluster/survey.hpp>
 #include <coterie/net/link.hpp>
 #include <coterie/net/liveness.hpp>
 
@@ -34,6 +35,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
     MemberId self;
     LinkOptions links;
     std::shared_ptr<Allocator> allocator;
+    Quotas quotas{};
   };
 
   /// `owner` is used until `release_all`.
@@ -60,6 +62,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   std::map<MemberId, std::shared_ptr<Link>> release_all();
 
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
 
  private:
   enum class State : std::uint8_t { idle, dialling, linked, broken };

@@ -4,10 +4,13 @@
 
 #include <coterie/base/clock.hpp>
 #include <coterie/cluster/limits.hpp>
+#include <coterie/cluster/quotas.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/status.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/cluster/view.hpp>
 #include <coterie/net/peer_requests.hpp>
+#include <coterie/net/trace_messages.hpp>
 
 #include <cstdint>
 #include <string>
@@ -43,6 +46,9 @@ struct CreateContext {
     std::uint16_t devices = 0;
     std::vector<OpSignature> ops{};
     DeviceTypes device_types{};
+    /// The quotas that a client keeps to by itself, since a message past them ends the link.
+    std::uint64_t frame_bytes = Quotas().frame_bytes;
+    std::uint64_t function_ops = Quotas().function_ops;
   };
 
   Terms terms{};
@@ -74,6 +80,13 @@ struct Explain {
   std::uint64_t incarnation = 0;
 };
 
+/// The answer lacks the task's name and address, which the caller knows.
+struct GetStatus {
+  using Reply = TaskStatus;
+
+  bool waits = false;
+};
+
 // The rest are calls on the lease that `CreateContext` got on the same connection.
 
 struct KeepAlive {
@@ -95,8 +108,8 @@ struct CloseContext {
 };
 
 using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext, Greet,
-                             Enrol, GetStepIds, AwaitLineup, Withdraw>;
+                             Enrol, GetStepIds, AwaitLineup, Withdraw, GetStatus, Tracing>;
 using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, Enrol::Reply,
-                           GetStepIds::Reply, Lineup>;
+                           GetStepIds::Reply, Lineup, TaskStatus, Tracing::Reply>;
 
 }  // namespace coterie::detail

@@ -45,6 +45,8 @@ class Stream {
   /// This end's port, and the other's as it is seen here. Zero for a stream that is no TCP connection.
   virtual std::pair<std::uint16_t, std::uint16_t> ports() const { return {}; }
 
+  virtual bool encrypts() const noexcept { return false; }
+
   // For a stream in shared memory.
   virtual bool shares_memory() const noexcept { return false; }
   /// The peer can take it once it has read whatever is written next. False if it cannot be sent now.

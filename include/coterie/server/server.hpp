@@ -2,6 +2,7 @@
 
 #include <coterie/base/asio.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/status.hpp>
 #include <coterie/server/server_options.hpp>
 #include <coterie/session/session.hpp>
 #include <coterie/step/mailbox.hpp>
@@ -31,6 +32,8 @@ class Server {
 
   /// What this server holds, as `Context::stats` would tell a client; all zeros once it has stopped.
   Async<Stats> stats() const;
+  /// What `cluster_status` would be told, with the waits. Once it has stopped, the answer has an `error`.
+  Async<TaskStatus> status() const;
   /// The mailbox of that name, which is made if there is none; posts may come before or after. A capacity that is
   /// given replaces the one that it had.
   Mailbox mailbox(const std::string& name, std::optional<MailboxCapacity> capacity = {}) const;

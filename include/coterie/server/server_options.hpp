@@ -5,6 +5,8 @@
 #include <coterie/base/log.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/limits.hpp>
+#include <coterie/cluster/quotas.hpp>
+#include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/exec/device_options.hpp>
 #include <coterie/kernel/registry.hpp>
@@ -19,7 +21,7 @@ namespace coterie {
 /// For `Server::start`. The defaults give a worker with the standard ops, on a free port of loopback.
 struct ServerOptions {
   /// `HOST:PORT`; port 0 takes a free one. If empty: the address of `task` in `cluster`, or else `127.0.0.1:0`.
-  /// Anything but loopback needs `secret` or `insecure`.
+  /// Anything but loopback needs `secret`, `tls` or `insecure`.
   std::string listen{};
   /// What `Server::address` gives, where others reach this server by another name; port 0 stands for the bound port.
   /// The machine's host name is never guessed at.
@@ -52,7 +54,7 @@ struct ServerOptions {
   /// Devices of your own, beside the CPU devices. Their memory does not count against `max_memory`.
   std::vector<DeviceOptions> devices{};
 
-  // The rest is for the server's own session.
+  // From here to `limits`, the options are for the server's own session.
 
   /// In place of `cluster`, where each task knows only its rank: tasks 0 to `cluster_size - 1` of `task`'s job take any
   /// free port, and register with task 0, which listens at this `HOST:PORT`. `Server::start` waits for them all.
@@ -65,6 +67,12 @@ struct ServerOptions {
   Duration connect_timeout = std::chrono::seconds(30);
   /// The bounds on the session's rendezvous.
   Limits limits{};
+
+  /// If given, every link to and from this server is authenticated by certificates, and encrypted unless it moves into
+  /// shared memory.
+  TlsOptions tls{};
+  /// The most that it takes from others.
+  Quotas quotas{};
 
   /// This process's place, as its launcher tells it: see docs/launching.md. Throws `failed_precondition` if no
   /// launcher has, and `invalid_argument`, naming the variable, for one that is malformed.

@@ -29,6 +29,9 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   /// The same, for when nobody is left to wait.
   void stop_unattended();
   Stats stats() const;
+  TaskStatus status(bool with_waits) const;
+  const Quotas& quotas() const noexcept { return equipment_->quotas(); }
+  const std::shared_ptr<Meters>& meters() const noexcept { return meters_; }
   std::uint64_t incarnation() const noexcept { return incarnation_; }
   const LinkOptions& link_options() const noexcept { return links_; }
   const std::shared_ptr<Allocator>& allocator() const noexcept { return equipment_->allocator(); }
@@ -60,6 +63,8 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   Reply on(const std::shared_ptr<Link>& link, const UpdateView& request);
   Reply on(const std::shared_ptr<Link>& link, const GetStats& request);
   Reply on(const std::shared_ptr<Link>& link, const CloseContext& request);
+  Reply on(const std::shared_ptr<Link>& link, const GetStatus& request);
+  Reply on(const std::shared_ptr<Link>& link, const Tracing& request);
 
   Key key_of(const Link& link) const;
   Error why_gone(Key key) const;
@@ -69,6 +74,8 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   const std::shared_ptr<Strand> strand_;
   const LinkOptions links_;
   const LogSink log_;
+  const Instant started_ = strand_->clock().now();
+  const std::shared_ptr<Meters> meters_;
   const std::shared_ptr<const Equipment> equipment_;
   const std::uint64_t incarnation_;
   std::string host_;

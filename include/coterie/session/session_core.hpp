@@ -60,6 +60,8 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   std::map<MemberId, std::shared_ptr<Link>> end(const Error& reason);
 
   void add_to(Stats& stats);
+  void add_to(Survey& survey) const;
+  Tracing::Reply trace(const Tracing& request) { return executor_->trace(request); }
 
  private:
   static Async<> keep_time(std::weak_ptr<SessionCore> weak, Duration period);

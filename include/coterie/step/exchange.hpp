@@ -64,6 +64,7 @@ class Exchange final : private Courier {
   /// Whether a value that was accepted has yet to be handed to its link.
   bool has_unsent() const;
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
 
  private:
   class Guard;

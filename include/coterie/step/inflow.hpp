@@ -4,6 +4,7 @@
 #include <coterie/base/recycler.hpp>
 #include <coterie/cluster/limits.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/cluster/survey.hpp>
 #include <coterie/net/messages.hpp>
 
 #include <cstddef>
@@ -58,6 +59,7 @@ class Inflow {
   void fail(std::optional<StepId> step, const Error& error);
 
   void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
 
  private:
   enum class State : std::uint8_t { offered, arriving, arrived };
@@ -69,6 +71,7 @@ class Inflow {
   struct Waiter {
     std::optional<Place> from;
     Promise<Delivery> promise;
+    Instant since = rough_now();
   };
   using Queues = RecycledMap<Place, std::deque<Arrival, Recycled<Arrival>>>;  // none is empty
   struct Inbox {

@@ -2,6 +2,7 @@
 
 #include <coterie/base/asio.hpp>
 #include <coterie/base/error.hpp>
+#include <coterie/cluster/survey.hpp>
 #include <coterie/step/message.hpp>
 
 #include <cstddef>
@@ -58,6 +59,7 @@ class Mailboxes {
   bool try_post(const std::string& name, Message message);
   void close(const Error& reason);
   std::size_t bytes() const;
+  void add_to(Survey& survey) const;
 
  private:
   mutable std::mutex mutex_;

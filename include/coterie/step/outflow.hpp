@@ -3,6 +3,7 @@
 #include <coterie/base/promise.hpp>
 #include <coterie/base/recycler.hpp>
 #include <coterie/cluster/limits.hpp>
+#include <coterie/cluster/survey.hpp>
 #include <coterie/net/messages.hpp>
 
 #include <cstddef>
@@ -42,11 +43,13 @@ class Outflow {
 
   /// Tensors that are kept until the peer pulls them.
   std::size_t held_bytes() const noexcept;
+  void add_to(Survey& survey) const;
 
  private:
   struct Waiting {
     Tensor tensor;
     Promise<> accepted;
+    Instant since = rough_now();
   };
   struct Budget {
     std::size_t used = 0;

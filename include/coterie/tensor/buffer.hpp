@@ -80,8 +80,8 @@ class Buffer {
 /// costs more than receiving them from a socket. Thread-safe.
 class Allocator {
  public:
-  /// A `budget` of zero means none.
-  explicit Allocator(std::size_t budget = 0) : budget_(budget) {}
+  /// A `budget` of zero means none. No one buffer may be larger than `largest`.
+  explicit Allocator(std::size_t budget = 0, std::size_t largest = SIZE_MAX) : budget_(budget), largest_(largest) {}
   Allocator(const Allocator&) = delete;
   Allocator& operator=(const Allocator&) = delete;
   ~Allocator() { stop_pooling(); }
@@ -113,6 +113,7 @@ class Allocator {
   void drop_oldest_spare() noexcept;
 
   const std::size_t budget_;
+  const std::size_t largest_;
   std::atomic<std::size_t> in_use_{0};
   std::atomic<bool> sharing_{false};
   std::mutex mutex_;

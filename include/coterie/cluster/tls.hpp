@@ -4,14 +4,17 @@
 
 namespace coterie {
 
-/// The PEM files for TLS 1.3 with mutual certificates. Give all three, or none.
+/// TLS 1.3 with mutual certificates: see docs/security.md. Give all three PEM files, or none. They are read once.
 struct TlsOptions {
   /// This side's certificate, and then any intermediate ones.
   std::string certificate{};
-  /// Its private key.
+  /// Its private key, which must not be encrypted.
   std::string key{};
-  /// The private CA that must have signed the other side's.
+  /// The authorities, one of which must have signed the other side's. The system's own are never trusted.
   std::string authority{};
+  /// If given, every other side's certificate must have this name. Otherwise a server's must name the host that was
+  /// dialled, and a dialler's may name anything.
+  std::string peer_name{};
 };
 
 }  // namespace coterie

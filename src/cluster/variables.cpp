@@ -61,6 +61,19 @@ std::string Variables::secret(const std::optional<std::string>& file) const {
   }
 }
 
+TlsOptions Variables::tls(TlsOptions given) const {
+  const auto complete = [&](std::string& field, const std::string& name) {
+    if (!field.empty() || !lookup_(name)) return;
+    if (!has(name)) throw Error(Code::invalid_argument, name + ": it is set, but empty");
+    field = text(name);
+  };
+  complete(given.certificate, "COTERIE_TLS_CERTIFICATE");
+  complete(given.key, "COTERIE_TLS_KEY");
+  complete(given.authority, "COTERIE_TLS_AUTHORITY");
+  complete(given.peer_name, "COTERIE_TLS_PEER_NAME");
+  return given;
+}
+
 bool Variables::insecure() const {
   return has("COTERIE_INSECURE") && parse("COTERIE_INSECURE", [](const std::string& value) {
            const std::string word = lower_case(value);
@@ -70,7 +83,9 @@ bool Variables::insecure() const {
          });
 }
 
-bool Variables::guarded() const { return has("COTERIE_SECRET") || has("COTERIE_SECRET_FILE") || insecure(); }
+bool Variables::guarded() const {
+  return has("COTERIE_SECRET") || has("COTERIE_SECRET_FILE") || has("COTERIE_TLS_CERTIFICATE") || insecure();
+}
 
 Transport Variables::transport() const {
   return has("COTERIE_TRANSPORT") ? parse("COTERIE_TRANSPORT", parse_transport) : Transport::automatic;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/base/error.hpp>
+#include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
 
 #include <cstdint>
@@ -42,6 +43,8 @@ class Variables {
   /// What `file` holds, else the file `COTERIE_SECRET_FILE`, else `COTERIE_SECRET`, without line breaks at its end;
   /// empty if there is none. One that is given but empty is refused, since it would turn authentication off.
   std::string secret(const std::optional<std::string>& file = {}) const;
+  /// `given`, with its empty fields taken from `COTERIE_TLS_CERTIFICATE` and its like. A blank one is refused too.
+  TlsOptions tls(TlsOptions given = {}) const;
   /// `COTERIE_INSECURE`.
   bool insecure() const;
   /// Whether they let a server listen beyond loopback.

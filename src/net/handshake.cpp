@@ -1,10 +1,12 @@
 #include <coterie/net/handshake.hpp>
 
+#include <coterie/base/async.hpp>
 #include <coterie/base/promise.hpp>
 
 #include <array>
 #include <cstring>
 #include <optional>
+#include <vector>
 
 #include <fmt/format.h>
 #include <openssl/crypto.h>
@@ -12,6 +14,7 @@
 #include <openssl/hmac.h>
 
 #include "net/shared_memory.hpp"
+#include "net/tls_stream.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -26,12 +29,16 @@ struct Hello {
   std::uint16_t version = 0;
   std::uint8_t has_secret = 0;
   SharedMemory shared_memory = SharedMemory::no;
-  std::array<std::uint8_t, 4> reserved{};
+  std::uint8_t has_tls = 0;
+  std::array<std::uint8_t, 3> reserved{};
   std::array<std::byte, 32> challenge{};
 };
 static_assert(sizeof(Hello) == 48);
 
 using Proof = std::array<unsigned char, 32>;
+
+/// What a proof covers: the dialler's hello, the acceptor's and, with TLS, the connection's seal.
+using Transcript = std::vector<std::byte>;
 
 /// Each step of the move to shared memory: the acceptor names its socket, the dialler its token, and the acceptor
 /// gives the verdict.
@@ -51,10 +58,7 @@ class Dialogue final : public Stream::Observer, public std::enable_shared_from_t
   Async<T> read() {
     static_assert(sizeof(T) <= sizeof buffer_);
     for (std::size_t got = 0; got < sizeof(T);) {
-      const Future<std::size_t> arrived;
-      waiter_ = arrived.promise();
-      stream_->read(std::span(buffer_).subspan(got, sizeof(T) - got), {}, shared_from_this());
-      got += co_await arrived.get();
+      got += co_await read_some(std::span(buffer_).subspan(got, sizeof(T) - got));
       // Junk is refused at its first wrong byte, not when enough of it has come.
       if (std::is_same_v<T, Hello> && std::memcmp(buffer_.data(), magic.data(), std::min(got, magic.size())) != 0) {
         throw Error(Code::unavailable, "the peer does not speak Coterie's protocol");
@@ -67,11 +71,50 @@ class Dialogue final : public Stream::Observer, public std::enable_shared_from_t
 
   template <class T>
   Async<> write(T value) {
-    for (auto rest = std::span<const std::byte>(std::as_bytes(std::span(&value, 1)));;) {
+    co_await write_all(std::as_bytes(std::span(&value, 1)));
+  }
+
+  /// Makes TLS's handshake, after which all is said inside it.
+  Async<TlsEngine::Seal> start_tls(std::unique_ptr<TlsEngine> engine, Transcript hellos) {
+    tls_ = engine.get();
+    shaking_ = std::move(engine);
+    for (;;) {
+      const bool done = tls_->shake();
+      if (tls_->failure()) {
+        co_await attempt(within(Duration(0.5), part()));
+        throw Error(*tls_->failure());
+      }
+      co_await write_all(tls_->output());
+      tls_->sent(tls_->output().size());
+      if (done) break;
+      const std::size_t count = co_await read_some(tls_->room());
+      tls_->received(count);
+    }
+    const asio::any_io_executor executor = co_await asio::this_coro::executor;
+    stream_ = make_tls_stream(executor, std::move(stream_), std::move(shaking_));
+    co_return tls_->seal(hellos);
+  }
+
+  std::unique_ptr<Stream> release() noexcept { return std::move(stream_); }
+  void close() {
+    if (stream_) stream_->close();
+  }
+  const Stream& stream() const noexcept { return *stream_; }
+
+ private:
+  Async<std::size_t> read_some(std::span<std::byte> into) {
+    const Future<std::size_t> arrived;
+    waiter_ = arrived.promise();
+    stream_->read(into, {}, shared_from_this());
+    co_return co_await arrived.get();
+  }
+
+  Async<> write_all(std::span<const std::byte> rest) {
+    while (!rest.empty()) {
       std::error_code error;
       rest = rest.subspan(stream_->write(rest, {}, error));
       if (error) throw Error(Code::unavailable, "the connection broke during the handshake: " + error.message());
-      if (rest.empty()) co_return;
+      if (rest.empty()) break;
       const Future<std::size_t> writable;
       waiter_ = writable.promise();
       stream_->await_writable(shared_from_this());
@@ -79,14 +122,18 @@ class Dialogue final : public Stream::Observer, public std::enable_shared_from_t
     }
   }
 
-  std::unique_ptr<Stream> release() noexcept { return std::move(stream_); }
-  void close() { stream_->close(); }
-  const Stream& stream() const noexcept { return *stream_; }
+  /// Sends the alert that says why TLS failed, and reads to the end: a close with unread input could lose the alert.
+  Async<> part() {
+    co_await write_all(tls_->output());
+    stream_->end_writing();
+    for (;;) co_await read_some(tls_->room());
+  }
 
- private:
   void on_read(std::size_t bytes, std::error_code error) override {
     if (bytes != 0) {
       waiter_.set(bytes);
+    } else if (tls_ != nullptr && tls_->failure()) {
+      waiter_.fail(*tls_->failure());
     } else {
       waiter_.fail(Error(Code::unavailable, "the connection ended during the handshake" +
                                                 (error ? ": " + error.message() : std::string())));
@@ -94,6 +141,8 @@ class Dialogue final : public Stream::Observer, public std::enable_shared_from_t
   }
   void on_writable() override { waiter_.set(); }
 
+  std::unique_ptr<TlsEngine> shaking_;
+  TlsEngine* tls_ = nullptr;  // that, and then the stream's
   std::unique_ptr<Stream> stream_;
   std::array<std::byte, sizeof(Hello)> buffer_{};
   Promise<std::size_t> waiter_;
@@ -104,19 +153,28 @@ void check_agreement(const Hello& ours, const Hello& theirs) {
     throw Error(Code::failed_precondition,
                 fmt::format("the peer speaks protocol version {}, and this side {}", theirs.version, ours.version));
   }
+  if (theirs.has_tls != ours.has_tls) {
+    throw Error(Code::unauthenticated, ours.has_tls != 0 ? "this side uses TLS, and the peer does not"
+                                                         : "the peer uses TLS, and this side does not");
+  }
   if (theirs.has_secret == ours.has_secret) return;
   throw Error(Code::unauthenticated, ours.has_secret != 0 ? "this side has a shared secret, and the peer has none"
                                                           : "the peer has a shared secret, and this side has none");
 }
 
-/// Covers who is proving, so that a proof cannot be reflected, and both hellos, so that it fits no other connection.
-Proof prove(const std::string& secret, Side prover, const Hello& dialler, const Hello& acceptor) {
-  std::array<unsigned char, 1 + (2 * sizeof(Hello))> transcript{static_cast<unsigned char>(prover)};
-  std::memcpy(&transcript[1], &dialler, sizeof dialler);
-  std::memcpy(&transcript[1 + sizeof dialler], &acceptor, sizeof acceptor);
+template <class T>
+void transcribe(Transcript& transcript, const T& message) {
+  const auto bytes = std::as_bytes(std::span(&message, 1));
+  transcript.insert(transcript.end(), bytes.begin(), bytes.end());
+}
+
+/// Covers who is proving, so that a proof cannot be reflected, and the transcript, so that it fits no other connection.
+Proof prove(const std::string& secret, Side prover, Transcript transcript) {
+  transcript.insert(transcript.begin(), static_cast<std::byte>(prover));
   Proof proof{};
-  if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()), transcript.data(), transcript.size(),
-           proof.data(), nullptr) == nullptr) {
+  if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
+           reinterpret_cast<const unsigned char*>(transcript.data()), transcript.size(), proof.data(),
+           nullptr) == nullptr) {
     throw Error(Code::internal, "OpenSSL could not compute an HMAC");
   }
   return proof;
@@ -124,30 +182,47 @@ Proof prove(const std::string& secret, Side prover, const Hello& dialler, const 
 
 bool same(const Proof& a, const Proof& b) { return CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0; }
 
-Error wrong_secret() { return {Code::unauthenticated, "the two sides have different shared secrets"}; }
-
-Async<Hello> as_dialler(std::shared_ptr<Dialogue> dialogue, Hello ours, std::string secret) {
-  co_await dialogue->write(ours);
-  const Hello theirs = co_await dialogue->read<Hello>();
-  check_agreement(ours, theirs);
-  if (secret.empty()) co_return theirs;
-  co_await dialogue->write(prove(secret, Side::dialler, ours, theirs));
-  const Proof proof = co_await dialogue->read<Proof>();
-  if (!same(proof, prove(secret, Side::acceptor, ours, theirs))) throw wrong_secret();
-  co_return theirs;
+/// The hellos crossed in the open, so each side shows, by a seal that is made from them, what it saw.
+Async<TlsEngine::Seal> move_into_tls(std::shared_ptr<Dialogue> dialogue, Side side, LinkOptions options,
+                                     Transcript hellos) {
+  std::optional<std::string> host;
+  if (side == Side::dialler) host = options.host;
+  auto engine = std::make_unique<TlsEngine>(options.tls, host);
+  const TlsEngine::Seal ours = co_await dialogue->start_tls(std::move(engine), std::move(hellos));
+  // The dialler's handshake ends before its certificate is judged, so it waits for this, or for an alert.
+  if (side == Side::acceptor) co_await dialogue->write(ours);
+  const TlsEngine::Seal theirs = co_await dialogue->read<TlsEngine::Seal>();
+  if (side == Side::dialler) co_await dialogue->write(ours);
+  if (!same(ours, theirs)) throw Error(Code::unauthenticated, "the opening of the handshake was changed on the way");
+  co_return ours;
 }
 
-Async<Hello> as_acceptor(std::shared_ptr<Dialogue> dialogue, Hello ours, std::string secret) {
-  const Hello theirs = co_await dialogue->read<Hello>();
-  co_await dialogue->write(ours);
-  check_agreement(ours, theirs);
-  if (secret.empty()) co_return theirs;
+Async<> prove_secret(std::shared_ptr<Dialogue> dialogue, Side side, std::string secret, Transcript transcript) {
   // The dialler proves itself first, so that a stranger gets nothing to guess the secret from.
-  const Proof proof = co_await dialogue->read<Proof>();
-  const bool known = same(proof, prove(secret, Side::dialler, theirs, ours));
-  const Proof answer = known ? prove(secret, Side::acceptor, theirs, ours) : Proof{};
-  co_await dialogue->write(answer);
-  if (!known) throw wrong_secret();
+  const Proof ours = prove(secret, side, transcript);
+  if (side == Side::dialler) co_await dialogue->write(ours);
+  const Proof theirs = co_await dialogue->read<Proof>();
+  const bool known = same(theirs, prove(secret, side == Side::dialler ? Side::acceptor : Side::dialler, transcript));
+  const Proof answer = known ? ours : Proof{};
+  if (side == Side::acceptor) co_await dialogue->write(answer);
+  if (!known) throw Error(Code::unauthenticated, "the two sides have different shared secrets");
+}
+
+/// Gives the peer's hello, once each side has shown the other all that its options ask for.
+Async<Hello> authenticate(std::shared_ptr<Dialogue> dialogue, Side side, Hello ours, LinkOptions options) {
+  if (side == Side::dialler) co_await dialogue->write(ours);
+  const Hello theirs = co_await dialogue->read<Hello>();
+  if (side == Side::acceptor) co_await dialogue->write(ours);
+  check_agreement(ours, theirs);
+
+  Transcript transcript;
+  transcribe(transcript, side == Side::dialler ? ours : theirs);
+  transcribe(transcript, side == Side::dialler ? theirs : ours);
+  if (options.tls) {
+    const TlsEngine::Seal seal = co_await move_into_tls(dialogue, side, options, transcript);
+    transcribe(transcript, seal);
+  }
+  if (!options.secret.empty()) co_await prove_secret(dialogue, side, std::move(options.secret), std::move(transcript));
   co_return theirs;
 }
 
@@ -201,14 +276,15 @@ Async<Moved> move_as_acceptor(std::shared_ptr<Dialogue> dialogue) {
 }
 
 Async<std::unique_ptr<Stream>> converse(std::shared_ptr<Dialogue> dialogue, Side side, LinkOptions options) {
-  Hello ours{
-      .magic = magic, .version = protocol_version, .has_secret = static_cast<std::uint8_t>(!options.secret.empty())};
+  Hello ours{.magic = magic,
+             .version = protocol_version,
+             .has_secret = static_cast<std::uint8_t>(!options.secret.empty()),
+             .has_tls = static_cast<std::uint8_t>(options.tls != nullptr)};
   if (options.transport != Transport::tcp && dialogue->stream().ports().first != 0)
     ours.shared_memory = SharedMemory::if_possible;
   if (options.transport == Transport::shared_memory) ours.shared_memory = SharedMemory::required;
   Loop::of(co_await asio::this_coro::executor)->random().fill(ours.challenge);
-  const auto play = side == Side::dialler ? as_dialler : as_acceptor;
-  const Hello theirs = co_await play(dialogue, ours, std::move(options.secret));
+  const Hello theirs = co_await authenticate(dialogue, side, ours, std::move(options));
 
   const bool required = ours.shared_memory == SharedMemory::required || theirs.shared_memory == SharedMemory::required;
   std::optional<Error> obstacle = Error(Code::failed_precondition, "the other side is set to use TCP");
@@ -225,8 +301,12 @@ Async<std::unique_ptr<Stream>> converse(std::shared_ptr<Dialogue> dialogue, Side
 }  // namespace
 
 LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls) {
-  if (!(tls.certificate + tls.key + tls.authority).empty()) throw Error(Code::unimplemented, "this build has no TLS");
-  return {std::move(secret), transport};
+  LinkOptions options{std::move(secret), transport};
+  if (!(tls.certificate + tls.key + tls.authority + tls.peer_name).empty()) {
+    options.tls = std::make_shared<const Credentials>(tls);
+    options.tls->check_dates();
+  }
+  return options;
 }
 
 Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, LinkOptions options) {

@@ -17,10 +17,16 @@ sources += files(
   'schemas.cpp',
   'shared_memory.cpp',
   'tcp.cpp',
+  'tls_credentials.cpp',
+  'tls_engine.cpp',
+  'tls_stream.cpp',
   'transport.cpp',
 )
-private_deps += [
+openssl = [
+  dependency('libssl', version: '>=3.0', include_type: 'system'),
+  dependency('libcrypto', version: '>=3.0', include_type: 'system'),
+]
+private_deps += openssl + [
   dependency('capnp-rpc', include_type: 'system'),
-  dependency('libcrypto', include_type: 'system'),
   declare_dependency(include_directories: schema_include),
 ]

@@ -22,6 +22,7 @@ ServerOptions ServerOptions::from_environment() {
   ServerOptions options;
   detail::take_place(options, variables);
   options.secret = variables.secret();
+  options.tls = variables.tls();
   options.insecure = variables.insecure();
   options.transport = variables.transport();
   return options;

@@ -25,11 +25,12 @@ struct LinkOptions {
   std::string host{};
 };
 
+/// Reads and checks the TLS files, if there are any. An error names the file and the cause.
 LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls);
 
-/// Checks the peer's protocol version and, if there is a secret, that both sides know it. Its messages have fixed
-/// sizes, and it ends before any byte reaches Cap'n Proto. The secret itself is never sent, and fresh challenges make a
-/// recording useless. Throws `unauthenticated`, `failed_precondition` for another version, or else `unavailable`.
+/// Checks the peer's protocol version, with TLS its certificate, and with a secret that both sides know it. It ends
+/// before any byte reaches Cap'n Proto. The secret itself is never sent, and fresh challenges make a recording useless.
+/// Throws `unauthenticated`, `failed_precondition` for another version, or else `unavailable`.
 ///
 /// Then the two try shared memory, and if that works the stream that is returned is in it. One that must be, and
 /// cannot, throws `failed_precondition`.

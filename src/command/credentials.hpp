@@ -1,0 +1,27 @@
+#pragma once
+
+#include <coterie/cluster/tls.hpp>
+
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace coterie::detail {
+
+/// The flags by which a command proves who it is. They name files: a secret on a command line is anyone's to read.
+struct CredentialFlags {
+  std::optional<std::string> secret_file;
+  TlsOptions tls;
+
+  /// Each is what the flags say, completed from the environment.
+  std::string read_secret() const;
+  TlsOptions read_tls() const;
+};
+
+/// Adds an option with one value to a command.
+using AddOption = std::function<void(const std::string& name, const std::string& value, const std::string& help,
+                                     std::function<void(const std::string&)> take)>;
+
+void add_credential_options(CredentialFlags& flags, const AddOption& add);
+
+}  // namespace coterie::detail

@@ -45,6 +45,10 @@ struct Server::State {
   }
 
   static Async<> start(std::shared_ptr<State> state, ServerOptions options) {
+    detail::check(options.quotas);
+    if (!(options.metrics_period > Duration::zero())) {
+      throw Error(Code::invalid_argument, "metrics_period must be above zero");
+    }
     const detail::Placing placing(options);
     std::optional<Address> advertised;
     if (!options.advertise.empty()) advertised = Address::parse(options.advertise);

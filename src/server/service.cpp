@@ -4,26 +4,25 @@
 
 #include <fmt/format.h>
 
+#include "base/text.hpp"
 #include "session/peer_session.hpp"
 
 namespace coterie::detail {
-namespace {
 
 using namespace std::chrono_literals;
-
-/// How long a connection may take over its handshake, and then again to name its context.
-constexpr Duration introduction_limit = 10s;
-
-}  // namespace
 
 Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
     : strand_(std::move(strand)),
       links_(detail::link_options(std::move(options.secret), options.transport, options.tls)),
       log_(std::move(options.log)),
+      metric_sink_(std::move(options.metrics)),
+      metrics_period_(options.metrics_period),
+      meters_(metric_sink_ ? std::make_shared<Meters>() : nullptr),
       equipment_(std::make_shared<Equipment>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
                                              options.max_memory, options.threads, std::move(options.compute),
                                              std::move(options.devices), options.quotas, meters_)),
       incarnation_(strand_->random().identifier()),
+      admissions_(strand_->clock(), options.quotas.strangers, log_),
       serving_(strand_->executor()),
       leaving_(strand_->executor()),
       stopping_(strand_->executor()),
@@ -35,6 +34,8 @@ Async<Address> Service::listen(std::shared_ptr<Service> self, Address address) {
   self->host_ = network->host();
   self->strand_->keep(self);
   self->serving_.spawn(accept_all(self));
+  self->report_metrics();
+  if (self->metric_sink_) self->serving_.spawn(keep_reporting(self));
   co_return self->listener_->address();
 }
 
@@ -45,23 +46,28 @@ void Service::host(std::shared_ptr<PeerSession> session) {
 
 Async<> Service::accept_all(std::shared_ptr<Service> self) {
   const auto is_over = [&] { return self->stop_begun_ && !self->own_session_; };
+  LineBudget complaints(1);
   for (bool failing = false; !is_over();) {
     Result<std::unique_ptr<Stream>> stream = co_await attempt(self->listener_->accept());
     if (is_over()) co_return;
     if (stream) self->serving_.spawn(admit(self, std::move(*stream)));
-    if (!stream && !failing) log(self->log_, LogLevel::error, "cannot accept connections: " + stream.error().message());
+    if (!stream && !failing) {
+      complaints.spend(self->log_, self->strand_->clock().now(), LogLevel::error,
+                       "cannot accept connections: " + stream.error().message());
+    }
     failing = !stream;
+    if (!failing) continue;
     // Out of descriptors, most likely. The connection stays in the backlog, so trying again at once would spin.
-    if (failing) co_await sleep(50ms);
+    self->admissions_.make_room();
+    co_await sleep(50ms);
   }
 }
 
 Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> stream) {
   const std::string peer = stream->peer();
-  const auto dropped = [&](const Error& cause) {
-    log(self->log_, LogLevel::warning, fmt::format("dropped a connection from {}: {}", peer, cause.message()));
-  };
-  Link::Service service = [weak = self->weak_from_this()](std::shared_ptr<Link> link, Request request) {
+  const auto asked_status = std::make_shared<bool>(false);
+  Link::Service service = [weak = self->weak_from_this(), asked_status](std::shared_ptr<Link> link, Request request) {
+    if (std::holds_alternative<GetStatus>(request)) *asked_status = true;
     // At once, so that the batches behind a view find its tasks. The answer applies it again, which changes nothing.
     const auto running = weak.lock();
     if (const auto* update = std::get_if<UpdateView>(&request);
@@ -70,15 +76,15 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
     }
     return answer(weak, std::move(link), std::move(request));
   };
-  const Result<LinkHold> accepted =
-      co_await attempt(within(introduction_limit, Link::accept(std::move(stream), self->links_, std::move(service))));
-  if (!accepted) co_return dropped(accepted.error());
+  const LinkHold accepted =
+      co_await self->admissions_.admit(peer, Link::accept(std::move(stream), self->links_, std::move(service)));
+  const std::shared_ptr<Link>& link = accepted.link();
+  if (!link) co_return;
 
-  const std::shared_ptr<Link>& link = accepted->link();
-  co_await attempt(within(introduction_limit, link->ended()));
-  if (link->ever_owned()) co_return;
+  co_await attempt(within(Admissions::patience, link->ended()));
+  if (link->ever_owned() || *asked_status) co_return;
   const Error cause = link->error().value_or(Error(Code::deadline_exceeded, "it named no context in time"));
-  if (cause.code() != Code::cancelled) dropped(cause);
+  if (cause.code() != Code::cancelled) self->admissions_.refuse(peer, cause);
 }
 
 Async<Reply> Service::answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request) {
@@ -103,8 +109,17 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
       throw Error(Code::aborted, "a later attempt has created the context");
     end_lease(key, Code::aborted, "the context was created afresh", LogLevel::debug);
   }
+  if (leases_.size() >= quotas().contexts) {
+    ++totals_.refused_contexts;
+    const std::string why =
+        fmt::format("the worker serves as many contexts as it may (the quota contexts is {})", quotas().contexts);
+    quota_lines_.spend(log_, strand_->clock().now(), LogLevel::warning,
+                       fmt::format("refused a context from {}: {}", link->peer(), why));
+    throw Error(Code::resource_exhausted, why);
+  }
 
   const auto on_broken = [this, key](MemberId /*client*/, const Error& error) {
+    if (leases_.contains(key)) ++totals_.broken_contexts;
     end_lease(key, Code::unavailable, "the link to the client ended: " + error.message(), LogLevel::warning);
   };
   LinkOptions links = links_;
@@ -115,6 +130,7 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
   Lease& lease = leases_[key] = {session, link, request.attempt, request.view->find(request.member)->task.str(),
                                  std::make_unique<Scope>(strand_->executor())};
   keys_[link.get()] = key;
+  ++totals_.contexts;
   if (request.terms.keep_alive > Duration::zero()) {
     lease.watch->spawn(watch_lease(shared_from_this(), key, link, request.terms.keep_alive));
   }
@@ -184,6 +200,7 @@ Async<> Service::watch_lease(std::shared_ptr<Service> self, Key key, std::shared
   Metronome metronome(Silence::beat_for(keep_alive));
   for (Silence silence(keep_alive); !silence.beat(link->heard());) co_await metronome.beat();
   if (!self->keys_.contains(link.get())) co_return;
+  ++self->totals_.expired_leases;
   self->end_lease(key, Code::aborted,
                   fmt::format("the context's lease expired after {} of silence (keep_alive)", describe(keep_alive)),
                   LogLevel::warning);
@@ -198,7 +215,8 @@ void Service::end_lease(Key key, Code code, const std::string& why, LogLevel lev
   constexpr std::size_t remembered = 1024;
   if (ended_.size() == remembered) ended_.pop_front();
   ended_.emplace_back(key, reason);
-  log(log_, level, fmt::format("context {:016x} ended: {}", key.first, why));
+  log(log_, level, fmt::format("context {:016x} ended: {}", key.first, plain_text(why)));
+  totals_.keep_traffic_of(*lease.session);
   leaving_.spawn(say_goodbye(lease.session->end(reason), reason));
 }
 
@@ -257,7 +275,7 @@ Async<> Service::wind_down(std::shared_ptr<Service> self) {
   for (const auto& [key, lease] : self->leases_) flushes.push_back(sessions.emplace_back(lease.session)->flush());
   if (self->own_session_) flushes.push_back(PeerSession::stop(self->own_session_));
   co_await all(std::move(flushes));
-  self->own_session_.reset();
+  if (const auto session = std::exchange(self->own_session_, nullptr)) self->totals_.keep_traffic_of(*session);
   self->listener_->close();
   self->serving_.cancel();
   while (!self->leases_.empty()) {
@@ -266,6 +284,7 @@ Async<> Service::wind_down(std::shared_ptr<Service> self) {
   co_await attempt(self->leaving_.join());
   co_await attempt(self->serving_.join());
   self->equipment_->retire(Error(Code::aborted, "the server was stopped"));
+  self->report_metrics();
   self->strand_->keep(nullptr);
   self->stopped_.open();
 }

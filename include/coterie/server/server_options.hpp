@@ -3,6 +3,7 @@
 #include <coterie/base/clock.hpp>
 #include <coterie/base/job.hpp>
 #include <coterie/base/log.hpp>
+#include <coterie/base/metrics.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/limits.hpp>
 #include <coterie/cluster/quotas.hpp>
@@ -73,6 +74,11 @@ struct ServerOptions {
   TlsOptions tls{};
   /// The most that it takes from others.
   Quotas quotas{};
+  /// Gets the server's metrics as it starts, after each `metrics_period`, and as `stop` ends. Ops are counted and timed
+  /// only if there is one.
+  MetricSink metrics{};
+  /// Above zero.
+  Duration metrics_period = std::chrono::seconds(1);
 
   /// This process's place, as its launcher tells it: see docs/launching.md. Throws `failed_precondition` if no
   /// launcher has, and `invalid_argument`, naming the variable, for one that is malformed.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/base/latch.hpp>
+#include <coterie/server/admissions.hpp>
 #include <coterie/server/server_options.hpp>
 #include <coterie/session/session_core.hpp>
 
@@ -48,12 +49,33 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
     std::unique_ptr<Scope> watch;
   };
 
+  /// Since the server started. The traffic is that of the sessions that have ended, which `stats` no longer has.
+  struct Totals {
+    std::uint64_t contexts = 0;
+    std::uint64_t refused_contexts = 0;
+    std::uint64_t broken_contexts = 0;
+    std::uint64_t expired_leases = 0;
+    std::uint64_t sent_bytes = 0;
+    std::uint64_t received_bytes = 0;
+    std::uint64_t batches = 0;
+
+    template <class Session>
+    void keep_traffic_of(Session& session) {
+      Stats last;
+      session.add_to(last);
+      sent_bytes += last.sent_bytes;
+      received_bytes += last.received_bytes;
+      batches += last.batches;
+    }
+  };
+
   static Async<> accept_all(std::shared_ptr<Service> self);
   static Async<> admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> stream);
   static Async<Reply> answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request);
   static Async<> watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive);
   static Async<> say_goodbye(std::map<MemberId, std::shared_ptr<Link>> links, Error reason);
   static Async<> trim_memory(std::shared_ptr<Service> self);
+  static Async<> keep_reporting(std::shared_ptr<Service> self);
   static Async<> wind_down(std::shared_ptr<Service> self);
 
   Reply on(const std::shared_ptr<Link>& link, const CreateContext& request);
@@ -69,15 +91,22 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   Key key_of(const Link& link) const;
   Error why_gone(Key key) const;
   void end_lease(Key key, Code code, const std::string& why, LogLevel level);
+  std::vector<Metric> metrics() const;
+  void report_metrics();
   void abandon() noexcept override;
 
   const std::shared_ptr<Strand> strand_;
   const LinkOptions links_;
   const LogSink log_;
   const Instant started_ = strand_->clock().now();
+  const MetricSink metric_sink_;
+  const Duration metrics_period_;
   const std::shared_ptr<Meters> meters_;
   const std::shared_ptr<const Equipment> equipment_;
   const std::uint64_t incarnation_;
+  Admissions admissions_;
+  LineBudget quota_lines_{1};
+  Totals totals_;
   std::string host_;
   std::unique_ptr<Listener> listener_;
   std::map<Key, Lease> leases_;
@@ -92,6 +121,7 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   Latch stopped_;
   bool stop_begun_ = false;
   bool trimming_ = false;
+  bool sink_failing_ = false;
 };
 
 }  // namespace coterie::detail

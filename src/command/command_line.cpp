@@ -52,10 +52,9 @@ CLI::Option* add_option(CLI::App& app, const std::string& name, const std::strin
 
 CLI::Option* repeatable(CLI::Option* option) { return option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll); }
 
-void add_secret_option(CLI::App& app, std::optional<std::string>& file) {
-  add_option(app, "--secret-file", "FILE",
-             "Holds the cluster's shared secret (default: COTERIE_SECRET_FILE or COTERIE_SECRET)",
-             [&](const std::string& text) { file = text; });
+void add_credentials(CLI::App& app, CredentialFlags& flags) {
+  add_credential_options(flags, [&](const std::string& name, const std::string& value, const std::string& help,
+                                    Take take) { add_option(app, name, value, help, std::move(take)); });
 }
 
 void add_transport_option(CLI::App& app, std::optional<Transport>& transport) {
@@ -92,15 +91,24 @@ void declare(CLI::App& app, WorkerCommand& command) {
              [&](const std::string& text) { command.max_memory = parse_size(text); });
   add_option(app, "--data-dir", "DIR", "Lets clients Load and Save the files under DIR (default: none at all)",
              [&](const std::string& text) { command.data_dir = text; });
-  add_secret_option(app, command.secret_file);
+  add_credentials(app, command.credentials);
   app.add_flag_callback(
-      "--insecure", [&] { command.insecure = true; }, "Listen beyond loopback with no secret: anyone may run ops");
+      "--insecure", [&] { command.insecure = true; },
+      "Listen beyond loopback with neither a secret nor TLS: anyone may run ops");
   add_transport_option(app, command.transport);
   app.add_flag_callback(
       "--from-environment", [&] { command.from_environment = true; },
       "Take a launcher's place even with --listen, and fail if there is none");
   add_timeout_option(app, "a launcher's other tasks", command.connect_timeout);
+  repeatable(add_option(app, "--quota", "NAME=VALUE",
+                        "A limit, such as tensor_bytes=64M; repeatable. The names: " + quota_names(),
+                        [&](const std::string& text) { parse_quota(text, command.quotas); }));
+  add_option(app, "--metrics", "HOST:PORT",
+             "Serves /metrics for Prometheus there, to anyone who reaches it; port 0 picks a free one",
+             [&](const std::string& text) { command.metrics = Address::parse(text); });
   add_log_option(app, command.log_level);
+  add_option(app, "--log-format", "FORMAT", "text, or json for one object a line (default: text)",
+             [&](const std::string& text) { command.log_format = parse_log_format(text); });
 }
 
 void add_attribute(std::vector<Attribute>& attributes, Attribute attribute) {
@@ -145,11 +153,30 @@ void declare(CLI::App& app, RunCommand& command) {
                         [&](const std::string& text) { add_attribute(command.attributes, parse_attribute(text)); }));
   const CLI::Option* outputs =
       repeatable(app.add_option("-o,--output", "A .npy file to write; one for each output")->type_name("OUT"));
-  add_secret_option(app, command.secret_file);
+  add_credentials(app, command.credentials);
   add_timeout_option(app, "the worker", command.connect_timeout);
   add_transport_option(app, command.transport);
   add_log_option(app, command.log_level);
   app.callback([&app, inputs, outputs, &command] { assign_files(app, *inputs, *outputs, command); });
+}
+
+void declare(CLI::App& app, StatusCommand& command) {
+  app.description("Asks every task what it holds, or what it waits for.");
+  app.footer("The exit code is 0 if every task answered, and 3 if one did not.");
+  add_version_flag(app);
+  add_option(app, "--cluster", "SPEC",
+             "JOB=HOST:PORT,HOST:PORT;JOB=..., JSON, or a file that holds either (default: the environment's)",
+             [&](const std::string& text) { command.cluster = text; });
+  app.add_flag_callback(
+      "--waits", [&] { command.waits = true; }, "List what is pending, for whom it waits and for how long");
+  app.add_flag_callback("--json", [&] { command.json = true; }, "Print one line of JSON in place of the tables");
+  add_option(app, "--watch", "[SECONDS]", "Ask again and again, until SIGINT",
+             [&](const std::string& text) { command.watch = parse_duration(text); })
+      ->expected(0, 1)
+      ->default_str("2");
+  add_option(app, "--timeout", "TIME", "How long a task may take to answer, such as 500ms (default: 2s)",
+             [&](const std::string& text) { command.timeout = parse_duration(text); });
+  add_credentials(app, command.credentials);
 }
 
 void declare(CLI::App& app, ClusterCommand& command) {
@@ -198,8 +225,8 @@ Words take_program(Words& words) {
   return program;
 }
 
-/// Parses `words` and calls `act`; turns whatever goes wrong into one line and an exit code.
-int run_program(CLI::App& app, Words words, const std::function<void()>& act) {
+/// Parses `words` and returns the exit code of `act`; turns whatever goes wrong into one line and an exit code.
+int run_program(CLI::App& app, Words words, const std::function<int()>& act) {
   fill_closed_streams();
   const auto name = [&] {
     const auto chosen = app.get_subcommands();
@@ -212,8 +239,7 @@ int run_program(CLI::App& app, Words words, const std::function<void()>& act) {
   try {
     std::reverse(words.begin(), words.end());  // CLI11 reads from the back
     app.parse(words);
-    act();
-    return 0;
+    return act();
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ExtrasError& error) {
@@ -236,6 +262,7 @@ Words arguments(int argc, char** argv) { return argc > 1 ? Words(argv + 1, argv 
 int command_main(int argc, char** argv) {
   WorkerCommand worker;
   RunCommand run;
+  StatusCommand status;
   ClusterCommand cluster;
   LaunchCommand launch;
   Words words = arguments(argc, argv);
@@ -245,18 +272,19 @@ int command_main(int argc, char** argv) {
   app.require_subcommand(0, 1);
   declare(*app.add_subcommand("worker"), worker);
   declare(*app.add_subcommand("run"), run);
+  declare(*app.add_subcommand("status"), status);
   declare(*app.add_subcommand("cluster"), cluster);
   declare(*app.add_subcommand("launch"), launch);
 
-  int ranks_code = 0;
-  const int code = run_program(app, std::move(words), [&] {
-    if (app.got_subcommand("worker")) return execute(worker, Registry::standard());
-    if (app.got_subcommand("run")) return execute(run);
-    if (app.got_subcommand("cluster")) return execute(cluster);
-    if (!app.got_subcommand("launch")) throw CLI::RequiredError("a command, such as worker or run,");
-    ranks_code = execute(launch);
+  return run_program(app, std::move(words), [&] {
+    if (app.get_subcommands().empty()) throw CLI::RequiredError("a command, such as worker or run,");
+    if (app.got_subcommand("worker")) return execute(worker, Registry::standard(), "coterie worker");
+    if (app.got_subcommand("status")) return execute(status);
+    if (app.got_subcommand("launch")) return execute(launch);
+    if (app.got_subcommand("run")) execute(run);
+    if (app.got_subcommand("cluster")) execute(cluster);
+    return 0;
   });
-  return code != 0 ? code : ranks_code;
 }
 
 }  // namespace detail
@@ -269,7 +297,8 @@ int worker_main(int argc, char** argv, Registry ops) {
   detail::WorkerCommand command;
   CLI::App app("", path.substr(path.rfind('/') + 1));
   detail::declare(app, command);
-  return detail::run_program(app, std::move(words), [&] { detail::execute(command, std::move(ops)); });
+  return detail::run_program(app, std::move(words),
+                             [&] { return detail::execute(command, std::move(ops), app.get_name()); });
 }
 
 }  // namespace coterie

@@ -3,9 +3,14 @@
 // What a command line asks for, and the commands that do it. An empty optional leaves the library's default in force.
 
 #include <coterie/base/log.hpp>
+#include <coterie/cluster/address.hpp>
 #include <coterie/cluster/device_name.hpp>
+#include <coterie/cluster/quotas.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/tensor/attribute.hpp>
+
+#include "command/credentials.hpp"
+#include "command/values.hpp"
 
 #include <chrono>
 #include <cstddef>
@@ -26,12 +31,15 @@ struct WorkerCommand {
   std::optional<std::size_t> threads;
   std::optional<std::size_t> max_memory;
   std::optional<std::string> data_dir;
-  std::optional<std::string> secret_file;
+  CredentialFlags credentials;
   std::optional<Transport> transport;
   std::optional<std::chrono::duration<double>> connect_timeout;
+  std::optional<Address> metrics;
+  Quotas quotas;
   bool insecure = false;
   bool from_environment = false;
   LogLevel log_level = LogLevel::info;
+  LogFormat log_format = LogFormat::text;
 };
 
 struct RunCommand {
@@ -41,10 +49,19 @@ struct RunCommand {
   std::vector<std::string> inputs;
   std::vector<Attribute> attributes;
   std::vector<std::string> outputs;
-  std::optional<std::string> secret_file;
+  CredentialFlags credentials;
   std::optional<std::chrono::duration<double>> connect_timeout;
   std::optional<Transport> transport;
   LogLevel log_level = LogLevel::error;
+};
+
+struct StatusCommand {
+  std::optional<std::string> cluster;
+  CredentialFlags credentials;
+  std::optional<std::chrono::duration<double>> timeout;
+  std::optional<std::chrono::duration<double>> watch;  // the time between rounds
+  bool json = false;
+  bool waits = false;
 };
 
 struct ClusterCommand {
@@ -60,9 +77,11 @@ struct LaunchCommand {
   std::vector<std::string> program;
 };
 
-/// Serves until SIGTERM or SIGINT.
-void execute(const WorkerCommand& command, Registry ops);
+/// Serves until SIGTERM or SIGINT, and returns the exit code. A failure goes to the log, after the program's `name`.
+int execute(const WorkerCommand& command, Registry ops, const std::string& name);
 void execute(const RunCommand& command);
+/// Returns 3 if a task gave no answer, and otherwise zero, as a watch always does.
+int execute(const StatusCommand& command);
 void execute(const ClusterCommand& command);
 /// Returns the exit code of the first rank that failed for good, or zero. The process must have one thread.
 int execute(const LaunchCommand& command);

@@ -1,6 +1,6 @@
 #include "command/relay.hpp"
 
-#include "command/terminal.hpp"
+#include "base/text.hpp"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
@@ -32,7 +32,7 @@ File Relay::open(int stream, std::string prefix) {
 
 void Relay::say(std::string_view line) {
   drain();
-  enqueue(STDERR_FILENO, "coterie launch: " + escape_controls(line) + '\n');
+  enqueue(STDERR_FILENO, "coterie launch: " + plain_text(line) + '\n');
 }
 
 std::vector<pollfd> Relay::interests() const {

@@ -4,7 +4,6 @@
 #include "cluster/variables.hpp"
 #include "command/commands.hpp"
 #include "command/terminal.hpp"
-#include "command/values.hpp"
 
 #include <filesystem>
 #include <set>
@@ -94,7 +93,8 @@ void execute(const RunCommand& command) {
 
   ContextOptions options;
   if (command.connect_timeout) options.connect_timeout = *command.connect_timeout;
-  options.secret = read_secret(command.secret_file);
+  options.secret = command.credentials.read_secret();
+  options.tls = command.credentials.read_tls();
   options.transport = command.transport ? *command.transport : Variables::of_process().transport();
   options.log = log_to_stderr(command.log_level);
 

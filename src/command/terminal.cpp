@@ -1,39 +1,40 @@
 #include "command/terminal.hpp"
 
-#include "base/file.hpp"
 #include "base/text.hpp"
 #include "command/values.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <bit>
+#include <cerrno>
 #include <chrono>
 #include <ctime>
 #include <memory>
 #include <mutex>
-#include <span>
 
 #include <fmt/format.h>
 
 namespace coterie::detail {
-namespace {
 
-/// The length of the printable UTF-8 character that `text` begins with; zero for a control character or a stray byte.
-std::size_t printable_length(std::string_view text) {
-  const auto byte = [&](std::size_t i) { return i < text.size() ? static_cast<unsigned char>(text[i]) : 0U; };
-  if (byte(0) < 0x80) return byte(0) >= 0x20 && byte(0) != 0x7f ? 1 : 0;
-  if (byte(0) < 0xc2 || byte(0) > 0xf4) return 0;
-  // The C1 controls, and overlong spellings, which a lax terminal may decode to a control.
-  if (((byte(0) == 0xc2 || byte(0) == 0xe0) && byte(1) < 0xa0) || (byte(0) == 0xf0 && byte(1) < 0x90)) return 0;
-  const auto length = static_cast<std::size_t>(std::countl_one(static_cast<unsigned char>(text[0])));
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0U) != 0x80) return 0;
+int write_text(int descriptor, std::string_view text) noexcept {
+  while (!text.empty()) {
+    const ssize_t count = ::write(descriptor, text.data(), text.size());
+    if (count >= 0) {
+      text.remove_prefix(static_cast<std::size_t>(count));
+    } else if (errno == EAGAIN) {
+      pollfd room{descriptor, POLLOUT, 0};
+      poll(&room, 1, -1);
+    } else if (errno != EINTR) {
+      return errno;
+    }
   }
-  return length;
+  return 0;
 }
+
+void print_line(int descriptor, std::string_view text) { write_text(descriptor, plain_text(text) + '\n'); }
 
 std::string timestamp() {
   using namespace std::chrono;
@@ -46,32 +47,21 @@ std::string timestamp() {
   return fmt::format("{}.{:03}Z", text.data(), millis % 1000);
 }
 
-}  // namespace
-
-std::string escape_controls(std::string_view text) {
-  std::string out;
-  while (!text.empty()) {
-    const std::size_t length = printable_length(text);
-    if (length == 0) append_escaped(out, text.front());
-    out += text.substr(0, length);
-    text.remove_prefix(std::max<std::size_t>(length, 1));
+std::string log_line(LogFormat format, LogLevel level, std::string_view text) {
+  constexpr std::size_t longest = 4096;
+  const std::string message = std::string(text.substr(0, longest)) + (text.size() > longest ? "..." : "");
+  if (format == LogFormat::text) {
+    return fmt::format("{} {}: {}\n", timestamp(), to_string(level), plain_text(message));
   }
-  return out;
-}
-
-void print_line(int descriptor, std::string_view text) {
-  const std::string line = escape_controls(text) + '\n';
-  try {
-    write_fully(descriptor, std::as_bytes(std::span(line)));
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): there is nowhere left to say so.
-  }
+  return fmt::format("{{\"time\":\"{}\",\"level\":\"{}\",\"message\":{}}}\n", timestamp(), to_string(level),
+                     json_string(message));
 }
 
 LogSink log_to_stderr(LogLevel least) {
   return [least, mutex = std::make_shared<std::mutex>()](LogLevel level, std::string_view text) {
     if (level < least) return;
     const std::lock_guard lock(*mutex);
-    print_line(STDERR_FILENO, fmt::format("{} {}: {}", timestamp(), to_string(level), text));
+    write_text(STDERR_FILENO, log_line(LogFormat::text, level, text));
   };
 }
 
@@ -81,5 +71,13 @@ void fill_closed_streams() noexcept {
     if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }
 }
+
+BlockedSignals::BlockedSignals() noexcept {
+  sigset_t every{};
+  sigfillset(&every);
+  pthread_sigmask(SIG_BLOCK, &every, &before_);
+}
+
+BlockedSignals::~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
 
 }  // namespace coterie::detail

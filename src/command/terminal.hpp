@@ -2,22 +2,42 @@
 
 #include <coterie/base/log.hpp>
 
+#include "command/values.hpp"
+
+#include <csignal>
 #include <string>
 #include <string_view>
 
 namespace coterie::detail {
 
-/// `text` with its control characters spelt out, so that what a peer sent can neither forge a line nor drive a
-/// terminal. Other UTF-8 stays as it is.
-std::string escape_controls(std::string_view text);
+/// Writes all of `text`, waiting for room even if the stream is set not to block. Returns zero, or else `errno`.
+int write_text(int descriptor, std::string_view text) noexcept;
 
-/// Writes `text`, escaped, and a line break, unbuffered and in one piece. A stream that nobody reads is no error.
+/// Writes `text` as plain text, and a line break, unbuffered and in one piece. A stream that nobody reads is no error.
 void print_line(int descriptor, std::string_view text);
+
+/// The present time in UTC, as in `2026-01-31T12:00:00.000Z`.
+std::string timestamp();
+
+/// One whole line of a log, whatever bytes `text` holds. A very long text is cut short.
+std::string log_line(LogFormat format, LogLevel level, std::string_view text);
 
 /// Prints lines of `least` level and above to standard error, after the time in UTC and their level.
 LogSink log_to_stderr(LogLevel least);
 
 /// Opens `/dev/null` as each standard stream that is closed. A socket would otherwise get its number, and its text.
 void fill_closed_streams() noexcept;
+
+/// Blocks every signal on this thread while it lasts, and so for good on the threads that are started meanwhile.
+class BlockedSignals {
+ public:
+  BlockedSignals() noexcept;
+  BlockedSignals(const BlockedSignals&) = delete;
+  BlockedSignals& operator=(const BlockedSignals&) = delete;
+  ~BlockedSignals();
+
+ private:
+  sigset_t before_{};
+};
 
 }  // namespace coterie::detail

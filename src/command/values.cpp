@@ -1,13 +1,13 @@
 #include "command/values.hpp"
 
 #include "base/text.hpp"
-#include "cluster/variables.hpp"
 
 #include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -17,6 +17,19 @@ namespace coterie::detail {
 namespace {
 
 constexpr std::array<std::string_view, 4> level_names{"debug", "info", "warning", "error"};
+
+constexpr std::array<std::pair<std::string_view, std::size_t Quotas::*>, 9> quota_fields{{
+    {"tensor_bytes", &Quotas::tensor_bytes},
+    {"tensor_rank", &Quotas::tensor_rank},
+    {"frame_bytes", &Quotas::frame_bytes},
+    {"batch_ops", &Quotas::batch_ops},
+    {"function_ops", &Quotas::function_ops},
+    {"contexts", &Quotas::contexts},
+    {"handles", &Quotas::handles},
+    {"strangers", &Quotas::strangers},
+    {"trace_events", &Quotas::trace_events},
+}};
+static_assert(sizeof(Quotas) == quota_fields.size() * sizeof(std::size_t), "every quota needs its name here");
 
 [[noreturn]] void refuse_value(std::string_view text, std::string_view why) {
   throw Error(Code::invalid_argument, fmt::format("{} {}", quote(text), why));
@@ -113,6 +126,12 @@ std::chrono::duration<double> parse_duration(std::string_view text) {
   refuse_value(text, "is no time above zero, such as 30s or 500ms");
 }
 
+LogFormat parse_log_format(std::string_view text) {
+  const std::string name = lower_case(std::string(text));
+  if (name != "text" && name != "json") refuse_value(text, "is neither text nor json");
+  return name == "json" ? LogFormat::json : LogFormat::text;
+}
+
 LogLevel parse_log_level(std::string_view text) {
   for (std::size_t level = 0; level < level_names.size(); ++level) {
     if (lower_case(std::string(text)) == level_names[level]) return static_cast<LogLevel>(level);
@@ -129,6 +148,26 @@ Attribute parse_attribute(std::string_view text) {
   return {std::string(name), read_value(trim(text.substr(equals + 1)))};
 }
 
-std::string read_secret(const std::optional<std::string>& file) { return Variables::of_process().secret(file); }
+void parse_quota(std::string_view text, Quotas& quotas) {
+  const std::size_t equals = text.find('=');
+  if (equals == std::string_view::npos) {
+    refuse_value(text, "is not NAME=VALUE, such as tensor_bytes=64M; the names are " + quota_names());
+  }
+  const std::string_view name = trim(text.substr(0, equals));
+  const std::string_view value = trim(text.substr(equals + 1));
+  for (const auto& [known, field] : quota_fields) {
+    if (known != name) continue;
+    if (value.find('.') != std::string_view::npos && is_digit(value.back())) refuse_value(value, "is no whole number");
+    quotas.*field = parse_size(value);
+    return check(quotas);
+  }
+  refuse_value(name, "is no quota; the names are " + quota_names());
+}
+
+std::string quota_names() {
+  std::string names;
+  for (const auto& [name, field] : quota_fields) names += fmt::format("{}{}", names.empty() ? "" : ", ", name);
+  return names;
+}
 
 }  // namespace coterie::detail

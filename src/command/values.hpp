@@ -3,11 +3,12 @@
 // The values that flags take. Each reader throws `invalid_argument`, with an example of what it wanted.
 
 #include <coterie/base/log.hpp>
+#include <coterie/cluster/quotas.hpp>
 #include <coterie/tensor/attribute.hpp>
 
 #include <chrono>
 #include <cstddef>
-#include <optional>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -22,6 +23,9 @@ std::size_t parse_size(std::string_view text);
 /// More than zero seconds, as in `30`, `1.5s`, `500ms` or `2m`.
 std::chrono::duration<double> parse_duration(std::string_view text);
 
+enum class LogFormat : std::uint8_t { text, json };
+
+LogFormat parse_log_format(std::string_view text);
 LogLevel parse_log_level(std::string_view text);
 std::string_view to_string(LogLevel level) noexcept;
 
@@ -29,7 +33,9 @@ std::string_view to_string(LogLevel level) noexcept;
 /// quotes, a string, which also serves as a dtype.
 Attribute parse_attribute(std::string_view text);
 
-/// What `file` holds, or else the secret that the environment gives: see `Variables::secret`.
-std::string read_secret(const std::optional<std::string>& file);
+/// Sets the quota of `NAME=VALUE`, whose value reads as a size does.
+void parse_quota(std::string_view text, Quotas& quotas);
+/// The names that it takes, between commas.
+std::string quota_names();
 
 }  // namespace coterie::detail

@@ -1,17 +1,20 @@
 #include <coterie/base/async.hpp>
 #include <coterie/base/runtime.hpp>
 #include <coterie/kernel/file_ops.hpp>
+#include <coterie/net/transport.hpp>
 #include <coterie/server/server.hpp>
 
 #include "cluster/place.hpp"
 #include "command/commands.hpp"
+#include "command/exporter.hpp"
 #include "command/terminal.hpp"
-#include "command/values.hpp"
+#include "command/worker_log.hpp"
 #include "server/environment.hpp"
 
 #include <unistd.h>
 
 #include <csignal>
+#include <optional>
 #include <utility>
 
 #include <asio/signal_set.hpp>
@@ -30,12 +33,37 @@ void add_refusing_file_ops(Registry& ops) {
   }
 }
 
-Async<> start_and_greet(ServerOptions options, Server* server) {
+/// Tries the address first, because prometheus-cpp cannot say why it failed to listen.
+Async<Exporter> export_metrics(Address address) {
+  try {
+    Exporter::require();
+    const std::shared_ptr<Network> network = tcp_network();
+    const std::unique_ptr<Listener> trial = co_await network->listen(address, /*beyond_loopback=*/true);
+    address.host = trial->address().host;
+    trial->close();
+    co_return Exporter(std::move(address));
+  } catch (const Error& error) {
+    throw Error(error.code(), "--metrics: " + error.message());
+  }
+}
+
+struct Serving {
+  std::optional<Exporter> exporter;
+  Server server;
+};
+
+Async<> start_and_greet(ServerOptions options, std::optional<Address> metrics, Serving* serving) {
+  if (metrics) {
+    serving->exporter = co_await export_metrics(*metrics);
+    options.metrics = serving->exporter->sink();
+  }
   const DeviceName task = options.task;
-  *server = co_await Server::start(std::move(options));
-  print_line(STDOUT_FILENO, "listening on " + server->bound_address());
-  if (server->address() != server->bound_address()) print_line(STDOUT_FILENO, "advertised as " + server->address());
-  if (task != DeviceName()) print_line(STDOUT_FILENO, task.str() + " of " + server->session().cluster().str());
+  serving->server = co_await Server::start(std::move(options));
+  const Server& server = serving->server;
+  print_line(STDOUT_FILENO, "listening on " + server.bound_address());
+  if (server.address() != server.bound_address()) print_line(STDOUT_FILENO, "advertised as " + server.address());
+  if (task != DeviceName()) print_line(STDOUT_FILENO, task.str() + " of " + server.session().cluster().str());
+  if (metrics) print_line(STDOUT_FILENO, "metrics on " + serving->exporter->address().str());
 }
 
 /// Throws, so as to cancel a start that is still waiting for the other tasks.
@@ -44,7 +72,7 @@ Async<> throw_on_signal(asio::signal_set* signals, int* signal) {
   throw Error(Code::cancelled, "a signal came");
 }
 
-Async<> serve_until_signalled(ServerOptions options) {
+Async<> serve_until_signalled(ServerOptions options, std::optional<Address> metrics) {
   // Both are in place before the greeting, which tells a supervisor that it may send signals, or stop reading.
   // SIGPIPE is caught, not ignored, because a process that a kernel starts would inherit the ignoring.
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
@@ -52,18 +80,16 @@ Async<> serve_until_signalled(ServerOptions options) {
   const asio::signal_set broken_pipe(executor, SIGPIPE);
 
   const LogSink sink = options.log;
-  Server server;
+  Serving serving;
   int signal = 0;
-  const auto ended =
-      co_await attempt(all(start_and_greet(std::move(options), &server), throw_on_signal(&stop_signals, &signal)));
+  const auto ended = co_await attempt(
+      all(start_and_greet(std::move(options), std::move(metrics), &serving), throw_on_signal(&stop_signals, &signal)));
   if (signal == 0) throw Error(ended.error());
   log(sink, LogLevel::info, signal == SIGTERM ? "stopping on SIGTERM" : "stopping on SIGINT");
-  if (server) co_await server.stop();
+  if (serving.server) co_await serving.server.stop();
 }
 
-}  // namespace
-
-void execute(const WorkerCommand& command, Registry ops) {
+ServerOptions options_for(const WorkerCommand& command, Registry ops) {
   if (command.data_dir) {
     add_file_ops(ops, *command.data_dir);
   } else {
@@ -78,12 +104,28 @@ void execute(const WorkerCommand& command, Registry ops) {
   if (command.cpu_devices) options.cpu_devices = *command.cpu_devices;
   if (command.threads) options.threads = *command.threads;
   if (command.max_memory) options.max_memory = *command.max_memory;
-  options.secret = read_secret(command.secret_file);
+  options.secret = command.credentials.read_secret();
+  options.tls = command.credentials.read_tls();
   options.insecure = command.insecure || variables.insecure();
   options.transport = command.transport ? *command.transport : variables.transport();
   if (command.connect_timeout) options.connect_timeout = *command.connect_timeout;
-  options.log = log_to_stderr(command.log_level);
-  sync_wait(serve_until_signalled(std::move(options)));
+  options.quotas = command.quotas;
+  return options;
+}
+
+}  // namespace
+
+int execute(const WorkerCommand& command, Registry ops, const std::string& name) {
+  const WorkerLog lines(STDERR_FILENO, command.log_level, command.log_format);
+  try {
+    ServerOptions options = options_for(command, std::move(ops));
+    options.log = lines.sink();
+    sync_wait(serve_until_signalled(std::move(options), command.metrics));
+    return 0;
+  } catch (...) {
+    lines.say_last(name + ": " + to_error(std::current_exception()).what());
+    return 1;
+  }
 }
 
 }  // namespace coterie::detail

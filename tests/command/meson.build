@@ -1,8 +1,13 @@
-custom_worker = executable('custom_worker', 'custom_worker.cpp', dependencies: coterie_dep, override_options: test_options)
+custom_worker = executable(
+  'custom_worker',
+  files('custom_worker.cpp', 'stuck_jobs.cpp'),
+  dependencies: coterie_dep,
+  override_options: test_options,
+)
 
 command_test = executable(
   'command_test',
-  files('file_ops_test.cpp', 'programs_test.cpp', 'values_test.cpp'),
+  files('file_ops_test.cpp', 'programs_test.cpp', 'reports_test.cpp', 'values_test.cpp'),
   include_directories: include_directories('../../src'),
   cpp_args: [
     '-DCOTERIE_PROGRAM="@0@"'.format(coterie_program.full_path()),
@@ -12,6 +17,17 @@ command_test = executable(
   override_options: test_options,
 )
 test('command', command_test, depends: [coterie_program, custom_worker], timeout: 180)
+
+foreach name : ['metrics', 'status', 'worker']
+  test(
+    name,
+    find_program('python3'),
+    args: ['-B', files(name + '_test.py'), coterie_program, custom_worker],
+    env: {'HAS_PROMETHEUS_CPP': prometheus.found().to_string()},
+    suite: 'operations',
+    timeout: 300,
+  )
+endforeach
 
 # The system's own Python comes first: it is the one that a distribution's NumPy is installed for.
 foreach name : ['/usr/bin/python3', 'python3']

@@ -1,5 +1,6 @@
 #include "command/values.hpp"
-#include "command/terminal.hpp"
+#include "base/text.hpp"
+#include "command/credentials.hpp"
 
 #include "support/catch.hpp"
 #include "support/scratch.hpp"
@@ -71,15 +72,39 @@ TEST_CASE("an attribute's type follows from its text", "[command]") {
   check_error(failure("k=18446744073709551616"), Code::invalid_argument, "out of range");
 }
 
+TEST_CASE("every quota can be set by its name", "[command][G2]") {
+  co::Quotas quotas;
+  for (const char* text : {"tensor_bytes=1.5G", "tensor_rank=2", "frame_bytes = 64M", "batch_ops=1K", "function_ops=5",
+                           "contexts=6", "handles=7MB", "strangers=8", "trace_events=9"}) {
+    parse_quota(text, quotas);
+  }
+  const std::vector<std::size_t> set{quotas.tensor_bytes, quotas.tensor_rank,  quotas.frame_bytes,
+                                     quotas.batch_ops,    quotas.function_ops, quotas.contexts,
+                                     quotas.handles,      quotas.strangers,    quotas.trace_events};
+  CHECK(set == std::vector<std::size_t>{3U << 29U, 2, 64U << 20U, 1024, 5, 6, 7'000'000, 8, 9});
+
+  const auto failure = [](std::string_view text) {
+    co::Quotas fresh;
+    return error_of([&] { parse_quota(text, fresh); });
+  };
+  check_error(failure("contexts"), Code::invalid_argument, "NAME=VALUE", "trace_events");
+  check_error(failure("context=1"), Code::invalid_argument, "'context' is no quota", "contexts, handles");
+  check_error(failure("contexts="), Code::invalid_argument, "no size");
+  check_error(failure("contexts=-1"), Code::invalid_argument, "no size");
+  check_error(failure("contexts=1.5"), Code::invalid_argument, "no whole number");
+  check_error(failure("frame_bytes=2G"), Code::invalid_argument, "frame_bytes", "at most");
+}
+
 TEST_CASE("a secret loses its last line break, and is never empty", "[command][G1]") {
   const Scratch scratch;
+  const auto read_secret = [](const std::string& file) { return CredentialFlags{file, {}}.read_secret(); };
   CHECK(read_secret(scratch.write("key", " two\nlines \r\n")) == " two\nlines ");
   check_error(error_of([&] { read_secret(scratch.write("key", "\n")); }), Code::invalid_argument, "key", "empty");
   check_error(error_of([&] { read_secret(scratch.path("none")); }), Code::not_found, "none");
 }
 
 TEST_CASE("control characters never reach the terminal", "[command]") {
-  CHECK(escape_controls("a\nb\r\x1b[2J\x7f") == R"(a\x0ab\x0d\x1b[2J\x7f)");
-  CHECK(escape_controls("\xc2\x9b \x9b \xe0\x80\x9b \xe2\x82") == R"(\xc2\x9b \x9b \xe0\x80\x9b \xe2\x82)");
-  CHECK(escape_controls("größe € 🙂") == "größe € 🙂");
+  CHECK(plain_text("a\nb\r\x1b[2J\x7f") == R"(a\x0ab\x0d\x1b[2J\x7f)");
+  CHECK(plain_text("\xc2\x9b \x9b \xe0\x80\x9b \xe2\x82") == R"(\xc2\x9b \x9b \xe0\x80\x9b \xe2\x82)");
+  CHECK(plain_text("größe € 🙂") == "größe € 🙂");
 }

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <coterie/base/metrics.hpp>
+#include <coterie/cluster/address.hpp>
+
+#include <memory>
+#include <string>
+
+namespace coterie::detail {
+
+/// Serves the latest snapshot at `/metrics`, by prometheus-cpp and on its threads.
+class Exporter {
+ public:
+  /// Throws `failed_precondition` if this build has no prometheus-cpp.
+  static void require();
+
+  /// The host must be an IP address. Throws `unavailable` if it cannot listen there.
+  explicit Exporter(Address address);
+
+  /// With the port that it really got.
+  const Address& address() const noexcept { return address_; }
+  /// It may outlive this object.
+  const MetricSink& sink() const noexcept { return sink_; }
+
+ private:
+  Address address_;
+  MetricSink sink_;
+  std::shared_ptr<void> exposer_;
+};
+
+}  // namespace coterie::detail

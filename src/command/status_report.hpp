@@ -1,0 +1,25 @@
+#pragma once
+
+// What `coterie status` prints. All that a task says is untrusted, and comes out as plain text.
+
+#include <coterie/cluster/status.hpp>
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace coterie::detail {
+
+/// The table of tasks, and then that of their links, or else that of their waits and a summary.
+std::string status_as_text(std::span<const TaskStatus> statuses, bool waits);
+
+/// One line, in the shape that docs/operations.md promises.
+std::string status_as_json(std::span<const TaskStatus> statuses, bool waits, std::string_view time);
+
+inline std::string_view liveness_of(const TaskStatus& status) noexcept {
+  if (!status.error) return "alive";
+  if (status.error->code() == Code::deadline_exceeded) return "silent";
+  return status.error->code() == Code::unavailable ? "down" : "refused";
+}
+
+}  // namespace coterie::detail

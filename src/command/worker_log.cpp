@@ -1,0 +1,130 @@
+#include "command/worker_log.hpp"
+
+#include "base/text.hpp"
+#include "command/terminal.hpp"
+
+#include <poll.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+
+class WorkerLog::Backlog {
+ public:
+  Backlog(int descriptor, LogFormat format) : descriptor_(descriptor), format_(format) {}
+
+  LogFormat format() const noexcept { return format_; }
+
+  void add(std::string line) {
+    constexpr std::size_t most_bytes = 1U << 20U;
+    const std::lock_guard lock(mutex_);
+    if (closed_) return;
+    if (bytes_ >= most_bytes) {
+      ++entries_.back().dropped_after;
+      return;
+    }
+    bytes_ += line.size();
+    entries_.push_back({std::move(line)});
+    changed_.notify_all();
+  }
+
+  void write_until_closed() {
+    std::size_t lost = 0;
+    while (true) {
+      const Entry entry = take();
+      if (entry.line.empty()) return;
+      // A line that a full disk refused is owned up to as well, once there is room again.
+      if (!write(entry.line)) ++lost;
+      lost += entry.dropped_after;
+      if (lost != 0 && write(notice_of(lost))) lost = 0;
+    }
+  }
+
+  /// Whether the writer has ended.
+  bool close() {
+    constexpr int most_seconds = 10;
+    std::unique_lock lock(mutex_);
+    closed_ = true;
+    changed_.notify_all();
+    for (int second = 0; second < most_seconds; ++second) {
+      if (changed_.wait_for(lock, std::chrono::seconds(1), [this] { return ended_; })) return true;
+      // If there is room, the writer is only waiting for a core.
+      pollfd room{descriptor_, POLLOUT, 0};
+      if (poll(&room, 1, 0) == 0) break;
+    }
+    return false;
+  }
+
+ private:
+  struct Entry {
+    std::string line;
+    std::size_t dropped_after = 0;
+  };
+
+  /// An empty line is the end.
+  Entry take() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return closed_ || !entries_.empty(); });
+    if (entries_.empty()) {
+      ended_ = true;
+      changed_.notify_all();
+      return {};
+    }
+    Entry entry = std::move(entries_.front());
+    entries_.pop_front();
+    bytes_ -= entry.line.size();
+    return entry;
+  }
+
+  bool write(std::string_view line) const { return write_text(descriptor_, line) == 0; }
+
+  std::string notice_of(std::size_t lost) const {
+    return log_line(format_, LogLevel::warning,
+                    fmt::format("lines dropped from this log, because standard error was full: {}", lost));
+  }
+
+  const int descriptor_;
+  const LogFormat format_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Entry> entries_;
+  std::size_t bytes_ = 0;
+  bool closed_ = false;
+  bool ended_ = false;
+};
+
+WorkerLog::WorkerLog(int descriptor, LogLevel least, LogFormat format)
+    : backlog_(std::make_shared<Backlog>(descriptor, format)), least_(least) {
+  // What a failed write raises, SIGPIPE or SIGXFSZ, then stays pending on that thread.
+  const BlockedSignals inherited;
+  writer_ = std::thread([backlog = backlog_] { backlog->write_until_closed(); });
+}
+
+WorkerLog::~WorkerLog() {
+  if (backlog_->close()) {
+    writer_.join();
+  } else {
+    writer_.detach();  // nothing interrupts a blocked write
+  }
+}
+
+LogSink WorkerLog::sink() const {
+  return [backlog = backlog_, least = least_](LogLevel level, std::string_view text) {
+    if (level >= least) backlog->add(log_line(backlog->format(), level, text));
+  };
+}
+
+void WorkerLog::say_last(std::string_view line) const {
+  const bool json = backlog_->format() == LogFormat::json;
+  backlog_->add(json ? log_line(LogFormat::json, LogLevel::error, line) : plain_text(line) + '\n');
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <coterie/base/log.hpp>
+
+#include "command/values.hpp"
+
+#include <memory>
+#include <string_view>
+#include <thread>
+
+namespace coterie::detail {
+
+/// A worker's lines, which a thread of their own writes, so that a reader who stalls holds up no op and no lease. Those
+/// that find the backlog full are dropped, and a later line says how many.
+class WorkerLog {
+ public:
+  WorkerLog(int descriptor, LogLevel least, LogFormat format);
+  WorkerLog(const WorkerLog&) = delete;
+  WorkerLog& operator=(const WorkerLog&) = delete;
+  /// Waits for the backlog to be written, but only a second for a reader who has stalled.
+  ~WorkerLog();
+
+  /// It may outlive this object, and then drops what it is given.
+  LogSink sink() const;
+  /// Why the program ends: in JSON an `error` line, and in text just `line`, as from any other command.
+  void say_last(std::string_view line) const;
+
+ private:
+  class Backlog;
+
+  const std::shared_ptr<Backlog> backlog_;
+  const LogLevel least_;
+  std::thread writer_;
+};
+
+}  // namespace coterie::detail

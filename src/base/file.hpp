@@ -75,21 +75,25 @@ inline void write_fully(int descriptor, std::span<const std::byte> bytes) {
   }
 }
 
-/// All of a file or a pipe. Throws `invalid_argument` if that is more than `most` bytes.
-inline std::string read_small_file(const std::string& path, std::size_t most) {
+/// All of a file or a pipe, or else a little more than `most` bytes of it.
+inline std::string read_start_of_file(const std::string& path, std::size_t most) {
   constexpr std::size_t chunk = 4096;
   const File file(path, O_RDONLY);
   std::string text;
-  for (std::size_t count = chunk; count == chunk;) {
+  for (std::size_t count = chunk; count == chunk && text.size() <= most;) {
     const std::size_t before = text.size();
     text.resize(before + chunk);
     count = read_fully(file.descriptor(), std::as_writable_bytes(std::span(text).subspan(before)));
     text.resize(before + count);
-    if (text.size() > most) {
-      throw Error(Code::invalid_argument, "the file is longer than the limit of " + std::to_string(most) + " bytes");
-    }
   }
   return text;
+}
+
+/// All of a file or a pipe. Throws `invalid_argument` if that is more than `most` bytes.
+inline std::string read_small_file(const std::string& path, std::size_t most) {
+  std::string text = read_start_of_file(path, most);
+  if (text.size() <= most) return text;
+  throw Error(Code::invalid_argument, "the file is longer than the limit of " + std::to_string(most) + " bytes");
 }
 
 }  // namespace coterie::detail

@@ -7,6 +7,7 @@ sources += files(
   'place.cpp',
   'quotas.cpp',
   'short_form.cpp',
+  'slips.cpp',
   'slurm_lists.cpp',
   'spec_text.cpp',
   'survey.cpp',

@@ -1,4 +1,5 @@
 #include "base/text.hpp"
+#include "cluster/slips.hpp"
 #include "cluster/spec_formats.hpp"
 
 #include <algorithm>
@@ -6,44 +7,48 @@
 #include <limits>
 #include <set>
 #include <string>
-#include <vector>
 
 #include <fmt/format.h>
 
 namespace coterie::detail {
 namespace {
 
-/// The pieces between any of `separators`, trimmed.
-std::vector<std::string_view> split(std::string_view text, std::string_view separators) {
-  std::vector<std::string_view> pieces;
+/// Calls `take` with each piece between any of `separators`, trimmed.
+template <class Take>
+void for_each_piece(std::string_view text, std::string_view separators, Take take) {
   for (std::size_t begin = 0; begin <= text.size();) {
     const std::size_t end = std::min(text.find_first_of(separators, begin), text.size());
-    pieces.push_back(trim(text.substr(begin, end - begin)));
+    take(trim(text.substr(begin, end - begin)));
     begin = end + 1;
   }
-  return pieces;
 }
 
 /// Drops comments, and turns the line breaks that end a job into semicolons.
 std::string as_one_line(std::string_view text) {
   std::string joined;
-  for (const std::string_view whole : split(text, "\r\n")) {
+  for_each_piece(text, "\r\n", [&](std::string_view whole) {
     const std::string_view line = trim(whole.substr(0, whole.find('#')));
-    if (line.empty()) continue;
+    if (line.empty()) return;
+    if (!is_plain(line)) refuse_character(fmt::format("line {}", line_number(text, line)), line);
+    if (joined.empty()) check_unwrapped(line);
+    if (joined.empty() && line.starts_with('{')) {
+      throw Error(Code::invalid_argument, "the cluster is JSON, whose comments start with '//', not '#'");
+    }
     const bool continues = joined.ends_with(',') || joined.ends_with('=');
     if (!continues || line.substr(0, line.find(';')).find('=') != std::string_view::npos) joined += ';';
     joined += line;
-  }
+  });
   return joined;
 }
 
-void read_job(ClusterSpec& cluster, std::string_view job, std::string_view list) {
+void read_job(ClusterSpec& cluster, std::string_view job, std::string_view list, TaskCount& count) {
   if (list.ends_with(',')) list.remove_suffix(1);
   if (list.empty()) throw Error(Code::invalid_argument, fmt::format("job {} has no address", quote(job)));
 
   constexpr int last_index = std::numeric_limits<int>::max();
   std::int64_t index = 0;
-  for (std::string_view entry : split(list, ",")) {
+  for_each_piece(list, ",", [&](std::string_view entry) {
+    count.add();
     std::string_view address = entry;
     if (const std::size_t at = entry.find('@'); at != std::string_view::npos) {
       index = parse_digits<std::int64_t>(trim(entry.substr(0, at))).value_or(-1);
@@ -57,21 +62,27 @@ void read_job(ClusterSpec& cluster, std::string_view job, std::string_view list)
       throw Error(Code::invalid_argument,
                   fmt::format("in job {}, {} holds another job: put ';' between jobs", quote(job), quote(entry)));
     }
+    if (trim(address).find_first_of(" \t") != std::string_view::npos) {
+      throw Error(Code::invalid_argument,
+                  fmt::format("in job {}, {} has a space in it: put ',' between addresses, and '#' before a comment",
+                              quote(job), quote(entry)));
+    }
     if (cluster.contains(job, static_cast<int>(index))) {
       throw Error(Code::invalid_argument, fmt::format("task {} of job {} is given twice", index, quote(job)));
     }
     cluster.set(job, static_cast<int>(index++), address);
-  }
+  });
 }
 
 }  // namespace
 
-ClusterSpec read_short_form(std::string_view text) {
+ClusterSpec read_short_form(std::string_view text, std::size_t max_tasks) {
   const std::string line = as_one_line(text);
   ClusterSpec cluster;
   std::set<std::string_view> jobs;
-  for (const std::string_view part : split(line, ";")) {
-    if (part.empty()) continue;
+  TaskCount count(max_tasks);
+  for_each_piece(line, ";", [&](std::string_view part) {
+    if (part.empty()) return;
     const std::size_t equals = part.find('=');
     if (equals == std::string_view::npos) {
       throw Error(Code::invalid_argument,
@@ -79,8 +90,8 @@ ClusterSpec read_short_form(std::string_view text) {
     }
     const std::string_view job = trim(part.substr(0, equals));
     if (!jobs.insert(job).second) throw Error(Code::invalid_argument, fmt::format("job {} is given twice", quote(job)));
-    read_job(cluster, job, trim(part.substr(equals + 1)));
-  }
+    read_job(cluster, job, trim(part.substr(equals + 1)), count);
+  });
   return cluster;
 }
 

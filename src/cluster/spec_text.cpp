@@ -2,6 +2,7 @@
 
 #include "base/file.hpp"
 #include "base/text.hpp"
+#include "cluster/slips.hpp"
 #include "cluster/spec_formats.hpp"
 
 #include <filesystem>
@@ -13,23 +14,32 @@
 namespace coterie {
 namespace {
 
-constexpr std::size_t longest_spec = std::size_t{16} << 20U;
-
-/// Every field that is read is ASCII, so other characters need only stay visible in an error: they become `?`.
+/// Every field that is read is ASCII, so others need only be named in an error: surrogates become `?`.
 std::string from_utf16(std::string_view bytes, bool little_endian) {
   if (bytes.size() % 2 != 0) throw Error(Code::invalid_argument, "the cluster is UTF-16, but ends in half a character");
   std::string text;
   for (std::size_t i = 0; i < bytes.size(); i += 2) {
-    const char low = bytes[little_endian ? i : i + 1];
-    const char high = bytes[little_endian ? i + 1 : i];
-    text += high == 0 && static_cast<unsigned char>(low) < 0x80 ? low : '?';
+    const unsigned low = static_cast<unsigned char>(bytes[little_endian ? i : i + 1]);
+    const unsigned high = static_cast<unsigned char>(bytes[little_endian ? i + 1 : i]);
+    const unsigned unit = (high << 8U) | low;
+    const auto six_bits = [&](unsigned shift) { return static_cast<char>(0x80U | ((unit >> shift) & 0x3fU)); };
+    if (unit < 0x80) {
+      text += static_cast<char>(unit);
+    } else if (unit < 0x800) {
+      text += {static_cast<char>(0xc0U | (unit >> 6U)), six_bits(0)};
+    } else if (unit < 0xd800 || unit > 0xdfff) {
+      text += {static_cast<char>(0xe0U | (unit >> 12U)), six_bits(6), six_bits(0)};
+    } else {
+      text += '?';
+    }
   }
   return text;
 }
 
-std::string decode(std::string_view bytes) {
-  if (bytes.size() > longest_spec) {
-    throw Error(Code::invalid_argument, fmt::format("the cluster is longer than the limit of {} bytes", longest_spec));
+std::string decode(std::string_view bytes, std::size_t max_bytes) {
+  if (bytes.size() > max_bytes) {
+    throw Error(Code::invalid_argument,
+                fmt::format("the cluster is longer than the limit of {} bytes (max_bytes)", max_bytes));
   }
   std::string text;
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
@@ -43,13 +53,14 @@ std::string decode(std::string_view bytes) {
   if (text.find('\0') != std::string::npos) {
     throw Error(Code::invalid_argument, "the cluster holds a zero byte, so it is neither UTF-8 nor UTF-16 text");
   }
+  detail::check_unwrapped(text);
   return text;
 }
 
 bool is_json(std::string_view text) {
   text = detail::trim(text);
   const bool list = text.starts_with('[') && !text.starts_with("[:");
-  return list || text.starts_with('{') || text.starts_with('"') || text.starts_with("//") || text.starts_with("/*");
+  return list || text.starts_with('{') || text.starts_with("//") || text.starts_with("/*");
 }
 
 void check_whole(const ClusterSpec& cluster) {
@@ -70,27 +81,32 @@ bool is_path(std::string_view spec) {
 
 }  // namespace
 
-ClusterSpec ClusterSpec::parse(std::string_view text) {
-  const std::string decoded = decode(text);
-  ClusterSpec cluster = is_json(decoded) ? detail::read_json_cluster(decoded) : detail::read_short_form(decoded);
+ClusterSpec SpecReader::parse(std::string_view text) const {
+  const std::string decoded = decode(text, max_bytes);
+  ClusterSpec cluster =
+      is_json(decoded) ? detail::read_json_cluster(decoded, max_tasks) : detail::read_short_form(decoded, max_tasks);
   check_whole(cluster);
   return cluster;
 }
 
-ClusterSpec ClusterSpec::load(std::string_view spec) {
+ClusterSpec SpecReader::load(std::string_view spec) const {
   if (!is_path(spec)) return parse(spec);
   const std::string path(spec);
   try {
-    return parse(detail::read_small_file(path, longest_spec));
+    return parse(detail::read_start_of_file(path, max_bytes));
   } catch (const Error& error) {
     throw detail::in_file(path, error);
   }
 }
 
-TfConfig TfConfig::parse(std::string_view json) {
-  TfConfig config = detail::read_tf_config(decode(json));
+TfConfig SpecReader::parse_tf_config(std::string_view json) const {
+  TfConfig config = detail::read_tf_config(decode(json, max_bytes), max_tasks);
   check_whole(config.cluster);
   return config;
 }
+
+ClusterSpec ClusterSpec::parse(std::string_view text) { return SpecReader().parse(text); }
+ClusterSpec ClusterSpec::load(std::string_view spec) { return SpecReader().load(spec); }
+TfConfig TfConfig::parse(std::string_view json) { return SpecReader().parse_tf_config(json); }
 
 }  // namespace coterie

@@ -3,6 +3,7 @@
 #include "support/catch.hpp"
 #include "support/scratch.hpp"
 
+#include <cstdint>
 #include <random>
 #include <string>
 #include <vector>
@@ -141,6 +142,72 @@ TEST_CASE("a mistake in the JSON is named", "[spec][N5]") {
   check_refused("\xff\xfe{"s, "UTF-16");
 }
 
+TEST_CASE("a character that only looks right is named, with its place", "[spec][N5]") {
+  check_refused("# caf\u00e9\r\nps=h:1\r\nworker=\u00a0h:2", "line 3", "non-breaking space", "after 'worker='");
+  check_refused("ps=h:1\rworker=h:2,\u200bh:3", "line 2", "invisible");
+  check_refused("ps=h:1\n\ufeffworker=h:2", "line 2", "byte-order mark", "at its start");
+  check_refused("worker=gpu\u20131:1", "dash", "after 'worker=gpu'");
+  check_refused("ps=h:1\uff1bworker=h:2", "full-width");
+  check_refused("\u201cworker=h:1\u201d", "curly quote");
+  check_refused("worker=h:1\n\x1a", "line 2", "control character");
+  check_refused("worker=caf\xe9:1", "not ASCII");
+  check_refused("{\n\u201cworker\u201d: []}", "line 2", "curly quote");
+  check_refused("{\n\"worker\": [\"h:1\u201d]\n}", "line 2", "curly quote", "h:1'");
+  check_refused("{\"worker\":\u00a0[\"h:1\"]}", "line 1", "non-breaking space");
+  check_refused("{\"worker\":[\"h:1\u00a0\"]}", "task 0 of job 'worker'", "non-breaking space");
+  check_refused("{\"\uff57orker\":[\"h:1\"]}", "name of a job", "full-width");
+  check_refused("\xff\xfe" + utf16("worker=", true) + "\xa0\0"s, "non-breaking space");
+  check_refused("\xfe\xff" + utf16("{", false) + "\x20\x1c", "curly quote");
+  // Where nothing is read, anything goes, and it is not blamed for a slip nearby.
+  CHECK(ClusterSpec::parse("// \u201cours\u201d\n" + tf_config("{},\"by\":\"Zo\u00eb\"")).str() == short_form);
+  check_refused("{\"by\":\"Zo\u00eb\",}", "comma after the last item");
+  check_refused("{\"by\":\"Zo\u00eb\",\u00a0}", "non-breaking space");
+  check_refused("{\"worker\":[] // caf\u00e9\n x}", "not valid JSON", "line 2");
+}
+
+TEST_CASE("a cluster that was pasted with its wrapping, or in another syntax, is told so", "[spec][N5]") {
+  check_refused("```json\n"s + json + "\n```\n", "code fence");
+  check_refused("export TF_CONFIG='"s + json + "'", "shell's assignment");
+  check_refused("#!/bin/sh\nTF_CONFIG="s + json, "shell's assignment");
+  check_refused("'"s + json + "'", "inside quotes");
+  check_refused("\""s + short_form + "\"", "inside quotes");
+  check_refused("{\\rtf1\\ansi worker=h:1}", "rich text");
+  check_refused("{\"worker\":[\"h:1\",\r\n]}", "line 2", "comma after the last item");
+  check_refused("# ours\n"s + json, "'//'");
+  check_refused("{\"worker\":[\"h:1\"] # ours\n}", "'//'");
+  check_refused("// ours\n"s + short_form, "'#'");
+  check_refused("worker=h:1 h:2", "put ',' between addresses");
+  check_error(error_of([] { TfConfig::parse("'" + tf_config("{}") + "'"); }), Code::invalid_argument, "inside quotes");
+  CHECK(ClusterSpec::parse("# once TF_CONFIG={}\n"s + short_form).str() == short_form);
+}
+
+TEST_CASE("the limits on a cluster's tasks and bytes can be moved", "[spec][G2]") {
+  const Scratch scratch;
+  const std::string config = tf_config(R"({"type":"ps","index":0})");
+  for (const std::string& text : {short_form + ""s, json + ""s, config}) {
+    const std::string path = scratch.write("cluster", text);
+    CHECK(co::SpecReader{.max_tasks = 3, .max_bytes = text.size()}.load(path).str() == short_form);
+    CHECK(co::SpecReader{SIZE_MAX, SIZE_MAX}.load(path).str() == short_form);
+    check_error(error_of([&] { co::SpecReader{.max_tasks = 2}.load(path); }), Code::invalid_argument, path,
+                "limit of 2 tasks (max_tasks)");
+    check_error(error_of([&] { co::SpecReader{.max_bytes = text.size() - 1}.load(path); }), Code::invalid_argument,
+                path, "bytes (max_bytes)");
+  }
+  check_error(error_of([&] { co::SpecReader{.max_tasks = 2}.parse_tf_config(config); }), Code::invalid_argument,
+              "max_tasks");
+}
+
+TEST_CASE("a cluster has 65536 tasks at most, unless the caller allows more", "[spec][G2]") {
+  std::string text = "w=";
+  for (int task = 0; task <= 65'536; ++task) text += "h" + std::to_string(task) + ":1,";
+  check_refused(text, "limit of 65536 tasks (max_tasks)");
+  CHECK(co::SpecReader{.max_tasks = 65'537}.parse(text).size() == 65'537);
+
+  std::string values = R"({"cluster":{"w":["h:1"]},"other":[)";
+  for (int value = 0; value < 200'000; ++value) values += "0,";
+  check_refused(values + "0]}", "more values", "65536 tasks (max_tasks)");
+}
+
 TEST_CASE("deep, huge or damaged text is refused without a crash", "[spec][N5]") {
   check_refused(R"({"a":)" + std::string(1'000'000, '['), "nested");
   check_refused(std::string(std::size_t{17} << 20U, ' '), "limit");
@@ -187,6 +254,7 @@ TEST_CASE("TF_CONFIG has no silent single-node mode", "[spec][N5]") {
       {tf_config(R"({"type":"ps"})"), "no field 'task.index'"},
       {tf_config(R"({"type":0,"index":0})"), "'task.type' must be"},
       {tf_config(R"({"type":"chief","index":0})"), "'task.type' is unknown"},
+      {tf_config(R"({"type":"ps\u00a0","index":0})"), "'task.type' has a non-breaking space"},
       {tf_config(R"({"type":"ps","index":1})"), "'task.index' is unknown"},
       {tf_config(R"({"type":"ps","index":-1})"), "'task.index' must be"},
       {tf_config(R"({"type":"ps","index":0.5})"), "'task.index' must be"},

@@ -30,7 +30,8 @@ class ClusterSpec {
   ///
   /// In the short form `5@h1:7070` is task 5, and the addresses after it count on from there; a line break ends a job
   /// as `;` does, unless it follows `,` or `=`; and `#` starts a comment. The text may be UTF-8 or UTF-16. Throws
-  /// `invalid_argument`, naming the field, for anything else, for a cluster with no task, and as `validate` does.
+  /// `invalid_argument`, naming the field, for anything else, for a cluster with no task, and as `validate` does;
+  /// also past the limits of `SpecReader`.
   static ClusterSpec parse(std::string_view text);
   /// As `parse`, but `spec` may also be the path of a file that holds the text. Throws `not_found` for a missing one.
   static ClusterSpec load(std::string_view spec);
@@ -79,6 +80,22 @@ struct TfConfig {
   /// Reads `cluster`, `task.type` and `task.index` (a number or a numeric string), and ignores other keys. Throws
   /// `invalid_argument`, naming the field, if one is missing or the task is not in the cluster.
   static TfConfig parse(std::string_view json);
+};
+
+/// Reads clusters within limits of your choice. `ClusterSpec::parse`, `ClusterSpec::load` and `TfConfig::parse` use its
+/// defaults. Past a limit it throws `invalid_argument`, which names the limit.
+struct SpecReader {
+  /// The most tasks in a cluster.
+  std::size_t max_tasks = 65'536;
+  /// The longest text or file.
+  std::size_t max_bytes = std::size_t{16} << 20U;
+
+  /// As `ClusterSpec::parse`.
+  ClusterSpec parse(std::string_view text) const;
+  /// As `ClusterSpec::load`.
+  ClusterSpec load(std::string_view spec) const;
+  /// As `TfConfig::parse`.
+  TfConfig parse_tf_config(std::string_view json) const;
 };
 
 }  // namespace coterie

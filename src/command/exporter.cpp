@@ -93,7 +93,9 @@ Exporter::Exporter(Address address) : address_(std::move(address)) {
     address_.port = static_cast<std::uint16_t>(exposer->GetListeningPorts().at(0));
     exposer_ = exposer;
   } catch (const std::exception& error) {
-    throw Error(Code::unavailable, "cannot listen on " + address_.str() + ": " + error.what());
+    const bool is_ipv6 = address_.host.find(':') != std::string::npos;
+    const std::string why = is_ipv6 ? "prometheus-cpp's HTTP server seems to be built without IPv6" : error.what();
+    throw Error(Code::unavailable, "cannot listen on " + address_.str() + ": " + why);
   }
 }
 

@@ -171,11 +171,20 @@ std::string summary_of(std::span<const TaskStatus> statuses) {
   return holdups.size() > most ? fmt::format("{}--json has {} more.\n", text, holdups.size() - most) : text;
 }
 
+/// Said again at the end, since a long table hides the first, and a chain of waits may go on unseen behind them.
+std::string note_on_unanswered(std::span<const TaskStatus> statuses) {
+  std::vector<DeviceName> tasks;
+  for (const TaskStatus& status : statuses) {
+    if (status.error) tasks.push_back(status.task);
+  }
+  return tasks.empty() ? "" : fmt::format("No answer came from {}, whose waits are unknown.\n", short_names(tasks));
+}
+
 }  // namespace
 
 std::string status_as_text(std::span<const TaskStatus> statuses, bool waits) {
-  return table_of_tasks(statuses) +
-         (waits ? table_of_waits(statuses) + summary_of(statuses) : table_of_links(statuses));
+  if (!waits) return table_of_tasks(statuses) + table_of_links(statuses);
+  return table_of_tasks(statuses) + table_of_waits(statuses) + summary_of(statuses) + note_on_unanswered(statuses);
 }
 
 }  // namespace coterie::detail

@@ -75,7 +75,7 @@ class Endpoint(Measured):
 
     def test_a_frozen_client(self) -> None:
         worker, address = self.measured_worker()
-        self.stuck_client(worker, self.worker(), keep_alive=5).freeze()
+        self.stuck_client(worker, self.worker(), keep_alive=10).freeze()
         eventually(lambda: scrape(address)["coterie_lease_expiries_total"] == 1)
         series = scrape(address)
         self.assertEqual((series["coterie_contexts"], series["coterie_contexts_broken_total"]), (0, 0))

@@ -56,7 +56,9 @@ class Program(subprocess.Popen[bytes]):
     def __init__(self, command: list[str], log: Path, **options: Option) -> None:
         self.log_file = log
         with log.open("wb") as errors:
-            super().__init__(command, **({"stdout": subprocess.PIPE, "stderr": errors, "cwd": log.parent} | options))
+            options.setdefault("stdout", subprocess.PIPE)
+            options.setdefault("stderr", errors)
+            super().__init__(command, cwd=log.parent, **options)
 
     def line(self) -> str:
         assert self.stdout is not None

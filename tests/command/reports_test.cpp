@@ -59,7 +59,9 @@ TEST_CASE("a chain of waits ends at a task that is down, busy, idle or unknown",
     CHECK(found[i].awaited_by == Names{rank(1)});
     CHECK(found[i].waited.count() == static_cast<double>(5 + i));
   }
-  CHECK(has(co::detail::status_as_text(tasks, true), "is busy: MatMul, running.\n"));
+  const std::string text = co::detail::status_as_text(tasks, true);
+  CHECK(has(text, "is busy: MatMul, running.\n"));
+  CHECK(text.ends_with("No answer came from /job:worker/task:2, whose waits are unknown.\n"));
 }
 
 TEST_CASE("a cycle lies within one session, and is as old as its latest wait", "[command]") {

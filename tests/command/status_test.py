@@ -3,8 +3,11 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import socket
+import subprocess
+import unittest
 
 from programs import (
     COTERIE,
@@ -89,6 +92,20 @@ class Tasks(Case):
         cluster = cluster_of(self.worker("--secret-file", "key"))
         self.assertRegex(self.status(cluster, code=3), "refused .*secret")
         self.assertIn("alive", self.status(cluster, "--secret-file", "key"))
+
+    @unittest.skipUnless(shutil.which("openssl"), "openssl is not installed")
+    def test_tls(self) -> None:
+        request = "req -x509 -newkey ed25519 -nodes -keyout key.pem -out own.pem -days 1 -subj /CN=task"
+        words = ["openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+        subprocess.run(words, cwd=self.folder, capture_output=True, check=True)
+        files = {"certificate": "own.pem", "key": "key.pem", "authority": "own.pem"}
+        flags = [f"--tls-{role}={file}" for role, file in files.items()]
+        worker = self.worker("--transport", "tcp", *flags)
+        self.run_op(worker, "Check", "--attr", "ok=true", *flags)
+        self.start(COTERIE, "run", "--cluster", cluster_of(worker), "--on", "/task:0", "Hang", *flags)
+        self.assertEqual(worker.line(), "hanging")
+        self.assertIn("1 tcp+tls", self.status(cluster_of(worker), *flags))
+        self.assertRegex(self.status(cluster_of(worker), code=3), "refused .*TLS")
 
     def test_cluster_of_the_environment(self) -> None:
         config = self.coterie("cluster", cluster_of(self.worker())).stdout

@@ -117,6 +117,8 @@ class Quotas(Case):
 
     def test_strangers_take_the_last_descriptor(self) -> None:
         worker = self.capped_worker()
+        if "libubsan" in Path(f"/proc/{worker.pid}/maps").read_text():
+            self.skipTest("UBSan needs a pipe to check a virtual call, and reports a fault if it gets none")
         resource.prlimit(worker.pid, resource.RLIMIT_NOFILE, (64, 64))
         self.crowd(worker, 300)
         self.run_op(worker)

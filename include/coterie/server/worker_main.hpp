@@ -8,7 +8,8 @@ namespace coterie {
 /// `worker` before them, prints `listening on HOST:PORT`, and serves on this thread until SIGTERM or SIGINT.
 ///
 /// Returns the exit code: 0 after a signal, 2 for a bad command line, and 1 for any other failure, which it prints.
-/// Unlike the rest of Coterie it handles signals (those two and SIGPIPE) while it runs, and writes to standard error.
+/// Unlike the rest of Coterie it handles signals (those two and SIGPIPE) while it runs, and logs to standard error,
+/// from a thread of its own.
 int worker_main(int argc, char** argv, Registry ops = Registry::standard());
 
 }  // namespace coterie

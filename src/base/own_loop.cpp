@@ -9,6 +9,8 @@
 
 #include <asio/executor_work_guard.hpp>
 
+#include "base/raised.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -28,6 +30,10 @@ constexpr auto longest_rest = 64ms;
 constexpr auto shortest_reactor_pause = 10us;
 constexpr auto longest_reactor_pause = 320us;
 constexpr std::size_t most_asking_kernel = 3;
+/// In looks at a ring, which take about 5 ns each. A look at a socket, and a wait that ends, count as many.
+constexpr int longest_wait_in_place = 2000;
+constexpr int patience_between_visits = 20'000;
+constexpr int cost_of_wait = 200;
 
 long count_context_switches() noexcept {
   rusage usage{};
@@ -125,6 +131,13 @@ void OwnLoop::run() {
   frame.run();
 }
 
+/// A coroutine that runs there, on the context's own executor, must not wait in place.
+template <class F>
+std::size_t OwnLoop::visit_asio(F visit) {
+  const Raised polling(polling_);
+  return visit();
+}
+
 bool OwnLoop::run_tasks() {
   if (next_running_ == running_.size()) {
     if (has_handed_in_.load(std::memory_order_relaxed)) {
@@ -136,6 +149,7 @@ bool OwnLoop::run_tasks() {
     if (queued_.empty()) return false;
     running_.clear();
     running_.swap(queued_);
+    chores_ = 0;
     next_running_ = 0;
   }
   while (next_running_ < running_.size() && !stopped()) {
@@ -146,6 +160,7 @@ bool OwnLoop::run_tasks() {
 }
 
 bool OwnLoop::run_pollers() {
+  const Raised polling(polling_);
   bool worked = false;
   for (std::size_t i = 0; i < hot_.size(); ++i) {  // NOLINT(modernize-loop-convert): a poller may heat another
     if (hot_[i].poller != nullptr && hot_[i].poller->poll()) worked = hot_[i].active = true;
@@ -153,8 +168,27 @@ bool OwnLoop::run_pollers() {
   return worked;
 }
 
+bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
+  // The clock catches a coroutine that computes for long between its waits.
+  if (!is_free() || patience_ <= 0 || active_ < rest_until_ || rough_now() != patient_since_) return false;
+  patience_ -= cost_of_wait;
+  for (const int last = std::max(patience_ - longest_wait_in_place, 0); patience_ > last && is_free();) {
+    if (chores_ != 0) {
+      const Raised polling(polling_);
+      run_tasks();
+    } else if (hot_.empty()) {
+      break;
+    } else {
+      run_pollers();
+    }
+    if (done.load(std::memory_order_acquire)) return true;
+    patience_ -= asking_kernel_ != 0 ? cost_of_wait / 2 : 1;
+  }
+  return false;
+}
+
 bool OwnLoop::visit_reactor(Steady::time_point now) {
-  const bool worked = io_->poll() != 0;
+  const bool worked = visit_asio([this] { return io_->poll(); }) != 0;
   reactor_pause_ =
       std::clamp<Steady::duration>(worked ? 0us : 2 * reactor_pause_, shortest_reactor_pause, longest_reactor_pause);
   reactor_due_ = now + reactor_pause_;
@@ -175,6 +209,8 @@ void OwnLoop::spin() {
   active_ = yielded_ = Steady::now();
   while (!stopped()) {
     bool worked = false;
+    patience_ = patience_between_visits;
+    patient_since_ = rough_now();
     for (int pass = 0; pass < passes; ++pass) {
       const bool ran = run_tasks();
       // Handlers first: a reply that they are about to write is worth more than a look at a socket.
@@ -236,9 +272,9 @@ void OwnLoop::park() {
     parked_ = true;
   }
   if (trimming_) {
-    io_->run_one_for(1s);
+    visit_asio([this] { return io_->run_one_for(1s); });
   } else {
-    io_->run_one();
+    visit_asio([this] { return io_->run_one(); });
   }
   const std::lock_guard lock(mutex_);
   parked_ = false;

@@ -79,6 +79,19 @@ class OwnLoop {
 
   /// Returns once it is stopped. After a handler has thrown through it, it may be called again.
   void run();
+  /// `push`, for a task that runs none of the user's coroutines, and so may run while one of them waits in place.
+  void push_chore(Task task) {
+    queued_.push_back(std::move(task));
+    ++chores_;
+  }
+  /// Whether a coroutine of this loop is all that has work to do.
+  bool is_free() const noexcept {
+    return !polling_ && !crowded_ && next_running_ == running_.size() && queued_.size() == chores_ &&
+           !has_handed_in_.load(std::memory_order_relaxed) && !stopped();
+  }
+  /// For a coroutine that is about to suspend: while the loop `is_free`, does its chores and polls from right here, for
+  /// some microseconds at most. True once `done` is. That saves a quarter of what a small message costs.
+  bool wait_in_place(const std::atomic<bool>& done);
   /// Polls `poller` until that has been idle for a while. One that `asks_kernel` is refused if several already are.
   bool heat(Poller& poller, bool asks_kernel);
   void forget(Poller& poller) noexcept;
@@ -101,6 +114,8 @@ class OwnLoop {
   void spin();
   bool run_tasks();
   bool run_pollers();
+  template <class F>
+  std::size_t visit_asio(F visit);
   bool visit_reactor(Steady::time_point now);
   /// False if polling should stop.
   bool give_way(Steady::time_point now);
@@ -111,6 +126,12 @@ class OwnLoop {
   std::vector<Task> queued_;
   std::vector<Task> running_;
   std::size_t next_running_ = 0;
+  std::size_t chores_ = 0;  // among `queued_`
+  /// Whether it is inside a poller, or in `wait_in_place`.
+  bool polling_ = false;
+  /// What coroutines may still spend in place before one must let the loop look at its timers, and since when.
+  int patience_ = 0;
+  Instant patient_since_;
   std::vector<Hot> hot_;
   std::size_t asking_kernel_ = 0;
   std::shared_ptr<Store> store_;

@@ -4,6 +4,11 @@
 
 namespace coterie::detail {
 
+bool Signal::settles_soon() const {
+  OwnLoop* loop = OwnLoop::current();
+  return loop != nullptr && loop->wait_in_place(settled_);
+}
+
 Async<> Signal::wait(std::function<void()> on_cancel) {
   on_cancel_ = std::move(on_cancel);
   const auto suspend = [this](Handler handler) {

@@ -52,6 +52,8 @@ bool Strand::push(Task task) {
   return true;
 }
 
+void Strand::push_chore(Task task) { own_loop_->push_chore(std::move(task)); }
+
 void Strand::keep(std::shared_ptr<Resident> resident) {
   loop_->unless_ended([&](auto&) { seat_->resident.swap(resident); });
 }

@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "base/raised.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -56,9 +58,7 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
       .on_broken = [driver](MemberId member, const Error& error) { driver->on_lost(member, error); },
       .on_report = [driver](MemberId from, const Report& report) { driver->on_report(from, report); },
   });
-  self->outbox_->on_mail([weak = self->weak_from_this()] {
-    if (const auto running = weak.lock()) running->collect();
-  });
+  self->outbox_->on_mail(self);
   self->publish({}, 0);
   self->background_.spawn(trim_memory(self->equipment_->allocator()));
   self->strand_->keep(self);
@@ -66,20 +66,36 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
 }
 
 void Driver::collect() {
-  for (const StepId step : outbox_->take(taken_)) cancel_step(step);
-  for (Parcel& parcel : taken_) held_.push_back(std::move(parcel));
-  taken_.clear();
-  for (; !held_.empty() && !holding_for_; held_.pop_front()) {
-    dispatch(std::move(held_.front()));
-    // A worker can start on this batch while the next is encoded.
-    if (held_.size() > 1 && held_[1].batch.program.instructions.size() > 1) session_->peers().flush();
+  {
+    const Raised collecting(collecting_);
+    for (const StepId step : outbox_->take(taken_)) cancel_step(step);
+    for (; !held_.empty() && !holding_for_; held_.pop_front()) dispatch(held_.front());
+    for (Parcel& parcel : taken_) {
+      if (holding_for_) {
+        held_.push_back(std::move(parcel));
+        continue;
+      }
+      // A worker can start on the last batch while this one is encoded.
+      if (&parcel != taken_.data() && parcel.batch.program.instructions.size() > 1) session_->peers().flush();
+      dispatch(parcel);
+    }
+    taken_.clear();
   }
   session_->turn();
 }
 
-void Driver::dispatch(Parcel parcel) {
+/// It may be called from a kernel, or from the release of a tensor, so it runs no op.
+void Driver::collect_early() {
+  if (collecting_ || holding_for_ || !held_.empty() || !outbox_->take_for_workers(taken_)) return;
+  const Raised collecting(collecting_);
+  for (Parcel& parcel : taken_) dispatch(parcel);
+  taken_.clear();
+  session_->peers().flush();
+}
+
+void Driver::dispatch(Parcel& parcel) {
   const MemberId member = parcel.member->id;
-  if (parcel.member->failure) return refuse(std::move(parcel));
+  if (parcel.member->failure) return refuse(parcel);
   if (parcel.barrier != 0) {
     holding_for_.emplace(member, parcel.barrier);
     return;
@@ -97,7 +113,7 @@ void Driver::dispatch(Parcel parcel) {
   }
 }
 
-void Driver::refuse(Parcel parcel) {
+void Driver::refuse(Parcel& parcel) {
   const auto is_work = [](const Instruction& instruction) {
     return instruction.kind <= Instruction::Kind::receive || instruction.kind == Instruction::Kind::call;
   };

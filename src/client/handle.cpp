@@ -30,12 +30,18 @@ detail::Future<Tensor> request(const HandleState& handle, bool with_tensor) {
 }
 
 Async<Tensor> fetch_value(std::shared_ptr<HandleState> state) {
-  Tensor tensor = co_await request(checked(state), true).get();
+  const detail::Future<Tensor> fetched = request(checked(state), true);
+  if (!fetched.ready_soon()) co_await fetched.wait();
+  Tensor tensor = fetched.take();
   if (!tensor) throw Error(Code::invalid_argument, "the op has no output to fetch; await ready() instead");
   co_return tensor;
 }
 
-Async<> await_value(std::shared_ptr<HandleState> state) { co_await request(checked(state), false).get(); }
+Async<> await_value(std::shared_ptr<HandleState> state) {
+  const detail::Future<Tensor> ended = request(checked(state), false);
+  if (!ended.ready_soon()) co_await ended.wait();
+  ended.take();
+}
 
 }  // namespace
 

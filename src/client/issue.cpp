@@ -42,7 +42,8 @@ class Issue {
     return put_bytes;
   }
 
-  void write(std::span<Handle> outputs, std::vector<std::string>& log) {
+  /// True if it has filled a batch.
+  bool write(std::span<Handle> outputs, std::vector<std::string>& log) {
     const std::size_t put_bytes = check_arguments(false);
     Outbox::Writer writer(*device_.context->outbox, device_.step_id());
     writer.check_open();
@@ -79,6 +80,7 @@ class Issue {
       state.member = member;
       state.id = id++;
     }
+    return writer.has_filled_batch();
   }
 
  private:
@@ -138,7 +140,7 @@ void issue_op(const Device& place, std::string_view op, Arguments&& arguments, s
 
   for (Handle& output : outputs) ClientAccess::state(output) = detail::make_recycled<HandleState>(device);
   std::vector<std::string> lines;
-  issue.write(outputs, lines);
+  if (issue.write(outputs, lines)) device->context->outbox->send_early();
   const LogSink& sink = device->context->placement_log;
   if (!sink) return;
   lines.push_back(fmt::format("running {} on {}", op, device->name.str()));

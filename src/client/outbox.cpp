@@ -1,5 +1,7 @@
 #include <coterie/client/outbox.hpp>
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 namespace coterie::detail {
@@ -15,7 +17,14 @@ constexpr std::size_t most_weight = 64U << 10U;
 
 Outbox::Writer::~Writer() {
   lock_.unlock();
-  if (wake_) outbox_.strand_->post(outbox_.collect_);
+  if (!wake_) return;
+  outbox_.strand_->post_chore([weak = outbox_.collector_] {
+    if (const auto collector = weak.lock()) collector->collect();
+  });
+}
+
+void Outbox::send_early() {
+  if (const auto collector = strand_->running_here() ? collector_.lock() : nullptr) collector->collect_early();
 }
 
 void Outbox::Writer::check_open() const {
@@ -47,14 +56,12 @@ Parcel& Outbox::Writer::parcel_for(const std::shared_ptr<Member>& member) {
     Parcel& parcel = parcels[member->parcel];
     if (parcel.batch.program.instructions.size() < most_instructions && parcel.weight < most_weight) return parcel;
   }
-  if (parcels.empty()) {
-    wake_ = true;
-    outbox_.first_written_ = outbox_.strand_->clock().now();
-  }
+  wake_ = wake_ || (parcels.empty() && !outbox_.streaming_);  // an early collection leaves the usual one to come
   member->round = outbox_.round_;
   member->parcel = parcels.size();
-  Batch& batch = parcels.emplace_back(Parcel{member}).batch;
-  const std::size_t expected = begun ? most_instructions : 4;
+  parcels.emplace_back().member = member;
+  Batch& batch = parcels.back().batch;
+  const std::size_t expected = begun || outbox_.streaming_ ? most_instructions : 4;
   batch.program.instructions.reserve(expected);
   batch.program.operands.reserve(2 * expected);
   batch.releases.reserve(expected);
@@ -71,6 +78,7 @@ void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instructio
     parcel.weight += weight_of(attribute);
     parcel.batch.program.attributes.push_back(std::move(attribute));
   }
+  filled_ = filled_ || parcel.batch.program.instructions.size() == most_instructions;
   ++member->issued;
   outbox_.judge(*member);
 }
@@ -160,7 +168,9 @@ Async<> Outbox::throttle() {
   {
     const std::lock_guard lock(mutex_);
     if (closed_) throw Error(*closed_);
-    if (congested_ != 0 || (!parcels_.empty() && strand_->clock().now() - first_written_ > longest_unsent)) {
+    const bool unsent = streaming_ || !parcels_.empty();
+    if (unsent && !first_seen_) first_seen_ = strand_->clock().now();
+    if (congested_ != 0 || (unsent && strand_->clock().now() - *first_seen_ > longest_unsent)) {
       std::erase_if(producers_, [](const Promise<>& producer) { return !producer.wanted(); });
       producers_.push_back(room.emplace().promise());
     }
@@ -179,9 +189,23 @@ std::vector<StepId> Outbox::take(std::vector<Parcel>& parcels) {
   std::unique_lock lock(mutex_);
   parcels.swap(parcels_);
   ++round_;
+  streaming_ = false;
+  first_seen_.reset();
   std::vector<StepId> cancelled = std::exchange(cancelled_, {});
   wake_producers(lock);
   return cancelled;
+}
+
+bool Outbox::take_for_workers(std::vector<Parcel>& parcels) {
+  const std::lock_guard lock(mutex_);
+  const auto is_plain = [](const Parcel& parcel) {
+    return parcel.member->id != client_member && !parcel.member->failure && parcel.barrier == 0;
+  };
+  if (!cancelled_.empty() || !std::ranges::all_of(parcels_, is_plain)) return false;
+  parcels.swap(parcels_);
+  ++round_;
+  streaming_ = true;
+  return true;
 }
 
 void Outbox::on_progress(Member& member, std::uint64_t ended, std::int64_t drained) {

@@ -99,34 +99,45 @@ DeviceName::DeviceName(const char* text) {
   *this = parse(text);
 }
 
-DeviceName DeviceName::parse(std::string_view text) {
+DeviceName DeviceName::with(Fields fields) {
   DeviceName name;
+  name.fields_ = std::make_shared<const Fields>(std::move(fields));
+  return name;
+}
+
+const DeviceName::Fields& DeviceName::all_open() noexcept {
+  static constinit const Fields open{};
+  return open;
+}
+
+DeviceName DeviceName::parse(std::string_view text) {
+  Fields name;
   Reader reader(text);
   reader.skip('/');
-  if (reader.at_end()) return name;
+  if (reader.at_end()) return with(std::move(name));
 
   while (true) {
     const std::string_view field = reader.token();
     if (field == "job") {
       reader.claim(field);
-      name.job_ = reader.word("the job");
+      name.job = reader.word("the job");
     } else if (field == "replica" || field == "task") {
       reader.claim(field);
       reader.expect(':');
-      (field == "task" ? name.task_ : name.replica_) = reader.number(field == "task" ? "the task" : "the replica");
+      (field == "task" ? name.task : name.replica) = reader.number(field == "task" ? "the task" : "the replica");
     } else if (field == "device") {
       reader.claim(field);
-      if (const auto type = reader.word("the device's type")) name.type_ = detail::upper_case(*type);
-      if (reader.skip(':')) name.index_ = reader.number("the device's index");
+      if (const auto type = reader.word("the device's type")) name.type = detail::upper_case(*type);
+      if (reader.skip(':')) name.index = reader.number("the device's index");
     } else if (std::string type = detail::upper_case(std::string(field)); type == "CPU" || type == "GPU") {
       reader.claim("device");
       reader.expect(':');
-      name.type_ = std::move(type);
-      name.index_ = reader.number("the device's index");
+      name.type = std::move(type);
+      name.index = reader.number("the device's index");
     } else {
       reader.refuse("expected job, replica, task, device, cpu or gpu");
     }
-    if (reader.at_end()) return name;
+    if (reader.at_end()) return with(std::move(name));
     reader.expect('/');
   }
 }
@@ -134,27 +145,27 @@ DeviceName DeviceName::parse(std::string_view text) {
 DeviceName DeviceName::of_task(std::string job, int task) {
   check_word("job", job);
   check_number("task index", task);
-  DeviceName name;
-  name.job_ = std::move(job);
-  name.replica_ = 0;
-  name.task_ = task;
-  return name;
+  Fields name;
+  name.job = std::move(job);
+  name.replica = 0;
+  name.task = task;
+  return with(std::move(name));
 }
 
 DeviceName DeviceName::with_device(std::string type, int index) const {
   check_word("device type", type);
   check_number("device index", index);
-  DeviceName name = *this;
-  name.type_ = detail::upper_case(std::move(type));
-  name.index_ = index;
-  return name;
+  Fields name = fields();
+  name.type = detail::upper_case(std::move(type));
+  name.index = index;
+  return with(std::move(name));
 }
 
 DeviceName DeviceName::task_name() const {
-  DeviceName name = *this;
-  name.type_.reset();
-  name.index_.reset();
-  return name;
+  Fields name = fields();
+  name.type.reset();
+  name.index.reset();
+  return with(std::move(name));
 }
 
 DeviceName DeviceName::merged(const DeviceName& other) const {
@@ -165,28 +176,29 @@ DeviceName DeviceName::merged(const DeviceName& other) const {
     }
     return mine ? mine : theirs;
   };
-  DeviceName name;
-  name.job_ = unite("job", job_, other.job_);
-  name.replica_ = unite("replica", replica_, other.replica_);
-  name.task_ = unite("task", task_, other.task_);
-  name.type_ = unite("device type", type_, other.type_);
-  name.index_ = unite("device index", index_, other.index_);
-  return name;
+  Fields name;
+  name.job = unite("job", job(), other.job());
+  name.replica = unite("replica", replica(), other.replica());
+  name.task = unite("task", task(), other.task());
+  name.type = unite("device type", type(), other.type());
+  name.index = unite("device index", index(), other.index());
+  return with(std::move(name));
 }
 
 bool DeviceName::matches(const DeviceName& name) const noexcept {
   const auto allows = [](const auto& wanted, const auto& given) { return !wanted || wanted == given; };
-  return allows(task_, name.task_) && allows(job_, name.job_) && allows(replica_, name.replica_) &&
-         allows(type_, name.type_) && allows(index_, name.index_);
+  return allows(task(), name.task()) && allows(job(), name.job()) && allows(replica(), name.replica()) &&
+         allows(type(), name.type()) && allows(index(), name.index());
 }
 
 std::string DeviceName::str() const {
   std::string text;
-  if (job_) text += "/job:" + *job_;
-  if (replica_) text += "/replica:" + std::to_string(*replica_);
-  if (task_) text += "/task:" + std::to_string(*task_);
-  if (type_ || index_) text += "/device:" + type_.value_or("*");
-  if (index_) text += ":" + std::to_string(*index_);
+  const auto& [job, replica, task, type, index] = fields();
+  if (job) text += "/job:" + *job;
+  if (replica) text += "/replica:" + std::to_string(*replica);
+  if (task) text += "/task:" + std::to_string(*task);
+  if (type || index) text += "/device:" + type.value_or("*");
+  if (index) text += ":" + std::to_string(*index);
   return text;
 }
 

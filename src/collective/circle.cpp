@@ -25,7 +25,7 @@ struct Circle::Loan {
   Loan& operator=(const Loan&) = delete;
   ~Loan() {
     buffer = {};
-    fellowship->strand->post([weak = fellowship->circle, turn = turn, move = move] {
+    fellowship->strand->post_chore([weak = fellowship->circle, turn = turn, move = move] {
       if (const auto circle = weak.lock()) circle->on_returned(turn, move);
     });
   }

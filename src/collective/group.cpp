@@ -26,7 +26,7 @@ void start_on_strand(Fellowship& fellowship, StepId step, Intent intent, Tensor 
 template <class T>
 Async<T> await_collective(std::shared_ptr<Fellowship> fellowship, detail::Future<Circle::Finished> finished) {
   // A group of one waits for nobody, and must still let the loop run.
-  if (!finished.ready() || fellowship->tasks.size() == 1) {
+  if (fellowship->tasks.size() == 1 || !finished.ready_soon()) {
     std::function<void()> cancel = [&] {
       fellowship->strand->post([fellowship, promise = finished.promise()] {
         if (const auto circle = fellowship->circle.lock()) circle->cancel(promise);

@@ -41,7 +41,7 @@ AttributeValue read_attribute_value(wire::Attribute::Reader from) {
 }
 
 Program read_program(wire::Program::Reader from) {
-  Program program{.operands = read_numbers<Id>(from.getOperands())};
+  Program program{.operands = read_numbers<Id, List<Id>>(from.getOperands())};
   std::size_t operands = 0;
   std::size_t attributes = 0;
   program.instructions.reserve(from.getInstructions().size());
@@ -74,7 +74,7 @@ Program read_program(wire::Program::Reader from) {
 }
 
 Batch read_batch(wire::Batch::Reader from) {
-  Batch batch{.program = read_program(from.getProgram()), .releases = read_numbers<Id>(from.getReleases())};
+  Batch batch{.program = read_program(from.getProgram()), .releases = read_numbers<Id, List<Id>>(from.getReleases())};
   for (const auto part : from.getParts()) {
     batch.parts.push_back(std::make_shared<const Part>(
         Part{part.getId(), part.getSpan(), read_program(part.getProgram()), read_numbers<Id>(part.getExports())}));
@@ -174,7 +174,7 @@ Codec::Decoded read_message(wire::Message::Reader from) {
       return read_value(from.getValue());
     case wire::Message::CLAIMS: {
       const auto claims = from.getClaims();
-      return {Claims{read_numbers<std::uint64_t>(claims.getTaken()), read_numbers<std::uint64_t>(claims.getPulled()),
+      return {Claims{read_numbers<Id, List<Id>>(claims.getTaken()), read_numbers<std::uint64_t>(claims.getPulled()),
                      claims.getHurry()}};
     }
     case wire::Message::REPORT:

@@ -14,13 +14,14 @@ constexpr std::size_t usual_buffer = 32U << 10U;
 // out to be the next chunk's start.
 constexpr std::size_t look_ahead = 512;
 
-void append(std::vector<std::byte>& out, std::span<const std::byte> bytes) {
-  out.insert(out.end(), bytes.begin(), bytes.end());
-}
+constexpr std::byte reads_briefs{1};
 
-void append_prefix(std::vector<std::byte>& out, std::size_t length, std::uint32_t tag) {
+/// Gives the place of the first `following` bytes behind it.
+std::byte* append_prefix(ByteQueue& out, std::size_t length, std::uint32_t tag, std::size_t following = 0) {
   const FramePrefix prefix{static_cast<std::uint32_t>(length), tag};
-  append(out, std::as_bytes(std::span(&prefix, 1)));
+  std::byte* place = out.extend(sizeof prefix + following);
+  std::memcpy(place, &prefix, sizeof prefix);
+  return place + sizeof prefix;
 }
 
 [[noreturn]] void refuse_frame(const std::string& what) { throw Error(Code::data_loss, "a malformed frame: " + what); }
@@ -39,8 +40,10 @@ void deliver(DataMessage&& message, FrameReader::Sink& sink) {
 
 void FrameWriter::add_frame(std::uint32_t tag, std::span<const std::byte> bytes) {
   append_prefix(queued_, bytes.size(), tag);
-  append(queued_, bytes);
+  queued_.append(bytes);
 }
+
+void FrameWriter::add_offer_of_briefs() { add_frame(FramePrefix::ping, std::span(&reads_briefs, 1)); }
 
 void FrameWriter::add_control(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
@@ -68,20 +71,27 @@ void FrameWriter::add_message(const DataMessage& message, Loans* loans) {
   }
 
   const bool waits = !tensors_.empty() && std::holds_alternative<Halt>(message);
-  std::vector<std::byte>& out = waits ? tensors_.emplace_back().frame : queued_;
-  const std::size_t start = out.size();
-  append_prefix(out, 0, FramePrefix::message);
-  codec_.encode(message, tag, out, loan ? &*loan : nullptr);
-  if (tensor != nullptr && tag == 0) append(out, tensor->bytes());
-  const auto length = static_cast<std::uint32_t>(out.size() - start - sizeof(FramePrefix));
-  std::memcpy(&out[start], &length, sizeof length);
+  std::span<const std::byte> header;
+  if (brief_) header = codec_.pack(message, tag, loan ? &*loan : nullptr);
+  const std::uint32_t kind = header.empty() ? FramePrefix::message : FramePrefix::brief;
+  if (header.empty()) {
+    header_.clear();
+    codec_.encode(message, tag, header_, loan ? &*loan : nullptr);
+    header = header_;
+  }
+  const auto body = tensor != nullptr && tag == 0 ? tensor->bytes() : std::span<const std::byte>();
+  const std::size_t length = header.size() + body.size();
+  std::byte* place = append_prefix(waits ? tensors_.emplace_back().frame : queued_, length, kind, length);
+  copy_bytes(place, header.data(), header.size());
+  copy_bytes(place + header.size(), body.data(), body.size());
+  if (header_.capacity() > chunk_size) header_ = std::vector<std::byte>();
 }
 
 std::array<std::span<const std::byte>, 2> FrameWriter::next() {
   if (writing_.empty()) {
-    writing_.swap(queued_);
+    std::swap(writing_, queued_);
     for (; !tensors_.empty() && !tensors_.front().tensor; tensors_.pop_front())
-      append(writing_, tensors_.front().frame);
+      writing_.append(tensors_.front().frame.bytes());
     if (!tensors_.empty()) {
       Outgoing& turn = tensors_.front();
       chunk_ = turn.tensor.bytes().subspan(turn.sent, std::min(chunk_size, turn.tensor.size_bytes() - turn.sent));
@@ -89,7 +99,7 @@ std::array<std::span<const std::byte>, 2> FrameWriter::next() {
       append_prefix(writing_, chunk_.size(), turn.tag);
     }
   }
-  return {std::span(writing_).subspan(written_), chunk_};
+  return {writing_.bytes().subspan(written_), chunk_};
 }
 
 void FrameWriter::consume(std::size_t bytes) {
@@ -100,8 +110,7 @@ void FrameWriter::consume(std::size_t bytes) {
   if (written_ < writing_.size() || !chunk_.empty()) return;
 
   written_ = 0;
-  writing_.clear();
-  if (writing_.capacity() > 4 * chunk_size) writing_.shrink_to_fit();
+  writing_.clear(4 * chunk_size);
   if (!had_chunk) return;
   Outgoing turn = std::move(tensors_.front());
   tensors_.pop_front();
@@ -119,7 +128,7 @@ std::byte* FrameReader::chunk_target() const noexcept {
 
 std::array<std::span<std::byte>, 2> FrameReader::room() {
   if (begin_ != 0) {
-    std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
+    if (begin_ != end_) std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
     end_ -= std::exchange(begin_, 0);
   }
   // The buffer grows with what has really arrived, and shrinks again after a long frame.
@@ -157,7 +166,7 @@ bool FrameReader::take_frame(Sink& sink) {
     begin_chunk(prefix);
     return true;
   }
-  if (prefix.tag > FramePrefix::message) refuse_frame(fmt::format("{} is no known tag", prefix.tag));
+  if (prefix.tag > FramePrefix::brief) refuse_frame(fmt::format("{} is no known tag", prefix.tag));
   if (prefix.length > longest_frame_) {
     throw Error(Code::resource_exhausted,
                 fmt::format("a frame claims {} bytes, and the limit is {} (the quota frame_bytes)", prefix.length,
@@ -169,7 +178,10 @@ bool FrameReader::take_frame(Sink& sink) {
   const auto body = std::span(buffer_).subspan(begin_ + sizeof prefix, prefix.length);
   begin_ += wanted_;
   if (prefix.tag == FramePrefix::control) sink.on_control(body);
-  if (prefix.tag == FramePrefix::message) take_message(body, sink);
+  if (prefix.tag == FramePrefix::brief) take_message(Codec::unpack(body), sink);
+  if (prefix.tag == FramePrefix::message) take_message(codec_.decode(body), sink);
+  if (prefix.tag == FramePrefix::ping && !body.empty() && (body[0] & reads_briefs) == reads_briefs)
+    sink.on_offer_of_briefs();
   return true;
 }
 
@@ -193,8 +205,7 @@ bool FrameReader::borrow(Payload& payload, Outcome& outcome) {
   return true;
 }
 
-void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
-  Codec::Decoded decoded = codec_.decode(frame);
+void FrameReader::take_message(Codec::Decoded decoded, Sink& sink) {
   if (!decoded.payload) return sink.on_message(std::move(decoded.message));
 
   Payload& payload = *decoded.payload;
@@ -220,7 +231,7 @@ void FrameReader::take_message(std::span<const std::byte> frame, Sink& sink) {
   }
   const std::span<std::byte> target = bytes_of(outcome.tensor);
   if (!chunked) {
-    std::ranges::copy(decoded.rest.first(target.size()), target.begin());
+    copy_bytes(target.data(), decoded.rest.data(), target.size());
     return deliver(std::move(decoded.message), sink);
   }
   Incoming& incoming =

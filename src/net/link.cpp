@@ -1,5 +1,7 @@
 #include <coterie/net/link.hpp>
 
+#include "base/raised.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -46,13 +48,15 @@ Link::Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Side 
 void Link::begin() {
   if (stream_->shares_memory()) {
     loans_.emplace(*stream_, [strand = strand_, weak = weak_from_this()] {
-      strand->post([weak] {
+      strand->post_chore([weak] {
         if (const auto self = weak.lock()) self->flush();
       });
     });
     reader_.borrow_from(*loans_);
     if (const auto allocator = Allocator::of_this_loop()) allocator->share();
   }
+  writer_.add_offer_of_briefs();
+  flush_soon();
   read();
 }
 
@@ -166,14 +170,17 @@ void Link::ping() {
 
 void Link::flush_soon() {
   if (blocked_ || std::exchange(flush_posted_, true)) return;
-  strand_->post([self = shared_from_this()] {
+  strand_->post_chore([self = shared_from_this()] {
     self->flush_posted_ = false;
     self->flush();
   });
 }
 
 void Link::flush() {
-  if (loans_ && !writing_ended_) queue_notes();
+  // A tensor that has been written is dropped, which may run the user's code, and that may send.
+  if (flushing_) return;
+  const Raised flushing(flushing_);
+  if (loans_ && !writing_ended_ && loans_->has_anything_to_say()) queue_notes();
   for (std::size_t burst = 0; !blocked_ && !writing_ended_;) {
     if (writer_.empty() && goodbye_) writer_.add_message(*std::exchange(goodbye_, std::nullopt));
     if (writer_.empty()) {

@@ -164,6 +164,10 @@ void Loans::on_notes(const LoanNotes& notes, const std::function<void(Tensor, st
   }
 }
 
+bool Loans::has_anything_to_say() const noexcept {
+  return returns_->any.load(std::memory_order_relaxed) || has_notes();
+}
+
 std::optional<LoanNotes> Loans::take_notes() {
   if (returns_->any.load(std::memory_order_relaxed)) {
     const std::lock_guard lock(returns_->mutex);

@@ -170,7 +170,9 @@ void Mesh::watch(MemberId member) {
 }
 
 void Mesh::flush() {
-  for (Peer* peer : unflushed_) {
+  // NOLINTNEXTLINE(modernize-loop-convert): a flush may lead to a send.
+  for (std::size_t i = 0; i < unflushed_.size(); ++i) {
+    Peer* peer = unflushed_[i];
     peer->unflushed = false;
     if (peer->link) peer->link->flush();
   }

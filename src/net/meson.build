@@ -1,5 +1,6 @@
 sources += schema_headers
 sources += files(
+  'brief.cpp',
   'control.cpp',
   'control_codec.cpp',
   'decode.cpp',

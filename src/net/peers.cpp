@@ -66,7 +66,7 @@ void Peers::send(MemberId to, DataMessage&& message) {
   if (peer.state == State::broken) return;
   sent_bytes_ += tensor_bytes(message);
   if (peer.state == State::linked) {
-    peer.link->send(message);
+    peer.link->queue(message);
     if (!std::exchange(peer.unflushed, true)) unflushed_.push_back(to);
     return;
   }
@@ -75,8 +75,9 @@ void Peers::send(MemberId to, DataMessage&& message) {
 }
 
 void Peers::flush() {
-  for (const MemberId member : unflushed_) {
-    const auto found = peers_.find(member);
+  // NOLINTNEXTLINE(modernize-loop-convert): a flush may lead to a send.
+  for (std::size_t i = 0; i < unflushed_.size(); ++i) {
+    const auto found = peers_.find(unflushed_[i]);
     if (found == peers_.end()) continue;
     found->second.unflushed = false;
     if (found->second.link) found->second.link->flush();

@@ -2,6 +2,8 @@
 
 // One direction of a byte stream in shared memory, without I/O. Neither end trusts what the other has written there.
 
+#include <coterie/base/byte_queue.hpp>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -59,8 +61,8 @@ class RingWriter {
       std::byte* out = ring_.bytes_at(position_);
       const std::size_t head = std::min(of_first, Ring::line - Ring::prefix);
       if (of_first != length) std::memcpy(out + of_first, second.data(), length - of_first);
-      if (head != of_first) std::memcpy(out + head, first.data() + head, of_first - head);
-      if (head != 0) std::memcpy(out, first.data(), head);
+      if (head != of_first) copy_bytes(out + head, first.data() + head, of_first - head);
+      copy_bytes(out, first.data(), head);
       ring_.length_at(position_).store(length, std::memory_order_release);
       position_ = next;
       first = first.subspan(of_first);
@@ -107,7 +109,7 @@ class RingReader {
     std::size_t got = 0;
     for (bool more = true; more && got < out.size() && (length_ != 0 || begin_record());) {
       const std::size_t count = std::min(length_ - offset_, out.size() - got);
-      std::memcpy(out.data() + got, ring_.bytes_at(position_) + offset_, count);
+      copy_bytes(out.data() + got, ring_.bytes_at(position_) + offset_, count);
       got += count;
       offset_ += count;
       if (offset_ < length_) break;

@@ -32,14 +32,14 @@ inline Error read_error(wire::Error::Reader from) {
   return {code, from_wire(from.getMessage()), from_wire(from.getTask()), from_wire(from.getOp())};
 }
 
-template <class T>
-kj::ArrayPtr<const T> to_wire(const std::vector<T>& list) {
+template <class T, class Memory>
+kj::ArrayPtr<const T> to_wire(const std::vector<T, Memory>& list) {
   return {list.data(), list.size()};
 }
 
-template <class T, class List>
-std::vector<T> read_numbers(List from) {
-  std::vector<T> numbers(from.size());
+template <class T, class Numbers = std::vector<T>, class Reader>
+Numbers read_numbers(Reader from) {
+  Numbers numbers(from.size());
   for (unsigned i = 0; i < from.size(); ++i) numbers[i] = from[i];
   return numbers;
 }

@@ -27,6 +27,7 @@ std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
   Mesh::Owner& mesh_owner = *self;
   self->mesh_ = std::make_shared<Mesh>(given.mesh, mesh_owner);
   self->applied_ = self->mesh_->view();
+  Exchange::Outlet& outlet = *self;
   self->exchange_ = std::make_shared<Exchange>(
       self->mesh_->self(), given.limits, self->applied_,
       [strand = given.strand, weak = self->weak_from_this()] {
@@ -34,11 +35,7 @@ std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
           if (const auto session = weak.lock()) session->turn();
         });
       },
-      [strand = given.strand, weak = self->weak_from_this()] {
-        const auto session = strand->running_here() ? weak.lock() : nullptr;
-        if (session) session->turn();
-        return session != nullptr;
-      });
+      given.strand, outlet);
   if (given.leader == given.mesh.self.task) {
     self->step_leader_.emplace(*self->mesh_, self->tasks_, self->step_ids_, given.strand->random());
   }
@@ -170,7 +167,7 @@ void PeerSession::on_change() {
 void PeerSession::turn() {
   if (ended_) return;
   // First what is queued, so that peers work while this task does.
-  exchange_->drain(*this);
+  exchange_->drain(static_cast<Exchange::Outlet&>(*this));
   mesh_->flush();
   if (groups_->work()) turn_soon();
   mesh_->flush();
@@ -178,7 +175,7 @@ void PeerSession::turn() {
 
 void PeerSession::turn_soon() {
   if (std::exchange(turn_posted_, true)) return;
-  setup_.strand->post([weak = weak_from_this()] {
+  setup_.strand->post_chore([weak = weak_from_this()] {
     const auto self = weak.lock();
     if (!self) return;
     self->turn_posted_ = false;

@@ -25,7 +25,10 @@ struct SessionState {
 };
 
 /// A server's own session: its links, rendezvous, step sequences and groups, put together. It is used on its strand.
-class PeerSession final : public std::enable_shared_from_this<PeerSession>, private Mesh::Owner, private Circle::Owner {
+class PeerSession final : public std::enable_shared_from_this<PeerSession>,
+                          private Mesh::Owner,
+                          private Circle::Owner,
+                          private Exchange::Outlet {
  public:
   struct Setup {
     std::shared_ptr<Strand> strand;
@@ -87,6 +90,7 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>, priv
   void watch(MemberId member) override { mesh_->watch(member); }
   bool has_ended(StepId step) const override { return exchange_->has_ended(step); }
   void turn() override;
+  void write_sent() override { mesh_->flush(); }
   void turn_soon() override;
   Meters* meters() const noexcept override { return setup_.meters.get(); }
 

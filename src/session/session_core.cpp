@@ -24,6 +24,7 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
   const Setup& given = self->setup_;
   const std::weak_ptr<SessionCore> weak = self;
 
+  Exchange::Outlet& outlet = *self;
   self->exchange_ = std::make_shared<Exchange>(
       given.self, given.terms.limits, given.view,
       [strand = given.strand, weak] {
@@ -31,11 +32,7 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
           if (const auto session = weak.lock()) session->turn();
         });
       },
-      [strand = given.strand, weak] {
-        const auto session = strand->running_here() ? weak.lock() : nullptr;
-        if (session) session->turn();
-        return session != nullptr;
-      });
+      given.strand, outlet);
   self->executor_ = std::make_shared<Executor>(given.self, place->task, given.equipment, given.strand, self->exchange_,
                                                self->transfers_, *self);
   Peers::Owner& owner = *self;
@@ -170,14 +167,14 @@ void SessionCore::turn() {
   if (ended_) return;
   const auto self = shared_from_this();
   if (executor_->run()) turn_soon();
-  exchange_->drain(*this);
+  exchange_->drain(static_cast<Executor::Host&>(*this));
   report();
   peers_->flush();
 }
 
 void SessionCore::turn_soon() {
   if (std::exchange(turn_posted_, true)) return;
-  setup_.strand->post([weak = weak_from_this()] {
+  setup_.strand->post_chore([weak = weak_from_this()] {
     const auto self = weak.lock();
     if (!self) return;
     self->turn_posted_ = false;

@@ -25,12 +25,15 @@ class Exchange::Guard {
   Guard(const Guard&) = delete;
   Guard& operator=(const Guard&) = delete;
   ~Guard() {
-    exchange_.deliver_local();
+    exchange_.direct_ = false;
+    if (!exchange_.local_.empty()) exchange_.deliver_local();
     if (was_idle_ && !exchange_.outgoing_.empty()) exchange_.wake_();
   }
 
-  /// The caller sees to the drain.
-  void stay_quiet() noexcept { was_idle_ = false; }
+  /// Sends past the queue, if nothing would be overtaken and this is the strand. The caller then has it written.
+  bool go_direct() noexcept {
+    return exchange_.direct_ = was_idle_ && !exchange_.closed_ && exchange_.strand_->running_here();
+  }
 
  private:
   Exchange& exchange_;
@@ -39,18 +42,21 @@ class Exchange::Guard {
 };
 
 Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
-                   std::function<bool()> drain_now)
+                   std::shared_ptr<const Strand> strand, Outlet& outlet)
     : self_(self),
       among_peers_(view->find(client_member) == nullptr),
       limits_(limits),
       wake_(std::move(wake)),
-      drain_now_(std::move(drain_now)),
+      strand_(std::move(strand)),
+      outlet_(outlet),
       view_(std::move(view)),
       inflow_(self, limits_, *this) {}
 
 void Exchange::send(MemberId to, DataMessage&& message) {
   if (to == self_) {
     local_.push_back(std::move(message));
+  } else if (direct_) {
+    outlet_.send(to, std::move(message));
   } else if (!closed_) {
     outgoing_.emplace_back(to, std::move(message));
     has_outgoing_.store(true, std::memory_order_release);
@@ -66,9 +72,12 @@ void Exchange::deliver_local() {
   }
 }
 
-Place Exchange::resolve(const DeviceName& name) {
-  if (!last_resolved_ || last_resolved_->first != name) last_resolved_.emplace(name, view_->resolve(name));
-  return last_resolved_->second;
+Exchange::Resolved& Exchange::resolve(const DeviceName& name) {
+  if (!last_resolved_ || last_resolved_->name != name) {
+    const Place place = view_->resolve(name);
+    last_resolved_ = {name, place, view_->find(place.member)};
+  }
+  return *last_resolved_;
 }
 
 void Exchange::check_open(StepId step) const {
@@ -83,12 +92,14 @@ std::pair<Outflow*, Channel> Exchange::route(End end, const DeviceName& to, cons
   check_name(name);
   if (!tensor) throw Error(Code::invalid_argument, "the tensor to send holds nothing");
   if (tensor.on_device()) throw Error(Code::invalid_argument, "the tensor to send is on a device; use to_host");
-  const Place target = resolve(to);
-  if (const auto& lost = view_->find(target.member)->lost) throw Error(*lost);
+  Resolved& target = resolve(to);
+  if (const auto& lost = target.member->lost) throw Error(*lost);
 
+  const auto [member, device] = target.place;
   Courier& courier = *this;
-  return {&outflows_.try_emplace(target.member, target.member, limits_, courier).first->second,
-          Channel{end.step, target.device, name, end.device}};
+  if (target.outflow == nullptr)
+    target.outflow = &outflows_.try_emplace(member, member, limits_, courier).first->second;
+  return {target.outflow, Channel{end.step, device, name, end.device}};
 }
 
 bool Exchange::try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor) {
@@ -99,20 +110,21 @@ bool Exchange::try_send(End end, const DeviceName& to, const std::string& name, 
 
 std::optional<Future<>> Exchange::begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor) {
   std::optional<Future<>> accepted;
-  bool to_self = false;
+  bool direct = false;
   {
     Guard guard(*this);
     const auto [outflow, channel] = route(end, to, name, tensor);
+    direct = outflow->peer() != self_ && outflow->has_room_on(channel) && guard.go_direct();
     if (!outflow->try_send(channel, std::move(tensor))) {
       // NOLINTNEXTLINE(bugprone-use-after-move): it was not taken.
       outflow->wait_to_send(channel, std::move(tensor), accepted.emplace().promise());
       return accepted;
     }
-    to_self = outflow->peer() == self_;
-    if (!to_self) guard.stay_quiet();
   }
-  if (!to_self && drain_now_ && drain_now_()) return accepted;
-  if (!to_self) wake_();
+  if (direct) {
+    outlet_.write_sent();
+    return accepted;
+  }
   // A wait that is over already still lets the loop run, and so write.
   accepted.emplace().promise().set();
   return accepted;
@@ -130,15 +142,21 @@ Future<Delivery> Exchange::begin_receive(End end, const DeviceName* from, const 
   check_open(end.step);
   check_name(name);
   std::optional<Place> source;
-  if (from != nullptr) source = resolve(*from);
-  const std::optional<Error> hopeless = source ? view_->find(source->member)->lost : nobody_left();
-  if (among_peers_ && !hopeless && source) watch(source->member);
+  std::optional<Error> hopeless;
+  if (from != nullptr) {
+    const Resolved& sender = resolve(*from);
+    source = sender.place;
+    if (sender.member->lost) hopeless = sender.member->lost;
+    if (among_peers_ && !hopeless && sender.outflow == nullptr) watch(source->member);
+  } else {
+    hopeless = nobody_left();
+  }
   if (among_peers_ && !source && !std::exchange(watching_all_, true)) {
     for (const View::Member& member : view_->members) {
       if (!member.lost) watch(member.id);
     }
   }
-  if (!inflow_.receive({end.step, end.device, name}, source, delivery.promise(), hopeless.has_value()) && hopeless)
+  if (!inflow_.receive(end.step, end.device, name, source, delivery.promise(), hopeless.has_value()) && hopeless)
     throw Error(*hopeless);
   return delivery;
 }
@@ -282,6 +300,7 @@ void Exchange::close(const Error& reason) {
   const Guard guard(*this);
   if (closed_) return;
   closed_ = reason;
+  last_resolved_.reset();
   inflow_.fail(std::nullopt, reason);
   for (auto& [member, outflow] : std::exchange(outflows_, {})) outflow.fail(std::nullopt, reason, true);
   outgoing_.clear();

@@ -7,15 +7,23 @@
 
 namespace coterie::detail {
 
-bool Inflow::receive(Key key, std::optional<Place> from, Promise<Delivery> promise, bool only_arrived) {
-  if (only_arrived) {
-    const auto found = inboxes_.find(key);
-    if (found == inboxes_.end() || found->second.queues.empty()) return false;
-    if (from && !found->second.queues.contains(*from)) return false;
+Inflow::Inboxes::iterator Inflow::open(StepId step, std::uint16_t device, const std::string& name) {
+  if (recent_) {
+    const auto& [key, inbox] = **recent_;
+    if (key.step == step && key.device == device && key.name == name) return *recent_;
+    if (inbox.queues.empty() && inbox.waiters.empty()) inboxes_.erase(*recent_);
+    recent_.reset();
   }
-  const auto place = inboxes_.try_emplace(std::move(key)).first;
+  return recent_.emplace(inboxes_.try_emplace({step, device, name}).first);
+}
+
+bool Inflow::receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
+                     Promise<Delivery> promise, bool only_arrived) {
+  const auto place = open(step, device, name);
+  const Queues& queues = place->second.queues;
+  if (only_arrived && (queues.empty() || (from && !queues.contains(*from)))) return false;
   place->second.waiters.push_back({from, std::move(promise)});
-  match(place);
+  if (!queues.empty()) match(place);
   return true;
 }
 
@@ -27,7 +35,7 @@ void Inflow::sweep(const Key& key) {
 }
 
 /// The short way for a whole tensor that its receiver is waiting for.
-bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value) {
+bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source) {
   Inbox& inbox = place->second;
   if (value.stage != Value::Stage::whole || value.outcome.failure || !inbox.queues.empty() || inbox.waiters.empty())
     return false;
@@ -41,8 +49,7 @@ bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value) {
   }
   inbox.last_served = sender;
   inbox.waiters.pop_front();
-  if (inbox.waiters.empty()) inboxes_.erase(place);
-  claim(sender.member, value.serial, bytes);
+  claim(sender.member, source, value.serial, bytes);
   return true;
 }
 
@@ -50,12 +57,12 @@ void Inflow::on_value(MemberId from, Value&& value, bool unwanted) {
   Source& source = sources_[from];
   const bool fresh = value.stage != Value::Stage::filled && value.serial > source.highest_serial;
   if (fresh) source.highest_serial = value.serial;
-  const Key key{value.channel.step, value.channel.target_device, std::move(value.channel.name)};
+
   const Place sender{from, value.channel.source_device};
 
   if (fresh && !unwanted) {
-    const auto place = inboxes_.try_emplace(key).first;
-    if (hand_over(place, sender, value)) return;
+    const auto place = open(value.channel.step, value.channel.target_device, value.channel.name);
+    if (hand_over(place, sender, value, source)) return;
     State state = State::arrived;
     if (value.stage == Value::Stage::offered) state = State::offered;
     if (value.stage == Value::Stage::announced) state = State::arriving;
@@ -64,7 +71,7 @@ void Inflow::on_value(MemberId from, Value&& value, bool unwanted) {
   }
 
   // The tensor of a known value, or the failure that a sender repeats in its place after a reset.
-  const auto place = inboxes_.find(key);
+  const auto place = inboxes_.find(Key{value.channel.step, value.channel.target_device, std::move(value.channel.name)});
   if (place != inboxes_.end() && place->second.queues.contains(sender)) {
     auto& queue = place->second.queues[sender];
     const auto known = std::ranges::lower_bound(queue, value.serial, {}, &Arrival::serial);
@@ -125,12 +132,11 @@ void Inflow::match(Inboxes::iterator place) {
     }
     waiter = inbox.waiters.erase(waiter);
   }
-  if (inbox.queues.empty() && inbox.waiters.empty()) inboxes_.erase(place);
+  if (inbox.queues.empty() && inbox.waiters.empty() && place != recent_) inboxes_.erase(place);
 }
 
-void Inflow::claim(MemberId from, std::uint64_t serial, std::size_t bytes) {
+void Inflow::claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes) {
   constexpr std::size_t most_held_back = 64;
-  Source& source = sources_[from];
   source.claims.taken.reserve(most_held_back);
   source.claims.taken.push_back(serial);
   source.claimed_bytes += cost_of(bytes);
@@ -207,6 +213,7 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
       for (const Arrival& arrival : queue) claim(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
       flush_claims(sender.member);
     }
+    if (place == recent_) recent_.reset();
     place = inboxes_.erase(place);
   }
 }

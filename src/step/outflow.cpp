@@ -1,26 +1,32 @@
 #include <coterie/step/outflow.hpp>
 
+#include <algorithm>
+
 #include <fmt/format.h>
 
 namespace coterie::detail {
 
-bool Outflow::try_send(const Channel& channel, Tensor&& tensor) {
-  auto found = channels_.find(channel);
-  if (found == channels_.end()) {
-    if (channels_.size() >= limits_.peer_channels) {
-      ask_to_hurry();
-      throw Error(Code::resource_exhausted,
-                  fmt::format("{} channels to this task hold values that nobody has received (the limit peer_channels)",
-                              channels_.size()));
-    }
-    found = channels_.try_emplace(channel).first;
-  }
-  if (!has_room(found->second)) {
-    ask_to_hurry();
-    return false;
-  }
-  emit(found, std::move(tensor));
+bool Outflow::open(const Channel& channel) {
+  if (recent_ && (*recent_)->first == channel) return true;
+  if (recent_ && (*recent_)->second.used == 0) channels_.erase(*recent_);
+  recent_.reset();
+  if (channels_.size() >= limits_.peer_channels && !channels_.contains(channel)) return false;
+  recent_ = channels_.try_emplace(channel).first;
   return true;
+}
+
+bool Outflow::has_room_on(const Channel& channel) { return open(channel) && has_room((*recent_)->second); }
+
+bool Outflow::try_send(const Channel& channel, Tensor&& tensor) {
+  if (has_room_on(channel)) {
+    emit(*recent_, std::move(tensor));
+    return true;
+  }
+  ask_to_hurry();
+  if (recent_) return false;
+  throw Error(Code::resource_exhausted,
+              fmt::format("{} channels to this task hold values that nobody has received (the limit peer_channels)",
+                          channels_.size()));
 }
 
 void Outflow::wait_to_send(const Channel& channel, Tensor tensor, Promise<> accepted) {
@@ -39,15 +45,16 @@ void Outflow::sweep(StepId step) {
 void Outflow::emit(Channels::iterator channel, Tensor&& tensor) {
   const std::size_t cost = cost_of(tensor.size_bytes());
   const bool eager = eager_bytes_ + cost <= limits_.peer_bytes;
-  Value value{.stage = eager ? Value::Stage::whole : Value::Stage::offered,
-              .serial = next_serial_++,
-              .channel = channel->first};
-  Unclaimed& unclaimed =
-      unclaimed_.emplace_hint(unclaimed_.end(), value.serial, Unclaimed{channel, cost, eager})->second;
-  (eager ? value.outcome.tensor : unclaimed.held) = std::move(tensor);
+  DataMessage message(std::in_place_type<Value>);
+  Value& value = *std::get_if<Value>(&message);
+  value.stage = eager ? Value::Stage::whole : Value::Stage::offered;
+  value.serial = next_serial_++;
+  value.channel = channel->first;
+  unclaimed_.insert(value.serial, {channel, cost, eager});
+  (eager ? value.outcome.tensor : held_[value.serial]) = std::move(tensor);
   channel->second.used += cost;
   if (eager) eager_bytes_ += cost;
-  courier_.send(peer_, std::move(value));
+  courier_.send(peer_, std::move(message));
 }
 
 /// Keeps the rule that sends wait only on a channel with no room, which is what makes them first-in first-out.
@@ -57,7 +64,7 @@ void Outflow::admit_waiting(Channels::iterator channel) {
     if (budget.waiting.front().accepted.set()) emit(channel, std::move(budget.waiting.front().tensor));
     budget.waiting.pop_front();
   }
-  if (budget.used == 0) channels_.erase(channel);
+  if (budget.used == 0 && channel != recent_) channels_.erase(channel);
 }
 
 void Outflow::ask_to_hurry() {
@@ -66,17 +73,17 @@ void Outflow::ask_to_hurry() {
 
 void Outflow::on_claims(const Claims& claims) {
   for (const std::uint64_t serial : claims.pulled) {
-    const auto found = unclaimed_.find(serial);
-    if (found == unclaimed_.end() || !found->second.held) continue;
+    const auto held = held_.extract(serial);
+    if (!held) continue;
     courier_.send(peer_, Value{.stage = Value::Stage::filled,
                                .serial = serial,
-                               .channel = found->second.channel->first,
-                               .outcome = {std::exchange(found->second.held, {})}});
+                               .channel = unclaimed_.find(serial)->channel->first,
+                               .outcome = {std::move(held.mapped())}});
   }
   for (const std::uint64_t serial : claims.taken) {
-    const auto taken = unclaimed_.extract(serial);
-    if (!taken) continue;
-    const Unclaimed& value = taken.mapped();
+    const Unclaimed value = unclaimed_.take(serial);
+    if (value.cost == 0) continue;
+    if (!value.eager) held_.erase(serial);
     if (value.eager) eager_bytes_ -= value.cost;
     value.channel->second.used -= value.cost;
     admit_waiting(value.channel);
@@ -89,9 +96,14 @@ void Outflow::on_claims(const Claims& claims) {
 
 void Outflow::resend_as(const FailurePtr& failure) {
   hurrying_ = false;
-  for (auto& [serial, value] : unclaimed_) {
-    value.held = {};
-    courier_.send(peer_, Value{.serial = serial, .channel = value.channel->first, .outcome = {.failure = failure}});
+  held_.clear();
+  std::vector<std::uint64_t> serials;
+  unclaimed_.for_each([&](std::uint64_t serial, const Unclaimed& /*value*/) { serials.push_back(serial); });
+  std::ranges::sort(serials);
+  for (const std::uint64_t serial : serials) {
+    courier_.send(
+        peer_,
+        Value{.serial = serial, .channel = unclaimed_.find(serial)->channel->first, .outcome = {.failure = failure}});
   }
 }
 
@@ -104,9 +116,8 @@ void Outflow::fail(std::optional<StepId> step, const Error& error, bool drop_acc
   }
   if (!any || !drop_accepted) return;
   // Their budget comes back when the peer, which is told too, drops and claims them.
-  for (auto& [serial, value] : unclaimed_) {
-    if (!step || value.channel->first.step == *step) value.held = {};
-  }
+  std::erase_if(held_,
+                [&](const auto& held) { return !step || unclaimed_.find(held.first)->channel->first.step == *step; });
 }
 
 void Outflow::add_to(Survey& survey) const {
@@ -121,7 +132,7 @@ void Outflow::add_to(Survey& survey) const {
 
 std::size_t Outflow::held_bytes() const noexcept {
   std::size_t bytes = 0;
-  for (const auto& [serial, value] : unclaimed_) bytes += value.held.size_bytes();
+  for (const auto& [serial, tensor] : held_) bytes += tensor.size_bytes();
   return bytes;
 }
 

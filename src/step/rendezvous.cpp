@@ -32,7 +32,7 @@ Async<T> receive_on(std::shared_ptr<Exchange> exchange, Exchange::End end, Devic
   const detail::Future<detail::Delivery> arrival =
       checked(exchange).begin_receive(end, from_any ? nullptr : &from, name);
   try {
-    if (!arrival.ready()) co_await arrival.wait();
+    if (!arrival.ready_soon()) co_await arrival.wait();
     detail::Delivery delivery = arrival.take();
     if constexpr (from_any) {
       co_return Message{exchange->name_of(delivery.from), std::move(delivery.tensor)};

@@ -39,6 +39,8 @@ class Signal : private Sleeper {
   }
   bool settled() const noexcept { return settled_.load(std::memory_order_acquire); }
 
+  /// `settled`, after a moment of polling in place if this thread runs a loop of Coterie's that has nothing else to do.
+  bool settles_soon() const;
   /// Always suspends. Cancellation ends the wait, unless there is an `on_cancel` to be told instead.
   Async<> wait(std::function<void()> on_cancel);
   /// Throws what the signal failed with. It ends the wait.
@@ -118,6 +120,8 @@ class Future {
 
   // The same in parts, for a hot path that keeps the future in its own frame: `wait` unless it is `ready`, then `take`.
   bool ready() const { return box_->settled(); }
+  /// The same, for a coroutine that is about to wait for another task: see `Signal::settles_soon`.
+  bool ready_soon() const { return box_->settled() || box_->settles_soon(); }
   Async<> wait(std::function<void()> on_cancel = {}) const { return box_->wait(std::move(on_cancel)); }
   Stored<T> take() const {
     box_->check();

@@ -6,6 +6,7 @@
 #include <map>
 #include <new>
 #include <utility>
+#include <vector>
 
 namespace coterie::detail {
 
@@ -57,6 +58,9 @@ struct Recycled {
 
   friend bool operator==(const Recycled& /*a*/, const Recycled& /*b*/) noexcept { return true; }
 };
+
+template <class T>
+using List = std::vector<T, Recycled<T>>;
 
 template <class Key, class T>
 using RecycledMap = std::map<Key, T, std::less<>, Recycled<std::pair<const Key, T>>>;

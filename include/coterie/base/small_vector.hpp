@@ -22,7 +22,11 @@ class SmallVector {
     heap_ = std::make_unique<T[]>(capacity_);
     std::copy_n(other.heap_.get(), size_, heap_.get());
   }
-  SmallVector(SmallVector&& other) noexcept { *this = std::move(other); }
+  SmallVector(SmallVector&& other) noexcept
+      : inline_(other.inline_),
+        heap_(std::move(other.heap_)),
+        size_(std::exchange(other.size_, 0)),
+        capacity_(std::exchange(other.capacity_, N)) {}
   SmallVector& operator=(const SmallVector& other) {
     if (this != &other) *this = SmallVector(other);
     return *this;
@@ -58,11 +62,12 @@ class SmallVector {
   const T& operator[](std::size_t i) const noexcept { return data()[i]; }
 
   friend bool operator==(const SmallVector& a, const SmallVector& b) noexcept {
-    return std::equal(a.begin(), a.end(), b.begin(), b.end());
+    // With a predicate it calls no `memcmp`, which takes longer than so few elements.
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const T& x, const T& y) { return x == y; });
   }
 
  private:
-  void grow() {
+  [[gnu::noinline]] void grow() {
     auto larger = std::make_unique<T[]>(std::size_t{capacity_} * 2);
     std::copy_n(data(), size_, larger.get());
     heap_ = std::move(larger);

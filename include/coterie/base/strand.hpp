@@ -25,6 +25,13 @@ class Strand : public std::enable_shared_from_this<Strand> {
     return loop_->unless_ended([&](auto&) { asio::post(seat_->executor, std::move(f)); });
   }
 
+  /// The same, for an `f` that resumes none of the user's coroutines. It may run while one waits in place.
+  template <class F>
+  void post_chore(F f) {
+    if (running_here()) return push_chore(Task(std::move(f)));
+    post(std::move(f));
+  }
+
   /// Whether this thread is known to be inside one of the strand's handlers, and so may touch its state directly.
   bool running_here() const noexcept;
 
@@ -52,6 +59,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
   };
 
   bool push(Task task);
+  void push_chore(Task task);
   static Async<> run_erased(std::shared_ptr<Strand> self, std::function<Async<>()> make);
 
   template <class T>

@@ -21,7 +21,7 @@ namespace coterie::detail {
 
 /// A context's side on its strand: it sends what the outbox has collected, hears the tasks' reports, and is the one
 /// judge of who is a member. The client's own task is served by a session like any other.
-class Driver final : public Resident, public std::enable_shared_from_this<Driver> {
+class Driver final : public Resident, public Outbox::Collector, public std::enable_shared_from_this<Driver> {
  public:
   /// A context with no task but its own. The loop owns it until it is closed.
   static std::shared_ptr<Driver> start(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox,
@@ -55,9 +55,10 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   };
 
   // Sending and hearing: driver.cpp.
-  void collect();
-  void dispatch(Parcel parcel);
-  void refuse(Parcel parcel);
+  void collect() override;
+  void collect_early() override;
+  void dispatch(Parcel& parcel);
+  void refuse(Parcel& parcel);
   void on_report(MemberId from, const Report& report);
   void on_barrier(MemberId from, Id barrier);
   void call_roll(Instruction instruction, Promise<> promise);
@@ -115,6 +116,7 @@ class Driver final : public Resident, public std::enable_shared_from_this<Driver
   Scope* change_ = nullptr;
 
   std::vector<Parcel> taken_;
+  bool collecting_ = false;
   std::deque<Parcel> held_;
   std::optional<std::pair<MemberId, Id>> holding_for_;
   std::map<Id, Roll> rolls_;

@@ -25,8 +25,8 @@ struct Parcel {
 
   std::shared_ptr<Member> member;
   Batch batch{};
-  std::vector<Put> puts{};
-  std::vector<std::pair<Id, Promise<Tensor>>> fetches{};
+  List<Put> puts{};
+  List<std::pair<Id, Promise<Tensor>>> fetches{};
   /// In `Mode::sync`: later parcels wait until the member reports this barrier.
   Id barrier = 0;
   std::size_t weight = 0;
@@ -70,6 +70,8 @@ class Outbox {
     /// Holds back everything later until all that `member` has been given has ended.
     void hold_for(const std::shared_ptr<Member>& member);
 
+    /// Whether an instruction has filled its batch.
+    bool has_filled_batch() const noexcept { return filled_; }
     /// Changes whenever a put may have found no memory.
     std::uint64_t& exhaustions() noexcept { return outbox_.exhaustions_; }
 
@@ -80,19 +82,35 @@ class Outbox {
     std::unique_lock<std::mutex> lock_;
     StepId step_;
     bool wake_ = false;
+    bool filled_ = false;
   };
 
-  /// `collect` is posted to the strand when there is something new to `take`.
+  /// Who takes the parcels. It is used on the strand.
+  class Collector {
+   public:
+    virtual void collect() = 0;
+    /// A producer on the strand has filled a batch, which could be on its way while it fills the next.
+    virtual void collect_early() = 0;
+
+   protected:
+    ~Collector() = default;
+  };
+
   Outbox(std::shared_ptr<Strand> strand, const Limits& limits) : strand_(std::move(strand)), limits_(limits) {}
-  void on_mail(std::function<void()> collect) { collect_ = std::move(collect); }
+  void on_mail(std::weak_ptr<Collector> collector) { collector_ = std::move(collector); }
 
   std::shared_ptr<const Roster> roster() const;
   Async<> throttle();
+
+  /// After `Writer::has_filled_batch`, with the lock let go.
+  void send_early();
 
   // For the strand.
 
   /// Swaps what has been written with `parcels`, which must be empty, and returns the steps that have been cancelled.
   std::vector<StepId> take(std::vector<Parcel>& parcels);
+  /// The same, but only if it is all for workers, and has no need of the rest of a turn.
+  bool take_for_workers(std::vector<Parcel>& parcels);
   void on_progress(Member& member, std::uint64_t ended, std::int64_t drained);
   /// Marks the member gone, and says whether it had unfinished work.
   bool fail(Member& member, FailurePtr failure);
@@ -106,7 +124,7 @@ class Outbox {
 
   const std::shared_ptr<Strand> strand_;
   const Limits limits_;
-  std::function<void()> collect_;
+  std::weak_ptr<Collector> collector_;
 
   mutable std::mutex mutex_;
   std::shared_ptr<const Roster> roster_;
@@ -114,7 +132,10 @@ class Outbox {
   std::vector<StepId> cancelled_;
   /// A member's parcel can be added to only in the round in which it was begun.
   std::uint64_t round_ = 1;
-  Instant first_written_;
+  /// Whether the last parcels were taken early, so that the next are likely to fill too.
+  bool streaming_ = false;
+  /// When `throttle` first saw the present parcels.
+  std::optional<Instant> first_seen_;
   Id next_id_ = 1;
   std::uint64_t exhaustions_ = 0;
   std::size_t congested_ = 0;

@@ -4,6 +4,7 @@
 
 #include <compare>
 #include <iosfwd>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -30,15 +31,15 @@ class DeviceName {
   static DeviceName of_task(std::string job, int task);
 
   /// Like each field below, it is empty if it is left open.
-  const std::optional<std::string>& job() const& noexcept { return job_; }
-  std::optional<std::string> job() const&& { return job_; }
-  std::optional<int> replica() const noexcept { return replica_; }
-  std::optional<int> task() const noexcept { return task_; }
+  const std::optional<std::string>& job() const& noexcept { return fields().job; }
+  std::optional<std::string> job() const&& { return fields().job; }
+  std::optional<int> replica() const noexcept { return fields().replica; }
+  std::optional<int> task() const noexcept { return fields().task; }
   /// The kind of device, in upper case.
-  const std::optional<std::string>& type() const& noexcept { return type_; }
-  std::optional<std::string> type() const&& { return type_; }
+  const std::optional<std::string>& type() const& noexcept { return fields().type; }
+  std::optional<std::string> type() const&& { return fields().type; }
   /// The device's number among those of its type on its task.
-  std::optional<int> index() const noexcept { return index_; }
+  std::optional<int> index() const noexcept { return fields().index; }
 
   /// This name with another device. Throws `invalid_argument` for a type or a number that `parse` would refuse.
   DeviceName with_device(std::string type, int index) const;
@@ -54,16 +55,31 @@ class DeviceName {
   std::string str() const;
   operator std::string() const { return str(); }
 
-  friend bool operator==(const DeviceName&, const DeviceName&) = default;
-  friend std::strong_ordering operator<=>(const DeviceName&, const DeviceName&) = default;
+  friend bool operator==(const DeviceName& a, const DeviceName& b) noexcept {
+    return a.fields_ == b.fields_ || a.fields() == b.fields();
+  }
+  friend std::strong_ordering operator<=>(const DeviceName& a, const DeviceName& b) noexcept {
+    return a.fields() <=> b.fields();
+  }
   friend std::ostream& operator<<(std::ostream& out, const DeviceName& name);
 
  private:
-  std::optional<std::string> job_;
-  std::optional<int> replica_;
-  std::optional<int> task_;
-  std::optional<std::string> type_;
-  std::optional<int> index_;
+  struct Fields {
+    std::optional<std::string> job;
+    std::optional<int> replica;
+    std::optional<int> task;
+    std::optional<std::string> type;
+    std::optional<int> index;
+
+    friend std::strong_ordering operator<=>(const Fields&, const Fields&) = default;
+  };
+
+  static DeviceName with(Fields fields);
+  static const Fields& all_open() noexcept;
+  const Fields& fields() const noexcept { return fields_ ? *fields_ : all_open(); }
+
+  /// Shared, since each send and receive copies a name and compares it with the last.
+  std::shared_ptr<const Fields> fields_;
 };
 
 /// As `name.str()`.

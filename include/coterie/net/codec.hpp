@@ -31,7 +31,7 @@ struct Payload {
   std::optional<Loan> loan{};
 };
 
-/// Turns messages into Cap'n Proto headers and back. Tensor bytes do not pass through it.
+/// Turns messages into headers, Cap'n Proto's or brief ones, and back. Tensor bytes do not pass through it.
 class Codec {
  public:
   struct Decoded {
@@ -46,9 +46,15 @@ class Codec {
   /// Throws `data_loss` for anything malformed.
   Decoded decode(std::span<const std::byte> frame);
 
+  /// The brief header of `message`, valid until the next call; empty if it has none.
+  std::span<const std::byte> pack(const DataMessage& message, std::uint32_t tag, const Loan* loan = nullptr);
+  /// Throws `data_loss` for anything malformed.
+  static Decoded unpack(std::span<const std::byte> frame);
+
  private:
   std::vector<std::uint64_t> building_;  // all zeros between calls
   std::vector<std::uint64_t> aligned_;
+  std::vector<std::byte> packed_;
 };
 
 }  // namespace coterie::detail

@@ -2,6 +2,7 @@
 
 // Framing, without I/O. A frame is a 32-bit length, a 32-bit tag, and that many bytes.
 
+#include <coterie/base/byte_queue.hpp>
 #include <coterie/cluster/quotas.hpp>
 #include <coterie/net/codec.hpp>
 #include <coterie/net/loans.hpp>
@@ -21,6 +22,7 @@ struct FramePrefix {
   static constexpr std::uint32_t ping = 0;
   static constexpr std::uint32_t control = 1;  // a piece of the RPC byte stream
   static constexpr std::uint32_t message = 2;
+  static constexpr std::uint32_t brief = 3;
   static constexpr std::uint32_t first_payload = 16;  // this tag and those above it name a large tensor's chunks
 
   std::uint32_t length = 0;
@@ -36,6 +38,10 @@ class FrameWriter {
   static constexpr std::size_t chunk_size = 256U << 10U;
 
   void add_ping() { add_frame(FramePrefix::ping, {}); }
+  /// A ping that says that this side reads brief headers. A peer that knows of none takes it for any other.
+  void add_offer_of_briefs();
+  /// From now on, the messages that have a brief header are given it.
+  void be_brief() noexcept { brief_ = true; }
   void add_control(std::span<const std::byte> bytes);
   /// With `loans`, a large tensor goes by reference if it can.
   void add_message(const DataMessage& message, Loans* loans = nullptr);
@@ -58,14 +64,16 @@ class FrameWriter {
     std::uint32_t tag = 0;
     std::size_t sent = 0;
     /// In place of a tensor: a frame that must not overtake the chunks that were queued before it.
-    std::vector<std::byte> frame{};
+    ByteQueue frame{};
   };
 
   void add_frame(std::uint32_t tag, std::span<const std::byte> bytes);
 
   Codec codec_;
-  std::vector<std::byte> queued_;
-  std::vector<std::byte> writing_;
+  bool brief_ = false;
+  std::vector<std::byte> header_;
+  ByteQueue queued_;
+  ByteQueue writing_;
   std::size_t written_ = 0;
   std::span<const std::byte> chunk_;  // of the first tensor; its prefix ends `writing_`
   std::deque<Outgoing> tensors_;
@@ -80,6 +88,7 @@ class FrameReader {
    public:
     virtual void on_control(std::span<const std::byte> bytes) = 0;
     virtual void on_message(DataMessage&& message) = 0;
+    virtual void on_offer_of_briefs() {}
     /// The memory that a large piece belongs in, if that is known.
     virtual Tensor place_for(const Piece& /*piece*/, const Payload& /*payload*/) { return {}; }
 
@@ -114,7 +123,7 @@ class FrameReader {
   };
 
   bool take_frame(Sink& sink);
-  void take_message(std::span<const std::byte> frame, Sink& sink);
+  void take_message(Codec::Decoded decoded, Sink& sink);
   void check_rank(const Shape& shape) const;
   bool borrow(Payload& payload, Outcome& outcome);
   void begin_chunk(FramePrefix prefix);

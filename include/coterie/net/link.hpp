@@ -104,6 +104,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   bool side_answers() const noexcept { return service_ || (owner_ && owner_->on_call); }
   void read();
   void flush_soon();
+
   void begin();
   void queue_notes();
   void sweep_later();
@@ -115,6 +116,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   void on_writable() override;
   void on_control(std::span<const std::byte> bytes) override;
   void on_message(DataMessage&& message) override;
+  void on_offer_of_briefs() override { writer_.be_brief(); }
   Tensor place_for(const Piece& piece, const Payload& payload) override;
   Async<Reply> take_call(Request request);
 
@@ -139,6 +141,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   std::uint64_t heard_ = 0;
   bool ever_owned_ = false;
   bool flush_posted_ = false;
+  bool flushing_ = false;
   bool blocked_ = false;
   bool writing_ended_ = false;
 };

@@ -35,6 +35,7 @@ class Loans {
   void on_notes(const LoanNotes& notes, const std::function<void(Tensor, std::uint32_t)>& copy);
   /// What the peer has yet to hear, if there is anything.
   std::optional<LoanNotes> take_notes();
+  bool has_anything_to_say() const noexcept;
   /// Of those, what arises without a call of `on_returning`.
   bool has_notes() const noexcept {
     return !notes_.wanted.empty() || !notes_.mapped.empty() || !notes_.forgotten.empty();

@@ -2,6 +2,7 @@
 
 // The data plane's messages, as plain structs. schemas/data.capnp is their form on the wire.
 
+#include <coterie/base/recycler.hpp>
 #include <coterie/base/small_vector.hpp>
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/cluster/view.hpp>
@@ -67,8 +68,8 @@ inline std::size_t weight_of(const Attribute& attribute) {
 }
 
 struct Program {
-  std::vector<Instruction> instructions{};
-  std::vector<Id> operands{};
+  List<Instruction> instructions{};
+  List<Id> operands{};
   std::vector<Attribute> attributes{};
 };
 
@@ -96,7 +97,7 @@ inline std::size_t weight_of(const Part& part) {
 struct Batch {
   std::vector<std::shared_ptr<const Part>> parts{};
   Program program{};
-  std::vector<Id> releases{};
+  List<Id> releases{};
 };
 
 /// A rendezvous channel, less the two members, which the link implies.
@@ -129,7 +130,7 @@ struct Value {
 
 /// Receiver to sender, about values on named channels.
 struct Claims {
-  std::vector<std::uint64_t> taken{};
+  List<std::uint64_t> taken{};
   std::vector<std::uint64_t> pulled{};
   /// The other way round: a send is waiting for room, so do not sit on the next claims.
   bool hurry = false;

@@ -49,6 +49,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   bool attach(const Attach& request, std::shared_ptr<Link> link);
   void reset(MemberId member, std::uint64_t generation);
 
+  /// It goes out with the next `flush`.
   void send(MemberId to, DataMessage&& message);
   void flush();
   /// Pings, and breaks the links to peers that have been silent for too long. Call it every `Silence::beat_for`.

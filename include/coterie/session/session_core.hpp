@@ -18,6 +18,7 @@ namespace coterie::detail {
 /// updated in place. It is used on its strand.
 class SessionCore final : public std::enable_shared_from_this<SessionCore>,
                           private Peers::Owner,
+                          private Exchange::Outlet,
                           public Executor::Host {
  public:
   struct Setup {
@@ -46,7 +47,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
 
   /// Ignores a view that is not newer than the present one.
   void apply(ViewPtr view);
-  /// To another member or, for the client's batches and puts, to this one.
+  /// To another member or, for the client's batches and puts, to this one. It is written in the next `turn`.
   void send(MemberId to, DataMessage&& message) override;
   FailurePtr failure_of(MemberId member) override;
   /// Runs what is ready, and writes what that and everything before it has to say.
@@ -69,6 +70,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
 
   void on_message(MemberId from, DataMessage&& message) override;
   void on_quiet() override { turn(); }
+  void write_sent() override { peers_->flush(); }
   void on_broken(MemberId peer, std::uint64_t generation, const Error& error) override;
   void on_reset(MemberId member, std::uint64_t generation, const std::string& reason) override;
   void on_progress() override { turn(); }

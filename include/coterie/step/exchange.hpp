@@ -1,5 +1,6 @@
 #pragma once
 
+#include <coterie/base/strand.hpp>
 #include <coterie/step/inflow.hpp>
 #include <coterie/step/outflow.hpp>
 #include <coterie/step/step_set.hpp>
@@ -26,10 +27,18 @@ class Exchange final : private Courier {
 
   static constexpr std::size_t longest_name = 1024;
 
-  /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post. `drain_now` is called
-  /// from a user's coroutine, and drains on the spot if that is on the session's strand.
+  /// The session. It is used on its strand, until `close`.
+  class Outlet : public Courier {
+   public:
+    virtual void write_sent() = 0;
+
+   protected:
+    ~Outlet() = default;
+  };
+
+  /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post.
   Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
-           std::function<bool()> drain_now = {});
+           std::shared_ptr<const Strand> strand, Outlet& outlet);
 
   // For users. Each throws an `Error`.
 
@@ -69,8 +78,16 @@ class Exchange final : private Courier {
  private:
   class Guard;
 
+  /// It holds until the view changes.
+  struct Resolved {
+    DeviceName name;
+    Place place;
+    const View::Member* member = nullptr;
+    Outflow* outflow = nullptr;
+  };
+
   void send(MemberId to, DataMessage&& message) override;
-  Place resolve(const DeviceName& name);
+  Resolved& resolve(const DeviceName& name);
   void deliver_local();
   void take_value(MemberId from, Value&& value);
   void take_claims(MemberId from, const Claims& claims);
@@ -85,11 +102,14 @@ class Exchange final : private Courier {
   const bool among_peers_;
   const Limits limits_;
   const std::function<void()> wake_;
-  const std::function<bool()> drain_now_;
+  const std::shared_ptr<const Strand> strand_;
+  Outlet& outlet_;
 
   mutable std::mutex mutex_;
   ViewPtr view_;
-  std::optional<std::pair<DeviceName, Place>> last_resolved_;
+  std::optional<Resolved> last_resolved_;
+  /// While set, messages go straight to the outlet.
+  bool direct_ = false;
   Inflow inflow_;
   std::map<MemberId, Outflow> outflows_;
   std::map<StepId, FailurePtr> aborted_;

@@ -39,7 +39,8 @@ class Inflow {
 
   /// From one source or, with none given, from each in turn. False, with nothing done, if `only_arrived` and no value
   /// is there for it.
-  bool receive(Key key, std::optional<Place> from, Promise<Delivery> promise, bool only_arrived);
+  bool receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
+               Promise<Delivery> promise, bool only_arrived);
   /// Drops the waiters that have been cancelled.
   void sweep(const Key& key);
 
@@ -87,17 +88,22 @@ class Inflow {
     bool hurry = false;
   };
 
+  /// Finds or makes it, and makes it `recent_`.
+  Inboxes::iterator open(StepId step, std::uint16_t device, const std::string& name);
   void match(Inboxes::iterator place);
-  bool hand_over(Inboxes::iterator place, Place sender, Value& value);
+  bool hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source);
   Queues::iterator next_for(Inbox& inbox, const Waiter& waiter);
   bool front_has_arrived(Queues::iterator queue);
-  void claim(MemberId from, std::uint64_t serial, std::size_t bytes);
+  void claim(MemberId from, std::uint64_t serial, std::size_t bytes) { claim(from, sources_[from], serial, bytes); }
+  void claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes);
   void send_claims(MemberId member, Source& source);
 
   const MemberId self_;
   const Limits& limits_;
   Courier& courier_;
   Inboxes inboxes_;
+  /// The one that was used last, which is kept even while it is empty.
+  std::optional<Inboxes::iterator> recent_;
   std::map<MemberId, Source> sources_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <coterie/base/id_map.hpp>
 #include <coterie/base/promise.hpp>
 #include <coterie/base/recycler.hpp>
 #include <coterie/cluster/limits.hpp>
@@ -26,6 +27,8 @@ class Outflow {
 
   MemberId peer() const noexcept { return peer_; }
 
+  /// Whether `try_send` would accept a tensor.
+  bool has_room_on(const Channel& channel);
   /// Accepts the tensor if its channel has room, and only then moves it. Throws `resource_exhausted` past the limit on
   /// channels.
   bool try_send(const Channel& channel, Tensor&& tensor);
@@ -57,13 +60,14 @@ class Outflow {
   };
   using Channels = RecycledMap<Channel, Budget>;
   struct Unclaimed {
-    Channels::iterator channel;
+    Channels::iterator channel{};
     std::size_t cost = 0;
     bool eager = false;
-    Tensor held{};
   };
 
   bool has_room(const Budget& budget) const noexcept { return budget.used < limits_.channel_bytes; }
+  /// Makes it `recent_`. False past the limit on channels.
+  bool open(const Channel& channel);
   void emit(Channels::iterator channel, Tensor&& tensor);
   void admit_waiting(Channels::iterator channel);
   void ask_to_hurry();
@@ -72,7 +76,11 @@ class Outflow {
   const Limits& limits_;
   Courier& courier_;
   Channels channels_;
-  RecycledMap<std::uint64_t, Unclaimed> unclaimed_;
+  /// The one that was sent on last, which is kept even while nothing is on it.
+  std::optional<Channels::iterator> recent_;
+  IdMap<Unclaimed> unclaimed_;
+  /// Of those, the tensors that are yet to be pulled.
+  std::map<std::uint64_t, Tensor> held_;
   std::uint64_t next_serial_ = 1;
   std::size_t eager_bytes_ = 0;
   bool hurrying_ = false;

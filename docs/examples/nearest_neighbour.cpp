@@ -8,7 +8,9 @@
 #include <chrono>
 #include <cstdio>
 #include <deque>
+#include <fstream>
 #include <optional>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -63,8 +65,10 @@ co::Handle classify(const std::vector<Shard>& shards, const co::Tensor& queries,
   return best.label;
 }
 
-co::Async<std::vector<std::int64_t>> predict(co::ClusterSpec cluster, co::ContextOptions options, Data data) {
+co::Async<std::vector<std::int64_t>> predict(co::ClusterSpec cluster, co::ContextOptions options, Data data,
+                                             std::ostream* trace) {
   co::Context ctx = co_await co::Context::connect(cluster, options);
+  if (trace != nullptr) co_await ctx.start_tracing();
   const std::vector<co::ClusterSpec::Task> tasks = cluster.tasks();
   const std::int64_t rows = data.train.shape()[0];
   const std::int64_t queries = data.test.shape()[0];
@@ -90,6 +94,10 @@ co::Async<std::vector<std::int64_t>> predict(co::ClusterSpec cluster, co::Contex
     std::ranges::copy(labels.values<std::int64_t>(), std::back_inserter(predictions));
     progress.show(std::ssize(predictions));
   }
+  if (trace != nullptr) {
+    const co::Timeline timeline = co_await ctx.collect_trace();
+    timeline.write_json(*trace);
+  }
   co_await ctx.close();
   co_return predictions;
 }
@@ -101,6 +109,10 @@ int main(int argc, char** argv) try {
   if (!options) return 0;
   const Data data = load_data(*options);
 
+  std::ofstream trace;
+  if (!options->trace.empty()) trace.open(options->trace);
+  if (trace.fail()) throw std::system_error(errno, std::generic_category(), "cannot write " + options->trace);
+
   std::optional<support::Workers> workers;
   if (options->cluster.empty()) {
     const unsigned threads = std::max(1U, std::thread::hardware_concurrency() / 2);
@@ -109,7 +121,8 @@ int main(int argc, char** argv) try {
   const co::ClusterSpec cluster = workers ? workers->cluster() : co::ClusterSpec::load(options->cluster);
 
   const auto start = std::chrono::steady_clock::now();
-  const std::vector<std::int64_t> predictions = co::sync_wait(predict(cluster, {.secret = options->secret}, data));
+  const std::vector<std::int64_t> predictions =
+      co::sync_wait(predict(cluster, {.secret = options->secret}, data, trace.is_open() ? &trace : nullptr));
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   std::printf("the search took %.2f s\n", elapsed.count());
   report(predictions, data, *options);

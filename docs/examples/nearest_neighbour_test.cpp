@@ -1,6 +1,8 @@
 #include <coterie/tensor/npy.hpp>
 
 #include <csignal>
+#include <fstream>
+#include <iterator>
 #include <limits>
 #include <random>
 #include <string>
@@ -76,6 +78,16 @@ co::Tensor nearest_rows(const co::Tensor& train, const co::Tensor& test) {
 
 TEST_CASE("the demo finds the original of every generated image") {
   check_demo({"--generate", "601"}, 0, {"using generated data", "searching on 2 workers", "101 of 101 right"});
+}
+
+TEST_CASE("the demo writes a trace of both workers") {
+  const Scratch folder;
+  check_demo({"--generate", "60", "--trace", folder.path("trace.json")}, 0, {"right"});
+  std::ifstream file(folder.path("trace.json"));
+  const std::string trace(std::istreambuf_iterator<char>(file), {});
+  for (const char* part : {"task:0", "task:1", R"("name":"MatMul")", R"("name":"copy")", R"("dropped":0)"})
+    CHECK(trace.find(part) != std::string::npos);
+  check_demo({"--generate", "60", "--trace", folder.path("absent/trace.json")}, 1, {"cannot write", "No such file"});
 }
 
 TEST_CASE("the demo searches a user's files on an existing cluster as a plain loop does") {

@@ -101,9 +101,12 @@ void Driver::dispatch(Parcel& parcel) {
     return;
   }
   for (auto& [transfer, promise] : parcel.fetches) {
-    session_->transfers().receive(transfer, member, [this, promise = std::move(promise)](Outcome outcome) {
-      if (outcome.failure) return fail_wait(promise, outcome.failure);
-      promise.offer(outcome.tensor);
+    // The receiver is then small enough not to be allocated.
+    fetches_.insert(transfer, std::move(promise));
+    session_->transfers().receive(transfer, member, [this, id = transfer](Outcome outcome) {
+      const Promise<Tensor> fetch = fetches_.take(id);
+      if (outcome.failure) return fail_wait(fetch, outcome.failure);
+      fetch.offer(outcome.tensor);
     });
   }
   session_->send(member, std::move(parcel.batch));

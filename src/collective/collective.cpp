@@ -75,8 +75,15 @@ void Collective::hurry() {
 
 void Collective::pass_on(std::uint32_t move) {
   const std::uint32_t origin = setting_.opening.origin(move);
-  const Entry& entry = entries_[origin];
+  Entry& entry = entries_[origin];
   if (!entry.present || std::exchange(entries_[move].moved, true)) return;
+  // What is on loan cannot be lent on, and would be copied into a ring and out again. One copy of our own can.
+  if (const Pages* pages = TensorAccess::buffer(entry.tensor).pages();
+      pages != nullptr && !pages->own && origin != setting_.opening.rank) {
+    Tensor copy = TensorAccess::allocate(entry.tensor.dtype(), entry.tensor.shape(), setting_.allocator);
+    std::memcpy(element_at(copy, 0), element_at(entry.tensor, 0), copy.size_bytes());
+    entry.tensor = std::move(copy);
+  }
   setting_.host.send(
       *this, setting_.opening.target(move),
       {.opening = true, .joiners = entry.joiners, .index = origin, .intent = entry.intent, .outcome = {entry.tensor}});

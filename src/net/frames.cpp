@@ -13,6 +13,9 @@ constexpr std::size_t usual_buffer = 32U << 10U;
 // Read along with the end of a chunk: enough for the small frames between two chunks, and little to copy if it turns
 // out to be the next chunk's start.
 constexpr std::size_t look_ahead = 512;
+/// After a small frame has had to pass a tensor, this many chunks are short.
+constexpr unsigned short_chunks_after_overtaking = 32;
+constexpr std::size_t shortest_aligned_chunk = 16U << 10U;
 
 constexpr std::byte reads_briefs{1};
 
@@ -22,6 +25,15 @@ std::byte* append_prefix(ByteQueue& out, std::size_t length, std::uint32_t tag, 
   std::byte* place = out.extend(sizeof prefix + following);
   std::memcpy(place, &prefix, sizeof prefix);
   return place + sizeof prefix;
+}
+
+/// Adds a ping of such a length that a chunk would begin on a cache line of the write. The kernel copies with
+/// `rep movsb`, which on AMD's processors takes four times as long if the target is only a few bytes ahead of the
+/// source in its page, as it would be behind a bare prefix.
+void pad_for_chunk(ByteQueue& out) {
+  constexpr std::size_t line = 64;
+  const std::size_t length = (line - ((out.size() + (2 * sizeof(FramePrefix))) % line)) % line;
+  std::memset(append_prefix(out, length, FramePrefix::ping, length), 0, length);
 }
 
 [[noreturn]] void refuse_frame(const std::string& what) { throw Error(Code::data_loss, "a malformed frame: " + what); }
@@ -94,8 +106,12 @@ std::array<std::span<const std::byte>, 2> FrameWriter::next() {
       writing_.append(tensors_.front().frame.bytes());
     if (!tensors_.empty()) {
       Outgoing& turn = tensors_.front();
-      chunk_ = turn.tensor.bytes().subspan(turn.sent, std::min(chunk_size, turn.tensor.size_bytes() - turn.sent));
+      if (turn.sent != 0 && !writing_.empty()) short_chunks_ = short_chunks_after_overtaking;
+      const std::size_t most = short_chunks_ != 0 ? chunk_size : long_chunk_size;
+      writes_ = 0;
+      chunk_ = turn.tensor.bytes().subspan(turn.sent, std::min(most, turn.tensor.size_bytes() - turn.sent));
       turn.sent += chunk_.size();
+      if (chunk_.size() >= shortest_aligned_chunk) pad_for_chunk(writing_);
       append_prefix(writing_, chunk_.size(), turn.tag);
     }
   }
@@ -107,11 +123,15 @@ void FrameWriter::consume(std::size_t bytes) {
   written_ += of_headers;
   const bool had_chunk = !chunk_.empty();
   chunk_ = chunk_.subspan(bytes - of_headers);
+  ++writes_;
   if (written_ < writing_.size() || !chunk_.empty()) return;
 
   written_ = 0;
   writing_.clear(4 * chunk_size);
   if (!had_chunk) return;
+  // A stream that takes a short chunk at once, or a long one in two goes, is fast enough for long ones.
+  const bool brisk = writes_ <= (short_chunks_ != 0 ? 1 : 2);
+  short_chunks_ = std::max(short_chunks_ - std::min(short_chunks_, 1U), brisk ? 0U : 1U);
   Outgoing turn = std::move(tensors_.front());
   tensors_.pop_front();
   if (turn.sent < turn.tensor.size_bytes()) {
@@ -137,11 +157,13 @@ std::array<std::span<std::byte>, 2> FrameReader::room() {
 
   const std::span<std::byte> free = std::span(buffer_).subspan(end_);
   if (std::byte* target = chunk_target()) return {std::span(target, chunk_left_), free.first(look_ahead)};
-  return {free, {}};
+  // Large tensors come in runs, and whatever of one is read along with its header has to be copied.
+  return {after_chunk_ && end_ == 0 ? free.first(look_ahead) : free, {}};
 }
 
 void FrameReader::commit(std::size_t bytes, Sink& sink) {
   const std::size_t direct = chunk_target() != nullptr ? std::min(bytes, chunk_left_) : 0;
+  after_chunk_ = direct != 0;
   end_ += bytes - direct;
   if (direct != 0) advance_chunk(direct, sink);
 

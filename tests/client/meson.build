@@ -16,8 +16,8 @@ test('threads', threads_test, suite: 'threads', timeout: 300)
 
 state_test = executable(
   'state_test',
-  files('state_test.cpp', 'step_function_test.cpp'),
-  dependencies: test_deps,
+  files('quotas_test.cpp', 'state_test.cpp', 'step_function_test.cpp', 'tracing_test.cpp'),
+  dependencies: [test_deps, dependency('nlohmann_json', include_type: 'system')],
   override_options: test_options,
 )
 test('state', state_test, suite: 'threads', timeout: 300)

@@ -37,8 +37,9 @@ Bytes drain(FrameWriter& writer, const std::function<std::size_t()>& step = [] {
   return wire;
 }
 
-Bytes wire_of(const std::vector<DataMessage>& messages) {
+Bytes wire_of(const std::vector<DataMessage>& messages, bool brief = false) {
   FrameWriter writer;
+  if (brief) writer.be_brief();
   for (const DataMessage& message : messages) writer.add_message(message);
   return drain(writer);
 }
@@ -104,6 +105,24 @@ std::vector<DataMessage> every_kind() {
   };
 }
 
+/// The same for those that have a brief header.
+std::vector<DataMessage> every_brief_kind() {
+  constexpr std::uint64_t large = ~std::uint64_t{0};
+  const Intent intent{Intent::Kind::broadcast, 3, true, co::DType::f16, -7, {300, 0, 2, 1, 1}};
+  return {
+      Batch{.program = {.instructions = {{Instruction::Kind::call, 1, 2, 1, 0, 4, 5, 6, 7, large}},
+                        .operands = {8, 9, 10}},
+            .releases = {11, large}},
+      transfer(large, co::Tensor::of<std::uint8_t>({3}, {1, 2, 3})),
+      Value{Value::Stage::offered, 0, 128, {large, 0xffff, std::string(200, 'n'), 5}},
+      Piece{large, {1, 2}, true, true, 3, intent, {co::Tensor::scalar(1.5)}},
+      Piece{.group = 4, .index = ~0U, .outcome = {numbered(0)}},
+      Claims{{1, large}},
+      Report{.ended = 1, .drained = -2, .barriers = {3}},
+      Value{.stage = Value::Stage::filled, .transfer = 4, .outcome = {numbered(1100)}},
+  };
+}
+
 /// Replaces the first 64-bit word that is `from`.
 void overwrite(Bytes& wire, std::uint64_t from, std::uint64_t to) {
   const auto found = std::ranges::search(wire, std::as_bytes(std::span(&from, 1)));
@@ -134,7 +153,7 @@ TEST_CASE("every kind of message survives a split at any byte", "[frames]") {
   receiver.feed(wire, [] { return 1; });
   const Batch& batch = std::get<Batch>(receiver.messages.at(0));
   CHECK(batch.program.instructions.at(0).amount == 7);
-  CHECK(batch.program.operands == std::vector<Id>{8, 9, 10});
+  CHECK(batch.program.operands == List<Id>{8, 9, 10});
   CHECK(std::get<std::string>(batch.program.attributes.at(1).value) == "text");
   CHECK((receiver.value(2).channel == Channel{3, 4, "name", 5}));
   check_error(receiver.value(3).outcome.failure->error, co::Code::not_found, "what on where: why");
@@ -142,12 +161,54 @@ TEST_CASE("every kind of message survives a split at any byte", "[frames]") {
   CHECK(receiver.value(8).outcome.tensor == numbered(1100));
 }
 
+TEST_CASE("a brief header says all that the long one does, and is used only where it can", "[frames]") {
+  for (const DataMessage& message : every_brief_kind())
+    CHECK(wire_of({message}, true).size() < wire_of({message}).size());
+  for (const std::vector<DataMessage>& messages : {every_brief_kind(), every_kind()}) {
+    Receiver receiver;
+    receiver.feed(wire_of(messages, true), [] { return 1; });
+    CHECK((wire_of(receiver.messages) == wire_of(messages)));
+  }
+  // With the ring's own prefix, that is one cache line.
+  CHECK(wire_of({Value{.serial = 1U << 30U, .channel = {.name = "gradient"}, .outcome = {numbered(1)}}}, true).size() <=
+        56);
+}
+
+TEST_CASE("a brief header that is cut short is refused", "[frames][G2]") {
+  Codec codec;
+  for (const DataMessage& message : every_brief_kind()) {
+    const std::span<const std::byte> whole = codec.pack(message, FramePrefix::first_payload);
+    for (std::size_t length = 0; length < whole.size(); ++length) {
+      const Bytes part(whole.begin(), whole.begin() + static_cast<std::ptrdiff_t>(length));
+      check_error(error_of([&] { Codec::unpack(part); }), co::Code::data_loss, "malformed");
+    }
+  }
+}
+
+TEST_CASE("chunks begin on a cache line, and are long only while nothing waits behind them", "[frames][C6]") {
+  FrameWriter writer;
+  writer.add_message(transfer(1, numbered(FrameWriter::long_chunk_size)));
+  const auto write = [&](std::size_t goes) {
+    const auto [headers, chunk] = writer.next();
+    CHECK(headers.size() % 64 == 0);
+    for (std::size_t i = 1; i < goes; ++i) writer.consume(1);
+    writer.consume(headers.size() + chunk.size() - (goes - 1));
+    return chunk.size();
+  };
+  CHECK(write(2) == FrameWriter::chunk_size);
+  CHECK(write(1) == FrameWriter::chunk_size);
+  CHECK(write(1) == FrameWriter::long_chunk_size);
+  writer.add_message(transfer(2, numbered(1)));
+  CHECK(write(1) == FrameWriter::chunk_size);
+  CHECK(write(1) == FrameWriter::chunk_size);
+}
+
 TEST_CASE("large tensors, long headers and RPC bytes survive random splits", "[frames]") {
   std::mt19937 random(GENERATE(1U, 2U, 3U, 4U));
   const auto step = [&] { return 1 + (random() % (1U << (random() % 20))); };
   const std::vector<std::size_t> counts{200'000, 0, 1024, 1025, 65'536, 65'537, 1};
   const co::Tensor control = numbered(70'000);
-  const Batch releases{.releases = std::vector<Id>(20'000, 3)};
+  const Batch releases{.releases = List<Id>(20'000, 3)};
   FrameWriter writer;
   for (std::size_t i = 0; i < counts.size(); ++i)
     writer.add_message(transfer(i + 1, numbered(counts[i], static_cast<int>(i))));
@@ -235,8 +296,8 @@ TEST_CASE("a chunk must belong to a tensor, and fit it", "[frames][G2]") {
   check_error(error_of([&] { receiver.feed(wire); }), co::Code::data_loss);
 }
 
-TEST_CASE("damage to any byte gives messages or data_loss, and nothing worse", "[frames][G2]") {
-  const Bytes good = wire_of(every_kind());
+TEST_CASE("damage to any byte gives messages or a refusal, and nothing worse", "[frames][G2]") {
+  const Bytes good = GENERATE(false, true) ? wire_of(every_brief_kind(), true) : wire_of(every_kind());
   for (std::size_t place = 0; place < good.size() - 4400; ++place) {
     for (const std::byte flip : {std::byte{0x01}, std::byte{0x80}}) {
       Bytes wire = good;
@@ -244,7 +305,8 @@ TEST_CASE("damage to any byte gives messages or data_loss, and nothing worse", "
       try {
         Receiver(1U << 20U).feed(wire);
       } catch (const co::Error& error) {
-        REQUIRE(error.code() == co::Code::data_loss);
+        const bool too_long = error.message().find("frame_bytes") != std::string::npos;
+        REQUIRE(error.code() == (too_long ? co::Code::resource_exhausted : co::Code::data_loss));
       }
     }
   }

@@ -193,7 +193,7 @@ TEST_CASE("no op, device or handle from the wire is trusted", "[G2]") {
   for (const Program& program : {
            Program{.instructions = {{.op = 1'000'000, .id = 1}}},
            Program{.instructions = {{.kind = Instruction::Kind::receive, .device = 1, .id = 1}}},
-           Program{.instructions = {{.inputs = 9, .id = 1}}, .operands = std::vector<Id>(9, 2)},
+           Program{.instructions = {{.inputs = 9, .id = 1}}, .operands = List<Id>(9, 2)},
            Program{.instructions = {{.kind = Instruction::Kind::send, .id = 1}}},
            Program{.instructions = {{.kind = Instruction::Kind::receive}}},
            Program{.instructions = {receive, receive}},

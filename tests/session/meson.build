@@ -7,6 +7,7 @@ session_test = executable(
     'regroup_test.cpp',
     'results_test.cpp',
     'session_test.cpp',
+    'waits_test.cpp',
   ),
   dependencies: test_deps,
   override_options: test_options,

@@ -21,6 +21,7 @@ With no options, it starts two workers and uses Fashion-MNIST, or generated data
   --data-set DIRECTORY      the four *-ubyte.gz files of Fashion-MNIST, or of a set in its format
   --generate ROWS           generated data, with that many training rows
   --cluster SPEC            workers that already run, as in worker=h1:7070,h2:7070; or JSON, or a file
+  --trace FILE.json         where to write every op and transfer, for Perfetto
 
 The variable COTERIE_SECRET holds the cluster's shared secret, if it has one.
 )";
@@ -56,7 +57,8 @@ std::optional<Options> parse_options(int argc, char** argv) {
       {"--train", &options.train},       {"--train-labels", &options.train_labels},
       {"--test", &options.test},         {"--test-labels", &options.test_labels},
       {"--output", &options.output},     {"--cluster", &options.cluster},
-      {"--data-set", &options.data_set}, {"--generate", &generate}};
+      {"--data-set", &options.data_set}, {"--generate", &generate},
+      {"--trace", &options.trace}};
 
   for (int i = 1; i < argc; ++i) {
     const std::string word = argv[i];

@@ -7,7 +7,7 @@
 /// The command line. What was not given is empty, or zero.
 struct Options {
   std::string train, train_labels, test, test_labels;
-  std::string output;
+  std::string output, trace;
   std::string cluster, secret;
   std::string data_set;
   std::int64_t generate = 0;

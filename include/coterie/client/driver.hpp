@@ -118,6 +118,7 @@ class Driver final : public Resident, public Outbox::Collector, public std::enab
   std::vector<Parcel> taken_;
   bool collecting_ = false;
   std::deque<Parcel> held_;
+  IdMap<Promise<Tensor>> fetches_;
   std::optional<std::pair<MemberId, Id>> holding_for_;
   std::map<Id, Roll> rolls_;
   std::set<StepId> cancelled_;          // and not yet ended, for tasks that join meanwhile

@@ -36,6 +36,8 @@ class FrameWriter {
   /// Tensors up to this size are copied in behind their header, which is cheaper than a chunk of their own.
   static constexpr std::size_t largest_inline = 4096;
   static constexpr std::size_t chunk_size = 256U << 10U;
+  /// On a fast stream that no small message wants, since each write has a cost of its own.
+  static constexpr std::size_t long_chunk_size = 4 * chunk_size;
 
   void add_ping() { add_frame(FramePrefix::ping, {}); }
   /// A ping that says that this side reads brief headers. A peer that knows of none takes it for any other.
@@ -77,6 +79,8 @@ class FrameWriter {
   std::size_t written_ = 0;
   std::span<const std::byte> chunk_;  // of the first tensor; its prefix ends `writing_`
   std::deque<Outgoing> tensors_;
+  unsigned short_chunks_ = 1;  // before the next long one
+  unsigned writes_ = 0;        // that the present chunk has taken
   std::size_t tensor_bytes_ = 0;
   std::uint32_t next_tag_ = FramePrefix::first_payload;
 };
@@ -142,6 +146,7 @@ class FrameReader {
   std::map<std::uint32_t, Incoming> incoming_;
   std::map<std::uint32_t, Incoming>::iterator current_;
   std::size_t chunk_left_ = 0;
+  bool after_chunk_ = false;
 };
 
 }  // namespace coterie::detail

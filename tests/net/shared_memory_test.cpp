@@ -91,7 +91,9 @@ TEST_CASE("A large tensor that the loop allocated crosses by reference, and its 
 
 TEST_CASE("A steady loop reuses its buffers, and the pool empties on both sides when it ends") {
   Pair pair({});
-  const std::size_t rings = shared_ranges().size();
+  // One link, mapped at both ends. The two may have dialled each other at once, and the loser takes a moment to go.
+  constexpr std::size_t rings = 2;
+  eventually([&] { return shared_ranges().size() == rings; });
   constexpr std::size_t bytes = 4 * mebibyte;
   constexpr long pages = bytes / 4096;
   const auto touched = [](char mark) -> co::Async<co::Tensor> {

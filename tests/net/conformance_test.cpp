@@ -1,5 +1,6 @@
 // What every transport must do, on both kinds of loop.
 
+#include "authority.hpp"
 #include "net/pair.hpp"
 
 namespace {
@@ -7,6 +8,7 @@ namespace {
 struct Path {
   co::ServerOptions options{};
   bool own_loops = true;
+  std::shared_ptr<bench::Authority> authority{};
 };
 
 /// The rest of the test runs once for each.
@@ -14,7 +16,12 @@ Path each_path() {
   Path path;
   path.options.transport = GENERATE(co::Transport::tcp, co::Transport::shared_memory);
   path.own_loops = GENERATE(true, false);
-  UNSCOPED_INFO(to_string(path.options.transport) << (path.own_loops ? ", polled" : ", woken"));
+  const bool tls = GENERATE(false, true);
+  if (tls) {
+    path.authority = std::make_shared<bench::Authority>();
+    path.options.tls = path.authority->issue();
+  }
+  UNSCOPED_INFO(to_string(path.options.transport) << (tls ? ", TLS" : "") << (path.own_loops ? ", polled" : ", woken"));
   return path;
 }
 

@@ -45,6 +45,16 @@ class Bench(unittest.TestCase):
         self.refused("multiple of 4", "--bytes=-4")
         self.refused("--launched", "--only=allreduce", "--cluster=worker=127.0.0.1:1")
 
+    def test_tls_with_certificates_of_its_own(self) -> None:
+        workloads = ["op_roundtrip", "op_throughput", "pingpong", "allreduce", "put_fetch"]
+        options = ["--only=" + ",".join(workloads), "--transport=tls", "--bytes=300K", "--ranks=2"]
+        with tempfile.TemporaryDirectory() as scratch:
+            rows = self.rows(*BRIEFLY, *options, TMPDIR=scratch)
+            self.assertEqual(list(Path(scratch).iterdir()), [])
+        self.assertEqual({row["peer"] for row in rows}, {"coterie-tls"})
+        self.assertLessEqual(set(workloads), {row["workload"] for row in rows})
+        self.refused("COTERIE_TLS_CERTIFICATE", "--transport=tls", "--cluster=worker=127.0.0.1:1")
+
     def test_a_cluster_of_the_user(self) -> None:
         secret = {"COTERIE_SECRET": "the secret of this test"}
         command = [COTERIE, "worker", "--listen=127.0.0.1:0", "--log-level=error"]

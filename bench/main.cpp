@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <filesystem>
+#include <optional>
 
+#include "authority.hpp"
 #include "workloads.hpp"
 
 namespace {
@@ -52,7 +54,7 @@ void describe(CLI::App& app, Options& o) {
       ->check(one_of(bench::workloads));
   app.add_option("--transport", o.transports, "What carries the data (default: tcp, then shm, where it matters)")
       ->delimiter(',')
-      ->check(CLI::IsMember({"tcp", "shm", "auto"}));
+      ->check(CLI::IsMember({"tcp", "shm", "auto", "tls"}));
   app.add_option("--bytes", o.sizes, "Sizes of the tensors that are moved (default: 4,64K,1M,64M)")
       ->delimiter(',')
       ->transform(CLI::AsSizeValue(false).description(""))
@@ -64,7 +66,7 @@ void describe(CLI::App& app, Options& o) {
                           ->delimiter(',')
                           ->check(CLI::Range(2, 64));
   auto* const cluster =
-      app.add_option("--cluster", o.cluster, "Use these running workers, with the secret in COTERIE_SECRET")
+      app.add_option("--cluster", o.cluster, "Use these running workers, with COTERIE_SECRET and COTERIE_TLS_*")
           ->type_name("SPEC");
   app.add_flag("--launched", o.launched, "Be one of the ranks that mpirun, srun or coterie launch has started")
       ->excludes(cluster)
@@ -84,6 +86,29 @@ void describe(CLI::App& app, Options& o) {
   app.add_option("--role", o.role)->check(one_of(bench::roles).application_index(0))->group("");
 }
 
+constexpr std::array tls_variables{std::pair{"COTERIE_TLS_CERTIFICATE", &coterie::TlsOptions::certificate},
+                                   std::pair{"COTERIE_TLS_KEY", &coterie::TlsOptions::key},
+                                   std::pair{"COTERIE_TLS_AUTHORITY", &coterie::TlsOptions::authority},
+                                   std::pair{"COTERIE_TLS_PEER_NAME", &coterie::TlsOptions::peer_name}};
+
+/// Otherwise somebody else has started the other processes, and the environment has their credentials.
+bool starts_the_others(const Options& o) { return o.cluster.empty() && !o.launched && o.role.first.empty(); }
+
+/// For this process and those that it starts from now on.
+void use_tls(bench::Bench& bench, const coterie::TlsOptions& files) {
+  bench.tls = files;
+  for (const auto& [name, field] : tls_variables) {
+    unsetenv(name);
+    if (!(files.*field).empty()) setenv(name, (files.*field).c_str(), 1);
+  }
+}
+
+void use_transport(bench::Bench& bench, std::string_view name) {
+  bench.transport = name == "tls" ? Transport::tcp : coterie::parse_transport(name);
+  if (name != "tls" || !bench.tls.certificate.empty()) return;
+  throw std::runtime_error("tls with --cluster or --launched needs COTERIE_TLS_CERTIFICATE, _KEY and _AUTHORITY");
+}
+
 bench::Bench prepare(const Options& o) {
   using Form = bench::Report::Form;
   const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe");
@@ -99,12 +124,19 @@ bench::Bench prepare(const Options& o) {
   if (o.batch_seconds != 0) bench.method.least_batch_time = o.batch_seconds * 1s;
   if (o.batches != 0) bench.method.batches = o.batches;
   if (o.soak_seconds != 0) bench.method.soak_seconds = o.soak_seconds;
-  if (!o.transports.empty()) bench.transport = coterie::parse_transport(o.transports.front());
   if (!o.cluster.empty()) bench.cluster = coterie::ClusterSpec::load(o.cluster);
 
   // Workers that are started here would take it from the environment, and then refuse a client with default settings.
-  if (o.cluster.empty() && !o.launched && o.role.first.empty()) unsetenv("COTERIE_SECRET");
+  if (starts_the_others(o)) {
+    unsetenv("COTERIE_SECRET");
+    unsetenv("COTERIE_SECRET_FILE");
+    return bench;
+  }
   if (const char* const secret = std::getenv("COTERIE_SECRET")) bench.secret = secret;
+  for (const auto& [name, field] : tls_variables) {
+    if (const char* const value = std::getenv(name)) bench.tls.*field = value;
+  }
+  if (!o.transports.empty()) use_transport(bench, o.transports.front());
   return bench;
 }
 
@@ -127,23 +159,24 @@ std::vector<bench::Workload> choose_workloads(const Options& o) {
   return chosen;
 }
 
-std::vector<Transport> choose_transports(const Options& o, const bench::Workload& workload) {
-  if (workload.over == bench::Over::nothing) return {Transport::automatic};
-  std::vector<Transport> chosen;
-  chosen.reserve(o.transports.size());
-  for (const std::string& name : o.transports) chosen.push_back(coterie::parse_transport(name));
-  if (!chosen.empty()) return chosen;
-  if (!o.cluster.empty() || workload.over == bench::Over::automatic) return {Transport::automatic};
-  if (workload.over == bench::Over::shared_memory) return {Transport::shared_memory};
-  return {Transport::tcp, Transport::shared_memory};
+std::vector<std::string> choose_transports(const Options& o, const bench::Workload& workload) {
+  if (workload.over == bench::Over::nothing) return {"auto"};
+  if (!o.transports.empty()) return o.transports;
+  if (!o.cluster.empty() || workload.over == bench::Over::automatic) return {"auto"};
+  if (workload.over == bench::Over::shared_memory) return {"shm"};
+  return {"tcp", "shm"};
 }
 
 void run_each(bench::Bench& bench, const Options& o, const std::vector<bench::Workload>& chosen) {
+  std::optional<bench::Authority> authority;
   for (std::size_t i = 0; i < chosen.size(); ++i) {
     const bench::Workload& workload = chosen[i];
-    for (const Transport transport : choose_transports(o, workload)) {
-      bench.transport = transport;
-      const std::string_view via = workload.over == bench::Over::nothing ? "local" : to_string(transport);
+    for (const std::string& transport : choose_transports(o, workload)) {
+      if (starts_the_others(o)) {
+        use_tls(bench, transport == "tls" ? authority.emplace().issue() : coterie::TlsOptions());
+      }
+      use_transport(bench, transport);
+      const std::string_view via = workload.over == bench::Over::nothing ? "local" : bench.via();
       bench.report.begin(fmt::format("[{}/{}] {}", i + 1, chosen.size(), workload.name), via);
       try {
         workload.run(bench);

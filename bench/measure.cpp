@@ -20,6 +20,7 @@ co::ContextOptions context_options(const Bench& bench) {
   co::ContextOptions options;
   options.transport = bench.transport;
   options.secret = bench.secret;
+  options.tls = bench.tls;
   return options;
 }
 

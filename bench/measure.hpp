@@ -49,7 +49,7 @@ class Workforce {
   co::ClusterSpec cluster_;
 };
 
-/// The defaults, but for the transport and the secret.
+/// The defaults, but for the transport, the secret and TLS.
 co::ContextOptions context_options(const Bench& bench);
 
 /// Runs the laps, and then checks the result.

@@ -18,6 +18,7 @@ bench_program = executable(
   dependencies: [
     example_support,
     fmt,
+    openssl,
     dependency('dl'),
     dependency('CLI11', include_type: 'system'),
     dependency('nlohmann_json', include_type: 'system'),
@@ -33,6 +34,7 @@ if get_option('tests').allowed()
   foreach workload : [
     'op_roundtrip',
     'op_throughput',
+    'tracing',
     'pingpong',
     'pingpong_rewrite',
     'pingpong_own_memory',

@@ -48,6 +48,36 @@ co::Async<> throughput_client(Bench& bench, co::ClusterSpec cluster) {
   co_await ctx.close();
 }
 
+/// Batches with tracing off and on take turns, so that a drift of the machine's speed meets both alike.
+co::Async<> tracing_client(Bench& bench, co::ClusterSpec cluster) {
+  co::Context ctx = co_await co::Context::connect(cluster, context_options(bench));
+  const Batch batch = chain_and_fetch(ctx.device("/job:worker/task:0"));
+  const std::int64_t enough = co_await size_batch(bench.method, batch);
+  // An event that is dropped costs less than one that is kept, so a whole batch must fit in a worker's quota.
+  const std::int64_t count = std::min<std::int64_t>(enough, 1'500'000 / chain_length);
+  const auto ops = static_cast<std::size_t>(count) * chain_length;
+  const co::TracingOptions room{.capacity = 2 * ops};
+  Samples off, on, costs;
+  // The first turn only warms the buffers.
+  for (int turn = -1; turn < bench.method.batches; ++turn) {
+    Laps plain(count), traced(count);
+    const Microseconds without = co_await time_batch(plain, batch);
+    co_await ctx.start_tracing(room);
+    const Microseconds with = co_await time_batch(traced, batch);
+    co_await ctx.stop_tracing();
+    const co::Timeline trace = co_await ctx.collect_trace();
+    require(trace.dropped == 0 && trace.events.size() >= ops, "the trace lacks some of the ops");
+    if (turn < 0) continue;
+    off.push_back(without.count());
+    on.push_back(with.count());
+    costs.push_back(100 * (1 - (without / with)));
+  }
+  bench.report.add({"tracing_off", rates(static_cast<double>(ops), off), "ops/s", matrix_bytes});
+  bench.report.add({"tracing_on", rates(static_cast<double>(ops), on), "ops/s", matrix_bytes});
+  bench.report.add({"tracing_cost", costs, "%", matrix_bytes, 2, "of op_throughput, turn by turn"});
+  co_await ctx.close();
+}
+
 co::Async<Costs> costs_so_far(co::Device worker) {
   const co::Tensor tensor = co_await worker.run("Costs").fetch();
   const std::span<const double> values = tensor.values<double>();
@@ -197,6 +227,11 @@ void op_roundtrip(Bench& bench) {
 void op_throughput(Bench& bench) {
   const Workforce workers(bench, bench.coterie, 1);
   co::sync_wait(throughput_client(bench, workers.cluster()));
+}
+
+void tracing(Bench& bench) {
+  const Workforce workers(bench, bench.coterie, 1);
+  co::sync_wait(tracing_client(bench, workers.cluster()));
 }
 
 void costs(Bench& bench) {

@@ -42,7 +42,7 @@ std::vector<std::string> role_command(const Bench& bench, const std::string& rol
                                    argument,
                                    "--coterie",
                                    bench.coterie,
-                                   fmt::format("--transport={}", to_string(bench.transport)),
+                                   fmt::format("--transport={}", bench.via()),
                                    fmt::format("--batches={}", bench.method.batches),
                                    fmt::format("--batch-seconds={}", bench.method.least_batch_time.count())};
   for (const std::size_t bytes : bench.chosen_sizes) command.push_back(fmt::format("--bytes={}", bytes));

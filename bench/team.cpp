@@ -231,12 +231,13 @@ co::Async<Team> form_team(co::Server server) {
 
 co::Async<> take_part(Bench& bench, co::ServerOptions options, std::vector<Drill> chosen, bool launched) {
   options.transport = bench.transport;
+  options.tls = bench.tls;
   const co::Server server = co_await co::Server::start(std::move(options));
   const Team team = co_await form_team(server);
   if (team.session.rank() != 0) bench.report = Report(Report::Form::nothing, false);
   for (std::size_t i = 0; i < chosen.size(); ++i) {
     if (launched) {
-      bench.report.begin(fmt::format("[{}/{}] {}", i + 1, chosen.size(), chosen[i].name), to_string(bench.transport));
+      bench.report.begin(fmt::format("[{}/{}] {}", i + 1, chosen.size(), chosen[i].name), bench.via());
     }
     co_await chosen[i].run(bench, team);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/cluster/cluster_spec.hpp>
+#include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
 
 #include <array>
@@ -41,6 +42,13 @@ struct Bench {
   /// The user's own workers, if any, and their secret.
   coterie::ClusterSpec cluster{};
   std::string secret{};
+  /// The processes that a workload starts find the same in their environment.
+  coterie::TlsOptions tls{};
+
+  /// What carries the data, as `--transport` names it.
+  std::string_view via() const {
+    return transport == coterie::Transport::tcp && !tls.certificate.empty() ? "tls" : to_string(transport);
+  }
 
   /// Of the tensors that a workload moves, in bytes.
   std::vector<std::size_t> sizes() const {
@@ -59,6 +67,7 @@ class Unfit : public std::runtime_error {
 
 void op_roundtrip(Bench& bench);
 void op_throughput(Bench& bench);
+void tracing(Bench& bench);
 void pingpong(Bench& bench);
 void pingpong_rewrite(Bench& bench);
 void pingpong_own_memory(Bench& bench);
@@ -98,6 +107,7 @@ struct Workload {
 inline constexpr std::array workloads{
     Workload{"op_roundtrip", op_roundtrip, Over::both, Elsewhere::cluster},
     Workload{"op_throughput", op_throughput, Over::both, Elsewhere::cluster},
+    Workload{"tracing", tracing, Over::both, Elsewhere::cluster},
     Workload{"pingpong", pingpong, Over::both, Elsewhere::launcher},
     Workload{"pingpong_rewrite", pingpong_rewrite, Over::both, Elsewhere::launcher},
     Workload{"pingpong_own_memory", pingpong_own_memory, Over::both, Elsewhere::launcher},

@@ -1,7 +1,6 @@
 #include <coterie/session/session_core.hpp>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include <fmt/format.h>
 
@@ -192,7 +191,9 @@ void SessionCore::report() {
   const Limits& limits = setup_.terms.limits;
   const bool exactly = std::exchange(report_exactly_, false) || setup_.self == client_member;
   const std::uint64_t ops = executor_->ended() - reported_ended_;
-  const auto bytes = static_cast<std::uint64_t>(std::abs(executor_->drained() - reported_drained_));
+  // Unsigned, since the sizes that a client announces may add up to anything.
+  const auto change = static_cast<std::uint64_t>(executor_->drained()) - static_cast<std::uint64_t>(reported_drained_);
+  const std::uint64_t bytes = std::min(change, -change);
   bool due = ops > (exactly ? 0 : limits.throttle_ops / 8) || bytes > (exactly ? 0 : limits.throttle_bytes / 8);
   while (!ended_ && (std::exchange(due, false) || executor_->has_news() || !cuts_.empty())) {
     Report report{.cuts = std::exchange(cuts_, {})};

@@ -33,7 +33,8 @@ class TlsStream final : public Stream, private Stream::Observer {
     if (const auto wait = wait_.lock()) wait->stream = nullptr;
   }
 
-  void read(std::span<std::byte> first, std::span<std::byte> second, std::shared_ptr<Observer> observer) override {
+  void read(std::span<std::byte> first, std::span<std::byte> second,
+            std::shared_ptr<Stream::Observer> observer) override {
     first_ = first;
     second_ = second;
     reader_ = observer;
@@ -61,7 +62,7 @@ class TlsStream final : public Stream, private Stream::Observer {
     return error ? 0 : taken;
   }
 
-  void await_writable(std::shared_ptr<Observer> observer) override {
+  void await_writable(std::shared_ptr<Stream::Observer> observer) override {
     if (!blocked_) block();
     if (const auto wait = wait_.lock()) wait->writer = std::move(observer);
   }
@@ -87,18 +88,19 @@ class TlsStream final : public Stream, private Stream::Observer {
   static constexpr std::size_t batch = 4 * TlsEngine::longest_record;
 
   /// A wait for room in the carrier. It goes on with no writer, since ciphertext that was accepted must drain.
-  struct Wait final : Observer {
+  struct Wait final : Stream::Observer {
     void on_read(std::size_t /*bytes*/, std::error_code /*error*/) override {}
     void on_writable() override {
       if (stream != nullptr) stream->unblock(std::move(writer));
     }
 
     TlsStream* stream = nullptr;
-    std::shared_ptr<Observer> writer;
+    std::shared_ptr<Stream::Observer> writer;
   };
 
-  void fetch(const std::shared_ptr<Observer>& reader) {
-    carrier_->read(engine_->room(), {}, std::shared_ptr<Observer>(reader, static_cast<Observer*>(this)));
+  void fetch(const std::shared_ptr<Stream::Observer>& reader) {
+    carrier_->read(engine_->room(), {},
+                   std::shared_ptr<Stream::Observer>(reader, static_cast<Stream::Observer*>(this)));
   }
 
   void on_read(std::size_t bytes, std::error_code error) override {
@@ -109,7 +111,7 @@ class TlsStream final : public Stream, private Stream::Observer {
   void on_writable() override {}
 
   void deliver() {
-    const std::shared_ptr<Observer> reader = reader_.lock();
+    const std::shared_ptr<Stream::Observer> reader = reader_.lock();
     if (closed_) return reader->on_read(0, read_error_);
     std::size_t count = engine_->decrypt(first_);
     if (count == first_.size()) count += engine_->decrypt(second_);
@@ -136,7 +138,7 @@ class TlsStream final : public Stream, private Stream::Observer {
     carrier_->await_writable(wait);
   }
 
-  void unblock(std::shared_ptr<Observer> writer) {
+  void unblock(std::shared_ptr<Stream::Observer> writer) {
     blocked_ = false;
     send();
     if (writer && blocked_) return await_writable(std::move(writer));
@@ -147,7 +149,7 @@ class TlsStream final : public Stream, private Stream::Observer {
   const std::unique_ptr<TlsEngine> engine_;
   const std::unique_ptr<Stream> carrier_;
 
-  std::weak_ptr<Observer> reader_;
+  std::weak_ptr<Stream::Observer> reader_;
   std::span<std::byte> first_;
   std::span<std::byte> second_;
   std::error_code read_error_;

@@ -127,7 +127,7 @@ struct Tunnel {
     }
   }
 
-  std::optional<asio::io_context> io{std::in_place};
+  std::unique_ptr<asio::io_context> io = std::make_unique<asio::io_context>();
   Conduit forth, back;
   std::shared_ptr<Endpoint> sender = std::make_shared<Endpoint>();
   std::shared_ptr<Endpoint> taker = std::make_shared<Endpoint>();

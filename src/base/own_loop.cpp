@@ -21,6 +21,7 @@ thread_local OwnLoop* running_loop = nullptr;
 /// How long polling goes on after the last activity.
 constexpr auto polling_window = 200us;
 constexpr auto between_yields = 20us;
+constexpr auto slow_pass = 40us;
 /// A yield that takes longer has let another thread run, and one that takes much longer a thread that computes.
 constexpr auto idle_yield = 2us;
 constexpr auto slow_yield = 1ms;
@@ -30,10 +31,10 @@ constexpr auto longest_rest = 64ms;
 constexpr auto shortest_reactor_pause = 10us;
 constexpr auto longest_reactor_pause = 320us;
 constexpr std::size_t most_asking_kernel = 3;
-/// In looks at a ring, which take about 5 ns each. A look at a socket, and a wait that ends, count as many.
+/// In looks at a ring, which take about 5 ns each. A wait, a look at a socket, and any news each count as work.
 constexpr int longest_wait_in_place = 2000;
 constexpr int patience_between_visits = 20'000;
-constexpr int cost_of_wait = 200;
+constexpr int cost_of_work = 100;
 
 long count_context_switches() noexcept {
   rusage usage{};
@@ -147,16 +148,30 @@ bool OwnLoop::run_tasks() {
       handed_in_.clear();
     }
     if (queued_.empty()) return false;
-    running_.clear();
-    running_.swap(queued_);
-    chores_ = 0;
-    next_running_ = 0;
+    begin_queued();
   }
+  run_begun();
+  return true;
+}
+
+void OwnLoop::begin_queued() noexcept {
+  running_.clear();
+  running_.swap(queued_);
+  next_running_ = chores_ = 0;
+}
+
+/// Never what other threads have handed in, which may be anything.
+void OwnLoop::run_chores() {
+  const Raised polling(polling_);
+  begin_queued();
+  run_begun();
+}
+
+void OwnLoop::run_begun() {
   while (next_running_ < running_.size() && !stopped()) {
     Task task = std::move(running_[next_running_++]);
     task();
   }
-  return true;
 }
 
 bool OwnLoop::run_pollers() {
@@ -171,18 +186,19 @@ bool OwnLoop::run_pollers() {
 bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
   // The clock catches a coroutine that computes for long between its waits.
   if (!is_free() || patience_ <= 0 || active_ < rest_until_ || rough_now() != patient_since_) return false;
-  patience_ -= cost_of_wait;
+  patience_ -= cost_of_work;
   for (const int last = std::max(patience_ - longest_wait_in_place, 0); patience_ > last && is_free();) {
-    if (chores_ != 0) {
-      const Raised polling(polling_);
-      run_tasks();
-    } else if (hot_.empty()) {
-      break;
-    } else {
-      run_pollers();
+    const bool had_chores = chores_ != 0;
+    if (had_chores) run_chores();
+    const bool worked = had_chores || run_pollers();
+    if (done.load(std::memory_order_acquire)) {
+      // The coroutine may now compute for long, and a peer may be waiting for a chore, such as the return of a loan.
+      if (chores_ != 0 && is_free()) run_chores();
+      return chores_ == 0;
     }
-    if (done.load(std::memory_order_acquire)) return true;
-    patience_ -= asking_kernel_ != 0 ? cost_of_wait / 2 : 1;
+    // Chores that beget chores are bulk work, which the loop proper shares out more fairly.
+    if (hot_.empty() || (had_chores && chores_ != 0)) break;
+    patience_ -= worked || asking_kernel_ != 0 ? cost_of_work : 1;
   }
   return false;
 }
@@ -206,7 +222,7 @@ bool OwnLoop::visit_reactor(Steady::time_point now) {
 void OwnLoop::spin() {
   // A few passes go by between looks at the clock, which costs as much as one of them.
   constexpr int passes = 4;
-  active_ = yielded_ = Steady::now();
+  Steady::time_point now = active_ = yielded_ = Steady::now();
   while (!stopped()) {
     bool worked = false;
     patience_ = patience_between_visits;
@@ -214,11 +230,16 @@ void OwnLoop::spin() {
     for (int pass = 0; pass < passes; ++pass) {
       const bool ran = run_tasks();
       // Handlers first: a reply that they are about to write is worth more than a look at a socket.
-      const bool polled = (!ran || pass == passes - 1) && !stopped() && run_pollers();
+      // But not first for long, as when each writes a chunk and queues the next.
+      const bool slow = !queued_.empty() && Steady::now() - now > slow_pass;
+      const bool polled = (!ran || slow || pass == passes - 1) && !stopped() && run_pollers();
       if (!ran && !polled && (crowded_ || asking_kernel_ != 0)) break;
       worked = worked || ran || polled;
+      if (!slow) continue;
+      reactor_due_ = now;
+      break;
     }
-    const Steady::time_point now = Steady::now();
+    now = Steady::now();
     const bool only_kernel = !worked && hot_.size() == asking_kernel_;
     if (!stopped() && (now >= reactor_due_ || only_kernel)) worked = visit_reactor(now) || worked;
     if (worked) {

@@ -40,9 +40,9 @@ Async<> Signal::wait(std::function<void()> on_cancel) {
 
 void Signal::wake(std::unique_lock<std::mutex>& lock) {
   settled_.store(true, std::memory_order_release);
+  if (!loop_) return;
   const std::shared_ptr<Loop> loop = std::move(loop_);
   lock.unlock();
-  if (!loop) return;
   loop->unless_ended([&](auto& /*residents*/) {
     loop->sleepers().erase(this);
     Handler handler = take_handler();

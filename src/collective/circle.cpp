@@ -129,6 +129,7 @@ void Circle::drive(Runs::iterator run, F f) {
     to_tell_ = Telling::everyone;
     return;
   }
+  has_work_ = has_work_ || driven.has_work();
   if (!driven.done()) return;
   const Promise<Finished> promise = std::move(driven.promise);
   const std::optional<Error> refusal = driven.refusal();
@@ -156,7 +157,6 @@ void Circle::start(StepId step, Intent intent, Tensor tensor, Promise<Finished> 
   run->second->promise = std::move(promise);
   run->second->called = meters_ != nullptr ? std::chrono::steady_clock::now() : rough_now();
   drive(run, [&](Run& started) { started.start(std::move(intent), std::move(tensor), joiners_); });
-  has_work_ = true;
   owner_.turn();
 }
 
@@ -184,7 +184,6 @@ void Circle::on_piece(MemberId from, Piece&& piece) {
     run = find_or_add(turn);
   }
   drive(run, [&](Run& running) { running.on_piece(*rank, std::move(piece)); });
-  has_work_ = true;
 }
 
 Tensor Circle::place_for(MemberId from, const Piece& piece, DType dtype, std::size_t length) const {
@@ -201,10 +200,10 @@ void Circle::on_returned(Turn turn, std::uint32_t move) {
   owner_.turn_soon();
 }
 
-bool Circle::work() {
+bool Circle::do_work() {
   if (std::exchange(has_work_, false)) {
     for (auto next = runs_.begin(); next != runs_.end() && !has_work_;) {
-      drive(next++, [&](Run& running) { has_work_ = running.work(segment_bytes); });
+      drive(next++, [](Run& running) { running.work(segment_bytes); });
     }
   }
   if (broken_) settle();

@@ -14,6 +14,19 @@ std::byte* element_at(const Tensor& tensor, std::size_t index) {
   return TensorAccess::buffer(tensor).data() + (index * size_of(tensor.dtype()));
 }
 
+/// What is on loan cannot be lent on, and would be copied into a ring and out again. A copy of our own can, if there is
+/// memory for one.
+void make_lendable(Tensor& tensor, const std::shared_ptr<Allocator>& allocator) {
+  const Pages* pages = TensorAccess::buffer(tensor).pages();
+  if (pages == nullptr || pages->own) return;
+  try {
+    Tensor copy = TensorAccess::allocate(tensor.dtype(), tensor.shape(), allocator);
+    std::memcpy(element_at(copy, 0), element_at(tensor, 0), copy.size_bytes());
+    tensor = std::move(copy);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 }  // namespace
 
 Collective::Collective(const Setting& setting)
@@ -77,13 +90,7 @@ void Collective::pass_on(std::uint32_t move) {
   const std::uint32_t origin = setting_.opening.origin(move);
   Entry& entry = entries_[origin];
   if (!entry.present || std::exchange(entries_[move].moved, true)) return;
-  // What is on loan cannot be lent on, and would be copied into a ring and out again. One copy of our own can.
-  if (const Pages* pages = TensorAccess::buffer(entry.tensor).pages();
-      pages != nullptr && !pages->own && origin != setting_.opening.rank) {
-    Tensor copy = TensorAccess::allocate(entry.tensor.dtype(), entry.tensor.shape(), setting_.allocator);
-    std::memcpy(element_at(copy, 0), element_at(entry.tensor, 0), copy.size_bytes());
-    entry.tensor = std::move(copy);
-  }
+  if (origin != setting_.opening.rank) make_lendable(entry.tensor, setting_.allocator);
   setting_.host.send(
       *this, setting_.opening.target(move),
       {.opening = true, .joiners = entry.joiners, .index = origin, .intent = entry.intent, .outcome = {entry.tensor}});
@@ -225,9 +232,9 @@ void Collective::release(std::uint32_t move) {
 
 void Collective::on_returned(std::uint32_t move) { complete(move); }
 
-bool Collective::work(std::size_t budget) {
+void Collective::work(std::size_t budget) {
   for (std::size_t worked = 0; next_ready_ < ready_.size(); ++next_ready_) {
-    if (worked >= budget) return true;
+    if (worked >= budget) return;
     const std::uint32_t move = ready_[next_ready_];
     worked += plan_->moves[move].count * size_of(output_.dtype());
     perform(move);
@@ -235,7 +242,6 @@ bool Collective::work(std::size_t budget) {
   }
   ready_.clear();
   next_ready_ = 0;
-  return false;
 }
 
 void Collective::perform(std::uint32_t move) {

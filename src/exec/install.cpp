@@ -38,6 +38,8 @@ void Executor::install(Batch batch) {
   ++batches_;
   arrival_ = meters_ != nullptr ? strand_->clock().now() : rough_now();
   const Quotas& quotas = equipment_->quotas();
+  refusing_ = false;
+  releasing_ = batch.releases.size();
   check_quota(batch.program.instructions.size(), "instructions in a batch", "batch_ops", quotas.batch_ops);
   for (std::shared_ptr<const Part>& part : batch.parts) {
     check_quota(part->program.instructions.size(), "instructions in a function", "function_ops", quotas.function_ops);
@@ -126,13 +128,12 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
 FailurePtr Executor::refusal_of_handles(Id first, std::size_t count) {
   const std::size_t quota = equipment_->quotas().handles;
   if (count == 0) return nullptr;
-  if (table_.handles() + count <= quota) {
+  if (std::max(table_.handles() + count, releasing_) - releasing_ <= quota) {
     refusing_ = false;
     return nullptr;
   }
   if (!std::exchange(refusing_, true)) {
-    const std::string why =
-        fmt::format("the context has {} handles here, and the quota handles is {}", table_.handles(), quota);
+    const std::string why = fmt::format("the context has too many handles here: the quota handles is {}", quota);
     table_.refusal = failures_.emplace_back(make_failure(Error(Code::resource_exhausted, why, task_), first));
   }
   return table_.refusal;

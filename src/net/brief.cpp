@@ -1,5 +1,6 @@
 // Brief headers: the commonest messages of the data plane, packed. docs/protocol.md gives the layout.
 
+#include <coterie/base/byte_queue.hpp>
 #include <coterie/net/codec.hpp>
 
 #include <array>
@@ -43,6 +44,11 @@ class Packer {
     number(elements.size());
     for (const auto element : elements) fixed(element);
   }
+  void text(const std::string& string) noexcept {
+    number(string.size());
+    copy_bytes(std::exchange(next_, next_ + string.size()), reinterpret_cast<const std::byte*>(string.data()),
+               string.size());
+  }
   void shape(const Shape& extents) noexcept {
     number(extents.rank());
     for (const std::int64_t extent : extents) number(static_cast<std::uint64_t>(extent));
@@ -81,17 +87,9 @@ class Unpacker {
     return value;
   }
   template <class T = std::uint64_t>
-  T number() {
-    std::uint64_t value = fixed<std::uint8_t>();
-    if (value < 0x80) return static_cast<T>(value);
-    value &= 0x7fU;
-    for (unsigned shift = 7; shift < 64; shift += 7) {
-      const std::uint64_t byte = fixed<std::uint8_t>();
-      value |= (byte & 0x7fU) << shift;
-      if (byte < 0x80 && value <= std::numeric_limits<T>::max()) return static_cast<T>(value);
-      if (byte < 0x80) break;
-    }
-    refuse_brief("a number is too large");
+  [[gnu::always_inline]] T number() {
+    const auto first = fixed<std::uint8_t>();
+    return static_cast<T>(first < 0x80 ? first : long_number(first, std::numeric_limits<T>::max()));
   }
   /// A count of elements of that size, which the rest of the frame has room for.
   std::size_t count(std::size_t size) {
@@ -136,6 +134,17 @@ class Unpacker {
   }
 
  private:
+  std::uint64_t long_number(std::uint64_t first, std::uint64_t most) {
+    std::uint64_t value = first & 0x7fU;
+    for (unsigned shift = 7; shift < 64; shift += 7) {
+      const std::uint64_t byte = fixed<std::uint8_t>();
+      value |= (byte & 0x7fU) << shift;
+      if (byte < 0x80 && value <= most) return value;
+      if (byte < 0x80) break;
+    }
+    refuse_brief("a number is too large");
+  }
+
   const std::byte* take(std::size_t bytes) {
     if (bytes > rest().size()) refuse_brief("it is too short");
     return std::exchange(next_, next_ + bytes);
@@ -170,7 +179,7 @@ struct BriefWriter {
     out.number(value.channel.step);
     out.number(value.channel.source_device);
     out.number(value.channel.target_device);
-    out.list(value.channel.name);
+    out.text(value.channel.name);
     out.tensor(value.outcome.tensor, tag, loan);
     return out.end();
   }

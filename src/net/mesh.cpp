@@ -169,7 +169,7 @@ void Mesh::watch(MemberId member) {
   if (peer != nullptr && member != self_ && !peer->link && peer->waiting.empty()) send(member, Claims{});
 }
 
-void Mesh::flush() {
+void Mesh::flush_links() {
   // NOLINTNEXTLINE(modernize-loop-convert): a flush may lead to a send.
   for (std::size_t i = 0; i < unflushed_.size(); ++i) {
     Peer* peer = unflushed_[i];

@@ -74,7 +74,7 @@ void Peers::send(MemberId to, DataMessage&& message) {
   if (peer.state == State::idle) start_dial(to, peer);
 }
 
-void Peers::flush() {
+void Peers::flush_links() {
   // NOLINTNEXTLINE(modernize-loop-convert): a flush may lead to a send.
   for (std::size_t i = 0; i < unflushed_.size(); ++i) {
     const auto found = peers_.find(unflushed_[i]);

@@ -86,8 +86,8 @@ void Exchange::check_open(StepId step) const {
   if (ended_.contains(step)) throw step_has_ended(step);
 }
 
-std::pair<Outflow*, Channel> Exchange::route(End end, const DeviceName& to, const std::string& name,
-                                             const Tensor& tensor) {
+std::pair<Outflow*, bool> Exchange::route(End end, const DeviceName& to, const std::string& name,
+                                          const Tensor& tensor) {
   check_open(end.step);
   check_name(name);
   if (!tensor) throw Error(Code::invalid_argument, "the tensor to send holds nothing");
@@ -99,27 +99,30 @@ std::pair<Outflow*, Channel> Exchange::route(End end, const DeviceName& to, cons
   Courier& courier = *this;
   if (target.outflow == nullptr)
     target.outflow = &outflows_.try_emplace(member, member, limits_, courier).first->second;
-  return {target.outflow, Channel{end.step, device, name, end.device}};
+  return {target.outflow, target.outflow->choose(end.step, end.device, device, name)};
 }
 
 bool Exchange::try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor) {
   const Guard guard(*this);
-  const auto [outflow, channel] = route(end, to, name, tensor);
-  return outflow->try_send(channel, Tensor(tensor));
+  const auto [outflow, has_room] = route(end, to, name, tensor);
+  if (has_room) outflow->send(Tensor(tensor));
+  return has_room;
 }
 
 std::optional<Future<>> Exchange::begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor) {
   std::optional<Future<>> accepted;
   bool direct = false;
+  Buffer kept;  // past the lock, since its release may run the user's code
   {
     Guard guard(*this);
-    const auto [outflow, channel] = route(end, to, name, tensor);
-    direct = outflow->peer() != self_ && outflow->has_room_on(channel) && guard.go_direct();
-    if (!outflow->try_send(channel, std::move(tensor))) {
-      // NOLINTNEXTLINE(bugprone-use-after-move): it was not taken.
-      outflow->wait_to_send(channel, std::move(tensor), accepted.emplace().promise());
+    const auto [outflow, has_room] = route(end, to, name, tensor);
+    if (!has_room) {
+      outflow->wait_to_send(std::move(tensor), accepted.emplace().promise());
       return accepted;
     }
+    direct = outflow->peer() != self_ && guard.go_direct();
+    if (direct) kept = TensorAccess::buffer(tensor);
+    outflow->send(std::move(tensor));
   }
   if (direct) {
     outlet_.write_sent();
@@ -213,8 +216,7 @@ DeviceName Exchange::name_of(Place place) const {
   return among_peers_ ? name.task_name() : name;
 }
 
-void Exchange::drain(Courier& courier) {
-  if (!has_outgoing_.load(std::memory_order_acquire)) return;
+void Exchange::drain_queue(Courier& courier) {
   auto outgoing = std::move(drained_);
   {
     const std::lock_guard lock(mutex_);

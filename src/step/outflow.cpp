@@ -6,31 +6,31 @@
 
 namespace coterie::detail {
 
-bool Outflow::open(const Channel& channel) {
-  if (recent_ && (*recent_)->first == channel) return true;
+void Outflow::open(const Channel& channel) {
   if (recent_ && (*recent_)->second.used == 0) channels_.erase(*recent_);
   recent_.reset();
-  if (channels_.size() >= limits_.peer_channels && !channels_.contains(channel)) return false;
-  recent_ = channels_.try_emplace(channel).first;
-  return true;
-}
-
-bool Outflow::has_room_on(const Channel& channel) { return open(channel) && has_room((*recent_)->second); }
-
-bool Outflow::try_send(const Channel& channel, Tensor&& tensor) {
-  if (has_room_on(channel)) {
-    emit(*recent_, std::move(tensor));
-    return true;
+  if (channels_.size() >= limits_.peer_channels && !channels_.contains(channel)) {
+    ask_to_hurry();
+    throw Error(Code::resource_exhausted,
+                fmt::format("{} channels to this task hold values that nobody has received (the limit peer_channels)",
+                            channels_.size()));
   }
-  ask_to_hurry();
-  if (recent_) return false;
-  throw Error(Code::resource_exhausted,
-              fmt::format("{} channels to this task hold values that nobody has received (the limit peer_channels)",
-                          channels_.size()));
+  recent_ = channels_.try_emplace(channel).first;
 }
 
-void Outflow::wait_to_send(const Channel& channel, Tensor tensor, Promise<> accepted) {
-  channels_.at(channel).waiting.push_back({std::move(tensor), std::move(accepted)});
+bool Outflow::choose(StepId step, std::uint16_t source_device, std::uint16_t target_device, const std::string& name) {
+  const Channel* last = recent_ ? &(*recent_)->first : nullptr;
+  if (last == nullptr || last->step != step || last->source_device != source_device ||
+      last->target_device != target_device || last->name != name) {
+    open({step, target_device, name, source_device});
+  }
+  if (has_room((*recent_)->second)) return true;
+  ask_to_hurry();
+  return false;
+}
+
+void Outflow::wait_to_send(Tensor tensor, Promise<> accepted) {
+  (*recent_)->second.waiting.push_back({std::move(tensor), std::move(accepted)});
   has_waited_ = true;
 }
 

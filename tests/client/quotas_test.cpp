@@ -83,8 +83,14 @@ TEST_CASE("past the quota of handles, ops fail and leave nothing, until some are
   CHECK(cluster.stats(0).handles == 10);
   CHECK(cluster.stats(0).pending_ops == 0);
 
+  kept.push_back(co::ops::neg(kept[0]));
+  check_error(cluster.error_of(cluster.ctx.sync()), Code::resource_exhausted, "handles");
+
   kept.clear();
   cluster.await_stats(0, holds_nothing);
+  Handle one_at_a_time = cluster.worker(0).put(number(1));
+  for (int i = 0; i < 1000; ++i) one_at_a_time = co::ops::neg(one_at_a_time);
+  CHECK(cluster.fetch(one_at_a_time) == number(1));
   check_serves(cluster);
 }
 

@@ -3,6 +3,7 @@
 #include <coterie/client/status.hpp>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "session/peer_cluster.hpp"
@@ -43,6 +44,30 @@ co::Async<bool> issue_without_pause(co::Device worker, const std::atomic<bool>& 
   const auto deadline = std::chrono::steady_clock::now() + (patience / 2);
   while (!begun && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
   co_return begun.load();
+}
+
+/// Its loop does not run again until the root's call has ended, which needs this rank to have returned its loans.
+co::Async<bool> receive_and_block(co::Group group, const std::atomic<int>& root_ended, int rounds) {
+  for (int round = 1; round <= rounds; ++round) {
+    co_await group.broadcast(co::Tensor());
+    const auto deadline = std::chrono::steady_clock::now() + (patience / 2);
+    while (root_ended < round) {
+      if (std::chrono::steady_clock::now() > deadline) co_return false;
+    }
+  }
+  co_return true;
+}
+
+co::Async<> broadcast_and_count(co::Group group, std::atomic<int>& ended, int rounds) {
+  const co::Tensor tensor = ramp(260 * kib);
+  for (; ended < rounds; ++ended) co_await group.broadcast(tensor);
+}
+
+co::Async<> send_wrapped(co::Rendezvous rendezvous) {
+  static constexpr std::array values{7};
+  std::function<void()> release = [rendezvous] { rendezvous.try_send(task(1), "x", number(8)); };
+  co::Tensor wrapped = co::Tensor::wrap<int>(co::Shape(), values, std::move(release));
+  co_await rendezvous.send(task(1), "x", std::move(wrapped));
 }
 
 }  // namespace
@@ -139,6 +164,22 @@ TEST_CASE("a rally that never has to suspend still meets its deadline, and lets 
   for (const co::TaskStatus& status : cluster.wait(co::cluster_status(cluster.spec, {.timeout = patience})))
     CHECK_FALSE(status.error);
   check_error(serves.error(), co::Code::deadline_exceeded);
+}
+
+TEST_CASE("a rank that blocks after a collective does not hold up the others' ends of it", "[loop][threads]") {
+  std::atomic<int> ended{0};
+  PeerCluster cluster(2, {}, {0, 1});
+  cluster.found();
+  Pending<> root(cluster.loops.at(0).executor(), broadcast_and_count(cluster.groups[0], ended, 100));
+  CHECK(Pending(cluster.loops.at(1).executor(), receive_and_block(cluster.groups[1], ended, 100)).get());
+  root.get();
+}
+
+TEST_CASE("the release of a tensor that was sent may send", "[loop]") {
+  PeerCluster cluster(2);
+  cluster.found();
+  cluster.wait(send_wrapped(cluster.rendezvous(0)));
+  for (const int value : {7, 8}) CHECK(cluster.wait(cluster.rendezvous(1).recv(task(0), "x")) == number(value));
 }
 
 TEST_CASE("a worker starts on a full batch while its client is still issuing", "[loop][X4][threads]") {

@@ -85,7 +85,7 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
   /// The task may have missed a `Halt`.
   void on_linked(MemberId member, const DeviceName& task);
   /// True if there is more to do.
-  bool work();
+  bool work() { return (has_work_ || broken_) && do_work(); }
 
   /// Starts nothing more, here or anywhere.
   void leave(const Error& reason);
@@ -127,6 +127,7 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
   Runs::iterator remove(Runs::iterator run);
   Runs::iterator fail(Runs::iterator run, const Error& error);
   void on_returned(Turn turn, std::uint32_t move);
+  bool do_work();
   void settle();
   Halt halt() const;
   void give_up_step(Turn from);

@@ -48,8 +48,9 @@ class Collective {
   Tensor place_for(std::uint32_t from, std::uint32_t tag, DType dtype, std::size_t length) const;
   /// Passes on what it has of the opening without waiting for whole rounds, so that everyone learns who is missing.
   void hurry();
-  /// Does what is ready, until about `budget` bytes have been worked on. True if more is.
-  bool work(std::size_t budget);
+  /// Does what is ready, until about `budget` bytes have been worked on.
+  void work(std::size_t budget);
+  bool has_work() const noexcept { return next_ready_ < ready_.size(); }
 
   bool started() const noexcept { return started_; }
   bool done() const noexcept { return opened_ && moves_left_ == 0; }

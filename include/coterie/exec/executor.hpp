@@ -122,7 +122,9 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::vector<Tensor> outputs_;
   std::vector<Tensor> registers_;
   bool closed_ = false;
+  // Of the batch being installed: whether its latest result was refused a name, and how many names it gives up.
   bool refusing_ = false;
+  std::size_t releasing_ = 0;
 
   std::uint64_t batches_ = 0;
   std::uint64_t installed_ = 0;

@@ -76,7 +76,9 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   void send(MemberId to, DataMessage&& message);
   /// Opens the link, so that the member's loss is noticed.
   void watch(MemberId member);
-  void flush();
+  void flush() {
+    if (!unflushed_.empty()) flush_links();
+  }
 
   /// The member in that task's place, once it is linked. A lost task is dialled once more, and comes back if it has
   /// restarted or, with `rejoin`, if it answers at all. Throws why the task is lost.
@@ -145,6 +147,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   void renew(Peer& peer);
   void replace(Peer& peer, std::uint64_t incarnation);
   void lose(Peer& peer, const Error& cause);
+  void flush_links();
   void publish();
   Async<Reply> take_call(Peer& peer, Request request);
   std::string as_seen_here(const std::string& address, MemberId told_by) const;

@@ -51,7 +51,9 @@ class Peers : public std::enable_shared_from_this<Peers> {
 
   /// It goes out with the next `flush`.
   void send(MemberId to, DataMessage&& message);
-  void flush();
+  void flush() {
+    if (!unflushed_.empty()) flush_links();
+  }
   /// Pings, and breaks the links to peers that have been silent for too long. Call it every `Silence::beat_for`.
   void beat();
 
@@ -85,6 +87,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
 
   bool is_gone(MemberId member) const noexcept;
   Peer* dialling(MemberId member, std::uint64_t generation) noexcept;
+  void flush_links();
   void start_dial(MemberId member, Peer& peer);
   void listen_to(MemberId member, Link& link);
   void establish(MemberId member, Peer& peer, std::shared_ptr<Link> link);

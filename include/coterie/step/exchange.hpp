@@ -53,7 +53,9 @@ class Exchange final : private Courier {
 
   // For the session.
 
-  void drain(Courier& courier);
+  void drain(Courier& courier) {
+    if (has_outgoing_.load(std::memory_order_acquire)) drain_queue(courier);
+  }
   void on_value(MemberId from, Value&& value);
   void on_claims(MemberId from, const Claims& claims);
   void on_abort(const Abort& abort);
@@ -88,12 +90,14 @@ class Exchange final : private Courier {
 
   void send(MemberId to, DataMessage&& message) override;
   Resolved& resolve(const DeviceName& name);
+  void drain_queue(Courier& courier);
   void deliver_local();
   void take_value(MemberId from, Value&& value);
   void take_claims(MemberId from, const Claims& claims);
   void take_abort(const Abort& abort, bool made_here);
   void check_open(StepId step) const;
-  std::pair<Outflow*, Channel> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
+  /// The flow to that task, with the channel chosen, and whether that has room.
+  std::pair<Outflow*, bool> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
   std::optional<Error> nobody_left() const;
   void watch(MemberId member);
 

@@ -27,13 +27,13 @@ class Outflow {
 
   MemberId peer() const noexcept { return peer_; }
 
-  /// Whether `try_send` would accept a tensor.
-  bool has_room_on(const Channel& channel);
-  /// Accepts the tensor if its channel has room, and only then moves it. Throws `resource_exhausted` past the limit on
-  /// channels.
-  bool try_send(const Channel& channel, Tensor&& tensor);
-  /// After that has said no: the send waits its turn for room, and is dropped if it is no longer wanted by then.
-  void wait_to_send(const Channel& channel, Tensor tensor, Promise<> accepted);
+  /// Chooses the channel for the two calls below, and says whether it has room. Throws `resource_exhausted` past the
+  /// limit on channels.
+  bool choose(StepId step, std::uint16_t source_device, std::uint16_t target_device, const std::string& name);
+  /// If it has room.
+  void send(Tensor&& tensor) { emit(*recent_, std::move(tensor)); }
+  /// If not: the send waits its turn for room, and is dropped if it is no longer wanted by then.
+  void wait_to_send(Tensor tensor, Promise<> accepted);
   /// Drops the step's waiting sends that have been cancelled.
   void sweep(StepId step);
 
@@ -66,8 +66,7 @@ class Outflow {
   };
 
   bool has_room(const Budget& budget) const noexcept { return budget.used < limits_.channel_bytes; }
-  /// Makes it `recent_`. False past the limit on channels.
-  bool open(const Channel& channel);
+  void open(const Channel& channel);
   void emit(Channels::iterator channel, Tensor&& tensor);
   void admit_waiting(Channels::iterator channel);
   void ask_to_hurry();

@@ -1,0 +1,56 @@
+#pragma once
+
+// From messages of the data plane to their bytes, and back.
+
+#include <coterie/net/frames.hpp>
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace fuzz {
+
+inline void append(std::string& out, std::span<const std::byte> bytes) {
+  for (const std::byte byte : bytes) out += static_cast<char>(byte);
+}
+
+inline std::string frames_of(const coterie::detail::DataMessage& message, bool brief = false) {
+  coterie::detail::FrameWriter writer;
+  if (brief) writer.be_brief();
+  writer.add_message(message);
+  std::string bytes;
+  while (!writer.empty()) {
+    const auto [headers, chunk] = writer.next();
+    append(bytes, headers);
+    append(bytes, chunk);
+    writer.consume(headers.size() + chunk.size());
+  }
+  return bytes;
+}
+
+/// The messages in some frames, up to the first that is malformed.
+inline std::vector<coterie::detail::DataMessage> messages_in(std::string_view frames,
+                                                             std::shared_ptr<coterie::detail::Allocator> allocator) {
+  struct Collector final : coterie::detail::FrameReader::Sink {
+    void on_control(std::span<const std::byte> /*bytes*/) override {}
+    void on_message(coterie::detail::DataMessage&& message) override { messages.push_back(std::move(message)); }
+    std::vector<coterie::detail::DataMessage> messages;
+  } collector;
+
+  coterie::detail::FrameReader reader;
+  reader.allocate_from(std::move(allocator));
+  try {
+    for (auto rest = std::as_bytes(std::span(frames)); !rest.empty();) {
+      const std::span<std::byte> room = reader.room()[0];
+      const std::size_t count = std::min(room.size(), rest.size());
+      std::ranges::copy(rest.first(count), room.begin());
+      rest = rest.subspan(count);
+      reader.commit(count, collector);
+    }
+  } catch (const coterie::Error& error) {
+    if (error.code() != coterie::Code::data_loss && error.code() != coterie::Code::resource_exhausted) throw;
+  }
+  return std::move(collector.messages);
+}
+
+}  // namespace fuzz

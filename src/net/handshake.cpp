@@ -309,6 +309,15 @@ LinkOptions link_options(std::string secret, Transport transport, const TlsOptio
   return options;
 }
 
+std::uint64_t alias_of(std::uint64_t context) {
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  if (EVP_Digest(&context, sizeof context, digest.data(), nullptr, EVP_sha256(), nullptr) != 1)
+    throw Error(Code::internal, "OpenSSL could not compute a digest");
+  std::uint64_t alias = 0;
+  std::memcpy(&alias, digest.data(), sizeof alias);
+  return alias | 1U;  // zero stands for no context
+}
+
 Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, LinkOptions options) {
   const auto dialogue = std::make_shared<Dialogue>(std::move(stream));
   try {

@@ -135,7 +135,8 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
     lease.watch->spawn(watch_lease(shared_from_this(), key, link, request.terms.keep_alive));
   }
   if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
-  log(log_, LogLevel::info, fmt::format("context {:016x} from {}: this is {}", key.first, link->peer(), lease.task));
+  log(log_, LogLevel::info,
+      fmt::format("context {:016x} from {}: this is {}", alias_of(key.first), link->peer(), lease.task));
 
   return CreateContext::Reply{incarnation_,
                               host_,
@@ -215,7 +216,7 @@ void Service::end_lease(Key key, Code code, const std::string& why, LogLevel lev
   constexpr std::size_t remembered = 1024;
   if (ended_.size() == remembered) ended_.pop_front();
   ended_.emplace_back(key, reason);
-  log(log_, level, fmt::format("context {:016x} ended: {}", key.first, plain_text(why)));
+  log(log_, level, fmt::format("context {:016x} ended: {}", alias_of(key.first), plain_text(why)));
   totals_.keep_traffic_of(*lease.session);
   leaving_.spawn(say_goodbye(lease.session->end(reason), reason));
 }

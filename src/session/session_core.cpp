@@ -227,7 +227,7 @@ std::map<MemberId, std::shared_ptr<Link>> SessionCore::end(const Error& reason) 
 }
 
 void SessionCore::add_to(Survey& survey) const {
-  survey.enter(setup_.terms.context, view_);
+  survey.enter(alias_of(setup_.terms.context), view_);
   peers_->add_to(survey);
   if (!survey.with_waits()) return;
   executor_->add_to(survey);

@@ -3,6 +3,8 @@
 #include <coterie/client/ops.hpp>
 #include <coterie/net/link.hpp>
 
+#include <fmt/format.h>
+
 #include "support/cluster.hpp"
 
 namespace quotas_test {
@@ -45,6 +47,12 @@ co::Async<std::string> overstep(std::string address, co::detail::Batch batch) {
   link->send(std::move(batch));
   co_await link->ended();
   co_return link->error().value_or(co::Error(Code::internal, "none")).message();
+}
+
+co::Async<> attach_to(std::string address, std::uint64_t context) {
+  const co::detail::LinkHold hold = co_await co::detail::Link::dial(address, co::detail::LinkOptions());
+  const co::detail::Attach request{context, 2, 1};
+  co_await hold.link()->call(request);
 }
 
 }  // namespace
@@ -135,6 +143,14 @@ TEST_CASE("a client that ignores the quotas loses its link, and is told which", 
   check_told({.releases = List<Id>(600'000, 1)}, "frame_bytes");
   cluster.await_stats(0, [](const co::Stats& stats) { return stats.contexts == 1; });
   check_serves(cluster);
+}
+
+TEST_CASE("what status and the log show of a context does not let a caller attach to it", "[G2]") {
+  const Log log;
+  const Cluster cluster(2, {}, {.log = log.sink()});
+  const std::uint64_t shown = cluster.wait(cluster.servers[0].status()).links.at(0).context;
+  CHECK(log.count(fmt::format("context {:016x}", shown)) == 2);
+  check_error(cluster.error_of(attach_to(cluster.servers[0].address(), shown)), Code::aborted, "never existed");
 }
 
 }  // namespace quotas_test

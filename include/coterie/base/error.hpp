@@ -26,7 +26,7 @@ enum class Code : std::uint8_t {
   internal,             ///< A fault in a kernel, or in Coterie.
   unavailable,          ///< A task is missing or lost, or a link broke.
   data_loss,            ///< A file is truncated or malformed.
-  unauthenticated,      ///< The shared secrets differ.
+  unauthenticated,      ///< The shared secrets differ, or a certificate was refused.
   unknown,              ///< An exception of any other type; the text is its own.
 };
 

@@ -19,7 +19,7 @@ namespace coterie {
 struct LinkStatus {
   /// The task at the other end, by its name in that context.
   DeviceName peer{};
-  /// The context's id; zero for the server's own session.
+  /// The context's alias, as in the server's log; zero for the server's own session.
   std::uint64_t context = 0;
   /// `tcp` or `shared_memory`.
   Transport transport = Transport::tcp;
@@ -43,7 +43,7 @@ struct Wait {
   Kind kind = Kind::op;
   /// For people, such as `MatMul, for an input` or `channel 'grad'`. It may hold names that users chose.
   std::string what{};
-  /// The context's id; zero for the server's own session.
+  /// The context's alias, as in the server's log; zero for the server's own session.
   std::uint64_t context = 0;
   /// The step that it belongs to, if any.
   std::optional<StepId> step{};

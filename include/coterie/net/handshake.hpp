@@ -28,6 +28,10 @@ struct LinkOptions {
 /// Reads and checks the TLS files, if there are any. An error names the file and the cause.
 LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls);
 
+/// What logs and status call a context. Whoever knows the id itself can attach to its sessions, and this does not tell
+/// it.
+std::uint64_t alias_of(std::uint64_t context);
+
 /// Checks the peer's protocol version, with TLS its certificate, and with a secret that both sides know it. It ends
 /// before any byte reaches Cap'n Proto. The secret itself is never sent, and fresh challenges make a recording useless.
 /// Throws `unauthenticated`, `failed_precondition` for another version, or else `unavailable`.

@@ -102,7 +102,7 @@ class Tap {
 
 constexpr std::string_view marker = "for no other eyes";
 
-co::Tensor marked(std::size_t bytes) {
+co::Tensor watermarked(std::size_t bytes) {
   co::Tensor tensor = co::Tensor::empty(co::DType::u8, {bytes});
   const std::span<std::uint8_t> values = tensor.mutable_values<std::uint8_t>();
   for (std::size_t i = 0; i < bytes; ++i) values[i] = static_cast<std::uint8_t>(marker[i % marker.size()]);
@@ -284,7 +284,7 @@ TEST_CASE("Links to a client and between workers show neither tensors nor the se
   }
   c.connect({.secret = passphrase, .log = log.sink(), .tls = tls()});
   for (const std::size_t bytes : {100, 100'000}) {
-    CHECK(c.fetch(c.worker(0).put(marked(bytes)).to(c.worker(1))) == marked(bytes));
+    CHECK(c.fetch(c.worker(0).put(watermarked(bytes)).to(c.worker(1))) == watermarked(bytes));
   }
   CHECK(c.stats(0).links == 2);
   CHECK(c.stats(0).shared_memory_links == 0);
@@ -322,9 +322,9 @@ TEST_CASE("Peers check each other's names, and hide what they send", "[tls][G1]"
   }
   const co::Rendezvous first = c.servers[0].session().rendezvous();
   if (!well_named) return check_error(c.error_of(first.recv(task(1), "x")), co::Code::unauthenticated, "wrong name");
-  c.wait(first.send(task(1), "x", marked(100'000)));
+  c.wait(first.send(task(1), "x", watermarked(100'000)));
   c.await_stats(1, [](const co::Stats& stats) { return stats.links == 1; });
-  CHECK(c.wait(c.servers[1].session().rendezvous().recv(task(0), "x")) == marked(100'000));
+  CHECK(c.wait(c.servers[1].session().rendezvous().recv(task(0), "x")) == watermarked(100'000));
   CHECK(proxy.transcript().size() > 100'000);
   CHECK_FALSE(shows(proxy, marker));
 }
@@ -368,7 +368,7 @@ TEST_CASE("A byte that is changed inside TLS breaks the link", "[tls][G1]") {
   c.spec.set("worker", 0, tap.address());
   c.connect({.transport = co::Transport::tcp, .tls = authority.issue()});
   tap.flip(tap.recording().size() + 50'000);
-  CHECK(c.error_of(c.worker(0).put(marked(400'000)).fetch()).code() == co::Code::unavailable);
+  CHECK(c.error_of(c.worker(0).put(watermarked(400'000)).fetch()).code() == co::Code::unavailable);
   log.await("damaged or forged");
   c.await_stats(0, [](const co::Stats& stats) { return stats.contexts == 0 && holds_nothing(stats); });
 }

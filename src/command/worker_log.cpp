@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <csignal>
 #include <cstddef>
 #include <deque>
 #include <mutex>
@@ -16,6 +17,19 @@
 #include <fmt/format.h>
 
 namespace coterie::detail {
+
+namespace {
+
+/// A sanitizer unblocks SIGPIPE as a thread ends, when one that is still pending would end the process.
+void discard_broken_pipe() noexcept {
+  sigset_t broken_pipe{};
+  sigemptyset(&broken_pipe);
+  sigaddset(&broken_pipe, SIGPIPE);
+  const timespec no_wait{};
+  sigtimedwait(&broken_pipe, nullptr, &no_wait);
+}
+
+}  // namespace
 
 class WorkerLog::Backlog {
  public:
@@ -105,7 +119,10 @@ WorkerLog::WorkerLog(int descriptor, LogLevel least, LogFormat format)
     : backlog_(std::make_shared<Backlog>(descriptor, format)), least_(least) {
   // What a failed write raises, SIGPIPE or SIGXFSZ, then stays pending on that thread.
   const BlockedSignals inherited;
-  writer_ = std::thread([backlog = backlog_] { backlog->write_until_closed(); });
+  writer_ = std::thread([backlog = backlog_] {
+    backlog->write_until_closed();
+    discard_broken_pipe();
+  });
 }
 
 WorkerLog::~WorkerLog() {

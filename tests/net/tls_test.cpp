@@ -11,6 +11,9 @@
 #include "support/scratch.hpp"
 #include "support/sockets.hpp"
 
+#include <cstring>
+#include <map>
+
 namespace {
 
 using bench::Authority;
@@ -116,6 +119,28 @@ co::Async<bool> attach_to(std::string address, LinkOptions options, co::detail::
   const co::detail::Attach::Reply reply = co_await hold.link()->call(request);
   co_return reply.accepted;
 }
+
+/// Lets a test know a context's id, which nothing shows.
+class WatchedRandom final : public co::detail::Random {
+ public:
+  void fill(std::span<std::byte> bytes) override {
+    real_->fill(bytes);
+    std::uint64_t drawn = 0;
+    if (bytes.size() != sizeof drawn) return;
+    std::memcpy(&drawn, bytes.data(), sizeof drawn);
+    const std::lock_guard lock(mutex_);
+    by_alias_[co::detail::alias_of(drawn)] = drawn;
+  }
+  std::uint64_t context_called(std::uint64_t alias) {
+    const std::lock_guard lock(mutex_);
+    return by_alias_.at(alias);
+  }
+
+ private:
+  std::shared_ptr<co::detail::Random> real_ = co::detail::system_random();
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::uint64_t> by_alias_;
+};
 
 std::string contents_of(const std::string& path) {
   std::ifstream file(path);
@@ -407,11 +432,12 @@ TEST_CASE("A stranger cannot attach to a context, nor anyone take a link that is
   const co::TlsOptions tls = authority.issue();
   co::TlsOptions stranger = foreign.issue();
   stranger.authority = authority.file();
-  std::atomic<std::uint64_t> context{0};
-  const auto note_context = [&](co::LogLevel /*level*/, std::string_view line) {
-    if (line.starts_with("context ")) context = std::stoull(std::string(line.substr(8, 16)), nullptr, 16);
-  };
-  const Cluster c(2, {.tls = tls}, {.log = note_context, .tls = tls});
+  Cluster c;
+  const auto random = std::make_shared<WatchedRandom>();
+  co::detail::Loop::of(c.runtime.executor())->replace_sources(co::detail::system_clock(), random);
+  for (const int index : {0, 1}) c.spec.set("worker", index, c.add_server({.tls = tls}).address());
+  c.connect({.tls = tls});
+  const std::uint64_t context = random->context_called(c.wait(c.ctx.status()).links.at(0).context);
   const std::string address = c.servers[1].address();
   const co::detail::Attach as_first_worker{context, 1, 2, 0};
 

@@ -134,8 +134,9 @@ void Executor::launch(Node* node, bool small) {
                 node->step != nullptr ? node->step->scope : nullptr,
                 std::exchange(inputs_, {}),
                 node->strip != nullptr ? node->attributes : std::move(node->attributes),
-                report_for(node, stopwatch),
+                {},
                 stopwatch};
+  launch.done = report_for(node, stopwatch);
   if (launch.op->coroutine) {
     node->coroutine = start_coroutine(std::move(launch), strand_, small);
   } else {

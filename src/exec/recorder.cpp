@@ -1,8 +1,29 @@
 #include <coterie/exec/recorder.hpp>
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <memory>
 
 namespace coterie::detail {
+namespace {
+
+/// Untouched room costs nothing, whereas growing, and faulting small pages in, would cost more than recording does.
+void make_room(std::vector<Mark>& marks, std::size_t capacity) {
+  constexpr std::size_t huge_page = std::size_t{2} << 20U;
+  constexpr std::size_t most_at_once = 4'000'000;
+  try {
+    marks.reserve(std::min(capacity, most_at_once));
+  } catch (const std::bad_alloc&) {
+    return;  // it grows as it fills
+  }
+  void* first = marks.data();
+  std::size_t bytes = marks.capacity() * sizeof(Mark);
+  if (std::align(huge_page, huge_page, first, bytes) != nullptr)
+    madvise(first, bytes / huge_page * huge_page, MADV_HUGEPAGE);
+}
+
+}  // namespace
 
 void Recorder::add_transfer(Mark::Kind kind, MemberId peer, const Value& value) {
   if (value.stage == Value::Stage::offered || value.stage == Value::Stage::announced) return;
@@ -30,7 +51,10 @@ std::uint32_t Recorder::number_of(const std::string& channel) {
 Tracing::Reply Recorder::obey(const Tracing& request, const std::vector<std::string>& op_names) {
   Tracing::Reply reply;
   if (names_.empty()) names_ = op_names;
-  if (request.action == Tracing::Action::start) capacity_ = std::min<std::uint64_t>(request.capacity, quota_);
+  if (request.action == Tracing::Action::start) {
+    capacity_ = std::min<std::uint64_t>(request.capacity, quota_);
+    make_room(marks_, capacity_);
+  }
   if (request.action == Tracing::Action::start || request.action == Tracing::Action::stop) {
     on_ = request.action == Tracing::Action::start;
   }

@@ -1,7 +1,7 @@
 project(
   'coterie',
   'cpp',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>=1.0.0',
   default_options: [
     'cpp_std=c++20',
@@ -38,7 +38,7 @@ fmt = dependency('fmt', include_type: 'system')
 public_deps = [asio, fmt, dependency('threads')]
 public_include = include_directories('include')
 
-# Releases of one series can stand in for each other. Before 1.0, each minor version begins a new one.
+# Shared libraries of one series can stand in for each other. Before 1.0, each minor version begins a new one.
 version_parts = meson.project_version().split('.')
 series = version_parts[0] == '0' ? '0.' + version_parts[1] : version_parts[0]
 

@@ -48,7 +48,6 @@ foreach name : ['coterieConfig.cmake', 'coterieConfigVersion.cmake']
       'library': is_static ? 'libcoterie.a' : 'libcoterie.so.' + series,
       'kind': is_static ? 'STATIC' : 'SHARED',
       'flags': ';'.join(public_args),
-      'series': series,
     },
     install_dir: get_option('libdir') / 'cmake' / 'coterie',
   )

@@ -90,8 +90,7 @@ class OwnLoop {
            !has_handed_in_.load(std::memory_order_relaxed) && !stopped();
   }
   /// For a coroutine that is about to suspend: while the loop `is_free`, does its chores and polls from right here, for
-  /// some microseconds at most. True once `done` is, and no chore is left. That saves a quarter of what a small message
-  /// costs.
+  /// some microseconds at most. True once `done` is, and no chore is left.
   bool wait_in_place(const std::atomic<bool>& done);
   /// Polls `poller` until that has been idle for a while. One that `asks_kernel` is refused if several already are.
   bool heat(Poller& poller, bool asks_kernel);

@@ -16,7 +16,7 @@
 namespace coterie::detail {
 
 /// One session's named channels, of all its steps. Users call it from any thread, with no hop to the strand; what it
-/// has for other members waits until the session drains it there.
+/// has for other members waits until the session drains it there, but for a send that is made on the strand.
 class Exchange final : private Courier {
  public:
   /// One device's place in one step's rendezvous.

@@ -1,4 +1,4 @@
-# The control plane. include/coterie/net/requests.hpp says what the fields mean. A call that fails sets `error`, which
+# The control plane. src/wire/requests.hpp says what the fields mean. A call that fails sets `error`, which
 # keeps the code and the task that an RPC exception would lose.
 @0xc57e90d2a41b8f36;
 
@@ -105,7 +105,7 @@ struct Wait {
 }
 
 struct Mark {
-  # include/coterie/net/trace_messages.hpp says what the fields mean.
+  # src/wire/trace_messages.hpp says what the fields mean.
   start @0 :Int64;
   end @1 :Int64;
   step @2 :UInt64;
@@ -118,7 +118,7 @@ struct Mark {
   failed @9 :Bool;
 }
 
-# Between servers' own sessions. include/coterie/net/peer_requests.hpp says what the fields mean.
+# Between servers' own sessions. src/wire/peer_requests.hpp says what the fields mean.
 
 interface Peer {
   enrol @0 (ticket :UInt64, known :List(Contact)) -> (error :Error, contacts :List(Contact));

@@ -1,4 +1,4 @@
-# The headers of the data plane. include/coterie/net/messages.hpp says what the fields mean.
+# The headers of the data plane. src/wire/messages.hpp says what the fields mean.
 @0xa94c27e8b0d1f365;
 
 using Cxx = import "/capnp/c++.capnp";

@@ -4,7 +4,7 @@ if not catch2.found()
   catch2 = declare_dependency(link_with: static_library('catch2_main', 'support/catch2_main.cpp', override_options: ['optimization=0']))
 endif
 
-test_deps = [coterie_dep, catch2, declare_dependency(include_directories: include_directories('.'))]
+test_deps = [coterie_dep, catch2, declare_dependency(include_directories: include_directories('.', '../src'))]
 
 # Test code is compiled without optimisation, which halves its build time; the library keeps the build's own level.
 test_options = ['optimization=0']
@@ -15,7 +15,7 @@ subdir('cluster')
 subdir('kernel')
 subdir('command')
 subdir('net')
-subdir('step')
+subdir('rendezvous')
 subdir('session')
 subdir('server')
 subdir('client')

@@ -1,9 +1,9 @@
 #include <coterie/base/awaiter.hpp>
 
-#include <coterie/base/strand.hpp>
-
 #include <atomic>
 #include <optional>
+
+#include "base/strand.hpp"
 
 namespace coterie::detail {
 namespace {

@@ -1,4 +1,4 @@
-#include <coterie/base/lane.hpp>
+#include "base/lane.hpp"
 
 #include <coterie/base/loop.hpp>
 

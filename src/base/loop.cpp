@@ -1,9 +1,8 @@
 #include <coterie/base/loop.hpp>
 
-#include <coterie/base/lane.hpp>
-
 #include <typeinfo>
 
+#include "base/lane.hpp"
 #include "base/own_loop.hpp"
 
 namespace coterie::detail {

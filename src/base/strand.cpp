@@ -1,4 +1,4 @@
-#include <coterie/base/strand.hpp>
+#include "base/strand.hpp"
 
 #include "base/own_loop.hpp"
 

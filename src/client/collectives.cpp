@@ -2,8 +2,6 @@
 
 #include <coterie/client/collectives.hpp>
 
-#include <coterie/kernel/builtin.hpp>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -15,6 +13,7 @@
 #include <fmt/format.h>
 
 #include "client/state.hpp"
+#include "kernel/builtin.hpp"
 
 namespace coterie::ops {
 namespace {

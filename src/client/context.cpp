@@ -1,11 +1,10 @@
 #include <coterie/client/context.hpp>
 
-#include <coterie/client/driver.hpp>
-
 #include <algorithm>
 
 #include <fmt/format.h>
 
+#include "client/driver.hpp"
 #include "client/state.hpp"
 
 namespace coterie {

@@ -1,13 +1,12 @@
 #include <coterie/client/device.hpp>
 
-#include <coterie/kernel/builtin.hpp>
-
 #include <algorithm>
 #include <cstring>
 
 #include <fmt/format.h>
 
 #include "client/trace.hpp"
+#include "kernel/builtin.hpp"
 
 namespace coterie {
 namespace detail {

@@ -1,4 +1,4 @@
-#include <coterie/client/driver.hpp>
+#include "client/driver.hpp"
 
 #include <algorithm>
 

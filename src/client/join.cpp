@@ -1,4 +1,4 @@
-#include <coterie/client/join.hpp>
+#include "client/join.hpp"
 
 #include <algorithm>
 

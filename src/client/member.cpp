@@ -1,4 +1,4 @@
-#include <coterie/client/member.hpp>
+#include "client/member.hpp"
 
 #include <coterie/kernel/op.hpp>
 

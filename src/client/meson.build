@@ -13,7 +13,6 @@ sources += files(
   'plan.cpp',
   'status.cpp',
   'step.cpp',
-  'timeline.cpp',
   'trace.cpp',
   'tracing.cpp',
   'update.cpp',

@@ -1,4 +1,4 @@
-#include <coterie/client/outbox.hpp>
+#include "client/outbox.hpp"
 
 #include <algorithm>
 

@@ -3,7 +3,6 @@
 // What the client's public types point to. All of it may outlive the loop, so none of it touches Asio.
 
 #include <coterie/client/context.hpp>
-#include <coterie/client/outbox.hpp>
 
 #include <atomic>
 #include <map>
@@ -11,6 +10,8 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+
+#include "client/outbox.hpp"
 
 namespace coterie::detail {
 

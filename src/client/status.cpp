@@ -1,6 +1,6 @@
 #include <coterie/client/status.hpp>
 
-#include <coterie/net/link.hpp>
+#include "link/link.hpp"
 
 namespace coterie {
 namespace detail {

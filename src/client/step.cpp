@@ -1,9 +1,8 @@
 #include <coterie/client/step.hpp>
 
-#include <coterie/client/driver.hpp>
-
 #include <fmt/format.h>
 
+#include "client/driver.hpp"
 #include "client/state.hpp"
 
 namespace coterie {

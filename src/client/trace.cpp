@@ -1,10 +1,10 @@
 #include "client/trace.hpp"
 
-#include <coterie/kernel/builtin.hpp>
-
 #include <algorithm>
 
 #include <fmt/format.h>
+
+#include "kernel/builtin.hpp"
 
 namespace coterie::detail {
 

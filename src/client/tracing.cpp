@@ -1,9 +1,9 @@
 // The driver's part in tracing: it switches every task's recorder, and joins their marks on its own clock.
 
-#include <coterie/client/driver.hpp>
-
 #include <algorithm>
 #include <cmath>
+
+#include "client/driver.hpp"
 
 namespace coterie::detail {
 

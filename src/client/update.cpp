@@ -1,10 +1,10 @@
 // The driver's part in membership: connecting, updating, and losing tasks.
 
-#include <coterie/client/driver.hpp>
-
 #include <algorithm>
 
 #include <fmt/format.h>
+
+#include "client/driver.hpp"
 
 namespace coterie::detail {
 namespace {

@@ -1,8 +1,7 @@
 #include <coterie/client/variable.hpp>
 
-#include <coterie/kernel/builtin.hpp>
-
 #include "client/trace.hpp"
+#include "kernel/builtin.hpp"
 
 namespace coterie {
 namespace {

@@ -1,6 +1,4 @@
-#include <coterie/cluster/address.hpp>
-
-#include "base/text.hpp"
+#include "cluster/address.hpp"
 
 #include <arpa/inet.h>
 #include <netinet/in.h>
@@ -10,6 +8,8 @@
 #include <optional>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {

@@ -1,14 +1,13 @@
 #include <coterie/cluster/cluster_spec.hpp>
 
-#include <coterie/cluster/address.hpp>
-
-#include "base/text.hpp"
-
 #include <cstdint>
 #include <utility>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
+#include "base/text.hpp"
+#include "cluster/address.hpp"
 
 namespace coterie {
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <coterie/cluster/address.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
-
-#include "cluster/variables.hpp"
 
 #include <cstdint>
 #include <string>
+
+#include "cluster/address.hpp"
+#include "cluster/variables.hpp"
 
 namespace coterie::detail {
 

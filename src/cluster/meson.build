@@ -11,6 +11,7 @@ sources += files(
   'slurm_lists.cpp',
   'spec_text.cpp',
   'survey.cpp',
+  'timeline.cpp',
   'transport.cpp',
   'variables.cpp',
   'view.cpp',

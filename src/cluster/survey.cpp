@@ -1,4 +1,4 @@
-#include <coterie/cluster/survey.hpp>
+#include "cluster/survey.hpp"
 
 #include <coterie/base/version.hpp>
 

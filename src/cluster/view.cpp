@@ -1,4 +1,4 @@
-#include <coterie/cluster/view.hpp>
+#include "cluster/view.hpp"
 
 #include <algorithm>
 #include <limits>

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <coterie/cluster/device_name.hpp>
-#include <coterie/net/collective_messages.hpp>
 
 #include <span>
 #include <string_view>
+
+#include "wire/collective_messages.hpp"
 
 namespace coterie::detail {
 

@@ -1,10 +1,10 @@
-#include <coterie/collective/circle.hpp>
-
-#include "collective/agreement.hpp"
+#include "collective/circle.hpp"
 
 #include <algorithm>
 
 #include <fmt/format.h>
+
+#include "collective/agreement.hpp"
 
 namespace coterie::detail {
 namespace {

@@ -1,9 +1,9 @@
-#include <coterie/collective/collective.hpp>
-
-#include "collective/agreement.hpp"
+#include "collective/collective.hpp"
 
 #include <algorithm>
 #include <cstring>
+
+#include "collective/agreement.hpp"
 
 namespace coterie::detail {
 namespace {

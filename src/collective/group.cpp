@@ -1,5 +1,6 @@
-#include <coterie/collective/circle.hpp>
 #include <coterie/collective/group.hpp>
+
+#include "collective/circle.hpp"
 
 namespace coterie {
 namespace {

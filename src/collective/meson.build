@@ -1,1 +1,10 @@
-sources += files('agreement.cpp', 'circle.cpp', 'collective.cpp', 'group.cpp', 'plan.cpp', 'reduce.cpp')
+sources += files(
+  'agreement.cpp',
+  'circle.cpp',
+  'collective.cpp',
+  'formation.cpp',
+  'group.cpp',
+  'groups.cpp',
+  'plan.cpp',
+  'reduce.cpp',
+)

@@ -1,4 +1,4 @@
-#include <coterie/collective/plan.hpp>
+#include "collective/plan.hpp"
 
 #include <algorithm>
 

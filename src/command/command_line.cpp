@@ -1,13 +1,7 @@
 // The only file that includes CLI11, which is slow to compile.
 
 #include <coterie/base/version.hpp>
-#include <coterie/cluster/address.hpp>
 #include <coterie/server/worker_main.hpp>
-
-#include "base/text.hpp"
-#include "command/commands.hpp"
-#include "command/terminal.hpp"
-#include "command/values.hpp"
 
 #include <unistd.h>
 
@@ -20,6 +14,12 @@
 
 #include <fmt/format.h>
 #include <CLI/CLI.hpp>
+
+#include "base/text.hpp"
+#include "cluster/address.hpp"
+#include "command/commands.hpp"
+#include "command/terminal.hpp"
+#include "command/values.hpp"
 
 namespace coterie {
 namespace detail {

@@ -3,20 +3,20 @@
 // What a command line asks for, and the commands that do it. An empty optional leaves the library's default in force.
 
 #include <coterie/base/log.hpp>
-#include <coterie/cluster/address.hpp>
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/cluster/quotas.hpp>
 #include <coterie/cluster/transport.hpp>
 #include <coterie/tensor/attribute.hpp>
-
-#include "command/credentials.hpp"
-#include "command/values.hpp"
 
 #include <chrono>
 #include <cstddef>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "cluster/address.hpp"
+#include "command/credentials.hpp"
+#include "command/values.hpp"
 
 namespace coterie {
 class Registry;

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <coterie/base/metrics.hpp>
-#include <coterie/cluster/address.hpp>
 
 #include <memory>
 #include <string>
+
+#include "cluster/address.hpp"
 
 namespace coterie::detail {
 

@@ -1,15 +1,7 @@
 #include <coterie/base/async.hpp>
 #include <coterie/base/runtime.hpp>
 #include <coterie/kernel/file_ops.hpp>
-#include <coterie/net/transport.hpp>
 #include <coterie/server/server.hpp>
-
-#include "cluster/place.hpp"
-#include "command/commands.hpp"
-#include "command/exporter.hpp"
-#include "command/terminal.hpp"
-#include "command/worker_log.hpp"
-#include "server/environment.hpp"
 
 #include <unistd.h>
 
@@ -18,6 +10,14 @@
 #include <utility>
 
 #include <asio/signal_set.hpp>
+
+#include "cluster/place.hpp"
+#include "command/commands.hpp"
+#include "command/exporter.hpp"
+#include "command/terminal.hpp"
+#include "command/worker_log.hpp"
+#include "server/environment.hpp"
+#include "transport/transport.hpp"
 
 namespace coterie::detail {
 namespace {

@@ -1,9 +1,11 @@
-#include <coterie/kernel/builtin.hpp>
+#include "kernel/builtin.hpp"
 
 #include <cstring>
 #include <mutex>
 
 #include <fmt/format.h>
+
+#include "rendezvous/mailboxes.hpp"
 
 namespace coterie::detail::builtin {
 namespace {

@@ -1,9 +1,10 @@
 #include <coterie/kernel/call.hpp>
 
-#include <coterie/step/mailbox.hpp>
-#include <coterie/step/rendezvous.hpp>
+#include <coterie/rendezvous/rendezvous.hpp>
 
 #include <fmt/format.h>
+
+#include "rendezvous/mailboxes.hpp"
 
 namespace coterie {
 

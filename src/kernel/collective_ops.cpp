@@ -1,14 +1,14 @@
 // The built-in ops of which a client's collectives are made. They work in the host's memory, also on a device of the
 // user's, where only those that can give a collective's result move it back.
 
-#include "kernel/standard.hpp"
-
 #include <coterie/cluster/device_name.hpp>
-#include <coterie/kernel/builtin.hpp>
-#include <coterie/kernel/combine.hpp>
 
 #include <cstring>
 #include <map>
+
+#include "kernel/builtin.hpp"
+#include "kernel/combine.hpp"
+#include "kernel/standard.hpp"
 
 namespace coterie::detail {
 namespace kernels {

@@ -1,11 +1,11 @@
-#include "kernel/loops.hpp"
-
-#include <coterie/kernel/combine.hpp>
+#include "kernel/combine.hpp"
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
+
+#include "kernel/loops.hpp"
 
 namespace coterie::detail {
 namespace kernels {

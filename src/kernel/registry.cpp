@@ -1,11 +1,11 @@
 #include <coterie/kernel/registry.hpp>
 
-#include <coterie/kernel/builtin.hpp>
-
 #include <algorithm>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
+#include "kernel/builtin.hpp"
 
 namespace coterie {
 

@@ -1,8 +1,8 @@
-#include <coterie/server/admissions.hpp>
-
-#include "base/text.hpp"
+#include "server/admissions.hpp"
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {

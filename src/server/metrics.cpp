@@ -1,13 +1,12 @@
 // What a server tells its `MetricSink`. docs/operations.md has the same list.
 
-#include <coterie/server/service.hpp>
-
 #include <coterie/base/version.hpp>
-
-#include "base/text.hpp"
 
 #include <exception>
 #include <limits>
+
+#include "base/text.hpp"
+#include "server/service.hpp"
 
 namespace coterie::detail {
 namespace {

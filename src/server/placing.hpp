@@ -1,10 +1,11 @@
 #pragma once
 
-#include <coterie/cluster/address.hpp>
-#include <coterie/net/peer_requests.hpp>
 #include <coterie/server/server_options.hpp>
 
 #include <vector>
+
+#include "cluster/address.hpp"
+#include "wire/peer_requests.hpp"
 
 namespace coterie::detail {
 

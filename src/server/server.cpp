@@ -1,12 +1,11 @@
 #include <coterie/server/server.hpp>
 
-#include <coterie/server/service.hpp>
-
 #include <atomic>
 
 #include <fmt/format.h>
 
 #include "server/placing.hpp"
+#include "server/service.hpp"
 #include "session/peer_session.hpp"
 
 namespace coterie {

@@ -1,4 +1,4 @@
-#include <coterie/server/service.hpp>
+#include "server/service.hpp"
 
 #include <algorithm>
 

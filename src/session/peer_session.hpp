@@ -1,11 +1,11 @@
 #pragma once
 
-#include <coterie/base/strand.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
-#include <coterie/step/exchange.hpp>
 
-#include "session/enrolment.hpp"
-#include "session/formation.hpp"
+#include "base/strand.hpp"
+#include "collective/formation.hpp"
+#include "membership/enrolment.hpp"
+#include "rendezvous/exchange.hpp"
 #include "session/step_leader.hpp"
 
 namespace coterie::detail {

@@ -1,4 +1,4 @@
-#include <coterie/session/session_core.hpp>
+#include "session/session_core.hpp"
 
 #include <algorithm>
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <coterie/net/mesh.hpp>
-#include <coterie/step/step_ids.hpp>
-
 #include <list>
 #include <optional>
 #include <vector>
+
+#include "membership/mesh.hpp"
+#include "rendezvous/step_ids.hpp"
 
 namespace coterie::detail {
 

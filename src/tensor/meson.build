@@ -1,10 +1,8 @@
 sources += files(
   'attribute.cpp',
-  'buffer.cpp',
   'data_dir.cpp',
-  'device_memory.cpp',
+  'device_tensor.cpp',
   'dtype.cpp',
-  'mapping.cpp',
   'npy.cpp',
   'npy_header.cpp',
   'replace_file.cpp',

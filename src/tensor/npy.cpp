@@ -1,11 +1,5 @@
 #include <coterie/tensor/npy.hpp>
 
-#include <coterie/tensor/npy_header.hpp>
-
-#include "base/file.hpp"
-#include "tensor/formats.hpp"
-#include "tensor/replace_file.hpp"
-
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -17,6 +11,11 @@
 #include <vector>
 
 #include <fmt/format.h>
+
+#include "base/file.hpp"
+#include "tensor/formats.hpp"
+#include "tensor/npy_header.hpp"
+#include "tensor/replace_file.hpp"
 
 namespace coterie {
 namespace detail {

@@ -1,6 +1,4 @@
-#include <coterie/tensor/npy_header.hpp>
-
-#include "base/text.hpp"
+#include "tensor/npy_header.hpp"
 
 #include <algorithm>
 #include <array>
@@ -10,6 +8,8 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {

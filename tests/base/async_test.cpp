@@ -1,4 +1,4 @@
-#include <coterie/base/id_map.hpp>
+#include "base/id_map.hpp"
 
 #include <atomic>
 #include <map>

@@ -1,10 +1,10 @@
 // What a server refuses past its quotas, and a client past its limits on functions. Each goes on working afterwards.
 
 #include <coterie/client/ops.hpp>
-#include <coterie/net/link.hpp>
 
 #include <fmt/format.h>
 
+#include "link/link.hpp"
 #include "support/cluster.hpp"
 
 namespace quotas_test {

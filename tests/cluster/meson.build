@@ -1,7 +1,6 @@
 cluster_test = executable(
   'cluster_test',
   files('cluster_spec_test.cpp', 'names_test.cpp', 'place_test.cpp'),
-  include_directories: include_directories('../../src'),
   dependencies: test_deps,
   override_options: test_options,
 )

@@ -1,10 +1,10 @@
-#include <coterie/cluster/address.hpp>
 #include <coterie/cluster/device_name.hpp>
-
-#include "support/catch.hpp"
 
 #include <string>
 #include <vector>
+
+#include "cluster/address.hpp"
+#include "support/catch.hpp"
 
 using co::DeviceName;
 using co::detail::Address;

@@ -1,15 +1,13 @@
-#include "cluster/place.hpp"
-
-#include <coterie/cluster/address.hpp>
-
-#include "cluster/slurm_lists.hpp"
-#include "support/catch.hpp"
-#include "support/scratch.hpp"
-
 #include <map>
 #include <set>
 #include <string>
 #include <vector>
+
+#include "cluster/address.hpp"
+#include "cluster/place.hpp"
+#include "cluster/slurm_lists.hpp"
+#include "support/catch.hpp"
+#include "support/scratch.hpp"
 
 namespace {
 

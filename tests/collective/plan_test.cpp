@@ -1,7 +1,5 @@
 // The plans of collectives, for 1 to 64 ranks, with no I/O.
 
-#include <coterie/collective/plan.hpp>
-
 #include <algorithm>
 #include <bit>
 #include <numeric>
@@ -10,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "collective/plan.hpp"
 #include "support/catch.hpp"
 
 namespace {

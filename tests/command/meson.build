@@ -8,7 +8,6 @@ custom_worker = executable(
 command_test = executable(
   'command_test',
   files('file_ops_test.cpp', 'programs_test.cpp', 'reports_test.cpp', 'values_test.cpp'),
-  include_directories: include_directories('../../src'),
   cpp_args: [
     '-DCOTERIE_PROGRAM="@0@"'.format(coterie_program.full_path()),
     '-DCUSTOM_WORKER="@0@"'.format(custom_worker.full_path()),

@@ -1,13 +1,12 @@
 // Files of tensors: `.npy` and safetensors.
 
-#include <coterie/tensor/npy_header.hpp>
-
-#include "fuzz/target.hpp"
-#include "tensor/formats.hpp"
-
 #include <sys/mman.h>
 
 #include <array>
+
+#include "fuzz/target.hpp"
+#include "tensor/formats.hpp"
+#include "tensor/npy_header.hpp"
 
 namespace fuzz {
 namespace {

@@ -2,11 +2,11 @@
 
 // From messages of the data plane to their bytes, and back.
 
-#include <coterie/net/frames.hpp>
-
 #include <span>
 #include <string>
 #include <vector>
+
+#include "link/frames.hpp"
 
 namespace fuzz {
 

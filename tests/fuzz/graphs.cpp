@@ -3,18 +3,18 @@
 // An input that starts with a zero byte is frames. Few mutations of those are programs that get far, so any other input
 // is read as the choices of a client that is mostly right, and its messages become frames first.
 
-#include <coterie/cluster/survey.hpp>
-#include <coterie/session/session_core.hpp>
-#include <coterie/step/rendezvous.hpp>
-
-#include "fuzz/framing.hpp"
-#include "fuzz/still_loop.hpp"
-#include "fuzz/target.hpp"
+#include <coterie/rendezvous/rendezvous.hpp>
 
 #include <array>
 #include <bit>
 #include <limits>
 #include <random>
+
+#include "cluster/survey.hpp"
+#include "fuzz/framing.hpp"
+#include "fuzz/still_loop.hpp"
+#include "fuzz/target.hpp"
+#include "session/session_core.hpp"
 
 namespace fuzz {
 namespace {

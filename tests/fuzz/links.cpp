@@ -1,14 +1,14 @@
 // What a peer sends: the handshake, and then the frames of both planes. The peer is a string in memory.
 
-#include <coterie/net/link.hpp>
-#include <coterie/tensor/mapping.hpp>
+#include <coterie/memory/mapping.hpp>
+
+#include <array>
+#include <cstring>
 
 #include "fuzz/framing.hpp"
 #include "fuzz/still_loop.hpp"
 #include "fuzz/target.hpp"
-
-#include <array>
-#include <cstring>
+#include "link/link.hpp"
 
 namespace fuzz {
 namespace {

@@ -1,17 +1,17 @@
 // What people and schedulers write: device names, cluster specs and Slurm's lists.
 
-#include <coterie/cluster/address.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/device_name.hpp>
-
-#include "cluster/slurm_lists.hpp"
-#include "fuzz/target.hpp"
 
 #include <cstdint>
 #include <numeric>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
+#include "cluster/address.hpp"
+#include "cluster/slurm_lists.hpp"
+#include "fuzz/target.hpp"
 
 namespace fuzz {
 namespace {

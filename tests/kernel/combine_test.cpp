@@ -1,9 +1,5 @@
 // The reduction behind every collective, against one element at a time.
 
-#include "kernel/harness.hpp"
-
-#include <coterie/kernel/combine.hpp>
-
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -12,6 +8,9 @@
 #include <limits>
 #include <optional>
 #include <span>
+
+#include "kernel/combine.hpp"
+#include "kernel/harness.hpp"
 
 namespace {
 

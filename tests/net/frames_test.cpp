@@ -1,11 +1,10 @@
-#include <coterie/net/frames.hpp>
-
 #include <algorithm>
 #include <cstring>
 #include <functional>
 #include <numeric>
 #include <random>
 
+#include "link/frames.hpp"
 #include "support/catch.hpp"
 
 namespace {

@@ -10,7 +10,7 @@ net_test = executable(
     'tls_stream_test.cpp',
     'tls_test.cpp',
   ),
-  include_directories: include_directories('../../src', '../../bench'),
+  include_directories: include_directories('../../bench'),
   cpp_args: '-DHINDERED_WORKER="@0@"'.format(hindered_worker.full_path()),
   dependencies: [test_deps, openssl],
   override_options: test_options,

@@ -1,10 +1,9 @@
-#include "net/ring.hpp"
-
-#include "support/catch.hpp"
-
 #include <memory>
 #include <random>
 #include <vector>
+
+#include "support/catch.hpp"
+#include "transport/ring.hpp"
 
 using co::detail::Ring;
 using co::detail::RingReader;

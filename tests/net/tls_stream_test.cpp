@@ -1,7 +1,5 @@
 // A TLS stream's contract, on a carrier that moves only when the test says so.
 
-#include "net/tls_stream.hpp"
-
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -9,6 +7,7 @@
 
 #include "authority.hpp"
 #include "support/catch.hpp"
+#include "transport/tls_stream.hpp"
 
 namespace {
 

@@ -1,18 +1,17 @@
 // Whom TLS and the secret let in, what they tell those whom they refuse, and what they keep off the wire.
 
-#include <coterie/net/link.hpp>
+#include <cstring>
+#include <map>
 
 #include <openssl/ssl.h>
 
 #include "authority.hpp"
-#include "net/shared_memory.hpp"
-#include "net/tls_credentials.hpp"
+#include "link/link.hpp"
 #include "support/cluster.hpp"
 #include "support/scratch.hpp"
 #include "support/sockets.hpp"
-
-#include <cstring>
-#include <map>
+#include "transport/shared_memory.hpp"
+#include "transport/tls_credentials.hpp"
 
 namespace {
 

@@ -1,11 +1,10 @@
 // A server's metrics, and the quotas on who may come in.
 
-#include <coterie/server/admissions.hpp>
-
 #include <cmath>
 #include <map>
 #include <set>
 
+#include "server/admissions.hpp"
 #include "support/cluster.hpp"
 #include "support/gate.hpp"
 #include "support/sockets.hpp"

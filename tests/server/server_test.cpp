@@ -1,8 +1,7 @@
-#include <coterie/net/link.hpp>
-
 #include <filesystem>
 #include <set>
 
+#include "link/link.hpp"
 #include "support/cluster.hpp"
 #include "support/process.hpp"
 #include "support/sockets.hpp"

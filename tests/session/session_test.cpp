@@ -1,9 +1,8 @@
 // A server's place in its cluster: ranks, registration and step sequences.
 
-#include <coterie/step/step_ids.hpp>
-
 #include <algorithm>
 
+#include "rendezvous/step_ids.hpp"
 #include "session/peer_cluster.hpp"
 
 namespace {

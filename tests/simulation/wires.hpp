@@ -1,7 +1,5 @@
 #pragma once
 
-#include <coterie/net/transport.hpp>
-
 #include <cstddef>
 #include <functional>
 #include <list>
@@ -14,6 +12,7 @@
 
 #include "simulation/damage.hpp"
 #include "simulation/world.hpp"
+#include "transport/transport.hpp"
 
 namespace simulation {
 

@@ -4,7 +4,7 @@
 
 #include <coterie/client/device.hpp>
 #include <coterie/kernel/registry.hpp>
-#include <coterie/step/rendezvous.hpp>
+#include <coterie/rendezvous/rendezvous.hpp>
 
 #include <string>
 #include <utility>

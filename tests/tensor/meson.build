@@ -9,7 +9,6 @@ tensor_test = executable(
     'tensor_test.cpp',
     'xtensor_test.cpp',
   ),
-  include_directories: include_directories('../../src'),
   dependencies: test_deps + [xtensor],
   override_options: test_options,
 )

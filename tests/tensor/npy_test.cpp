@@ -1,8 +1,4 @@
 #include <coterie/tensor/npy.hpp>
-#include <coterie/tensor/npy_header.hpp>
-
-#include "support/catch.hpp"
-#include "support/scratch.hpp"
 
 #include <sys/resource.h>
 #include <unistd.h>
@@ -14,6 +10,10 @@
 #include <string>
 #include <thread>
 #include <vector>
+
+#include "support/catch.hpp"
+#include "support/scratch.hpp"
+#include "tensor/npy_header.hpp"
 
 using co::Code;
 using co::DType;

@@ -1,9 +1,7 @@
 // How elements are stored: the 16-bit floats, buffers, and the allocator's accounts.
 
-#include <coterie/tensor/buffer.hpp>
+#include <coterie/memory/buffer.hpp>
 #include <coterie/tensor/half.hpp>
-
-#include "support/catch.hpp"
 
 #include <bit>
 #include <cmath>
@@ -12,6 +10,8 @@
 #include <limits>
 #include <thread>
 #include <vector>
+
+#include "support/catch.hpp"
 
 using co::detail::Allocator;
 using co::detail::Buffer;

@@ -2,13 +2,13 @@
 
 #include <coterie/client/context_options.hpp>
 #include <coterie/client/function.hpp>
-#include <coterie/client/timeline.hpp>
 #include <coterie/client/variable.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/event.hpp>
 #include <coterie/cluster/stats.hpp>
 #include <coterie/cluster/status.hpp>
-#include <coterie/step/rendezvous.hpp>
+#include <coterie/cluster/timeline.hpp>
+#include <coterie/rendezvous/rendezvous.hpp>
 
 #include <cstdint>
 #include <functional>

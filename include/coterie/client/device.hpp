@@ -3,7 +3,7 @@
 #include <coterie/client/arguments.hpp>
 #include <coterie/client/handle.hpp>
 #include <coterie/cluster/device_name.hpp>
-#include <coterie/step/resources.hpp>
+#include <coterie/rendezvous/resources.hpp>
 
 #include <array>
 #include <cstddef>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <coterie/client/device.hpp>
-#include <coterie/step/rendezvous.hpp>
+#include <coterie/rendezvous/rendezvous.hpp>
 
 #include <atomic>
 #include <cstdint>

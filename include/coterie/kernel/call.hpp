@@ -1,7 +1,7 @@
 #pragma once
 
 #include <coterie/base/threads.hpp>
-#include <coterie/step/resources.hpp>
+#include <coterie/rendezvous/resources.hpp>
 #include <coterie/tensor/attribute.hpp>
 #include <coterie/tensor/tensor.hpp>
 

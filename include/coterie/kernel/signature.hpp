@@ -4,8 +4,8 @@
 
 #include <coterie/base/asio.hpp>
 #include <coterie/kernel/op.hpp>
-#include <coterie/step/mailbox.hpp>
-#include <coterie/step/rendezvous.hpp>
+#include <coterie/rendezvous/mailbox.hpp>
+#include <coterie/rendezvous/rendezvous.hpp>
 
 #include <array>
 #include <cstddef>

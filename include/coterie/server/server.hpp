@@ -3,9 +3,9 @@
 #include <coterie/base/asio.hpp>
 #include <coterie/cluster/stats.hpp>
 #include <coterie/cluster/status.hpp>
+#include <coterie/rendezvous/mailbox.hpp>
 #include <coterie/server/server_options.hpp>
 #include <coterie/session/session.hpp>
-#include <coterie/step/mailbox.hpp>
 
 #include <memory>
 #include <optional>

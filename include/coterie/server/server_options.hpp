@@ -9,7 +9,7 @@
 #include <coterie/cluster/quotas.hpp>
 #include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
-#include <coterie/exec/device_options.hpp>
+#include <coterie/dataflow/device_options.hpp>
 #include <coterie/kernel/registry.hpp>
 
 #include <chrono>

@@ -5,8 +5,8 @@
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/collective/group.hpp>
+#include <coterie/rendezvous/rendezvous.hpp>
 #include <coterie/session/step_sequence.hpp>
-#include <coterie/step/rendezvous.hpp>
 
 #include <chrono>
 #include <cstdint>

@@ -1,14 +1,1 @@
-#pragma once
-
-#include <coterie/cluster/device_name.hpp>
-#include <coterie/tensor/tensor.hpp>
-
-namespace coterie {
-
-/// A tensor, with the device that sent it.
-struct Message {
-  DeviceName from{};
-  Tensor tensor{};
-};
-
-}  // namespace coterie
+#include <coterie/rendezvous/message.hpp>  // the path of release 0.2.0 leads here

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <coterie/tensor/buffer.hpp>
-#include <coterie/tensor/device_memory.hpp>
+#include <coterie/memory/buffer.hpp>
+#include <coterie/memory/device_memory.hpp>
 #include <coterie/tensor/dtype.hpp>
 #include <coterie/tensor/shape.hpp>
 

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include <coterie/memory/mapping.hpp>
+
+namespace coterie::detail {
+
+class Allocator;
+
+/// A counted reference to uninitialised bytes that are aligned for any element. Copies may live on different threads.
+class Buffer {
+ public:
+  Buffer() = default;
+  /// Throws `resource_exhausted`. Without an allocator the bytes count against no budget, and large ones come from
+  /// `Allocator::of_this_loop` if there is one.
+  explicit Buffer(std::size_t size, std::shared_ptr<Allocator> allocator = {});
+  Buffer(const Buffer& other) noexcept : block_(other.block_) {
+    if (block_ != nullptr) block_->references.fetch_add(1, std::memory_order_relaxed);
+  }
+  Buffer(Buffer&& other) noexcept : block_(std::exchange(other.block_, nullptr)) {}
+  Buffer& operator=(Buffer other) noexcept {
+    std::swap(block_, other.block_);
+    return *this;
+  }
+  ~Buffer() {
+    if (block_ != nullptr) release(block_);
+  }
+
+  /// Takes over memory that `owner` keeps alive.
+  static Buffer adopt(void* data, std::size_t size, std::shared_ptr<void> owner);
+  /// The same, for memory that must not be written to: the buffer is never `unique`.
+  static Buffer borrow(const void* data, std::size_t size, std::shared_ptr<void> owner) {
+    Buffer buffer = adopt(const_cast<void*>(data), size, std::move(owner));
+    buffer.block_->read_only = true;
+    return buffer;
+  }
+
+  /// Some of the bytes, which are never `unique`. An `owner` that is given must hold this buffer.
+  Buffer view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner = {}) const;
+  /// All of another process's `pages`, which count against the allocator's budget as its own would.
+  static Buffer on_loan(std::shared_ptr<Pages> pages, std::shared_ptr<Allocator> allocator);
+
+  explicit operator bool() const noexcept { return block_ != nullptr; }
+  std::byte* data() const noexcept { return block_ != nullptr ? block_->data : nullptr; }
+  std::size_t size() const noexcept { return block_ != nullptr ? block_->size : 0; }
+  /// Whether writing to the bytes can surprise nobody.
+  bool unique() const noexcept {
+    return block_ != nullptr && !block_->read_only && block_->references.load(std::memory_order_acquire) == 1 &&
+           (block_->pages == nullptr || !block_->pages->exposed);
+  }
+  /// Null for a small buffer, and for memory that was adopted.
+  const Pages* pages() const noexcept { return block_ != nullptr ? block_->pages : nullptr; }
+
+ private:
+  struct alignas(std::max_align_t) Block {
+    std::atomic<std::uint32_t> references{1};
+    bool mapped = false;
+    bool read_only = false;
+    std::uint32_t room = 0;  // allocated behind this block
+    const Pages* pages = nullptr;
+    std::byte* data = nullptr;
+    std::size_t size = 0;
+    std::shared_ptr<Allocator> allocator;
+    std::shared_ptr<void> owner;
+  };
+
+  static void release(Block* block) noexcept;
+
+  Block* block_ = nullptr;
+};
+
+/// Counts a task's tensor memory against its budget, and keeps large freed mappings for reuse: faulting fresh pages in
+/// costs more than receiving them from a socket. Thread-safe.
+class Allocator {
+ public:
+  /// A `budget` of zero means none. No one buffer may be larger than `largest`.
+  explicit Allocator(std::size_t budget = 0, std::size_t largest = SIZE_MAX) : budget_(budget), largest_(largest) {}
+  Allocator(const Allocator&) = delete;
+  Allocator& operator=(const Allocator&) = delete;
+  ~Allocator() { stop_pooling(); }
+
+  std::size_t bytes_in_use() const noexcept { return in_use_.load(std::memory_order_relaxed); }
+
+  /// Gives the system the spare mappings that nobody has wanted since the call before. True if any are left.
+  bool trim() noexcept;
+  /// From now on large buffers can cross to other processes by reference: unless there is a budget, which a borrower
+  /// could use up.
+  void share() noexcept;
+  /// The one of the loop that this thread is running, if Coterie owns that.
+  static std::shared_ptr<Allocator> of_this_loop();
+  /// Gives the system every spare mapping, now and from now on: for when nobody is left to call `trim`.
+  void stop_pooling() noexcept;
+
+ private:
+  friend class Buffer;
+
+  struct Spare {
+    std::shared_ptr<Mapping> mapping;
+    bool stale;
+  };
+
+  void charge(std::size_t size);
+  void refund(std::size_t size) noexcept { in_use_.fetch_sub(size, std::memory_order_relaxed); }
+  std::shared_ptr<Mapping> take_mapping(std::size_t length);
+  void keep_mapping(std::shared_ptr<Mapping> mapping) noexcept;
+  void drop_oldest_spare() noexcept;
+
+  const std::size_t budget_;
+  const std::size_t largest_;
+  std::atomic<std::size_t> in_use_{0};
+  std::atomic<bool> sharing_{false};
+  std::mutex mutex_;
+  std::vector<Spare> spares_;  // oldest first
+  std::size_t spare_bytes_ = 0;
+  bool pooling_ = true;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <coterie/cluster/device_name.hpp>
+#include <coterie/tensor/tensor.hpp>
+
+namespace coterie {
+
+/// A tensor, with the device that sent it.
+struct Message {
+  DeviceName from{};
+  Tensor tensor{};
+};
+
+}  // namespace coterie

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <coterie/base/asio.hpp>
+#include <coterie/rendezvous/message.hpp>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace coterie {
+namespace detail {
+class Exchange;
+}
+
+/// One device's end of named channels to every other device, on this task or another. A channel is first-in first-out
+/// for values and for waiters, each value is delivered once, and send and receive may come in either order. A name that
+/// matches one task means its first device. Cheap to copy, and usable from any thread.
+class Rendezvous {
+ public:
+  Rendezvous() = default;
+  /// For the library: a context, a step, a session or a kernel's `Call` gives you one.
+  Rendezvous(std::shared_ptr<detail::Exchange> exchange, std::uint64_t step, std::uint16_t device) noexcept
+      : exchange_(std::move(exchange)), step_(step), device_(device) {}
+
+  /// Ends once the value is accepted, which is at once unless its channel is over `Limits::channel_bytes`. A send
+  /// that is cancelled has sent nothing. Throws `unavailable` if the task is lost.
+  Async<> send(DeviceName to, std::string name, Tensor tensor) const;
+  /// `send` that never waits: false, with nothing sent, if the channel is over its budget.
+  bool try_send(const DeviceName& to, const std::string& name, const Tensor& tensor) const;
+
+  /// The next value. A receive that is cancelled loses none. Once `from` is lost, the values that had arrived can
+  /// still be received, and then it throws `unavailable`.
+  Async<Tensor> recv(DeviceName from, std::string name) const;
+  /// The next value of that name from anyone, taking the senders in turn. It fails when every other task is lost.
+  Async<Message> recv_any(std::string name) const;
+
+  /// Gives `error` to all present and later users of this rendezvous, on every task, and drops what is buffered.
+  /// The first abort wins.
+  void abort(const Error& error) const;
+
+  explicit operator bool() const noexcept { return exchange_ != nullptr; }
+
+ private:
+  std::shared_ptr<detail::Exchange> exchange_;
+  std::uint64_t step_ = 0;
+  std::uint16_t device_ = 0;
+};
+
+}  // namespace coterie

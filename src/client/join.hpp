@@ -1,0 +1,43 @@
+#pragma once
+
+#include <coterie/base/log.hpp>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "link/link.hpp"
+
+namespace coterie::detail {
+
+/// A task on which the client is trying to create its context.
+struct Candidate {
+  View::Member place{};
+  /// A lost task at its old address gets one short try, and is not missed if that fails.
+  bool optional = false;
+
+  LinkHold hold{};
+  CreateContext::Reply reply{};
+  /// Why it has not joined, so far.
+  Error error{Code::unavailable, "it did not answer"};
+
+  bool joined() const noexcept { return hold.link() && hold.link()->open(); }
+};
+
+struct Invitation {
+  Terms terms;
+  ViewPtr view;
+  LinkOptions links;
+  Duration timeout;
+  LogSink log;
+};
+
+/// Creates the context on all candidates at once, trying again and again until the timeout. It throws only for a
+/// refusal that waiting cannot mend, such as a wrong secret. `leases` gets a coroutine that renews each lease.
+Async<> invite(std::shared_ptr<std::vector<Candidate>> candidates, Invitation invitation, Scope& leases);
+
+/// Closes the context at the other end of each link, and the link, within a second and a half.
+Async<> dismiss(std::vector<std::shared_ptr<Link>> links);
+
+}  // namespace coterie::detail

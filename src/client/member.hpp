@@ -1,0 +1,100 @@
+#pragma once
+
+#include <coterie/cluster/cluster_spec.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "wire/requests.hpp"
+
+namespace coterie::detail {
+
+/// The ops that one task said its CPU devices, or one other device, can run.
+class OpTable {
+ public:
+  struct Entry {
+    std::uint32_t number = 0;
+    std::uint32_t outputs = 0;
+  };
+
+  /// `ops` are all of the task's, and `device` picks among them.
+  explicit OpTable(const std::vector<OpSignature>& ops, std::uint16_t device = 0);
+  OpTable(const OpTable&) = delete;
+  OpTable& operator=(const OpTable&) = delete;
+  ~OpTable() = default;
+
+  /// Throws `not_found`, with the nearest name, or `invalid_argument` for a wrong number of inputs. `place` is the
+  /// task or the device to blame.
+  Entry find(std::string_view op, std::size_t inputs, const DeviceName& place) const;
+
+ private:
+  std::vector<OpSignature> ops_;
+  std::vector<std::uint32_t> numbers_;  // of `ops_`, on the wire
+  std::unordered_map<std::string_view, std::uint32_t> places_;
+  bool of_cpus_;
+};
+
+/// What the client knows of one membership of one task. Handles keep it, so they can say what became of it.
+struct Member {
+  DeviceName name_of(std::uint16_t device) const { return name_device(task, devices, device_types, device); }
+  /// Null if the task was never reached, or is lost and had no such device: everything fails there anyway.
+  const OpTable* ops_of(std::uint16_t device) const noexcept {
+    if (device < devices) return ops.get();
+    const std::size_t place = device - devices;
+    return place < device_ops.size() ? device_ops[place].get() : nullptr;
+  }
+
+  MemberId id = 0;
+  DeviceName task{};
+  std::string address{};
+  std::uint64_t incarnation = 0;
+  std::string host{};
+  /// Its CPU devices.
+  std::uint16_t devices = 1;
+  /// Theirs; null if the task was missing when it was added.
+  std::unique_ptr<const OpTable> ops{};
+  DeviceTypes device_types{};
+  /// One for each of `device_types`.
+  std::vector<std::unique_ptr<const OpTable>> device_ops{};
+  /// Of its `Quotas`.
+  std::uint64_t frame_bytes = Quotas().frame_bytes;
+  std::uint64_t function_ops = Quotas().function_ops;
+
+  // The rest is guarded by the outbox's lock.
+
+  /// Set once it is lost, removed or replaced.
+  FailurePtr failure{};
+  /// Where the parcel that is being filled for it lies, and in which round of the outbox.
+  std::size_t parcel = 0;
+  std::uint64_t round = 0;
+  std::uint64_t issued = 0;
+  std::uint64_t ended = 0;
+  std::int64_t put_bytes = 0;
+  std::int64_t drained = 0;
+  bool congested = false;
+  /// Changes whenever a tensor on its way here may have failed that would arrive if it were sent again.
+  std::uint64_t faults = 0;
+};
+
+/// A task across its memberships, so that a `Device` follows a replacement. Guarded by the outbox's lock.
+struct Post {
+  std::shared_ptr<Member> member;
+};
+
+/// The client's picture of its cluster. Immutable.
+struct Roster {
+  std::uint64_t view_id = 0;
+  ClusterSpec cluster{};
+  ViewPtr view{};
+  std::map<MemberId, std::shared_ptr<Post>> posts{};
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,146 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/strand.hpp"
+#include "client/member.hpp"
+#include "wire/messages.hpp"
+
+namespace coterie::detail {
+
+/// A batch for one member, with the client's own halves of its transfers.
+struct Parcel {
+  struct Put {
+    Id transfer = 0;
+    StepId step = 0;
+    Outcome outcome{};
+  };
+
+  std::shared_ptr<Member> member;
+  Batch batch{};
+  List<Put> puts{};
+  List<std::pair<Id, Promise<Tensor>>> fetches{};
+  /// In `Mode::sync`: later parcels wait until the member reports this barrier.
+  Id barrier = 0;
+  std::size_t weight = 0;
+};
+
+/// Where calls from any thread become batches. Its one lock gives a context's instructions their one order, and the
+/// strand collects whatever was written while it was busy.
+class Outbox {
+ public:
+  /// Holds the lock. What is written through one `Writer` is contiguous in that order.
+  class Writer {
+   public:
+    /// In a trace, the transfers that it writes belong to `step`.
+    explicit Writer(Outbox& outbox, StepId step = 0) : outbox_(outbox), lock_(outbox.mutex_), step_(step) {}
+    Writer(const Writer&) = delete;
+    Writer& operator=(const Writer&) = delete;
+    ~Writer();
+
+    /// Throws why the context can no longer be used.
+    void check_open() const;
+    bool open() const noexcept { return !outbox_.closed_; }
+    /// Throws `resource_exhausted` if the member's queue is full, or would be with `bytes` more.
+    void check_room(const Member& member, std::size_t bytes = 0) const;
+
+    /// The first of `count` consecutive ids.
+    Id name(std::size_t count = 1) noexcept { return std::exchange(outbox_.next_id_, outbox_.next_id_ + count); }
+    void add(const std::shared_ptr<Member>& member, const Instruction& instruction, std::span<const Id> operands = {},
+             std::span<Attribute> attributes = {});
+    void release(const std::shared_ptr<Member>& member, Id id);
+    /// Names a new result on `member`, to which `tensor` is sent.
+    Id put(const std::shared_ptr<Member>& member, std::uint16_t device, Tensor tensor);
+    /// Names a new result on `to`, to which `from` sends its result `source`, or only how that ended.
+    Id copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to, std::uint16_t device,
+            bool with_tensor);
+    void fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise);
+    void define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part);
+    void call(const std::shared_ptr<Member>& member, const Part& part, Id base, StepId step,
+              std::span<const Id> arguments);
+    /// It is taken with the parcels, and overtakes them.
+    void cancel(StepId step);
+    /// Holds back everything later until all that `member` has been given has ended.
+    void hold_for(const std::shared_ptr<Member>& member);
+
+    /// Whether an instruction has filled its batch.
+    bool has_filled_batch() const noexcept { return filled_; }
+    /// Changes whenever a put may have found no memory.
+    std::uint64_t& exhaustions() noexcept { return outbox_.exhaustions_; }
+
+   private:
+    Parcel& parcel_for(const std::shared_ptr<Member>& member);
+
+    Outbox& outbox_;
+    std::unique_lock<std::mutex> lock_;
+    StepId step_;
+    bool wake_ = false;
+    bool filled_ = false;
+  };
+
+  /// Who takes the parcels. It is used on the strand.
+  class Collector {
+   public:
+    virtual void collect() = 0;
+    /// A producer on the strand has filled a batch, which could be on its way while it fills the next.
+    virtual void collect_early() = 0;
+
+   protected:
+    ~Collector() = default;
+  };
+
+  Outbox(std::shared_ptr<Strand> strand, const Limits& limits) : strand_(std::move(strand)), limits_(limits) {}
+  void on_mail(std::weak_ptr<Collector> collector) { collector_ = std::move(collector); }
+
+  std::shared_ptr<const Roster> roster() const;
+  Async<> throttle();
+
+  /// After `Writer::has_filled_batch`, with the lock let go.
+  void send_early();
+
+  // For the strand.
+
+  /// Swaps what has been written with `parcels`, which must be empty, and returns the steps that have been cancelled.
+  std::vector<StepId> take(std::vector<Parcel>& parcels);
+  /// The same, but only if it is all for workers, and has no need of the rest of a turn.
+  bool take_for_workers(std::vector<Parcel>& parcels);
+  void on_progress(Member& member, std::uint64_t ended, std::int64_t drained);
+  /// Marks the member gone, and says whether it had unfinished work.
+  bool fail(Member& member, FailurePtr failure);
+  /// Also moves each post on to the member that `members` has under the same id.
+  void publish(std::shared_ptr<const Roster> roster, const std::map<MemberId, std::shared_ptr<Member>>& members);
+  void close(const Error& reason);
+
+ private:
+  void judge(Member& member) noexcept;
+  void wake_producers(std::unique_lock<std::mutex>& lock);
+
+  const std::shared_ptr<Strand> strand_;
+  const Limits limits_;
+  std::weak_ptr<Collector> collector_;
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Roster> roster_;
+  std::vector<Parcel> parcels_;
+  std::vector<StepId> cancelled_;
+  /// A member's parcel can be added to only in the round in which it was begun.
+  std::uint64_t round_ = 1;
+  /// Whether the last parcels were taken early, so that the next are likely to fill too.
+  bool streaming_ = false;
+  /// When `throttle` first saw the present parcels.
+  std::optional<Instant> first_seen_;
+  Id next_id_ = 1;
+  std::uint64_t exhaustions_ = 0;
+  std::size_t congested_ = 0;
+  std::vector<Promise<>> producers_;
+  std::optional<Error> closed_;
+};
+
+}  // namespace coterie::detail

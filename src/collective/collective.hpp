@@ -1,0 +1,126 @@
+#pragma once
+
+#include <coterie/cluster/device_name.hpp>
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "collective/plan.hpp"
+#include "wire/collective_messages.hpp"
+
+namespace coterie::detail {
+
+/// One collective on one member, without I/O: pieces go in, and pieces come out. Other members' pieces may come before
+/// it is started here. An `Error` from any method means that it cannot go on.
+class Collective {
+ public:
+  class Host {
+   public:
+    /// Neither calls back. The piece names no group or turn yet.
+    virtual void send(Collective& from, std::uint32_t rank, Piece&& piece) = 0;
+    virtual void expect(std::uint32_t rank) = 0;
+    /// Something whose destruction leads to a later `on_returned(move)`. It holds `buffer` until then.
+    virtual std::shared_ptr<void> lend(Collective& from, std::uint32_t move, Buffer buffer) = 0;
+    virtual std::shared_ptr<const Plan> plan(const Intent& intent) = 0;
+
+   protected:
+    ~Host() = default;
+  };
+
+  /// What all the collectives of one group share.
+  struct Setting {
+    Host& host;
+    Opening opening;
+    std::span<const DeviceName> tasks;
+    std::shared_ptr<Allocator> allocator;
+    Combine combine;
+  };
+
+  explicit Collective(const Setting& setting);
+  /// Lets go of every tensor, and is then as good as new.
+  void reset();
+
+  void start(Intent intent, Tensor tensor, bool joiners);
+  void on_piece(std::uint32_t from, Piece&& piece);
+  void on_returned(std::uint32_t move);
+  /// See `Link::Owner::place`.
+  Tensor place_for(std::uint32_t from, std::uint32_t tag, DType dtype, std::size_t length) const;
+  /// Passes on what it has of the opening without waiting for whole rounds, so that everyone learns who is missing.
+  void hurry();
+  /// Does what is ready, until about `budget` bytes have been worked on.
+  void work(std::size_t budget);
+  bool has_work() const noexcept { return next_ready_ < ready_.size(); }
+
+  bool started() const noexcept { return started_; }
+  bool done() const noexcept { return opened_ && moves_left_ == 0; }
+  /// Whether only its neighbours in the opening can be waiting for this member.
+  bool is_small() const noexcept;
+  /// Whether it has yet to get something straight from that rank.
+  bool needs(std::uint32_t rank) const;
+  /// The ranks that have not been heard to start it or, once all have, that owe it pieces.
+  std::vector<std::uint32_t> missing() const;
+  Intent::Kind kind() const noexcept { return entries_[setting_.opening.rank].intent.kind; }
+  std::size_t held_bytes() const noexcept;
+
+  // Once it is done.
+  const std::optional<Error>& refusal() const noexcept { return refusal_; }
+  Tensor take_result() noexcept { return std::move(output_); }
+  bool joiners() const noexcept { return joiners_; }
+
+  Turn turn{};
+
+ private:
+  struct Entry {
+    bool present = false;
+    bool joiners = false;
+    /// Whether the opening's move of this number has been made.
+    bool moved = false;
+    Intent intent{};
+    Tensor tensor{};
+  };
+
+  struct Progress {
+    std::uint32_t arrived = 0;
+    /// For a store, its piece; for a fold, one for each rank.
+    std::vector<Tensor> pieces{};
+  };
+
+  void advance_opening();
+  void pass_on(std::uint32_t move);
+  void open();
+  void finish_small(const Intent& intent);
+  void begin_large(const Intent& intent);
+  void take_run(std::uint32_t from, std::uint32_t tag, Tensor tensor);
+  void release(std::uint32_t move);
+  void perform(std::uint32_t move);
+  void complete(std::uint32_t move);
+  Tensor output_for(const Intent& intent, Tensor& own) const;
+
+  const Setting& setting_;
+  std::vector<Entry> entries_;
+  std::uint32_t present_ = 0;
+  std::uint32_t next_round_ = 1;
+  bool started_ = false;
+  bool opened_ = false;
+  bool hurried_ = false;
+  bool joiners_ = false;
+  std::optional<Error> refusal_;
+
+  Tensor input_;
+  Tensor output_;
+  Reduce reduce_ = Reduce::sum;
+  std::shared_ptr<const Plan> plan_;
+  std::vector<Progress> progress_;
+  std::vector<std::uint32_t> owed_;  // pieces, by rank
+  std::vector<std::uint32_t> ready_;
+  std::size_t next_ready_ = 0;
+  std::size_t moves_left_ = 0;
+  std::vector<std::pair<std::uint32_t, Piece>> early_;
+
+  std::vector<const Intent*> intents_;
+  std::vector<const std::byte*> operands_;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,356 @@
+#include "dataflow/executor.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+using Kind = Instruction::Kind;
+
+const FailurePtr* first_failure(const Node& node) noexcept {
+  for (const Slot* operand : node.operands) {
+    if (operand->outcome.failure) return &operand->outcome.failure;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Executor::Executor(MemberId self, const DeviceName& task, std::shared_ptr<const Equipment> equipment,
+                   std::shared_ptr<Strand> strand, std::shared_ptr<Exchange> exchange, Transfers& transfers, Host& host)
+    : self_(self),
+      task_(task.str()),
+      equipment_(std::move(equipment)),
+      strand_(std::move(strand)),
+      exchange_(std::move(exchange)),
+      transfers_(transfers),
+      host_(host),
+      meters_(equipment_->meters().get()),
+      recorder_(strand_->clock(), equipment_->quotas().trace_events) {
+  for (const LocalDevice& device : equipment_->devices()) {
+    auto workplace = std::make_shared<Workplace>();
+    workplace->index = static_cast<std::uint16_t>(workplaces_.size());
+    workplace->device =
+        name_device(task, equipment_->cpu_devices(), equipment_->device_types(), workplace->index).str();
+    workplace->allocator = device.allocator;
+    workplace->memory = device.memory;
+    workplace->threads = device.threads;
+    workplace->exchange = exchange_;
+    workplace->context_resources = resources_;
+    workplace->server_resources = equipment_->resources();
+    workplace->mailboxes = equipment_->mailboxes();
+    workplaces_.push_back(std::move(workplace));
+  }
+}
+
+void Executor::make_ready(Node* node) noexcept {
+  (first_ready_ != nullptr ? last_ready_->next_ready : first_ready_) = node;
+  last_ready_ = node;
+}
+
+bool Executor::run() {
+  constexpr Duration slice = std::chrono::microseconds(100);
+  constexpr unsigned between_looks = 8;
+  Instant deadline;
+  if (first_ready_ != nullptr && observed()) lap_ = strand_->clock().now();
+  for (unsigned count = 1; first_ready_ != nullptr; ++count) {
+    if (count == between_looks) deadline = later(strand_->clock().now(), slice);
+    if (count % between_looks == 0 && strand_->clock().now() > deadline) return true;
+    advance(std::exchange(first_ready_, first_ready_->next_ready));
+  }
+  return false;
+}
+
+void Executor::advance(Node* node) {
+  const Instruction instruction = node->instruction;
+  if (instruction.kind == Kind::run) return run_op(node);
+  if (instruction.kind == Kind::send) return send(node);
+  barriers_.push_back(instruction.id);
+  finish(node, {}, nullptr);
+  if (instruction.kind == Kind::end_step) end_step(instruction.step);
+}
+
+void Executor::run_op(Node* node) {
+  if (const FailurePtr* failure = first_failure(*node)) return finish(node, {}, *failure);
+  if (node->step != nullptr && node->step->cancellation) return finish(node, {}, node->step->cancellation);
+  const Op& op = *equipment_->ops()[node->instruction.op];
+  const Workplace& workplace = *workplaces_[node->instruction.device];
+  // One look at the clock ends this op's time and begins the next one's.
+  const auto lap = [&](bool failed) {
+    const Instant start = std::exchange(lap_, strand_->clock().now());
+    note(*node, start, lap_, outputs_, failed);
+  };
+  try {
+    for (std::size_t i = 0; i < node->instruction.inputs; ++i) {
+      if (inputs_.emplace_back(table_.take(*node->operands[i]))) continue;
+      throw Error(Code::invalid_argument, fmt::format("input {} is the handle of an op that has no output", i));
+    }
+    Invocation invocation{
+        inputs_, {}, node->attributes.list, node->step != nullptr ? node->step->scope.get() : nullptr};
+    outputs_.resize(op.outputs);
+    invocation.outputs = outputs_;
+    if (node->strip != nullptr) {
+      if (!node->strip->run_if_small(workplace, invocation, registers_)) return launch(node, false);
+    } else {
+      const bool small = op.is_small != nullptr && op.is_small(Call(workplace, invocation), inputs_);
+      if (!small || op.coroutine) return launch(node, small);
+      invoke(op, workplace, invocation);
+    }
+    inputs_.clear();
+    if (observed()) lap(false);
+    finish(node, outputs_, nullptr);
+  } catch (...) {
+    inputs_.clear();
+    if (observed()) lap(true);
+    fail_here(node, to_error(std::current_exception()));
+  }
+  outputs_.clear();
+}
+
+Launch::Done Executor::report_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch) {
+  return [strand = strand_, weak = weak_from_this(), node, stopwatch = std::move(stopwatch)](
+             std::vector<Tensor> outputs, std::optional<Error> error) {
+    strand->post([weak, node, stopwatch, outputs = std::move(outputs), error = std::move(error)]() mutable {
+      const auto self = weak.lock();
+      if (!self || self->closed_) return;
+      if (stopwatch && stopwatch->start != 0 && stopwatch->end != 0) {
+        self->note(*node, Instant(Instant::duration(stopwatch->start)), Instant(Instant::duration(stopwatch->end)),
+                   outputs, error.has_value());
+      }
+      self->on_kernel_ended(node, outputs, error);
+    });
+  };
+}
+
+void Executor::launch(Node* node, bool small) {
+  std::shared_ptr<const Op> op = equipment_->ops()[node->instruction.op];
+  if (node->strip != nullptr) op = {node->attributes.owner, &node->strip->op()};
+  const auto stopwatch = observed() ? std::make_shared<Stopwatch>(strand_) : nullptr;
+  Launch launch{std::move(op),
+                workplaces_[node->instruction.device],
+                node->step != nullptr ? node->step->scope : nullptr,
+                std::exchange(inputs_, {}),
+                node->strip != nullptr ? node->attributes : std::move(node->attributes),
+                {},
+                stopwatch};
+  launch.done = report_for(node, stopwatch);
+  if (launch.op->coroutine) {
+    node->coroutine = start_coroutine(std::move(launch), strand_, small);
+  } else {
+    start(std::move(launch));
+  }
+  if (stopwatch) lap_ = strand_->clock().now();
+}
+
+/// Transfers carry the host's memory, so one that begins or ends on a device of the user's has a job there.
+void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const Workplace> workplace,
+                    Tensor tensor) {
+  std::vector<Tensor> inputs;
+  inputs.push_back(std::move(tensor));
+  Launch launch{std::move(op), std::move(workplace), nullptr, std::move(inputs), {}, report_for(node)};
+  start(std::move(launch));
+}
+
+void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error) {
+  if (node->instruction.kind == Kind::receive) from_client_ += node->instruction.amount;
+  if (node->instruction.kind == Kind::send) {
+    deliver(node, error ? Outcome{.failure = make_failure(blame(*error, task_))} : Outcome{std::move(outputs[0])});
+  } else if (node->step != nullptr && node->step->cancellation) {
+    // A kernel that was asked to stop may have returned half a result.
+    finish(node, {}, node->step->cancellation);
+  } else if (error) {
+    fail_here(node, *error);
+  } else {
+    finish(node, outputs, nullptr);
+  }
+  host_.on_progress();
+}
+
+void Executor::send(Node* node) {
+  Slot& source = *node->operands[0];
+  Outcome outcome{node->instruction.inputs != 0 ? table_.take(source) : Tensor(), source.outcome.failure};
+  if (!outcome.tensor.on_device()) return deliver(node, std::move(outcome));
+  const auto home =
+      std::ranges::find(workplaces_, TensorAccess::memory(outcome.tensor),
+                        [](const auto& workplace) -> const DeviceMemory* { return workplace->memory.get(); });
+  copy(node, equipment_->copy_to_host(), home != workplaces_.end() ? *home : workplaces_.front(),
+       std::move(outcome.tensor));
+}
+
+void Executor::deliver(Node* node, Outcome outcome) {
+  const Instruction instruction = node->instruction;
+  const bool voided = node->voided;
+  finish(node, {}, nullptr);
+  if (instruction.peer == self_) {
+    transfers_.arrive(instruction.id, self_, std::move(outcome));
+  } else if (!voided) {
+    host_.send(
+        instruction.peer,
+        Value{.transfer = instruction.id, .channel = {.step = instruction.amount}, .outcome = std::move(outcome)});
+  }
+}
+
+void Executor::receive(Node* node) {
+  const auto take = [this, node](Outcome outcome) {
+    if (const auto& target = workplaces_[node->instruction.device]; target->memory && outcome.tensor.size() != 0) {
+      return copy(node, equipment_->copy_to_device(), target, std::move(outcome.tensor));
+    }
+    from_client_ += node->instruction.amount;
+    const FailurePtr& failure = outcome.failure;
+    if (failure && failure->origin == 0) return fail_here(node, failure->error);
+    // A failed op is reported by its own task, but a lost task cannot say what it took with it.
+    if (failure && is_member_origin(failure->origin) && (failures_.empty() || failures_.back() != failure)) {
+      failures_.push_back(failure);
+    }
+    finish(node, std::span(&outcome.tensor, 1), failure);
+  };
+  const Instruction& instruction = node->instruction;
+  FailurePtr lost = host_.failure_of(instruction.peer);
+  if (lost && !transfers_.has_arrived(instruction.id)) return take({.failure = std::move(lost)});
+  transfers_.receive(instruction.id, instruction.peer, take);
+}
+
+/// The client puts a reset into both workers' streams at the same point, so the receives that it fails at one end are
+/// exactly those whose sends it voids at the other.
+void Executor::reset(Node* node) {
+  const Instruction& instruction = node->instruction;
+  for (Node* other = nodes_.front(); other != nullptr; other = nodes_.after(other)) {
+    if (other->instruction.kind == Kind::send && other->instruction.peer == instruction.peer) other->voided = true;
+  }
+  host_.on_reset(instruction.peer, instruction.amount,
+                 node->attributes.list.empty() ? "" : read_string(node->attributes.list[0]));
+  finish(node, {}, nullptr);
+}
+
+void Executor::cancel(StepId step) {
+  if (closed_ || step == 0 || exchange_->has_ended(step)) return;
+  StepRun& run = step_run(step);
+  if (run.cancellation) return;
+  run.cancellation = cancellation_of(step, task_);
+  run.scope->cancelled = true;
+  std::vector<Node*> waiting;
+  for (Node* node = run.nodes.front(); node != nullptr; node = run.nodes.after(node)) {
+    if (node->coroutine) node->coroutine->cancel();
+    if (node->missing != 0) waiting.push_back(node);
+  }
+  abandon(waiting);
+}
+
+/// Fails ops of a cancelled step that are not queued or running, without waiting for what they wait for.
+void Executor::abandon(std::span<Node* const> nodes) {
+  std::set<Slot*> awaited;
+  for (Node* node : nodes) {
+    node->voided = true;
+    ++node->missing;  // so that another's end cannot make it ready
+    for (Slot* operand : node->operands) {
+      if (!operand->ready) awaited.insert(operand);
+    }
+  }
+  for (Slot* slot : awaited) {
+    slot->waiters.erase_if([](const Node* waiter) { return waiter->voided && waiter->instruction.kind == Kind::run; });
+  }
+  for (Node* node : nodes) {
+    const FailurePtr* earlier = first_failure(*node);
+    finish(node, {}, earlier != nullptr ? *earlier : node->step->cancellation);
+  }
+}
+
+void Executor::end_step(StepId step) {
+  exchange_->end_step(step);
+  const auto found = steps_.find(step);
+  if (found->second.nodes.front() != nullptr) return;  // only a faulty client uses a step after its end
+  found->second.scope->resources.clear();
+  steps_.erase(found);
+}
+
+void Executor::fail_here(Node* node, const Error& error) {
+  const Instruction& instruction = node->instruction;
+  const std::string_view op =
+      instruction.kind == Kind::run ? equipment_->ops()[instruction.op]->name : std::string_view();
+  const FailurePtr failure = make_failure(blame(error, task_, op), instruction.id);
+  failures_.push_back(failure);
+  finish(node, {}, failure);
+}
+
+void Executor::finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure) {
+  for (std::size_t i = 0; i < node->outputs.size(); ++i) {
+    Slot& slot = *node->outputs[i];
+    table_.fill(slot, {!failure && i < outputs.size() ? std::move(outputs[i]) : Tensor(), failure});
+    for (Node* waiter : slot.waiters) {
+      if (--waiter->missing == 0) make_ready(waiter);
+    }
+    slot.waiters.clear();
+  }
+  if (node->step != nullptr) leave_step(node);
+  if (node->instruction.kind == Kind::run && node->instruction.amount != 0) give_up_turn(node);
+  const bool was_oldest = node == nodes_.front();
+  destroy(node);
+  ++ended_;
+  Node* oldest = nodes_.front();
+  if (was_oldest && oldest != nullptr && oldest->instruction.kind == Kind::barrier) make_ready(oldest);
+}
+
+void Executor::leave_step(Node* node) noexcept {
+  auto& nodes = node->step->nodes;
+  const bool was_oldest = node == nodes.front();
+  nodes.erase(node);
+  if (was_oldest && nodes.front() != nullptr && nodes.front()->instruction.kind != Kind::run) make_ready(nodes.front());
+}
+
+void Executor::give_up_turn(Node* node) {
+  auto& line = *turns_.find(node->instruction.amount);
+  const bool had_turn = node == line.front();
+  line.erase(node);
+  if (line.front() == nullptr) {
+    turns_.take(node->instruction.amount);
+  } else if (had_turn && --line.front()->missing == 0) {
+    make_ready(line.front());
+  }
+}
+
+void Executor::destroy(Node* node) noexcept {
+  nodes_.erase(node);
+  for (Slot* slot : node->operands) table_.drop(slot);
+  for (Slot* slot : node->outputs) table_.drop(slot);
+  pool_.destroy(node);
+}
+
+void Executor::close() noexcept {
+  closed_ = true;
+  for (const auto& workplace : workplaces_) workplace->stopping = true;
+  first_ready_ = nullptr;
+  while (nodes_.front() != nullptr) destroy(nodes_.front());
+  drop_locals();
+  table_.release_all();
+  parts_ = {};
+  turns_ = {};
+  steps_.clear();
+  resources_->clear();
+}
+
+void Executor::fill(Report& report) {
+  // So many at a time, that the report fits a frame. Barriers follow the failures that came before them.
+  constexpr std::size_t most_failures = 256;
+  const auto end = failures_.begin() + static_cast<std::ptrdiff_t>(std::min(failures_.size(), most_failures));
+  report.failures.assign(failures_.begin(), end);
+  failures_.erase(failures_.begin(), end);
+  if (failures_.empty()) report.barriers = std::exchange(barriers_, {});
+  report.ended = ended_;
+  report.drained = drained();
+}
+
+void Executor::add_to(Stats& stats) const {
+  stats.handles += table_.handles();
+  stats.bytes += table_.bytes();
+  stats.pending_ops += installed_ - ended_;
+  stats.batches += batches_;
+  stats.functions += parts_.size();
+  stats.steps += steps_.size();
+  stats.resources += resources_->size();
+  for (const auto& [id, step] : steps_) stats.resources += step.scope->resources.size();
+}
+
+}  // namespace coterie::detail

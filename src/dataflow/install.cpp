@@ -1,0 +1,227 @@
+// The executor's part in turning instructions, and calls of functions, into nodes.
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "dataflow/executor.hpp"
+
+namespace coterie::detail {
+namespace {
+
+using Kind = Instruction::Kind;
+
+[[noreturn]] void malformed(const std::string& what) {
+  throw Error(Code::data_loss, "a malformed instruction: " + what);
+}
+
+void check_quota(std::size_t count, std::string_view what, std::string_view name, std::size_t quota) {
+  if (count <= quota) return;
+  throw Error(Code::resource_exhausted,
+              fmt::format("{} {} are more than the quota {} of {}", count, what, name, quota));
+}
+
+template <class T>
+std::span<T> take_front(std::span<T>& list, std::size_t count) {
+  return std::exchange(list, list.subspan(count)).first(count);
+}
+
+template <class Owner>
+SharedAttributes share(std::span<const Attribute> list, const std::shared_ptr<Owner>& owner) {
+  return list.empty() ? SharedAttributes{} : SharedAttributes{list, owner};
+}
+
+}  // namespace
+
+void Executor::install(Batch batch) {
+  if (closed_) return;
+  ++batches_;
+  arrival_ = meters_ != nullptr ? strand_->clock().now() : rough_now();
+  const Quotas& quotas = equipment_->quotas();
+  refusing_ = false;
+  releasing_ = batch.releases.size();
+  check_quota(batch.program.instructions.size(), "instructions in a batch", "batch_ops", quotas.batch_ops);
+  for (std::shared_ptr<const Part>& part : batch.parts) {
+    check_quota(part->program.instructions.size(), "instructions in a function", "function_ops", quotas.function_ops);
+    check_quota(parts_.size() + 1, "functions", "handles", quotas.handles);
+    for (const Instruction& instruction : part->program.instructions) {
+      if (instruction.kind > Kind::receive) malformed("a function holds more than ops and transfers");
+      check(instruction);
+    }
+    const Id id = part->id;
+    if (part->span > Part::longest_span ||
+        !parts_.insert(id, std::make_shared<const Routine>(std::move(part), equipment_->ops())))
+      malformed("a function's size or name");
+  }
+
+  std::shared_ptr<const std::vector<Attribute>> owner;
+  std::span<const Attribute> attributes;
+  if (!batch.program.attributes.empty()) {
+    owner = std::make_shared<const std::vector<Attribute>>(std::move(batch.program.attributes));
+    attributes = *owner;
+  }
+  // The codec has checked that the counts add up.
+  std::span<const Id> operands = batch.program.operands;
+  for (const Instruction& instruction : batch.program.instructions) {
+    const auto own_operands = take_front(operands, std::size_t{instruction.inputs} + instruction.predecessors);
+    const auto own_attributes = take_front(attributes, instruction.attributes);
+    if (instruction.kind == Kind::call) {
+      call(instruction, own_operands);
+      continue;
+    }
+    check(instruction);
+    Node* node = add_node(instruction, share(own_attributes, owner));
+    for (const Id id : own_operands) add_operand(node, table_.use(id));
+    if (const FailurePtr refusal = refusal_of_handles(instruction.id, node->outputs.size())) {
+      add_operand(node, table_.failed(refusal));
+    } else {
+      for (Id i = 0; i < node->outputs.size(); ++i) table_.name(instruction.id + i, node->outputs[i]);
+    }
+    activate(node);
+  }
+  // Before anything runs, so that an op which is the last user of its input can reuse the buffer.
+  for (const Id id : batch.releases) {
+    if (!table_.release(id)) parts_.take(id);
+  }
+}
+
+/// The part's results get no names but its exports, so each is freed, or reused, as soon as its last user has run.
+void Executor::call(const Instruction& instruction, std::span<const Id> arguments) {
+  const std::shared_ptr<const Routine>* found = parts_.find(instruction.amount);
+  if (found == nullptr) malformed("a call of an unknown function");
+  const std::shared_ptr<const Routine>& routine = *found;
+  const Part* part = routine->part.get();
+  const auto local = [this](Id id) {
+    if (id >= locals_.size() || locals_[id] == nullptr) malformed("a function uses a value that it has not made");
+    return locals_[id];
+  };
+
+  const FailurePtr refusal = refusal_of_handles(instruction.id, part->exports.size());
+  locals_.resize(part->span);
+  for (const Id argument : arguments) locals_.push_back(table_.use(argument));
+  for (const Routine::Entry& entry : routine->entries) {
+    Instruction placed = entry.instruction;
+    placed.id += instruction.id;
+    if (placed.kind == Kind::run && placed.step == 0) placed.step = instruction.step;
+    if (placed.kind == Kind::send) placed.amount = instruction.step;
+    Node* node = add_node(placed, entry.strip ? SharedAttributes{{}, routine} : share(entry.attributes, routine));
+    node->strip = entry.strip.get();
+    for (const Id id : entry.operands) add_operand(node, HandleTable::hold(local(id)));
+    if (refusal && placed.kind == Kind::run) add_operand(node, table_.failed(refusal));
+    for (Id i = 0, id = entry.instruction.id; i < node->outputs.size(); ++i, ++id) {
+      if (id >= part->span || locals_[id] != nullptr) malformed("a function makes a value twice");
+      locals_[id] = HandleTable::hold(node->outputs[i]);
+    }
+    activate(node);
+  }
+  // The client counts the part's instructions, however few nodes they became.
+  const std::size_t fused = part->program.instructions.size() - routine->entries.size();
+  installed_ += fused;
+  ended_ += fused;
+  if (!refusal) {
+    for (const Id id : part->exports) table_.name(instruction.id + id, local(id));
+  }
+  drop_locals();
+}
+
+/// Past the quota results get no names, so nothing is kept of them: a use of any unknown name gives the refusal.
+FailurePtr Executor::refusal_of_handles(Id first, std::size_t count) {
+  const std::size_t quota = equipment_->quotas().handles;
+  if (count == 0) return nullptr;
+  if (std::max(table_.handles() + count, releasing_) - releasing_ <= quota) {
+    refusing_ = false;
+    return nullptr;
+  }
+  if (!std::exchange(refusing_, true)) {
+    const std::string why = fmt::format("the context has too many handles here: the quota handles is {}", quota);
+    table_.refusal = failures_.emplace_back(make_failure(Error(Code::resource_exhausted, why, task_), first));
+  }
+  return table_.refusal;
+}
+
+void Executor::drop_locals() noexcept {
+  for (Slot* slot : locals_) {
+    if (slot != nullptr) table_.drop(slot);
+  }
+  locals_.clear();
+}
+
+void Executor::check(const Instruction& instruction) const {
+  const std::size_t operands = std::size_t{instruction.inputs} + instruction.predecessors;
+  bool valid = instruction.device < workplaces_.size();
+  if (instruction.kind == Kind::run) {
+    const auto& ops = equipment_->ops();
+    valid = valid && instruction.op < ops.size() && instruction.inputs >= ops[instruction.op]->min_inputs &&
+            instruction.inputs <= ops[instruction.op]->max_inputs &&
+            ops[instruction.op]->device == (instruction.device < equipment_->cpu_devices() ? 0 : instruction.device);
+  } else {
+    const bool of_step = instruction.kind == Kind::drain_step || instruction.kind == Kind::end_step;
+    valid = valid && operands == (instruction.kind == Kind::send ? 1 : 0) && of_step == (instruction.step != 0);
+  }
+  if (!valid) malformed("it names no op or device of this task, or miscounts its inputs");
+}
+
+std::size_t Executor::count_results(const Instruction& instruction) const noexcept {
+  if (instruction.kind == Kind::receive) return 1;
+  // An op with no output still gives a result to wait on.
+  return instruction.kind == Kind::run ? std::max(equipment_->ops()[instruction.op]->outputs, 1U) : 0;
+}
+
+Node* Executor::add_node(const Instruction& instruction, SharedAttributes attributes) {
+  Node* node = pool_.make();
+  node->instruction = instruction;
+  node->attributes = std::move(attributes);
+  node->arrived = arrival_;
+  nodes_.push_back(node);
+  ++installed_;
+  for (std::size_t left = count_results(instruction); left > 0; --left) node->outputs.push_back(table_.create());
+  return node;
+}
+
+void Executor::add_operand(Node* node, Slot* operand) {
+  node->operands.push_back(operand);
+  if (operand->ready) return;
+  operand->waiters.push_back(node);
+  ++node->missing;
+}
+
+StepRun& Executor::step_run(StepId step) {
+  StepRun& run = steps_[step];
+  if (!run.scope) run.scope = std::make_shared<StepScope>(step);
+  return run;
+}
+
+void Executor::activate(Node* node) {
+  const Instruction& instruction = node->instruction;
+  if (instruction.step != 0) {
+    node->step = &step_run(instruction.step);
+    node->step->nodes.push_back(node);
+  }
+  switch (instruction.kind) {
+    case Kind::run:
+      if (instruction.amount != 0) {
+        if (!turns_.insert(instruction.amount, {})) ++node->missing;
+        turns_.find(instruction.amount)->push_back(node);
+      }
+      if (node->step != nullptr && node->step->cancellation) return abandon({&node, 1});
+      [[fallthrough]];
+    case Kind::send:
+      if (node->missing == 0) make_ready(node);
+      return;
+    case Kind::receive:
+      return receive(node);
+    case Kind::barrier:
+      if (node == nodes_.front()) make_ready(node);
+      return;
+    case Kind::drain_step:
+    case Kind::end_step:
+      if (node == node->step->nodes.front()) make_ready(node);
+      return;
+    case Kind::reset:
+      return reset(node);
+    case Kind::call:
+      return;
+  }
+}
+
+}  // namespace coterie::detail

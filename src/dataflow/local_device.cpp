@@ -1,0 +1,118 @@
+#include "dataflow/local_device.hpp"
+
+#include <map>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+constexpr std::size_t most_own_devices = 1024;
+
+void bring_to_device(const Call& call, std::span<Tensor> outputs) {
+  for (Tensor& output : outputs) output = call.to_device(output);
+}
+
+Async<> await_and_bring(std::shared_ptr<const CoroutineKernel> kernel, Call& call, std::span<Tensor> inputs,
+                        std::span<Tensor> outputs) {
+  co_await kernel->run(call, inputs, outputs);
+  bring_to_device(call, outputs);
+}
+
+/// `op`, made to leave its outputs in its device's memory. The executor thus needs no test for that on its hot path.
+Op staying_on_device(Op op) {
+  op.pure = false;
+  if (op.coroutine) {
+    op.coroutine = std::make_shared<const CoroutineKernel>(
+        CoroutineKernel{[inner = op.coroutine](Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs) {
+          return await_and_bring(inner, call, inputs, outputs);
+        }});
+  } else {
+    op.kernel = [inner = std::move(op.kernel)](Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs) {
+      inner(call, inputs, outputs);
+      bring_to_device(call, outputs);
+    };
+  }
+  return op;
+}
+
+/// What the variables of a device with these ops add with.
+Op addition_for(const Registry& ops) {
+  const Op* own = RegistryAccess::find(ops, "Add");
+  if (own != nullptr && own->kernel && own->min_inputs <= 2 && own->max_inputs >= 2 && own->outputs == 1) return *own;
+  Op add = *RegistryAccess::find(Registry::standard(), "Add");
+  add.kernel = [on_host = std::move(add.kernel)](Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs) {
+    Workplace host;
+    host.device = call.device();
+    host.allocator = CallAccess::workplace(call).allocator;
+    host.threads = CallAccess::workplace(call).threads;
+    Call there(host, CallAccess::invocation(call));
+    bring_to_device(there, inputs);
+    on_host(there, inputs, outputs);
+  };
+  return staying_on_device(std::move(add));
+}
+
+/// Checks them, and sorts them by type, so that the order of different types does not change their numbers.
+std::multimap<std::string, DeviceOptions> by_type(std::vector<DeviceOptions> devices) {
+  if (devices.size() > most_own_devices) {
+    throw Error(Code::invalid_argument,
+                fmt::format("devices has {} entries, and the limit is {}", devices.size(), most_own_devices));
+  }
+  std::multimap<std::string, DeviceOptions> sorted;
+  for (DeviceOptions& device : devices) {
+    device.type = DeviceName().with_device(device.type, 0).type().value_or("");
+    if (device.type == "CPU") throw Error(Code::invalid_argument, "a device of your own cannot be of type CPU");
+    if (!device.memory) throw Error(Code::invalid_argument, fmt::format("the {} device has no memory", device.type));
+    std::string type = device.type;
+    sorted.emplace(std::move(type), std::move(device));
+  }
+  return sorted;
+}
+
+Tensor upload_kernel(Call& call, const Tensor& tensor) { return call.to_device(tensor); }
+
+Tensor download_kernel(Call& call, const Tensor& tensor) {
+  return TensorAccess::to_host(tensor, CallAccess::workplace(call).allocator);
+}
+
+}  // namespace
+
+Equipment::Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads,
+                     Compute compute, std::vector<DeviceOptions> own_devices, const Quotas& quotas,
+                     std::shared_ptr<Meters> meters)
+    : quotas_(quotas),
+      meters_(std::move(meters)),
+      copy_to_device_(std::make_shared<const Op>(make_op("coterie.CopyToDevice", upload_kernel))),
+      copy_to_host_(std::make_shared<const Op>(make_op("coterie.CopyToHost", download_kernel))),
+      allocator_(std::make_shared<Allocator>(max_memory, quotas.tensor_bytes)),
+      threads_(std::make_shared<Threads>(threads, std::move(compute))),
+      devices_(cpu_devices, LocalDevice{allocator_, threads_}) {
+  builtin::add_to(ops);
+  ops_ = RegistryAccess::ops(ops);
+  for (auto& [type, device] : by_type(std::move(own_devices))) add_device(std::move(device));
+}
+
+void Equipment::add_device(DeviceOptions options) {
+  Registry ops;
+  for (const auto& op : RegistryAccess::ops(options.ops)) RegistryAccess::insert(ops, staying_on_device(*op));
+  const Op add = addition_for(ops);
+  builtin::add_to(ops, &add);
+  for (const auto& op : RegistryAccess::ops(ops)) {
+    auto own = std::make_shared<Op>(*op);
+    own->device = static_cast<std::uint16_t>(devices_.size());
+    ops_.push_back(std::move(own));
+  }
+  types_.push_back(std::move(options.type));
+  devices_.push_back({allocator_, options.compute ? std::make_shared<Threads>(1, std::move(options.compute)) : threads_,
+                      std::move(options.memory)});
+}
+
+std::vector<OpSignature> Equipment::signatures() const {
+  std::vector<OpSignature> signatures;
+  signatures.reserve(ops_.size());
+  for (const auto& op : ops_) signatures.push_back({op->name, op->min_inputs, op->max_inputs, op->outputs, op->device});
+  return signatures;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <coterie/base/threads.hpp>
+#include <coterie/dataflow/device_options.hpp>
+#include <coterie/memory/buffer.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "base/meters.hpp"
+#include "kernel/builtin.hpp"
+#include "rendezvous/mailboxes.hpp"
+#include "wire/requests.hpp"
+
+namespace coterie::detail {
+
+/// Where tensors live and kernels run. A server owns its devices, and its sessions borrow them.
+struct LocalDevice {
+  std::shared_ptr<Allocator> allocator;
+  std::shared_ptr<Threads> threads;
+  /// Null for a CPU device.
+  std::shared_ptr<DeviceMemory> memory{};
+};
+
+/// A task's devices and ops. Its CPU devices share one memory budget and one set of threads.
+class Equipment {
+ public:
+  /// Throws `invalid_argument` for a bad one of `own_devices`.
+  Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads, Compute compute,
+            std::vector<DeviceOptions> own_devices = {}, const Quotas& quotas = {},
+            std::shared_ptr<Meters> meters = {});
+
+  /// Those of all devices. An op's place here is its number on the wire.
+  const std::vector<std::shared_ptr<const Op>>& ops() const noexcept { return ops_; }
+  std::vector<OpSignature> signatures() const;
+  /// What moves a transfer's tensor into and out of a device of the user's.
+  const std::shared_ptr<const Op>& copy_to_device() const noexcept { return copy_to_device_; }
+  const std::shared_ptr<const Op>& copy_to_host() const noexcept { return copy_to_host_; }
+
+  /// By number: the CPU devices, and then one for each of `device_types`.
+  const std::vector<LocalDevice>& devices() const noexcept { return devices_; }
+  std::uint16_t cpu_devices() const noexcept { return static_cast<std::uint16_t>(devices_.size() - types_.size()); }
+  const DeviceTypes& device_types() const noexcept { return types_; }
+  /// Tensors from other tasks arrive in its memory.
+  const std::shared_ptr<Allocator>& allocator() const noexcept { return allocator_; }
+
+  const Quotas& quotas() const noexcept { return quotas_; }
+  /// Null unless somebody reads them.
+  const std::shared_ptr<Meters>& meters() const noexcept { return meters_; }
+
+  /// Those of `Lifetime::server`.
+  const std::shared_ptr<Resources>& resources() const noexcept { return resources_; }
+  const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return mailboxes_; }
+
+  void add_to(Stats& stats) const {
+    stats.allocated_bytes += allocator_->bytes_in_use();
+    stats.resources += resources_->size();
+    stats.buffered_bytes += mailboxes_->bytes();
+  }
+
+  /// Gives back the threads, the resources and the spare memory. Tensors stay valid.
+  void retire(const Error& reason) const noexcept {
+    mailboxes_->close(reason);
+    resources_->clear();
+    for (const LocalDevice& device : devices_) device.threads->stop();
+    allocator_->stop_pooling();
+  }
+
+ private:
+  void add_device(DeviceOptions options);
+
+  Quotas quotas_;
+  std::shared_ptr<Meters> meters_;
+  std::vector<std::shared_ptr<const Op>> ops_;
+  std::shared_ptr<const Op> copy_to_device_;
+  std::shared_ptr<const Op> copy_to_host_;
+  DeviceTypes types_;
+  std::shared_ptr<Allocator> allocator_;
+  std::shared_ptr<Threads> threads_;
+  std::vector<LocalDevice> devices_;
+  std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
+  std::shared_ptr<Mailboxes> mailboxes_ = std::make_shared<Mailboxes>();
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <coterie/base/chain.hpp>
+
+#include <cstdint>
+#include <memory>
+
+#include "dataflow/handle_table.hpp"
+#include "dataflow/launch.hpp"
+#include "dataflow/routine.hpp"
+
+namespace coterie::detail {
+
+struct StepRun;
+
+/// An instruction that has not ended.
+struct Node {
+  Instruction instruction;
+  SmallVector<Slot*, 3> operands;
+  SmallVector<Slot*, 1> outputs;
+  SharedAttributes attributes;
+  /// If set, it stands in for the op, and the owner of the attributes keeps it alive.
+  const Strip* strip = nullptr;
+  /// Operands that are not ready, and one more while it is not its turn.
+  std::uint32_t missing = 0;
+  /// A send whose receiver has given up, or an op that is being abandoned.
+  bool voided = false;
+  StepRun* step = nullptr;
+  std::unique_ptr<Scope> coroutine;
+  Instant arrived;
+
+  Hook<Node> in_session;
+  Hook<Node> in_step;
+  Hook<Node> in_turn;
+  Node* next_ready = nullptr;
+};
+
+/// A step that this task has heard of, and that has not ended here.
+struct StepRun {
+  std::shared_ptr<StepScope> scope;
+  Chain<Node, &Node::in_step> nodes{};
+  FailurePtr cancellation{};
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,192 @@
+#include "link/loans.hpp"
+
+#include <coterie/base/recycler.hpp>
+
+#include <sys/mman.h>
+
+#include "base/file.hpp"
+
+namespace coterie::detail {
+namespace {
+
+/// Linux allows a process about 65,000 mappings in all.
+constexpr std::size_t most_regions = 8192;
+
+[[noreturn]] void refuse_loan() { throw Error(Code::data_loss, "a tensor lies outside the memory that was shared"); }
+
+}  // namespace
+
+struct Loans::Returns {
+  std::mutex mutex;
+  LoanNotes::Numbers tags;
+  std::atomic<bool> any{false};
+  std::function<void()> on_first;
+};
+
+/// The peer's pages, mapped here.
+struct Loans::Region {
+  Region(void* start, std::size_t bytes) noexcept : data(static_cast<std::byte*>(start)), length(bytes) {}
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+  ~Region() { munmap(data, length); }
+
+  std::byte* data;
+  std::size_t length;
+};
+
+struct Loans::Borrowed : Pages {
+  Borrowed() = default;
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+  ~Borrowed() {
+    {
+      const std::lock_guard lock(returns->mutex);
+      returns->tags.push_back(tag);
+      if (returns->any.exchange(true)) return;
+    }
+    returns->on_first();
+  }
+
+  std::shared_ptr<Region> region;
+  std::shared_ptr<Returns> returns;
+  std::uint32_t tag = 0;
+};
+
+Loans::Loans(Stream& stream, std::function<void()> on_returning)
+    : stream_(stream), returns_(std::make_shared<Returns>()) {
+  returns_->on_first = std::move(on_returning);
+}
+
+std::optional<Loan> Loans::lend(const Tensor& tensor, std::uint32_t tag) {
+  const Buffer& buffer = TensorAccess::buffer(tensor);
+  const Pages* pages = buffer.pages();
+  // A receiver must check booleans, and a check is worth nothing on memory that is not its own.
+  if (pages == nullptr || tensor.dtype() == DType::boolean) return std::nullopt;
+  const auto offset = static_cast<std::uint64_t>(buffer.data() - pages->data);
+  if (!pages->own) {
+    const auto& borrowed = static_cast<const Borrowed&>(*pages);
+    if (borrowed.returns != returns_) return std::nullopt;
+    return Loan{.offset = offset, .echo_of = borrowed.tag};
+  }
+  if (lent_.find(tag) != nullptr) return std::nullopt;
+  std::optional<Loan> loan = introduce(static_cast<const Mapping&>(*pages));
+  if (!loan) return loan;
+  loan->offset = offset;
+  lent_.insert(tag, {tensor, loan->region});
+  return loan;
+}
+
+std::optional<Loan> Loans::introduce(const Mapping& mapping) {
+  if (mapping.descriptor() < 0) return std::nullopt;
+  const auto found = known_.find(&mapping);
+  if (found != known_.end() && !found->second.mapping.expired()) return Loan{.region = found->second.number};
+  if (found != known_.end()) settle(found->second.number, false);
+  if (skipping_ != 0) {
+    --skipping_;
+    return std::nullopt;
+  }
+  if (known_.size() == most_regions || !stream_.send_descriptor(mapping.descriptor())) return std::nullopt;
+  known_[&mapping] = {mapping.weak_from_this(), ++last_number_};
+  numbered_[last_number_] = &mapping;
+  ++unconfirmed_;
+  return Loan{.region = last_number_, .region_length = mapping.length};
+}
+
+/// The peer has the region mapped, or is to have it no longer.
+void Loans::settle(std::uint64_t region, bool mapped) {
+  const auto numbered = numbered_.find(region);
+  if (numbered == numbered_.end()) return;
+  const auto known = known_.find(numbered->second);
+  if (!std::exchange(known->second.confirmed, true)) --unconfirmed_;
+  if (mapped) return;
+  known_.erase(known);
+  numbered_.erase(numbered);
+  notes_.forgotten.push_back(region);
+}
+
+bool Loans::sweep() {
+  for (auto next = known_.begin(); next != known_.end();) {
+    const Known& known = (next++)->second;
+    if (known.mapping.expired()) settle(known.number, false);
+  }
+  return !known_.empty();
+}
+
+void Loans::map(const Loan& loan) {
+  const File file(stream_.take_descriptor());
+  if (regions_.size() >= 2 * most_regions || !is_safe_to_map(file.descriptor(), loan.region_length)) return;
+  void* data = mmap(nullptr, loan.region_length, PROT_READ, MAP_SHARED, file.descriptor(), 0);
+  if (data == MAP_FAILED) return;
+  regions_[loan.region] = std::make_shared<Region>(data, loan.region_length);
+  notes_.mapped.push_back(loan.region);
+}
+
+Buffer Loans::borrow(const Payload& payload, const std::shared_ptr<Allocator>& allocator) {
+  const Loan& loan = *payload.loan;
+  const auto fits = [&](std::size_t length) {
+    return loan.offset <= length && payload.length <= length - loan.offset && loan.offset % size_of(payload.dtype) == 0;
+  };
+  if (payload.dtype == DType::boolean || payload.length == 0) refuse_loan();
+  if (loan.echo_of != 0) {
+    const Lent* lent = lent_.find(loan.echo_of);
+    if (lent == nullptr || !fits(lent->tensor.size_bytes()) ||
+        size_of(lent->tensor.dtype()) % size_of(payload.dtype) != 0)
+      refuse_loan();
+    const Buffer& buffer = TensorAccess::buffer(lent->tensor);
+    return payload.length == buffer.size() ? buffer : buffer.view(loan.offset, payload.length);
+  }
+
+  if (loan.region_length != 0) map(loan);
+  const auto region = regions_.find(loan.region);
+  if (region == regions_.end()) {
+    notes_.wanted.push_back(payload.tag);
+    return {};
+  }
+  if (!fits(region->second->length)) refuse_loan();
+  auto borrowed = std::allocate_shared<Borrowed>(Recycled<Borrowed>());
+  borrowed->data = region->second->data + loan.offset;
+  borrowed->length = payload.length;
+  borrowed->region = region->second;
+  borrowed->returns = returns_;
+  borrowed->tag = payload.tag;
+  return Buffer::on_loan(std::move(borrowed), allocator);
+}
+
+void Loans::on_notes(const LoanNotes& notes, const std::function<void(Tensor, std::uint32_t)>& copy) {
+  for (const std::uint64_t region : notes.mapped) settle(region, true);
+  for (const std::uint64_t region : notes.forgotten) regions_.erase(region);
+  for (const std::uint64_t tag : notes.returned) lent_.take(tag);
+  for (const std::uint64_t tag : notes.wanted) {
+    Lent lent = lent_.take(tag);
+    if (!lent.tensor) continue;
+    settle(lent.region, false);
+    skipping_ = 1024;
+    copy(std::move(lent.tensor), static_cast<std::uint32_t>(tag));
+  }
+}
+
+bool Loans::has_anything_to_say() const noexcept {
+  return returns_->any.load(std::memory_order_relaxed) || has_notes();
+}
+
+std::optional<LoanNotes> Loans::take_notes() {
+  if (returns_->any.load(std::memory_order_relaxed)) {
+    const std::lock_guard lock(returns_->mutex);
+    returns_->any = false;
+    notes_.returned = std::exchange(returns_->tags, {});
+  }
+  if (notes_.returned.empty() && !has_notes()) return std::nullopt;
+  return std::exchange(notes_, {});
+}
+
+void Loans::end() noexcept {
+  lent_.for_each(
+      [](std::uint64_t /*tag*/, const Lent& lent) { TensorAccess::buffer(lent.tensor).pages()->exposed = true; });
+  lent_ = {};
+  known_.clear();
+  numbered_.clear();
+  regions_.clear();
+  unconfirmed_ = 0;
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,1 @@
+sources += files('control.cpp', 'frames.cpp', 'handshake.cpp', 'link.cpp', 'loans.cpp')

@@ -1,0 +1,1 @@
+sources += files('enrolment.cpp', 'mesh.cpp', 'mesh_dial.cpp', 'peers.cpp')

@@ -1,0 +1,184 @@
+#include <coterie/memory/buffer.hpp>
+
+#include <coterie/base/error.hpp>
+#include <coterie/base/recycler.hpp>
+
+#include <algorithm>
+#include <bit>
+
+#include <fmt/format.h>
+
+#include "base/own_loop.hpp"
+
+namespace coterie::detail {
+namespace {
+
+constexpr std::size_t smallest_private_mapping = std::size_t{128} << 10U;
+constexpr std::size_t smallest_shared_mapping = std::size_t{32} << 10U;
+constexpr std::size_t most_spare_bytes = std::size_t{1} << 30U;
+constexpr std::size_t most_spares = 256;
+constexpr std::size_t cache_line = 64;
+
+/// Eight lengths to each doubling, so that tensors of nearly the same size can use each other's mappings.
+std::size_t mapping_length(std::size_t size) {
+  const std::size_t step = std::bit_floor(size) / 8;
+  return (size + step - 1) / step * step;
+}
+
+struct LoopMemory final : Store {
+  LoopMemory() = default;
+  LoopMemory(const LoopMemory&) = delete;
+  LoopMemory& operator=(const LoopMemory&) = delete;
+  ~LoopMemory() override { allocator->stop_pooling(); }
+
+  bool trim() noexcept override { return allocator->trim() || allocator->bytes_in_use() != 0; }
+
+  const std::shared_ptr<Allocator> allocator = std::make_shared<Allocator>();
+};
+
+}  // namespace
+
+std::shared_ptr<Allocator> Allocator::of_this_loop() {
+  OwnLoop* loop = OwnLoop::current();
+  if (loop == nullptr) return nullptr;
+  std::shared_ptr<Store>& store = loop->store();
+  if (!store) store = std::make_shared<LoopMemory>();
+  return static_cast<LoopMemory&>(*store).allocator;
+}
+
+Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
+  if (!allocator && size >= smallest_shared_mapping) allocator = Allocator::of_this_loop();
+  const bool shared = allocator && allocator->sharing_.load(std::memory_order_relaxed);
+  const bool mapped = size >= (shared ? smallest_shared_mapping : smallest_private_mapping);
+  // Small bytes follow their block in one allocation; those long enough for vector loops start on a cache line.
+  const std::size_t slack = size >= 4 * cache_line ? cache_line : 0;
+  std::size_t room = mapped ? 0 : size + slack;
+  if (allocator) allocator->charge(size);
+  std::shared_ptr<Mapping> mapping;
+  try {
+    if (mapped)
+      mapping = allocator ? allocator->take_mapping(mapping_length(size))
+                          : std::make_shared<Mapping>(mapping_length(size), false);
+    block_ = new (allocate_block(sizeof(Block) + room)) Block;
+  } catch (...) {
+    if (allocator) allocator->refund(size);
+    const Error cause = to_error(std::current_exception());
+    throw Error(cause.code(), fmt::format("the system has no memory for a tensor of {} bytes", size));
+  }
+  block_->room = static_cast<std::uint32_t>(room);
+  void* data = mapped ? static_cast<void*>(mapping->data) : block_ + 1;
+  if (!mapped && slack != 0) std::align(cache_line, size, data, room);
+  block_->data = static_cast<std::byte*>(data);
+  block_->size = size;
+  block_->allocator = std::move(allocator);
+  block_->mapped = mapped;
+  block_->pages = mapping.get();
+  block_->owner = std::move(mapping);
+}
+
+Buffer Buffer::adopt(void* data, std::size_t size, std::shared_ptr<void> owner) {
+  Buffer buffer(0);
+  if (size == 0) return buffer;
+  buffer.block_->data = static_cast<std::byte*>(data);
+  buffer.block_->size = size;
+  buffer.block_->owner = std::move(owner);
+  return buffer;
+}
+
+Buffer Buffer::view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner) const {
+  Buffer part =
+      borrow(data() + offset, size, owner ? std::move(owner) : std::allocate_shared<Buffer>(Recycled<Buffer>(), *this));
+  if (size != 0) part.block_->pages = block_->pages;
+  return part;
+}
+
+Buffer Buffer::on_loan(std::shared_ptr<Pages> pages, std::shared_ptr<Allocator> allocator) {
+  const Pages& lent = *pages;
+  Buffer buffer = borrow(lent.data, lent.length, std::move(pages));
+  allocator->charge(lent.length);
+  buffer.block_->allocator = std::move(allocator);
+  buffer.block_->pages = &lent;
+  return buffer;
+}
+
+void Buffer::release(Block* block) noexcept {
+  // The only holder needs no atomic write: nobody else could be making a copy.
+  if (block->references.load(std::memory_order_acquire) != 1 &&
+      block->references.fetch_sub(1, std::memory_order_acq_rel) != 1)
+    return;
+  if (block->allocator) block->allocator->refund(block->size);
+  if (block->mapped && block->allocator)
+    block->allocator->keep_mapping(std::static_pointer_cast<Mapping>(std::move(block->owner)));
+  const std::size_t size = sizeof(Block) + block->room;
+  block->~Block();
+  free_block(block, size);
+}
+
+void Allocator::charge(std::size_t size) {
+  if (size > largest_) {
+    throw Error(Code::resource_exhausted,
+                fmt::format("a tensor of {} bytes is larger than the quota tensor_bytes of {}", size, largest_));
+  }
+  std::size_t before = in_use_.load(std::memory_order_relaxed);
+  do {
+    if (budget_ != 0 && size > budget_ - before) {
+      throw Error(Code::resource_exhausted,
+                  fmt::format("a tensor of {} bytes does not fit the memory budget (max_memory) of {}, of which {} "
+                              "are in use",
+                              size, budget_, before));
+    }
+  } while (!in_use_.compare_exchange_weak(before, before + size, std::memory_order_relaxed));
+}
+
+void Allocator::share() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (budget_ != 0 || sharing_.exchange(true)) return;
+  while (!spares_.empty()) drop_oldest_spare();
+}
+
+std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
+  {
+    const std::lock_guard lock(mutex_);
+    spares_.reserve(most_spares + 1);  // so that `keep_mapping` cannot throw
+    // The newest is the likeliest to be in cache still.
+    const auto spare =
+        std::find_if(spares_.rbegin(), spares_.rend(), [&](const Spare& s) { return s.mapping->length == length; });
+    if (spare != spares_.rend()) {
+      std::shared_ptr<Mapping> mapping = std::move(spare->mapping);
+      spares_.erase(std::next(spare).base());
+      spare_bytes_ -= length;
+      return mapping;
+    }
+    while (budget_ != 0 && !spares_.empty() && bytes_in_use() + spare_bytes_ > budget_) drop_oldest_spare();
+  }
+  return std::make_shared<Mapping>(length, sharing_);
+}
+
+void Allocator::keep_mapping(std::shared_ptr<Mapping> mapping) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (!pooling_ || mapping->length > most_spare_bytes || mapping->exposed || mapping->wished_shareable() != sharing_)
+    return;
+  spare_bytes_ += mapping->length;
+  spares_.push_back({std::move(mapping), false});
+  while (spare_bytes_ > most_spare_bytes || spares_.size() > most_spares) drop_oldest_spare();
+}
+
+void Allocator::drop_oldest_spare() noexcept {
+  spare_bytes_ -= spares_.front().mapping->length;
+  spares_.erase(spares_.begin());
+}
+
+bool Allocator::trim() noexcept {
+  const std::lock_guard lock(mutex_);
+  while (!spares_.empty() && spares_.front().stale) drop_oldest_spare();
+  for (Spare& spare : spares_) spare.stale = true;
+  return !spares_.empty();
+}
+
+void Allocator::stop_pooling() noexcept {
+  const std::lock_guard lock(mutex_);
+  pooling_ = false;
+  while (!spares_.empty()) drop_oldest_spare();
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,95 @@
+#include <coterie/memory/mapping.hpp>
+
+#include <coterie/base/error.hpp>
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+constexpr int seal_future_write = 0x0010;  // Linux 5.1, and missing from older headers
+
+std::byte* map_private(std::size_t length) {
+  constexpr std::size_t huge_page = std::size_t{2} << 20U;
+  void* data = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    throw Error(Code::resource_exhausted, fmt::format("the system has no memory for a tensor of {} bytes", length));
+  }
+  if (length >= huge_page) madvise(data, length, MADV_HUGEPAGE);
+  return static_cast<std::byte*>(data);
+}
+
+/// A new descriptor has the lowest free number, so this leaves the program three quarters of its limit.
+bool is_plentiful(int descriptor) noexcept {
+  constexpr rlim_t most = 4096;
+  rlimit limit{};
+  return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(descriptor, std::min(limit.rlim_cur / 4, most));
+}
+
+}  // namespace
+
+int make_memory_file(std::size_t length) noexcept {
+  // Passing the limit on a file's size would raise a signal.
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur) {
+    errno = EFBIG;
+    return -1;
+  }
+  const int descriptor = memfd_create("coterie", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (descriptor < 0 || (ftruncate(descriptor, static_cast<off_t>(length)) == 0 &&
+                         fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0)) {
+    return descriptor;
+  }
+  const int cause = errno;
+  close(descriptor);
+  errno = cause;
+  return -1;
+}
+
+bool is_safe_to_map(int descriptor, std::size_t length) noexcept {
+  const int seals = fcntl(descriptor, F_GET_SEALS);
+  struct stat status{};
+  struct statfs system{};
+  return seals >= 0 && (seals & F_SEAL_SHRINK) != 0 && fstat(descriptor, &status) == 0 &&
+         std::cmp_greater_equal(status.st_size, length) && fstatfs(descriptor, &system) == 0 &&
+         system.f_type == TMPFS_MAGIC;
+}
+
+Mapping::Mapping(std::size_t bytes, bool shareable) : wished_shareable_(shareable) {
+  own = true;
+  length = bytes;
+  // Private pages first in any case: only for those does the kernel refuse a size that it could never provide.
+  data = map_private(length);
+  if (shareable) make_shareable();
+}
+
+void Mapping::make_shareable() {
+  const int file = make_memory_file(length);
+  if (file < 0) return;
+  void* shared = is_plentiful(file) ? mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
+  if (shared != MAP_FAILED && fcntl(file, F_ADD_SEALS, seal_future_write | F_SEAL_SEAL) == 0) {
+    munmap(std::exchange(data, static_cast<std::byte*>(shared)), length);
+    descriptor_ = file;
+    return;
+  }
+  if (shared != MAP_FAILED) munmap(shared, length);
+  close(file);
+}
+
+Mapping::~Mapping() {
+  munmap(data, length);
+  if (descriptor_ >= 0) close(descriptor_);
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,331 @@
+#include "rendezvous/exchange.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+namespace {
+
+Error step_has_ended(StepId step) { return {Code::aborted, fmt::format("step {} has ended", unmarked(step))}; }
+
+void check_name(const std::string& name) {
+  if (name.size() <= Exchange::longest_name) return;
+  throw Error(Code::invalid_argument,
+              fmt::format("a channel's name has {} bytes, and the limit is {}", name.size(), Exchange::longest_name));
+}
+
+}  // namespace
+
+/// Holds the lock. Before it lets go, it delivers what this member sent itself, and wakes the session for the rest.
+class Exchange::Guard {
+ public:
+  explicit Guard(Exchange& exchange)
+      : exchange_(exchange), lock_(exchange.mutex_), was_idle_(exchange.outgoing_.empty()) {}
+  Guard(const Guard&) = delete;
+  Guard& operator=(const Guard&) = delete;
+  ~Guard() {
+    exchange_.direct_ = false;
+    if (!exchange_.local_.empty()) exchange_.deliver_local();
+    if (was_idle_ && !exchange_.outgoing_.empty()) exchange_.wake_();
+  }
+
+  /// Sends past the queue, if nothing would be overtaken and this is the strand. The caller then has it written.
+  bool go_direct() noexcept {
+    return exchange_.direct_ = was_idle_ && !exchange_.closed_ && exchange_.strand_->running_here();
+  }
+
+ private:
+  Exchange& exchange_;
+  std::lock_guard<std::mutex> lock_;
+  bool was_idle_;
+};
+
+Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
+                   std::shared_ptr<const Strand> strand, Outlet& outlet)
+    : self_(self),
+      among_peers_(view->find(client_member) == nullptr),
+      limits_(limits),
+      wake_(std::move(wake)),
+      strand_(std::move(strand)),
+      outlet_(outlet),
+      view_(std::move(view)),
+      inflow_(self, limits_, *this) {}
+
+void Exchange::send(MemberId to, DataMessage&& message) {
+  if (to == self_) {
+    local_.push_back(std::move(message));
+  } else if (direct_) {
+    outlet_.send(to, std::move(message));
+  } else if (!closed_) {
+    outgoing_.emplace_back(to, std::move(message));
+    has_outgoing_.store(true, std::memory_order_release);
+  }
+}
+
+void Exchange::deliver_local() {
+  while (!local_.empty()) {
+    for (DataMessage& message : std::exchange(local_, {})) {
+      if (auto* value = std::get_if<Value>(&message)) take_value(self_, std::move(*value));
+      if (const auto* claims = std::get_if<Claims>(&message)) take_claims(self_, *claims);
+    }
+  }
+}
+
+Exchange::Resolved& Exchange::resolve(const DeviceName& name) {
+  if (!last_resolved_ || last_resolved_->name != name) {
+    const Place place = view_->resolve(name);
+    last_resolved_ = {name, place, view_->find(place.member)};
+  }
+  return *last_resolved_;
+}
+
+void Exchange::check_open(StepId step) const {
+  if (const auto found = aborted_.find(step); found != aborted_.end()) throw Error(found->second->error);
+  if (closed_) throw Error(*closed_);
+  if (ended_.contains(step)) throw step_has_ended(step);
+}
+
+std::pair<Outflow*, bool> Exchange::route(End end, const DeviceName& to, const std::string& name,
+                                          const Tensor& tensor) {
+  check_open(end.step);
+  check_name(name);
+  if (!tensor) throw Error(Code::invalid_argument, "the tensor to send holds nothing");
+  if (tensor.on_device()) throw Error(Code::invalid_argument, "the tensor to send is on a device; use to_host");
+  Resolved& target = resolve(to);
+  if (const auto& lost = target.member->lost) throw Error(*lost);
+
+  const auto [member, device] = target.place;
+  Courier& courier = *this;
+  if (target.outflow == nullptr)
+    target.outflow = &outflows_.try_emplace(member, member, limits_, courier).first->second;
+  return {target.outflow, target.outflow->choose(end.step, end.device, device, name)};
+}
+
+bool Exchange::try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor) {
+  const Guard guard(*this);
+  const auto [outflow, has_room] = route(end, to, name, tensor);
+  if (has_room) outflow->send(Tensor(tensor));
+  return has_room;
+}
+
+std::optional<Future<>> Exchange::begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor) {
+  std::optional<Future<>> accepted;
+  bool direct = false;
+  Buffer kept;  // past the lock, since its release may run the user's code
+  {
+    Guard guard(*this);
+    const auto [outflow, has_room] = route(end, to, name, tensor);
+    if (!has_room) {
+      outflow->wait_to_send(std::move(tensor), accepted.emplace().promise());
+      return accepted;
+    }
+    direct = outflow->peer() != self_ && guard.go_direct();
+    if (direct) kept = TensorAccess::buffer(tensor);
+    outflow->send(std::move(tensor));
+  }
+  if (direct) {
+    outlet_.write_sent();
+    return accepted;
+  }
+  // A wait that is over already still lets the loop run, and so write.
+  accepted.emplace().promise().set();
+  return accepted;
+}
+
+void Exchange::sweep(End end, const std::string& name) {
+  const Guard guard(*this);
+  inflow_.sweep({end.step, end.device, name});
+  for (auto& [member, outflow] : outflows_) outflow.sweep(end.step);
+}
+
+Future<Delivery> Exchange::begin_receive(End end, const DeviceName* from, const std::string& name) {
+  Future<Delivery> delivery;
+  const Guard guard(*this);
+  check_open(end.step);
+  check_name(name);
+  std::optional<Place> source;
+  std::optional<Error> hopeless;
+  if (from != nullptr) {
+    const Resolved& sender = resolve(*from);
+    source = sender.place;
+    if (sender.member->lost) hopeless = sender.member->lost;
+    if (among_peers_ && !hopeless && sender.outflow == nullptr) watch(source->member);
+  } else {
+    hopeless = nobody_left();
+  }
+  if (among_peers_ && !source && !std::exchange(watching_all_, true)) {
+    for (const View::Member& member : view_->members) {
+      if (!member.lost) watch(member.id);
+    }
+  }
+  if (!inflow_.receive(end.step, end.device, name, source, delivery.promise(), hopeless.has_value()) && hopeless)
+    throw Error(*hopeless);
+  return delivery;
+}
+
+/// Any message opens the link, by which a loss is noticed.
+void Exchange::watch(MemberId member) {
+  Courier& courier = *this;
+  if (outflows_.try_emplace(member, member, limits_, courier).second) send(member, Claims{});
+}
+
+std::optional<Error> Exchange::nobody_left() const {
+  std::optional<Error> last;
+  for (const View::Member& member : view_->members) {
+    if (member.id != self_ && !member.lost) return std::nullopt;
+    if (member.lost) last = member.lost;
+  }
+  return last;
+}
+
+void Exchange::abort(StepId step, const Error& error) {
+  const Guard guard(*this);
+  if (!closed_) take_abort({step, make_failure(error)}, true);
+}
+
+void Exchange::on_abort(const Abort& abort) {
+  const Guard guard(*this);
+  take_abort(abort, false);
+}
+
+/// A worker tells the client, and the client everyone: workers need no links of their own for it. A peer tells
+/// everyone.
+void Exchange::take_abort(const Abort& abort, bool made_here) {
+  if (ended_.contains(abort.step) || !aborted_.emplace(abort.step, abort.failure).second) return;
+  inflow_.fail(abort.step, abort.failure->error);
+  for (auto& [member, outflow] : outflows_) outflow.fail(abort.step, abort.failure->error, true);
+  if (self_ != client_member && !(among_peers_ && made_here)) {
+    if (made_here) send(client_member, Abort(abort));
+    return;
+  }
+  for (const View::Member& member : view_->members) {
+    if (member.id != self_ && !member.lost) send(member.id, Abort(abort));
+  }
+}
+
+void Exchange::brief(MemberId member) {
+  const Guard guard(*this);
+  for (const auto& [step, failure] : aborted_) send(member, Abort{step, failure});
+}
+
+DeviceName Exchange::name_of(Place place) const {
+  const std::lock_guard lock(mutex_);
+  const auto departed = departed_.find(place.member);
+  const DeviceName name = departed != departed_.end() ? departed->second.name_of(place.device) : view_->name_of(place);
+  return among_peers_ ? name.task_name() : name;
+}
+
+void Exchange::drain_queue(Courier& courier) {
+  auto outgoing = std::move(drained_);
+  {
+    const std::lock_guard lock(mutex_);
+    has_outgoing_.store(false, std::memory_order_relaxed);
+    outgoing.swap(outgoing_);
+  }
+  for (auto& [member, message] : outgoing) courier.send(member, std::move(message));
+  outgoing.clear();
+  if (outgoing.capacity() <= 64) drained_ = std::move(outgoing);
+}
+
+void Exchange::on_value(MemberId from, Value&& value) {
+  const Guard guard(*this);
+  take_value(from, std::move(value));
+}
+
+void Exchange::take_value(MemberId from, Value&& value) {
+  const StepId step = value.channel.step;
+  inflow_.on_value(from, std::move(value), closed_ || aborted_.contains(step) || ended_.contains(step));
+}
+
+void Exchange::on_claims(MemberId from, const Claims& claims) {
+  const Guard guard(*this);
+  take_claims(from, claims);
+}
+
+void Exchange::take_claims(MemberId from, const Claims& claims) {
+  if (claims.hurry) inflow_.on_hurry(from);
+  if (const auto found = outflows_.find(from); found != outflows_.end()) found->second.on_claims(claims);
+}
+
+void Exchange::flush_claims() {
+  const Guard guard(*this);
+  inflow_.flush_claims(std::nullopt);
+}
+
+void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone) {
+  const Guard guard(*this);
+  const ViewPtr before = std::exchange(view_, std::move(view));
+  watching_all_ = false;
+  last_resolved_.reset();
+  for (const View::Member& was : before->members) {
+    const View::Member* now = view_->find(was.id);
+    if (now != nullptr && (was.lost || !now->lost)) continue;
+    const FailurePtr failure = gone(was.id);
+    if (const auto outflow = outflows_.extract(was.id)) outflow.mapped().fail(std::nullopt, failure->error, true);
+    inflow_.interrupt(was.id, failure);
+    if (now != nullptr) continue;
+    inflow_.forget(was.id);
+    constexpr std::size_t remembered = 256;
+    if (departed_.size() == remembered) departed_.erase(departed_.begin());
+    departed_.emplace(was.id, was);
+  }
+  if (const std::optional<Error> hopeless = nobody_left()) inflow_.fail_open_waiters(*hopeless);
+}
+
+void Exchange::reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there) {
+  const Guard guard(*this);
+  // A value that overtook the failures of those before it would make the receiver take them for repeats.
+  std::erase_if(outgoing_, [&](const auto& queued) { return queued.first == member; });
+  inflow_.interrupt(member, failure);
+  const auto outflow = outflows_.find(member);
+  if (outflow == outflows_.end()) return;
+  outflow->second.fail(std::nullopt, failure->error, false);
+  outflow->second.resend_as(as_seen_there);
+}
+
+void Exchange::end_step(StepId step) {
+  const Guard guard(*this);
+  ended_.insert(step, step);
+  aborted_.erase(step);
+  const Error error = step_has_ended(step);
+  inflow_.fail(step, error);
+  for (auto& [member, outflow] : outflows_) outflow.fail(step, error, false);
+}
+
+bool Exchange::has_ended(StepId step) const {
+  const std::lock_guard lock(mutex_);
+  return ended_.contains(step);
+}
+
+void Exchange::close(const Error& reason) {
+  const Guard guard(*this);
+  if (closed_) return;
+  closed_ = reason;
+  last_resolved_.reset();
+  inflow_.fail(std::nullopt, reason);
+  for (auto& [member, outflow] : std::exchange(outflows_, {})) outflow.fail(std::nullopt, reason, true);
+  outgoing_.clear();
+  local_.clear();
+}
+
+bool Exchange::has_unsent() const {
+  const std::lock_guard lock(mutex_);
+  return !outgoing_.empty() || std::ranges::any_of(outflows_, [this](const auto& outflow) {
+    return outflow.first != self_ && outflow.second.held_bytes() != 0;
+  });
+}
+
+void Exchange::add_to(Survey& survey) const {
+  const std::lock_guard lock(mutex_);
+  inflow_.add_to(survey);
+  for (const auto& [member, outflow] : outflows_) outflow.add_to(survey);
+}
+
+void Exchange::add_to(Stats& stats) const {
+  const std::lock_guard lock(mutex_);
+  inflow_.add_to(stats);
+  for (const auto& [member, outflow] : outflows_) stats.buffered_bytes += outflow.held_bytes();
+}
+
+}  // namespace coterie::detail

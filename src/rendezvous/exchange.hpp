@@ -1,0 +1,131 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/strand.hpp"
+#include "rendezvous/inflow.hpp"
+#include "rendezvous/outflow.hpp"
+#include "rendezvous/step_set.hpp"
+
+namespace coterie::detail {
+
+/// One session's named channels, of all its steps. Users call it from any thread, with no hop to the strand; what it
+/// has for other members waits until the session drains it there, but for a send that is made on the strand.
+class Exchange final : private Courier {
+ public:
+  /// One device's place in one step's rendezvous.
+  struct End {
+    StepId step = 0;
+    std::uint16_t device = 0;
+  };
+
+  static constexpr std::size_t longest_name = 1024;
+
+  /// The session. It is used on its strand, until `close`.
+  class Outlet : public Courier {
+   public:
+    virtual void write_sent() = 0;
+
+   protected:
+    ~Outlet() = default;
+  };
+
+  /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post.
+  Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
+           std::shared_ptr<const Strand> strand, Outlet& outlet);
+
+  // For users. Each throws an `Error`.
+
+  bool try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
+  /// These give what to wait for: for a send, nothing if it is accepted and on its way.
+  std::optional<Future<>> begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor);
+  Future<Delivery> begin_receive(End end, const DeviceName* from, const std::string& name);
+  /// After such a wait has failed.
+  void sweep(End end, const std::string& name);
+  void abort(StepId step, const Error& error);
+  DeviceName name_of(Place place) const;
+
+  // For the session.
+
+  void drain(Courier& courier) {
+    if (has_outgoing_.load(std::memory_order_acquire)) drain_queue(courier);
+  }
+  void on_value(MemberId from, Value&& value);
+  void on_claims(MemberId from, const Claims& claims);
+  void on_abort(const Abort& abort);
+  /// Tells a member that has just joined which rendezvous are aborted.
+  void brief(MemberId member);
+  void flush_claims();
+  /// `gone` gives the failure of each member that was in the view before and is not in this one.
+  void apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone);
+  /// The link to `member` was reset, and what was on it is lost.
+  void reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there);
+  /// Its present and later users get `aborted`, and late values are dropped.
+  void end_step(StepId step);
+  bool has_ended(StepId step) const;
+  /// Present and later users get `reason`.
+  void close(const Error& reason);
+
+  /// Whether a value that was accepted has yet to be handed to its link.
+  bool has_unsent() const;
+  void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
+
+ private:
+  class Guard;
+
+  /// It holds until the view changes.
+  struct Resolved {
+    DeviceName name;
+    Place place;
+    const View::Member* member = nullptr;
+    Outflow* outflow = nullptr;
+  };
+
+  void send(MemberId to, DataMessage&& message) override;
+  Resolved& resolve(const DeviceName& name);
+  void drain_queue(Courier& courier);
+  void deliver_local();
+  void take_value(MemberId from, Value&& value);
+  void take_claims(MemberId from, const Claims& claims);
+  void take_abort(const Abort& abort, bool made_here);
+  void check_open(StepId step) const;
+  /// The flow to that task, with the channel chosen, and whether that has room.
+  std::pair<Outflow*, bool> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
+  std::optional<Error> nobody_left() const;
+  void watch(MemberId member);
+
+  const MemberId self_;
+  /// In a server's own session there is no client to relay aborts, or to say who is lost.
+  const bool among_peers_;
+  const Limits limits_;
+  const std::function<void()> wake_;
+  const std::shared_ptr<const Strand> strand_;
+  Outlet& outlet_;
+
+  mutable std::mutex mutex_;
+  ViewPtr view_;
+  std::optional<Resolved> last_resolved_;
+  /// While set, messages go straight to the outlet.
+  bool direct_ = false;
+  Inflow inflow_;
+  std::map<MemberId, Outflow> outflows_;
+  std::map<StepId, FailurePtr> aborted_;
+  StepSet ended_;
+  std::optional<Error> closed_;
+  bool watching_all_ = false;
+  std::vector<std::pair<MemberId, DataMessage>> outgoing_;
+  std::atomic<bool> has_outgoing_{false};
+  std::vector<std::pair<MemberId, DataMessage>> drained_;  // on the strand; kept for its memory
+  std::vector<DataMessage> local_;
+  /// The latest members to have left: a receiver may ask for a sender's name just after that.
+  std::map<MemberId, View::Member> departed_;
+};
+
+}  // namespace coterie::detail

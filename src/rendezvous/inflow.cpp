@@ -1,0 +1,246 @@
+#include "rendezvous/inflow.hpp"
+
+#include <algorithm>
+#include <set>
+
+#include "rendezvous/outflow.hpp"
+
+namespace coterie::detail {
+
+Inflow::Inboxes::iterator Inflow::open(StepId step, std::uint16_t device, const std::string& name) {
+  if (recent_) {
+    const auto& [key, inbox] = **recent_;
+    if (key.step == step && key.device == device && key.name == name) return *recent_;
+    if (inbox.queues.empty() && inbox.waiters.empty()) inboxes_.erase(*recent_);
+    recent_.reset();
+  }
+  return recent_.emplace(inboxes_.try_emplace({step, device, name}).first);
+}
+
+bool Inflow::receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
+                     Promise<Delivery> promise, bool only_arrived) {
+  const auto place = open(step, device, name);
+  const Queues& queues = place->second.queues;
+  if (only_arrived && (queues.empty() || (from && !queues.contains(*from)))) return false;
+  place->second.waiters.push_back({from, std::move(promise)});
+  if (!queues.empty()) match(place);
+  return true;
+}
+
+void Inflow::sweep(const Key& key) {
+  const auto place = inboxes_.find(key);
+  if (place == inboxes_.end()) return;
+  place->second.waiters.remove_if([](const Waiter& waiter) { return !waiter.promise.wanted(); });
+  match(place);
+}
+
+/// The short way for a whole tensor that its receiver is waiting for.
+bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source) {
+  Inbox& inbox = place->second;
+  if (value.stage != Value::Stage::whole || value.outcome.failure || !inbox.queues.empty() || inbox.waiters.empty())
+    return false;
+  const Waiter& waiter = inbox.waiters.front();
+  if (waiter.from && *waiter.from != sender) return false;
+  const std::size_t bytes = value.outcome.tensor.size_bytes();
+  Delivery delivery{sender, std::move(value.outcome.tensor)};
+  if (!waiter.promise.offer(delivery)) {
+    value.outcome.tensor = std::move(delivery.tensor);
+    return false;
+  }
+  inbox.last_served = sender;
+  inbox.waiters.pop_front();
+  claim(sender.member, source, value.serial, bytes);
+  return true;
+}
+
+void Inflow::on_value(MemberId from, Value&& value, bool unwanted) {
+  Source& source = sources_[from];
+  const bool fresh = value.stage != Value::Stage::filled && value.serial > source.highest_serial;
+  if (fresh) source.highest_serial = value.serial;
+
+  const Place sender{from, value.channel.source_device};
+
+  if (fresh && !unwanted) {
+    const auto place = open(value.channel.step, value.channel.target_device, value.channel.name);
+    if (hand_over(place, sender, value, source)) return;
+    State state = State::arrived;
+    if (value.stage == Value::Stage::offered) state = State::offered;
+    if (value.stage == Value::Stage::announced) state = State::arriving;
+    place->second.queues[sender].push_back({value.serial, state, std::move(value.outcome)});
+    return match(place);
+  }
+
+  // The tensor of a known value, or the failure that a sender repeats in its place after a reset.
+  const auto place = inboxes_.find(Key{value.channel.step, value.channel.target_device, std::move(value.channel.name)});
+  if (place != inboxes_.end() && place->second.queues.contains(sender)) {
+    auto& queue = place->second.queues[sender];
+    const auto known = std::ranges::lower_bound(queue, value.serial, {}, &Arrival::serial);
+    if (known != queue.end() && known->serial == value.serial) {
+      if (known->state != State::arrived) *known = {value.serial, State::arrived, std::move(value.outcome)};
+      return match(place);
+    }
+  }
+  claim(from, value.serial, limits_.channel_bytes);
+}
+
+/// Also asks for the front value's tensor, if its sender still has it.
+bool Inflow::front_has_arrived(Queues::iterator queue) {
+  Arrival& front = queue->second.front();
+  if (front.state == State::offered) {
+    front.state = State::arriving;
+    Source& source = sources_[queue->first.member];
+    source.claims.pulled.push_back(front.serial);
+    send_claims(queue->first.member, source);
+  }
+  return front.state == State::arrived;
+}
+
+Inflow::Queues::iterator Inflow::next_for(Inbox& inbox, const Waiter& waiter) {
+  Queues& queues = inbox.queues;
+  if (waiter.from) {
+    const auto queue = queues.find(*waiter.from);
+    return queue != queues.end() && front_has_arrived(queue) ? queue : queues.end();
+  }
+  auto queue = queues.upper_bound(inbox.last_served);
+  for (std::size_t i = 0; i < queues.size(); ++i, ++queue) {
+    if (queue == queues.end()) queue = queues.begin();
+    if (front_has_arrived(queue)) return queue;
+  }
+  return queues.end();
+}
+
+void Inflow::match(Inboxes::iterator place) {
+  Inbox& inbox = place->second;
+  for (auto waiter = inbox.waiters.begin(); waiter != inbox.waiters.end() && !inbox.queues.empty();) {
+    const auto queue = next_for(inbox, *waiter);
+    if (queue == inbox.queues.end()) {
+      ++waiter;
+      continue;
+    }
+    // A waiter that was cancelled refuses the value, which then stays for the next.
+    Arrival& front = queue->second.front();
+    const std::size_t bytes = front.outcome.tensor.size_bytes();
+    Delivery delivery{queue->first, std::move(front.outcome.tensor)};
+    const FailurePtr& failure = front.outcome.failure;
+    if (failure ? waiter->promise.fail(failure->error) : waiter->promise.offer(delivery)) {
+      inbox.last_served = queue->first;
+      claim(queue->first.member, front.serial, bytes);
+      queue->second.pop_front();
+      if (queue->second.empty()) inbox.queues.erase(queue);
+    } else {
+      front.outcome.tensor = std::move(delivery.tensor);
+    }
+    waiter = inbox.waiters.erase(waiter);
+  }
+  if (inbox.queues.empty() && inbox.waiters.empty() && place != recent_) inboxes_.erase(place);
+}
+
+void Inflow::claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes) {
+  constexpr std::size_t most_held_back = 64;
+  source.claims.taken.reserve(most_held_back);
+  source.claims.taken.push_back(serial);
+  source.claimed_bytes += cost_of(bytes);
+  if (from == self_ || source.hurry ||
+      source.claimed_bytes >= std::min(limits_.channel_bytes, limits_.peer_bytes) / 8 ||
+      source.claims.taken.size() >= std::min(most_held_back, limits_.peer_channels / 8)) {
+    send_claims(from, source);
+  }
+}
+
+void Inflow::send_claims(MemberId member, Source& source) {
+  if (source.claims.taken.empty() && source.claims.pulled.empty()) return;
+  if (!source.claims.taken.empty()) source.hurry = false;
+  source.claimed_bytes = 0;
+  courier_.send(member, std::exchange(source.claims, {}));
+}
+
+void Inflow::on_hurry(MemberId from) {
+  Source& source = sources_[from];
+  source.hurry = true;
+  send_claims(from, source);
+}
+
+void Inflow::flush_claims(std::optional<MemberId> member) {
+  if (!member) {
+    for (auto& [id, source] : sources_) send_claims(id, source);
+  } else if (const auto found = sources_.find(*member); found != sources_.end()) {
+    send_claims(*member, found->second);
+  }
+}
+
+void Inflow::interrupt(MemberId member, const FailurePtr& failure) {
+  for (auto place = inboxes_.begin(); place != inboxes_.end();) {
+    Inbox& inbox = place->second;
+    for (auto& [sender, queue] : inbox.queues) {
+      for (Arrival& arrival : queue) {
+        if (sender.member != member || arrival.state == State::arrived) continue;
+        arrival = {arrival.serial, State::arrived, {.failure = failure}};
+      }
+    }
+    // Those that the values before, or these failures, can serve get them in order.
+    const Key key = place->first;
+    match(place);
+    if (const auto left = inboxes_.find(key); left != inboxes_.end()) {
+      for (const Waiter& waiter : left->second.waiters) {
+        if (waiter.from && waiter.from->member == member) waiter.promise.fail(failure->error);
+      }
+      sweep(key);
+    }
+    place = inboxes_.upper_bound(key);
+  }
+}
+
+void Inflow::forget(MemberId member) {
+  sources_.erase(member);
+  for (auto place = inboxes_.begin(); place != inboxes_.end();) {
+    std::erase_if(place->second.queues, [&](const auto& queue) { return queue.first.member == member; });
+    match(place++);
+  }
+}
+
+void Inflow::fail_open_waiters(const Error& error) {
+  for (auto place = inboxes_.begin(); place != inboxes_.end();) {
+    place->second.waiters.remove_if([&](const Waiter& waiter) { return !waiter.from && waiter.promise.fail(error); });
+    match(place++);
+  }
+}
+
+void Inflow::fail(std::optional<StepId> step, const Error& error) {
+  auto place = step ? inboxes_.lower_bound(Key{.step = *step}) : inboxes_.begin();
+  while (place != inboxes_.end() && (!step || place->first.step == *step)) {
+    for (const Waiter& waiter : place->second.waiters) waiter.promise.fail(error);
+    for (const auto& [sender, queue] : place->second.queues) {
+      for (const Arrival& arrival : queue) claim(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
+      flush_claims(sender.member);
+    }
+    if (place == recent_) recent_.reset();
+    place = inboxes_.erase(place);
+  }
+}
+
+void Inflow::add_to(Survey& survey) const {
+  for (const auto& [key, inbox] : inboxes_) {
+    for (const Waiter& waiter : inbox.waiters) {
+      if (!waiter.promise.wanted()) continue;
+      std::vector<DeviceName> awaited;
+      if (waiter.from) awaited.push_back(survey.task_of(waiter.from->member));
+      survey.add_wait(Wait::Kind::receive, "channel '" + key.name + (waiter.from ? "'" : "', from anyone"), key.step,
+                      waiter.since, std::move(awaited));
+    }
+  }
+}
+
+void Inflow::add_to(Stats& stats) const {
+  for (const auto& [key, inbox] : inboxes_) {
+    std::set<std::optional<Place>> only_awaited;
+    for (const Waiter& waiter : inbox.waiters) {
+      if (!waiter.from || !inbox.queues.contains(*waiter.from)) only_awaited.insert(waiter.from);
+    }
+    stats.channels += inbox.queues.size() + only_awaited.size();
+    for (const auto& [sender, queue] : inbox.queues) {
+      for (const Arrival& arrival : queue) stats.buffered_bytes += arrival.outcome.tensor.size_bytes();
+    }
+  }
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <coterie/base/promise.hpp>
+#include <coterie/base/recycler.hpp>
+#include <coterie/cluster/limits.hpp>
+#include <coterie/cluster/stats.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "cluster/survey.hpp"
+#include "wire/messages.hpp"
+
+namespace coterie::detail {
+
+struct Delivery {
+  Place from;
+  Tensor tensor;
+};
+
+/// The receiving half of all named channels to this member, without I/O. It matches values with waiters, in the order
+/// of each, and tells senders what has been taken.
+class Inflow {
+ public:
+  /// The channels of one name to one device, from whichever source.
+  struct Key {
+    StepId step = 0;
+    std::uint16_t device = 0;
+    std::string name{};
+
+    friend auto operator<=>(const Key&, const Key&) = default;
+  };
+
+  Inflow(MemberId self, const Limits& limits, Courier& courier) : self_(self), limits_(limits), courier_(courier) {}
+
+  /// From one source or, with none given, from each in turn. False, with nothing done, if `only_arrived` and no value
+  /// is there for it.
+  bool receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
+               Promise<Delivery> promise, bool only_arrived);
+  /// Drops the waiters that have been cancelled.
+  void sweep(const Key& key);
+
+  /// A value that is `unwanted` is claimed and dropped.
+  void on_value(MemberId from, Value&& value, bool unwanted);
+  void on_hurry(MemberId from);
+  /// Claims wait for company, to save messages; this sends those for `member`, or for everyone.
+  void flush_claims(std::optional<MemberId> member);
+
+  /// Nothing that is on its way from `member` will arrive: it fails, and so does whoever waits for that member.
+  void interrupt(MemberId member, const FailurePtr& failure);
+  /// Drops what has arrived from `member` too.
+  void forget(MemberId member);
+  /// Fails the waiters that would take any source.
+  void fail_open_waiters(const Error& error);
+  /// Drops the values and fails the waiters of `step`, or of every step.
+  void fail(std::optional<StepId> step, const Error& error);
+
+  void add_to(Stats& stats) const;
+  void add_to(Survey& survey) const;
+
+ private:
+  enum class State : std::uint8_t { offered, arriving, arrived };
+  struct Arrival {
+    std::uint64_t serial = 0;
+    State state = State::arrived;
+    Outcome outcome{};
+  };
+  struct Waiter {
+    std::optional<Place> from;
+    Promise<Delivery> promise;
+    Instant since = rough_now();
+  };
+  using Queues = RecycledMap<Place, std::deque<Arrival, Recycled<Arrival>>>;  // none is empty
+  struct Inbox {
+    Queues queues;
+    std::list<Waiter, Recycled<Waiter>> waiters;
+    Place last_served{};
+  };
+  using Inboxes = RecycledMap<Key, Inbox>;
+  struct Source {
+    std::uint64_t highest_serial = 0;
+    Claims claims{};
+    std::size_t claimed_bytes = 0;
+    bool hurry = false;
+  };
+
+  /// Finds or makes it, and makes it `recent_`.
+  Inboxes::iterator open(StepId step, std::uint16_t device, const std::string& name);
+  void match(Inboxes::iterator place);
+  bool hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source);
+  Queues::iterator next_for(Inbox& inbox, const Waiter& waiter);
+  bool front_has_arrived(Queues::iterator queue);
+  void claim(MemberId from, std::uint64_t serial, std::size_t bytes) { claim(from, sources_[from], serial, bytes); }
+  void claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes);
+  void send_claims(MemberId member, Source& source);
+
+  const MemberId self_;
+  const Limits& limits_;
+  Courier& courier_;
+  Inboxes inboxes_;
+  /// The one that was used last, which is kept even while it is empty.
+  std::optional<Inboxes::iterator> recent_;
+  std::map<MemberId, Source> sources_;
+};
+
+}  // namespace coterie::detail

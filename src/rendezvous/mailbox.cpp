@@ -1,0 +1,199 @@
+#include <coterie/base/promise.hpp>
+
+#include <deque>
+#include <list>
+
+#include <fmt/format.h>
+
+#include "rendezvous/mailboxes.hpp"
+
+namespace coterie {
+namespace detail {
+
+class MailQueue {
+ public:
+  void resize(MailboxCapacity capacity) {
+    const std::lock_guard lock(mutex_);
+    capacity_ = capacity;
+    settle();
+  }
+
+  bool try_post(Message& message) {
+    const std::lock_guard lock(mutex_);
+    if (closed_) throw Error(*closed_);
+    if (full()) return false;
+    accept(std::move(message));
+    settle();
+    return true;
+  }
+
+  static Async<> post(std::shared_ptr<MailQueue> self, Message message) {
+    const Future<> accepted;
+    {
+      const std::lock_guard lock(self->mutex_);
+      self->posts_.push_back({std::move(message), accepted.promise()});
+      self->settle();
+    }
+    co_await self->sweeping(accepted);
+  }
+
+  std::optional<Message> try_receive() {
+    const std::lock_guard lock(mutex_);
+    if (messages_.empty()) return std::nullopt;
+    bytes_ -= messages_.front().tensor.size_bytes();
+    Message message = std::move(messages_.front());
+    messages_.pop_front();
+    settle();
+    return message;
+  }
+
+  Async<Message> receive() {
+    const Future<Message> message;
+    const std::lock_guard lock(mutex_);
+    receivers_.push_back({message.promise()});
+    settle();
+    return sweeping(message);
+  }
+
+  void close(const Error& reason) {
+    const std::lock_guard lock(mutex_);
+    closed_ = reason;
+    settle();
+  }
+
+  /// Messages and bytes.
+  std::pair<std::size_t, std::size_t> load() const {
+    const std::lock_guard lock(mutex_);
+    return {messages_.size(), bytes_};
+  }
+
+  void add_to(Survey& survey, const std::string& name) const {
+    const std::lock_guard lock(mutex_);
+    for (const Receiver& receiver : receivers_)
+      survey.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
+  }
+
+ private:
+  struct Receiver {
+    Promise<Message> promise;
+    Instant since = rough_now();
+  };
+  struct Post {
+    Message message;
+    Promise<> accepted;
+  };
+
+  /// Awaits `future`, and takes its entry out of the queue if the wait is cancelled.
+  template <class T>
+  Async<T> sweeping(Future<T> future) {
+    try {
+      co_return co_await future.get();
+    } catch (const Error&) {
+      const std::lock_guard lock(mutex_);
+      posts_.remove_if([](const Post& post) { return !post.accepted.wanted(); });
+      receivers_.remove_if([](const Receiver& receiver) { return !receiver.promise.wanted(); });
+      throw;
+    }
+  }
+
+  bool full() const noexcept { return messages_.size() >= capacity_.messages || bytes_ >= capacity_.bytes; }
+
+  void accept(Message message) {
+    bytes_ += message.tensor.size_bytes();
+    messages_.push_back(std::move(message));
+  }
+
+  /// Afterwards posts wait only if it is full, and receivers only if it is empty.
+  void settle() {
+    for (;;) {
+      if (!receivers_.empty() && !messages_.empty()) {
+        const std::size_t bytes = messages_.front().tensor.size_bytes();
+        if (receivers_.front().promise.offer(messages_.front())) {
+          bytes_ -= bytes;
+          messages_.pop_front();
+        }
+        receivers_.pop_front();
+      } else if (!posts_.empty() && !full() && !closed_) {
+        if (posts_.front().accepted.set()) accept(std::move(posts_.front().message));
+        posts_.pop_front();
+      } else {
+        break;
+      }
+    }
+    if (!closed_) return;
+    for (const Post& post : std::exchange(posts_, {})) post.accepted.fail(*closed_);
+    for (const Receiver& receiver : std::exchange(receivers_, {})) receiver.promise.fail(*closed_);
+  }
+
+  mutable std::mutex mutex_;
+  MailboxCapacity capacity_;
+  std::deque<Message> messages_;
+  std::size_t bytes_ = 0;
+  std::list<Post> posts_;
+  std::list<Receiver> receivers_;
+  std::optional<Error> closed_;
+};
+
+Mailbox Mailboxes::open(const std::string& name, std::optional<MailboxCapacity> capacity) {
+  constexpr std::size_t most = 1024;
+  if (capacity && (capacity->messages == 0 || capacity->bytes == 0)) {
+    throw Error(Code::invalid_argument, fmt::format("mailbox '{}' needs room for a message and a byte at least", name));
+  }
+  const std::lock_guard lock(mutex_);
+  if (queues_.size() >= most && !queues_.contains(name)) {
+    throw Error(Code::resource_exhausted, fmt::format("no room for mailbox '{}': a server has at most {}", name, most));
+  }
+  std::shared_ptr<MailQueue>& queue = queues_[name];
+  if (!queue) queue = std::make_shared<MailQueue>();
+  if (closed_) queue->close(*closed_);
+  if (capacity) queue->resize(*capacity);
+  Mailbox mailbox;
+  mailbox.queue_ = queue;
+  return mailbox;
+}
+
+Async<> Mailboxes::post(const std::string& name, Message message) {
+  return MailQueue::post(open(name).queue_, std::move(message));
+}
+
+bool Mailboxes::try_post(const std::string& name, Message message) { return open(name).queue_->try_post(message); }
+
+void Mailboxes::close(const Error& reason) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return;
+  closed_ = reason;
+  for (const auto& [name, queue] : queues_) queue->close(reason);
+}
+
+void Mailboxes::add_to(Survey& survey) const {
+  const std::lock_guard lock(mutex_);
+  survey.enter(0, nullptr);
+  for (const auto& [name, queue] : queues_) queue->add_to(survey, name);
+}
+
+std::size_t Mailboxes::bytes() const {
+  const std::lock_guard lock(mutex_);
+  std::size_t bytes = 0;
+  for (const auto& [name, queue] : queues_) bytes += queue->load().second;
+  return bytes;
+}
+
+namespace {
+
+MailQueue& checked(const std::shared_ptr<MailQueue>& queue) {
+  if (!queue) throw Error(Code::failed_precondition, "this is no mailbox: get one from Server::mailbox");
+  return *queue;
+}
+
+Async<Message> receive(std::shared_ptr<MailQueue> queue) { co_return co_await checked(queue).receive(); }
+
+}  // namespace
+}  // namespace detail
+
+Async<Message> Mailbox::recv() const { return detail::receive(queue_); }
+
+std::optional<Message> Mailbox::try_recv() const { return detail::checked(queue_).try_receive(); }
+
+std::size_t Mailbox::size() const { return detail::checked(queue_).load().first; }
+
+}  // namespace coterie

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <coterie/rendezvous/mailbox.hpp>
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "cluster/survey.hpp"
+
+namespace coterie::detail {
+
+/// A server's mailboxes. Each is made when it is first named, by its reader or by a post. Thread-safe.
+class Mailboxes {
+ public:
+  /// Throws `resource_exhausted` past a thousand or so mailboxes.
+  Mailbox open(const std::string& name, std::optional<MailboxCapacity> capacity = {});
+  /// Waits for room. A post that is cancelled has posted nothing.
+  Async<> post(const std::string& name, Message message);
+  bool try_post(const std::string& name, Message message);
+  void close(const Error& reason);
+  std::size_t bytes() const;
+  void add_to(Survey& survey) const;
+
+ private:
+  mutable std::mutex mutex_;
+  std::map<std::string, std::shared_ptr<MailQueue>> queues_;
+  std::optional<Error> closed_;
+};
+
+}  // namespace coterie::detail

@@ -1,0 +1,139 @@
+#include "rendezvous/outflow.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+
+void Outflow::open(const Channel& channel) {
+  if (recent_ && (*recent_)->second.used == 0) channels_.erase(*recent_);
+  recent_.reset();
+  if (channels_.size() >= limits_.peer_channels && !channels_.contains(channel)) {
+    ask_to_hurry();
+    throw Error(Code::resource_exhausted,
+                fmt::format("{} channels to this task hold values that nobody has received (the limit peer_channels)",
+                            channels_.size()));
+  }
+  recent_ = channels_.try_emplace(channel).first;
+}
+
+bool Outflow::choose(StepId step, std::uint16_t source_device, std::uint16_t target_device, const std::string& name) {
+  const Channel* last = recent_ ? &(*recent_)->first : nullptr;
+  if (last == nullptr || last->step != step || last->source_device != source_device ||
+      last->target_device != target_device || last->name != name) {
+    open({step, target_device, name, source_device});
+  }
+  if (has_room((*recent_)->second)) return true;
+  ask_to_hurry();
+  return false;
+}
+
+void Outflow::wait_to_send(Tensor tensor, Promise<> accepted) {
+  (*recent_)->second.waiting.push_back({std::move(tensor), std::move(accepted)});
+  has_waited_ = true;
+}
+
+void Outflow::sweep(StepId step) {
+  if (!has_waited_) return;
+  for (auto channel = channels_.lower_bound(Channel{.step = step});
+       channel != channels_.end() && channel->first.step == step; ++channel) {
+    std::erase_if(channel->second.waiting, [](const Waiting& send) { return !send.accepted.wanted(); });
+  }
+}
+
+void Outflow::emit(Channels::iterator channel, Tensor&& tensor) {
+  const std::size_t cost = cost_of(tensor.size_bytes());
+  const bool eager = eager_bytes_ + cost <= limits_.peer_bytes;
+  DataMessage message(std::in_place_type<Value>);
+  Value& value = *std::get_if<Value>(&message);
+  value.stage = eager ? Value::Stage::whole : Value::Stage::offered;
+  value.serial = next_serial_++;
+  value.channel = channel->first;
+  unclaimed_.insert(value.serial, {channel, cost, eager});
+  (eager ? value.outcome.tensor : held_[value.serial]) = std::move(tensor);
+  channel->second.used += cost;
+  if (eager) eager_bytes_ += cost;
+  courier_.send(peer_, std::move(message));
+}
+
+/// Keeps the rule that sends wait only on a channel with no room, which is what makes them first-in first-out.
+void Outflow::admit_waiting(Channels::iterator channel) {
+  Budget& budget = channel->second;
+  while (!budget.waiting.empty() && has_room(budget)) {
+    if (budget.waiting.front().accepted.set()) emit(channel, std::move(budget.waiting.front().tensor));
+    budget.waiting.pop_front();
+  }
+  if (budget.used == 0 && channel != recent_) channels_.erase(channel);
+}
+
+void Outflow::ask_to_hurry() {
+  if (!std::exchange(hurrying_, true)) courier_.send(peer_, Claims{.hurry = true});
+}
+
+void Outflow::on_claims(const Claims& claims) {
+  for (const std::uint64_t serial : claims.pulled) {
+    const auto held = held_.extract(serial);
+    if (!held) continue;
+    courier_.send(peer_, Value{.stage = Value::Stage::filled,
+                               .serial = serial,
+                               .channel = unclaimed_.find(serial)->channel->first,
+                               .outcome = {std::move(held.mapped())}});
+  }
+  for (const std::uint64_t serial : claims.taken) {
+    const Unclaimed value = unclaimed_.take(serial);
+    if (value.cost == 0) continue;
+    if (!value.eager) held_.erase(serial);
+    if (value.eager) eager_bytes_ -= value.cost;
+    value.channel->second.used -= value.cost;
+    admit_waiting(value.channel);
+  }
+  // A peer hurries once for each request.
+  if (claims.taken.empty() || !std::exchange(hurrying_, false)) return;
+  if (std::ranges::any_of(channels_, [](const auto& channel) { return !channel.second.waiting.empty(); }))
+    ask_to_hurry();
+}
+
+void Outflow::resend_as(const FailurePtr& failure) {
+  hurrying_ = false;
+  held_.clear();
+  std::vector<std::uint64_t> serials;
+  unclaimed_.for_each([&](std::uint64_t serial, const Unclaimed& /*value*/) { serials.push_back(serial); });
+  std::ranges::sort(serials);
+  for (const std::uint64_t serial : serials) {
+    courier_.send(
+        peer_,
+        Value{.serial = serial, .channel = unclaimed_.find(serial)->channel->first, .outcome = {.failure = failure}});
+  }
+}
+
+void Outflow::fail(std::optional<StepId> step, const Error& error, bool drop_accepted) {
+  auto channel = step ? channels_.lower_bound(Channel{.step = *step}) : channels_.begin();
+  bool any = false;
+  for (; channel != channels_.end() && (!step || channel->first.step == *step); ++channel) {
+    for (const Waiting& send : std::exchange(channel->second.waiting, {})) send.accepted.fail(error);
+    any = true;
+  }
+  if (!any || !drop_accepted) return;
+  // Their budget comes back when the peer, which is told too, drops and claims them.
+  std::erase_if(held_,
+                [&](const auto& held) { return !step || unclaimed_.find(held.first)->channel->first.step == *step; });
+}
+
+void Outflow::add_to(Survey& survey) const {
+  for (const auto& [channel, budget] : channels_) {
+    for (const Waiting& send : budget.waiting) {
+      if (!send.accepted.wanted()) continue;
+      survey.add_wait(Wait::Kind::send, "channel '" + channel.name + "', which is full", channel.step, send.since,
+                      {survey.task_of(peer_)});
+    }
+  }
+}
+
+std::size_t Outflow::held_bytes() const noexcept {
+  std::size_t bytes = 0;
+  for (const auto& [serial, tensor] : held_) bytes += tensor.size_bytes();
+  return bytes;
+}
+
+}  // namespace coterie::detail

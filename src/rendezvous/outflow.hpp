@@ -1,0 +1,90 @@
+#pragma once
+
+#include <coterie/base/promise.hpp>
+#include <coterie/base/recycler.hpp>
+#include <coterie/cluster/limits.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <optional>
+
+#include "base/id_map.hpp"
+#include "cluster/survey.hpp"
+#include "wire/messages.hpp"
+
+namespace coterie::detail {
+
+/// What a value counts against a budget. Even an empty one costs something, so their number is bounded too.
+constexpr std::size_t cost_of(std::size_t bytes) { return bytes + 256; }
+
+/// The sending half of the named channels from this member to one other, without I/O. It numbers the values, and
+/// counts each against its channel's budget and the peer's until the peer claims it.
+class Outflow {
+ public:
+  Outflow(MemberId peer, const Limits& limits, Courier& courier) : peer_(peer), limits_(limits), courier_(courier) {}
+
+  MemberId peer() const noexcept { return peer_; }
+
+  /// Chooses the channel for the two calls below, and says whether it has room. Throws `resource_exhausted` past the
+  /// limit on channels.
+  bool choose(StepId step, std::uint16_t source_device, std::uint16_t target_device, const std::string& name);
+  /// If it has room.
+  void send(Tensor&& tensor) { emit(*recent_, std::move(tensor)); }
+  /// If not: the send waits its turn for room, and is dropped if it is no longer wanted by then.
+  void wait_to_send(Tensor tensor, Promise<> accepted);
+  /// Drops the step's waiting sends that have been cancelled.
+  void sweep(StepId step);
+
+  void on_claims(const Claims& claims);
+  /// After the link was reset, any unclaimed value may be lost: `failure` is sent again in the place of each, and the
+  /// receiver keeps whichever it has first.
+  void resend_as(const FailurePtr& failure);
+  /// Fails the sends that wait on `step`, or on any. Accepted values still go, unless `drop_accepted`.
+  void fail(std::optional<StepId> step, const Error& error, bool drop_accepted);
+
+  /// Tensors that are kept until the peer pulls them.
+  std::size_t held_bytes() const noexcept;
+  void add_to(Survey& survey) const;
+
+ private:
+  struct Waiting {
+    Tensor tensor;
+    Promise<> accepted;
+    Instant since = rough_now();
+  };
+  struct Budget {
+    std::size_t used = 0;
+    std::list<Waiting> waiting;
+  };
+  using Channels = RecycledMap<Channel, Budget>;
+  struct Unclaimed {
+    Channels::iterator channel{};
+    std::size_t cost = 0;
+    bool eager = false;
+  };
+
+  bool has_room(const Budget& budget) const noexcept { return budget.used < limits_.channel_bytes; }
+  void open(const Channel& channel);
+  void emit(Channels::iterator channel, Tensor&& tensor);
+  void admit_waiting(Channels::iterator channel);
+  void ask_to_hurry();
+
+  const MemberId peer_;
+  const Limits& limits_;
+  Courier& courier_;
+  Channels channels_;
+  /// The one that was sent on last, which is kept even while nothing is on it.
+  std::optional<Channels::iterator> recent_;
+  IdMap<Unclaimed> unclaimed_;
+  /// Of those, the tensors that are yet to be pulled.
+  std::map<std::uint64_t, Tensor> held_;
+  std::uint64_t next_serial_ = 1;
+  std::size_t eager_bytes_ = 0;
+  bool hurrying_ = false;
+  /// Whether any send may be waiting.
+  bool has_waited_ = false;
+};
+
+}  // namespace coterie::detail

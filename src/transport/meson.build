@@ -1,0 +1,14 @@
+sources += files(
+  'resolve.cpp',
+  'shared_memory.cpp',
+  'tcp.cpp',
+  'tls_credentials.cpp',
+  'tls_engine.cpp',
+  'tls_stream.cpp',
+  'transport.cpp',
+)
+openssl = [
+  dependency('libssl', version: '>=3.0', include_type: 'system'),
+  dependency('libcrypto', version: '>=3.0', include_type: 'system'),
+]
+private_deps += openssl

@@ -1,0 +1,248 @@
+#include <coterie/base/async.hpp>
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <fstream>
+
+#include <fmt/format.h>
+#include <asio/redirect_error.hpp>
+
+#include "transport/polled_stream.hpp"
+#include "transport/resolve.hpp"
+#include "transport/transport.hpp"
+
+namespace coterie::detail {
+namespace {
+
+using asio::ip::tcp;
+
+std::string last_error() { return std::system_category().message(errno); }
+
+Address address_of(const tcp::endpoint& endpoint) { return {endpoint.address().to_string(), endpoint.port()}; }
+
+void set_option(int descriptor, int level, int name, int value) {
+  setsockopt(descriptor, level, name, &value, sizeof value);
+}
+
+/// Sockets are made here, not by Asio, so that they are closed on exec from their first moment.
+constexpr int socket_flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+
+template <class Socket>
+Socket wrap(const asio::any_io_executor& executor, const tcp& protocol, int descriptor) {
+  if (descriptor < 0) throw Error(Code::unavailable, last_error());
+  try {
+    return Socket(executor, protocol, descriptor);
+  } catch (const asio::system_error& error) {
+    ::close(descriptor);
+    throw Error(Code::unavailable, error.code().message());
+  }
+}
+
+class TcpStream final : public PolledStream {
+ public:
+  TcpStream(tcp::socket socket, const tcp::endpoint& peer)
+      : PolledStream(socket.get_executor()), socket_(std::move(socket)), peer_(peer) {
+    const int descriptor = socket_.native_handle();
+    set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
+    // Bulk data waits in the link's queue, where a small message can pass it, not in the kernel's.
+    set_option(descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 128 << 10);
+    // Nor at the other end. A network needs the kernel's own, larger, choice to stay full; loopback does not.
+    if (peer.address().is_loopback()) set_option(descriptor, SOL_SOCKET, SO_RCVBUF, 512 << 10);
+    // Finds a dead host in about two minutes, even where silence is not judged.
+    set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+    set_option(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, 10);
+    set_option(descriptor, IPPROTO_TCP, TCP_KEEPCNT, 6);
+  }
+
+  void read(std::span<std::byte> first, std::span<std::byte> second, std::shared_ptr<Observer> observer) override {
+    waiting_->first = first;
+    waiting_->second = second;
+    waiting_->reader = std::move(observer);
+    if (!socket_.is_open() || !heat(true)) rest();
+  }
+
+  std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
+                    std::error_code& error) override {
+    // NOLINTBEGIN(cppcoreguidelines-pro-type-const-cast): iovec serves both directions.
+    std::array pieces{iovec{const_cast<std::byte*>(first.data()), first.size()},
+                      iovec{const_cast<std::byte*>(second.data()), second.size()}};
+    // NOLINTEND(cppcoreguidelines-pro-type-const-cast)
+    msghdr message{};
+    message.msg_iov = pieces.data();
+    message.msg_iovlen = pieces.size();
+    const int descriptor = socket_.native_handle();
+    const ssize_t written = second.empty() ? ::send(descriptor, first.data(), first.size(), MSG_NOSIGNAL)
+                                           : ::sendmsg(descriptor, &message, MSG_NOSIGNAL);
+    if (written >= 0) return static_cast<std::size_t>(written);
+    if (errno != EAGAIN && errno != EINTR) error.assign(errno, std::system_category());
+    return 0;
+  }
+
+  void await_writable(std::shared_ptr<Observer> observer) override {
+    socket_.async_wait(tcp::socket::wait_write,
+                       [observer = std::move(observer)](const asio::error_code&) { observer->on_writable(); });
+  }
+
+  void end_writing() override { ::shutdown(socket_.native_handle(), SHUT_WR); }
+
+  void close() override {
+    asio::error_code ignored;
+    std::ignore = socket_.close(ignored);
+    cool();
+    rest();
+  }
+
+  std::string peer() const override { return address_of(peer_).str(); }
+
+  std::pair<std::uint16_t, std::uint16_t> ports() const override {
+    asio::error_code ignored;
+    return {socket_.local_endpoint(ignored).port(), peer_.port()};
+  }
+
+ private:
+  /// Reading costs no more than asking whether there is something to read.
+  bool poll() override {
+    Waiting& waiting = *waiting_;
+    if (!waiting.reader) return false;
+    std::array pieces{iovec{waiting.first.data(), waiting.first.size()},
+                      iovec{waiting.second.data(), waiting.second.size()}};
+    msghdr message{};
+    message.msg_iov = pieces.data();
+    message.msg_iovlen = pieces.size();
+    const int descriptor = socket_.native_handle();
+    const ssize_t count = waiting.second.empty() ? ::recv(descriptor, waiting.first.data(), waiting.first.size(), 0)
+                                                 : ::recvmsg(descriptor, &message, 0);
+    if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+    const std::error_code error(count < 0 ? errno : 0, std::system_category());
+    const std::shared_ptr<Observer> reader = std::move(waiting.reader);
+    reader->on_read(count < 0 ? 0 : static_cast<std::size_t>(count), error);
+    return true;
+  }
+
+  void rest() override {
+    hot_ = false;
+    Waiting& waiting = *waiting_;
+    if (!waiting.reader) return;
+    auto on_read = [reader = std::move(waiting.reader)](const asio::error_code& error, std::size_t bytes) {
+      reader->on_read(bytes, error == asio::error::eof ? std::error_code() : error);
+    };
+    const std::array buffers{asio::buffer(waiting.first.data(), waiting.first.size()),
+                             asio::buffer(waiting.second.data(), waiting.second.size())};
+    socket_.async_read_some(buffers, std::move(on_read));
+  }
+
+  tcp::socket socket_;
+  tcp::endpoint peer_;
+};
+
+class TcpListener final : public Listener {
+ public:
+  explicit TcpListener(tcp::acceptor acceptor) : acceptor_(std::move(acceptor)), bound_(acceptor_.local_endpoint()) {}
+
+  Address address() const override { return address_of(bound_); }
+
+  Async<std::unique_ptr<Stream>> accept() override {
+    for (;;) {
+      asio::error_code error;
+      co_await acceptor_.async_wait(tcp::acceptor::wait_read, asio::redirect_error(asio::use_awaitable, error));
+      if (error)
+        throw Error(error == asio::error::operation_aborted ? Code::cancelled : Code::unavailable, error.message());
+      tcp::endpoint peer;
+      auto length = static_cast<socklen_t>(peer.capacity());
+      const int descriptor = accept4(acceptor_.native_handle(), peer.data(), &length, socket_flags);
+      if (descriptor < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) continue;
+      co_return std::make_unique<TcpStream>(wrap<tcp::socket>(acceptor_.get_executor(), bound_.protocol(), descriptor),
+                                            peer);
+    }
+  }
+
+  void close() override {
+    asio::error_code ignored;
+    std::ignore = acceptor_.close(ignored);
+  }
+
+ private:
+  tcp::acceptor acceptor_;
+  tcp::endpoint bound_;
+};
+
+Async<std::unique_ptr<Stream>> connect_to(tcp::endpoint endpoint) {
+  const asio::any_io_executor executor = co_await asio::this_coro::executor;
+  const tcp protocol = endpoint.protocol();
+  auto socket = wrap<tcp::socket>(executor, protocol, ::socket(protocol.family(), SOCK_STREAM | socket_flags, 0));
+  // Lets a server take this socket's port while it lingers after its close.
+  set_option(socket.native_handle(), SOL_SOCKET, SO_REUSEADDR, 1);
+  asio::error_code error;
+  co_await socket.async_connect(endpoint, asio::redirect_error(asio::use_awaitable, error));
+  // Dialling a free local port can be given that very port, and then connects to itself.
+  if (!error && socket.local_endpoint(error) == endpoint) error = asio::error::connection_refused;
+  if (error)
+    throw Error(error == asio::error::operation_aborted ? Code::cancelled : Code::unavailable, error.message());
+  co_return std::make_unique<TcpStream>(std::move(socket), endpoint);
+}
+
+std::unique_ptr<Listener> listen_on(const asio::any_io_executor& executor, const tcp::endpoint& endpoint) {
+  const tcp protocol = endpoint.protocol();
+  auto acceptor = wrap<tcp::acceptor>(executor, protocol, ::socket(protocol.family(), SOCK_STREAM | socket_flags, 0));
+  const int descriptor = acceptor.native_handle();
+  set_option(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (::bind(descriptor, endpoint.data(), static_cast<socklen_t>(endpoint.size())) == 0 &&
+      ::listen(descriptor, SOMAXCONN) == 0) {
+    return std::make_unique<TcpListener>(std::move(acceptor));
+  }
+  if (errno == EADDRINUSE) throw Error(Code::already_exists, fmt::format("port {} is taken", endpoint.port()));
+  const Code code = errno == EACCES ? Code::permission_denied : Code::unavailable;
+  throw Error(code, last_error());
+}
+
+class TcpNetwork final : public Network {
+ public:
+  Async<std::unique_ptr<Stream>> dial(Address address) override {
+    // An address that drops packets must not keep the name's other addresses from their turn.
+    constexpr Duration turn{2.0};
+    const std::vector<tcp::endpoint> endpoints = co_await resolve(address);
+    for (std::size_t i = 0; i + 1 < endpoints.size(); ++i) {
+      Result<std::unique_ptr<Stream>> stream = co_await attempt(within(turn, connect_to(endpoints[i])));
+      if (stream) co_return std::move(stream).value();
+    }
+    co_return co_await connect_to(endpoints.back());
+  }
+
+  Async<std::unique_ptr<Listener>> listen(Address address, bool beyond_loopback) override {
+    const asio::any_io_executor executor = co_await asio::this_coro::executor;
+    const std::vector<tcp::endpoint> endpoints = co_await resolve(address);
+    for (std::size_t i = 0;; ++i) {
+      if (!beyond_loopback && !endpoints[i].address().is_loopback()) {
+        throw Error(Code::permission_denied,
+                    fmt::format("{} is no loopback address, so anyone who reaches it could run ops: give the server a "
+                                "shared secret or TLS, or say 'insecure'",
+                                address.str()));
+      }
+      try {
+        co_return listen_on(executor, endpoints[i]);
+      } catch (const Error& error) {
+        if (error.code() == Code::unavailable && i + 1 < endpoints.size()) continue;
+        throw Error(error.code(), fmt::format("cannot listen on {}: {}", address.str(), error.message()));
+      }
+    }
+  }
+
+  std::string host() override {
+    // Unlike the host's name, the kernel's boot id is the same in all its containers and differs between clones.
+    std::string id;
+    std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
+    return id;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Network> tcp_network() { return std::make_shared<TcpNetwork>(); }
+
+}  // namespace coterie::detail

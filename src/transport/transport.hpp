@@ -1,0 +1,89 @@
+#pragma once
+
+#include <coterie/base/asio.hpp>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <system_error>
+
+#include "cluster/address.hpp"
+
+namespace coterie::detail {
+
+enum class Side : std::uint8_t { dialler, acceptor };
+
+/// An ordered byte stream. It is used on the executor that it was made with, and never calls back from inside a call.
+class Stream {
+ public:
+  class Observer {
+   public:
+    /// Zero bytes and no error is the end of the stream.
+    virtual void on_read(std::size_t bytes, std::error_code error) = 0;
+    virtual void on_writable() = 0;
+
+   protected:
+    ~Observer() = default;
+  };
+
+  virtual ~Stream() = default;
+
+  /// Reads at least a byte into `first`, and on into `second`. One read at a time; the observer keeps both alive.
+  virtual void read(std::span<std::byte> first, std::span<std::byte> second, std::shared_ptr<Observer> observer) = 0;
+  /// Writes what fits without waiting, which may be nothing.
+  virtual std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
+                            std::error_code& error) = 0;
+  /// After a write that fell short, tells the observer when to try again.
+  virtual void await_writable(std::shared_ptr<Observer> observer) = 0;
+  /// Lets the peer read what was written, and then the end.
+  virtual void end_writing() = 0;
+  /// A pending read ends with an error.
+  virtual void close() = 0;
+  /// The peer's address, for logs.
+  virtual std::string peer() const = 0;
+
+  /// This end's port, and the other's as it is seen here. Zero for a stream that is no TCP connection.
+  virtual std::pair<std::uint16_t, std::uint16_t> ports() const { return {}; }
+
+  virtual bool encrypts() const noexcept { return false; }
+
+  // For a stream in shared memory.
+  virtual bool shares_memory() const noexcept { return false; }
+  /// The peer can take it once it has read whatever is written next. False if it cannot be sent now.
+  virtual bool send_descriptor(int /*descriptor*/) { return false; }
+  /// The next one that was sent, for the caller to close; negative if it did not arrive.
+  virtual int take_descriptor() { return -1; }
+};
+
+class Listener {
+ public:
+  virtual ~Listener() = default;
+
+  /// With the port that was really bound.
+  virtual Address address() const = 0;
+  /// Throws `unavailable` when an accept fails, after which the next may succeed.
+  virtual Async<std::unique_ptr<Stream>> accept() = 0;
+  /// Frees the port at once.
+  virtual void close() = 0;
+};
+
+/// How everything on one loop reaches other tasks: TCP, unless a test has installed its own.
+class Network {
+ public:
+  virtual ~Network() = default;
+
+  static std::shared_ptr<Network> of(const asio::any_io_executor& executor);
+  static void install(asio::execution_context& context, std::shared_ptr<Network> network);
+
+  /// Throws `unavailable` with the cause.
+  virtual Async<std::unique_ptr<Stream>> dial(Address address) = 0;
+  /// Unless `beyond_loopback`, an address that other machines could reach is refused with `permission_denied`.
+  virtual Async<std::unique_ptr<Listener>> listen(Address address, bool beyond_loopback) = 0;
+  /// Tells this machine from others.
+  virtual std::string host() = 0;
+};
+
+std::shared_ptr<Network> tcp_network();
+
+}  // namespace coterie::detail

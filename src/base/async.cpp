@@ -134,7 +134,7 @@ Async<> run_finally(Async<> body, Async<> cleanup) {
   if (thrown) std::rethrow_exception(thrown);
 }
 
-Async<> Metronome::beat() {
+Async<> Ticker::beat() {
   const Instant now = Loop::of(co_await asio::this_coro::executor)->clock().now();
   due_ = std::max(later(due_.value_or(now), period_), later(now, period_ / 2));
   co_await sleep_until(*due_);

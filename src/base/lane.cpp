@@ -18,12 +18,12 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue() {
-    loop_->unless_ended([this](auto& residents) { residents.erase(place_); });
+    loop_->unless_ended([this](auto& owned) { owned.erase(place_); });
   }
 
   void move_in() {
     auto seat = std::make_shared<Seat>(weak_from_this());
-    closed_ = !loop_->unless_ended([&](auto& residents) { place_ = residents.insert(residents.end(), seat); });
+    closed_ = !loop_->unless_ended([&](auto& owned) { place_ = owned.insert(owned.end(), seat); });
   }
 
   void push(std::unique_ptr<Handler> handler) {
@@ -39,7 +39,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   }
 
  private:
-  class Seat final : public Resident {
+  class Seat final : public LoopOwned {
    public:
     explicit Seat(std::weak_ptr<Queue> queue) : queue_(std::move(queue)) {}
     void abandon() noexcept override {

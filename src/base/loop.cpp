@@ -45,16 +45,16 @@ asio::any_io_executor Loop::serialised(const asio::any_io_executor& executor) co
 }
 
 void Loop::end() noexcept {
-  std::list<std::shared_ptr<Resident>> leaving;
+  std::list<std::shared_ptr<LoopOwned>> leaving;
   {
     const std::lock_guard lock(mutex_);
     ended_ = true;
-    leaving.swap(residents_);
+    leaving.swap(owned_);
   }
   // Nothing else touches the sleepers from now on.
   for (Sleeper* sleeper = sleepers_.front(); sleeper != nullptr; sleeper = sleeper->among_sleepers.next)
     sleeper->abandon();
-  for (const auto& resident : leaving) resident->abandon();
+  for (const auto& object : leaving) object->abandon();
   while (Sleeper* sleeper = sleepers_.front()) {
     sleepers_.erase(sleeper);
     sleeper->destroy();

@@ -42,7 +42,7 @@ struct Meters {
     Histogram running{};
   };
 
-  /// By the op's place in `Equipment::ops`; it grows as they are met.
+  /// By the op's place in `DeviceSet::ops`; it grows as they are met.
   std::vector<OfOp> ops{};
   /// From an op's arrival until its kernel starts.
   Histogram waiting{};

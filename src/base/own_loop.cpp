@@ -1,15 +1,15 @@
 #include "base/own_loop.hpp"
 
+#include <coterie/base/recycler.hpp>
+
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <thread>
 
-#include <coterie/base/recycler.hpp>
-
 #include <asio/executor_work_guard.hpp>
 
-#include "base/raised.hpp"
+#include "base/scoped_flag.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -135,7 +135,7 @@ void OwnLoop::run() {
 /// A coroutine that runs there, on the context's own executor, must not wait in place.
 template <class F>
 std::size_t OwnLoop::visit_asio(F visit) {
-  const Raised polling(polling_);
+  const ScopedFlag polling(polling_);
   return visit();
 }
 
@@ -157,12 +157,12 @@ bool OwnLoop::run_tasks() {
 void OwnLoop::begin_queued() noexcept {
   running_.clear();
   running_.swap(queued_);
-  next_running_ = chores_ = 0;
+  next_running_ = internal_tasks_ = 0;
 }
 
 /// Never what other threads have handed in, which may be anything.
-void OwnLoop::run_chores() {
-  const Raised polling(polling_);
+void OwnLoop::run_internal() {
+  const ScopedFlag polling(polling_);
   begin_queued();
   run_begun();
 }
@@ -175,7 +175,7 @@ void OwnLoop::run_begun() {
 }
 
 bool OwnLoop::run_pollers() {
-  const Raised polling(polling_);
+  const ScopedFlag polling(polling_);
   bool worked = false;
   for (std::size_t i = 0; i < hot_.size(); ++i) {  // NOLINT(modernize-loop-convert): a poller may heat another
     if (hot_[i].poller != nullptr && hot_[i].poller->poll()) worked = hot_[i].active = true;
@@ -188,16 +188,16 @@ bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
   if (!is_free() || patience_ <= 0 || active_ < rest_until_ || rough_now() != patient_since_) return false;
   patience_ -= cost_of_work;
   for (const int last = std::max(patience_ - longest_wait_in_place, 0); patience_ > last && is_free();) {
-    const bool had_chores = chores_ != 0;
-    if (had_chores) run_chores();
-    const bool worked = had_chores || run_pollers();
+    const bool had_internal = internal_tasks_ != 0;
+    if (had_internal) run_internal();
+    const bool worked = had_internal || run_pollers();
     if (done.load(std::memory_order_acquire)) {
       // The coroutine may now compute for long, and a peer may be waiting for a chore, such as the return of a loan.
-      if (chores_ != 0 && is_free()) run_chores();
-      return chores_ == 0;
+      if (internal_tasks_ != 0 && is_free()) run_internal();
+      return internal_tasks_ == 0;
     }
     // Chores that beget chores are bulk work, which the loop proper shares out more fairly.
-    if (hot_.empty() || (had_chores && chores_ != 0)) break;
+    if (hot_.empty() || (had_internal && internal_tasks_ != 0)) break;
     patience_ -= worked || asking_kernel_ != 0 ? cost_of_work : 1;
   }
   return false;

@@ -80,13 +80,13 @@ class OwnLoop {
   /// Returns once it is stopped. After a handler has thrown through it, it may be called again.
   void run();
   /// `push`, for a task that runs none of the user's coroutines, and so may run while one of them waits in place.
-  void push_chore(Task task) {
+  void push_internal(Task task) {
     queued_.push_back(std::move(task));
-    ++chores_;
+    ++internal_tasks_;
   }
   /// Whether a coroutine of this loop is all that has work to do.
   bool is_free() const noexcept {
-    return !polling_ && !crowded_ && next_running_ == running_.size() && queued_.size() == chores_ &&
+    return !polling_ && !crowded_ && next_running_ == running_.size() && queued_.size() == internal_tasks_ &&
            !has_handed_in_.load(std::memory_order_relaxed) && !stopped();
   }
   /// For a coroutine that is about to suspend: while the loop `is_free`, does its chores and polls from right here, for
@@ -115,7 +115,7 @@ class OwnLoop {
   bool run_tasks();
   void begin_queued() noexcept;
   void run_begun();
-  void run_chores();
+  void run_internal();
   bool run_pollers();
   template <class F>
   std::size_t visit_asio(F visit);
@@ -129,7 +129,7 @@ class OwnLoop {
   std::vector<Task> queued_;
   std::vector<Task> running_;
   std::size_t next_running_ = 0;
-  std::size_t chores_ = 0;  // among `queued_`
+  std::size_t internal_tasks_ = 0;  // among `queued_`
   /// Whether it is inside a poller, or in `wait_in_place`.
   bool polling_ = false;
   /// What coroutines may still spend in place before one must let the loop look at its timers, and since when.

@@ -25,7 +25,7 @@ Async<> Signal::wait(std::function<void()> on_cancel) {
     const asio::any_io_executor executor = handler.get_executor();
     own_loop_ = OwnLoop::behind(executor);
     std::shared_ptr<Loop> loop = own_loop_ != nullptr ? own_loop_->loop() : Loop::of(executor);
-    const bool asleep = loop->unless_ended([&](auto& /*residents*/) {
+    const bool asleep = loop->unless_ended([&](auto& /*owned*/) {
       handler_.emplace(std::move(handler));
       loop->sleepers().push_back(this);
     });
@@ -43,7 +43,7 @@ void Signal::wake(std::unique_lock<std::mutex>& lock) {
   if (!loop_) return;
   const std::shared_ptr<Loop> loop = std::move(loop_);
   lock.unlock();
-  loop->unless_ended([&](auto& /*residents*/) {
+  loop->unless_ended([&](auto& /*owned*/) {
     loop->sleepers().erase(this);
     Handler handler = take_handler();
     if (own_loop_ != nullptr) return own_loop_->push(Task(std::move(handler)));

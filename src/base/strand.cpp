@@ -32,13 +32,13 @@ Strand::Strand(const asio::any_io_executor& executor) : loop_(Loop::of(executor)
   seat->executor = loop_->serialised(executor);
   seat_ = seat.get();
   own_loop_ = OwnLoop::behind(seat->executor);
-  if (!loop_->unless_ended([&](auto& residents) { place_ = residents.insert(residents.end(), std::move(seat)); })) {
+  if (!loop_->unless_ended([&](auto& owned) { place_ = owned.insert(owned.end(), std::move(seat)); })) {
     throw loop_has_ended();
   }
 }
 
 Strand::~Strand() {
-  loop_->unless_ended([this](auto& residents) { residents.erase(place_); });
+  loop_->unless_ended([this](auto& owned) { owned.erase(place_); });
 }
 
 bool Strand::running_here() const noexcept {
@@ -52,10 +52,10 @@ bool Strand::push(Task task) {
   return true;
 }
 
-void Strand::push_chore(Task task) { own_loop_->push_chore(std::move(task)); }
+void Strand::push_internal(Task task) { own_loop_->push_internal(std::move(task)); }
 
-void Strand::keep(std::shared_ptr<Resident> resident) {
-  loop_->unless_ended([&](auto&) { seat_->resident.swap(resident); });
+void Strand::keep(std::shared_ptr<LoopOwned> object) {
+  loop_->unless_ended([&](auto&) { seat_->object.swap(object); });
 }
 
 Async<> Strand::run_erased(std::shared_ptr<Strand> self, std::function<Async<>()> make) {

@@ -27,8 +27,8 @@ class Strand : public std::enable_shared_from_this<Strand> {
 
   /// The same, for an `f` that resumes none of the user's coroutines. It may run while one waits in place.
   template <class F>
-  void post_chore(F f) {
-    if (running_here()) return push_chore(Task(std::move(f)));
+  void post_internal(F f) {
+    if (running_here()) return push_internal(Task(std::move(f)));
     post(std::move(f));
   }
 
@@ -46,20 +46,20 @@ class Strand : public std::enable_shared_from_this<Strand> {
   const asio::any_io_executor& executor() const noexcept { return seat_->executor; }
   Clock& clock() const noexcept { return loop_->clock(); }
   Random& random() const noexcept { return loop_->random(); }
-  /// Makes the loop the owner of `resident`, in place of the one before; null for none.
-  void keep(std::shared_ptr<Resident> resident);
+  /// Makes the loop the owner of `object`, in place of the one before; null for none.
+  void keep(std::shared_ptr<LoopOwned> object);
 
  private:
-  struct Seat final : Resident {
+  struct Seat final : LoopOwned {
     void abandon() noexcept override {
-      if (const auto leaving = std::move(resident)) leaving->abandon();
+      if (const auto leaving = std::move(object)) leaving->abandon();
     }
     asio::any_io_executor executor;
-    std::shared_ptr<Resident> resident;
+    std::shared_ptr<LoopOwned> object;
   };
 
   bool push(Task task);
-  void push_chore(Task task);
+  void push_internal(Task task);
   static Async<> run_erased(std::shared_ptr<Strand> self, std::function<Async<>()> make);
 
   template <class T>

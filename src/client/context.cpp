@@ -60,7 +60,7 @@ void check_options(const ContextOptions& options) {
 Async<> connect_on_strand(State state, ClusterSpec cluster, ContextOptions options) {
   const std::shared_ptr<Driver> driver = Driver::start(state->strand, state->outbox, std::move(options));
   state->driver = driver;
-  state->exchange = driver->exchange();
+  state->channels = driver->channels();
   state->host = Network::of(state->strand->executor())->host();
   co_await Driver::change(driver, std::move(cluster), true);
 }
@@ -103,7 +103,7 @@ Async<> throttle_on(State state) { co_await checked(state)->outbox->throttle(); 
 Device device_at(const State& state, const Roster& roster, Place place) {
   const DeviceName name = roster.view->name_of(place);
   return ClientAccess::make<Device>(std::make_shared<const DeviceState>(
-      DeviceState{state, roster.posts.at(place.member), place.device, name, name.type() == "CPU"}));
+      DeviceState{state, roster.slots.at(place.member), place.device, name, name.type() == "CPU"}));
 }
 
 }  // namespace
@@ -155,7 +155,7 @@ ClusterSpec Context::cluster() const { return detail::checked(state_)->outbox->r
 
 std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox->roster()->view_id; }
 
-Rendezvous Context::rendezvous() const { return {detail::checked(state_)->exchange, 0, 0}; }
+Rendezvous Context::rendezvous() const { return {detail::checked(state_)->channels, 0, 0}; }
 
 Step Context::step() const {
   Step step;

@@ -27,7 +27,7 @@ const std::shared_ptr<const DeviceState>& state_of(const Device& device) {
 
 const std::shared_ptr<Member>& member_of(const DeviceState& device, const Outbox::Writer& /*locked*/) {
   if (device.trace) Trace::refuse(*device.trace);
-  const std::shared_ptr<Member>& member = device.post->member;
+  const std::shared_ptr<Member>& member = device.slot->member;
   if (!has(*member, device) && !member->failure) {
     const char* hint = device.is_cpu ? "" : ", or has other devices before it: ask Context::device again";
     throw Error(Code::not_found, fmt::format("the task's replacement has no {}{}", device.name.str(), hint),
@@ -51,7 +51,7 @@ Device beside_mailboxes(const Device& device) {
   const auto& state = state_of(device);
   if (state->is_cpu) return device;
   auto cpu = std::make_shared<const DeviceState>(
-      DeviceState{state->context, state->post, 0, state->name.with_device("CPU", 0)});
+      DeviceState{state->context, state->slot, 0, state->name.with_device("CPU", 0)});
   return ClientAccess::make<Device>(state->step ? in_step(cpu, state->step) : cpu);
 }
 
@@ -132,12 +132,12 @@ Locality Device::locality() const {
 bool Device::alive() const {
   const detail::DeviceState& device = *detail::state_of(*this);
   const Outbox::Writer locked(*device.context->outbox);
-  return locked.open() && device.post && !device.post->member->failure && detail::has(*device.post->member, device);
+  return locked.open() && device.slot && !device.slot->member->failure && detail::has(*device.slot->member, device);
 }
 
 bool operator==(const Device& a, const Device& b) noexcept {
   if (!a.state_ || !b.state_ || a.state_->trace) return a.state_ == b.state_;
-  return a.state_->post == b.state_->post && a.state_->name == b.state_->name;
+  return a.state_->slot == b.state_->slot && a.state_->name == b.state_->name;
 }
 
 }  // namespace coterie

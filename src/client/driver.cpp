@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "base/raised.hpp"
+#include "base/scoped_flag.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -33,9 +33,9 @@ Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, C
       outbox_(std::move(outbox)),
       options_(std::move(options)),
       link_options_(link_options(options_.secret, options_.transport, options_.tls)),
-      terms_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits,
-             options_.transport},
-      equipment_(std::make_shared<Equipment>(options_.ops, 1, 0, 0, options_.compute)),
+      settings_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits,
+                options_.transport},
+      device_set_(std::make_shared<DeviceSet>(options_.ops, 1, 0, 0, options_.compute)),
       background_(strand_->executor()),
       closing_(strand_->executor()) {}
 
@@ -46,13 +46,13 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
   self->members_[client_member] = std::make_shared<Member>(Member{
       .task = task,
       .host = Network::of(self->strand_->executor())->host(),
-      .ops = std::make_unique<OpTable>(self->equipment_->signatures()),
+      .ops = std::make_unique<OpTable>(self->device_set_->signatures()),
   });
   Driver* driver = self.get();  // the session calls nobody once it has ended
   self->session_ = SessionCore::start({
       .strand = self->strand_,
-      .equipment = self->equipment_,
-      .terms = self->terms_,
+      .device_set = self->device_set_,
+      .settings = self->settings_,
       .view = std::make_shared<View>(View{.members = {{.task = task, .devices = 1}}}),
       .links = {},
       .on_broken = [driver](MemberId member, const Error& error) { driver->on_lost(member, error); },
@@ -60,24 +60,24 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
   });
   self->outbox_->on_mail(self);
   self->publish({}, 0);
-  self->background_.spawn(trim_memory(self->equipment_->allocator()));
+  self->background_.spawn(trim_memory(self->device_set_->allocator()));
   self->strand_->keep(self);
   return self;
 }
 
 void Driver::collect() {
   {
-    const Raised collecting(collecting_);
+    const ScopedFlag collecting(collecting_);
     for (const StepId step : outbox_->take(taken_)) cancel_step(step);
     for (; !held_.empty() && !holding_for_; held_.pop_front()) dispatch(held_.front());
-    for (Parcel& parcel : taken_) {
+    for (OutgoingBatch& outgoing : taken_) {
       if (holding_for_) {
-        held_.push_back(std::move(parcel));
+        held_.push_back(std::move(outgoing));
         continue;
       }
       // A worker can start on the last batch while this one is encoded.
-      if (&parcel != taken_.data() && parcel.batch.program.instructions.size() > 1) session_->peers().flush();
-      dispatch(parcel);
+      if (&outgoing != taken_.data() && outgoing.batch.program.instructions.size() > 1) session_->peers().flush();
+      dispatch(outgoing);
     }
     taken_.clear();
   }
@@ -87,20 +87,20 @@ void Driver::collect() {
 /// It may be called from a kernel, or from the release of a tensor, so it runs no op.
 void Driver::collect_early() {
   if (collecting_ || holding_for_ || !held_.empty() || !outbox_->take_for_workers(taken_)) return;
-  const Raised collecting(collecting_);
-  for (Parcel& parcel : taken_) dispatch(parcel);
+  const ScopedFlag collecting(collecting_);
+  for (OutgoingBatch& outgoing : taken_) dispatch(outgoing);
   taken_.clear();
   session_->peers().flush();
 }
 
-void Driver::dispatch(Parcel& parcel) {
-  const MemberId member = parcel.member->id;
-  if (parcel.member->failure) return refuse(parcel);
-  if (parcel.barrier != 0) {
-    holding_for_.emplace(member, parcel.barrier);
+void Driver::dispatch(OutgoingBatch& outgoing) {
+  const MemberId member = outgoing.member->id;
+  if (outgoing.member->failure) return refuse(outgoing);
+  if (outgoing.barrier != 0) {
+    holding_for_.emplace(member, outgoing.barrier);
     return;
   }
-  for (auto& [transfer, promise] : parcel.fetches) {
+  for (auto& [transfer, promise] : outgoing.fetches) {
     // The receiver is then small enough not to be allocated.
     fetches_.insert(transfer, std::move(promise));
     session_->transfers().receive(transfer, member, [this, id = transfer](Outcome outcome) {
@@ -109,23 +109,24 @@ void Driver::dispatch(Parcel& parcel) {
       fetch.offer(outcome.tensor);
     });
   }
-  session_->send(member, std::move(parcel.batch));
-  for (Parcel::Put& put : parcel.puts) {
+  session_->send(member, std::move(outgoing.batch));
+  for (OutgoingBatch::Put& put : outgoing.puts) {
     session_->send(member,
                    Value{.transfer = put.transfer, .channel = {.step = put.step}, .outcome = std::move(put.outcome)});
   }
 }
 
-void Driver::refuse(Parcel& parcel) {
+void Driver::refuse(OutgoingBatch& outgoing) {
   const auto is_work = [](const Instruction& instruction) {
     return instruction.kind <= Instruction::Kind::receive || instruction.kind == Instruction::Kind::call;
   };
-  if (std::ranges::any_of(parcel.batch.program.instructions, is_work)) ledger_.record_again(parcel.member->failure);
-  for (auto& [transfer, promise] : parcel.fetches) fail_with_cause(parcel.member, std::move(promise));
+  if (std::ranges::any_of(outgoing.batch.program.instructions, is_work))
+    unseen_failures_.record_again(outgoing.member->failure);
+  for (auto& [transfer, promise] : outgoing.fetches) fail_with_cause(outgoing.member, std::move(promise));
 }
 
 void Driver::fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure) {
-  if (wait.fail(failure->error)) ledger_.mark_seen(failure->origin);
+  if (wait.fail(failure->error)) unseen_failures_.mark_seen(failure->origin);
 }
 
 /// A broken link does not say whether the worker has restarted since, so a later use asks whoever listens there now.
@@ -137,7 +138,7 @@ void Driver::fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tens
 }
 
 Async<> Driver::inquire(std::shared_ptr<Driver> self, std::shared_ptr<Member> member) {
-  const Explain request{self->terms_.context, member->id, member->incarnation};
+  const Explain request{self->settings_.context, member->id, member->incarnation};
   const Result<> answer = co_await attempt(within(250ms, ask_why(member->address, self->link_options_, request)));
   // An address that refuses at once costs nothing to ask again. One that is silent is given up after a few tries.
   const Code code = answer ? Code::unknown : answer.error().code();
@@ -156,7 +157,7 @@ Async<> Driver::inquire(std::shared_ptr<Driver> self, std::shared_ptr<Member> me
 void Driver::on_report(MemberId from, const Report& report) {
   outbox_->on_progress(*members_.at(from), report.ended, report.drained);
   for (const FailurePtr& failure : report.failures) {
-    ledger_.record(failure);
+    unseen_failures_.record(failure);
     if (failure->error.code() != Code::resource_exhausted) continue;
     Outbox::Writer writer(*outbox_);
     ++writer.exhaustions();
@@ -196,11 +197,11 @@ void Driver::on_all_answered(const Roll& roll) {
     return call_roll({.kind = Instruction::Kind::end_step, .step = instruction.step}, roll.promise);
   }
   cancelled_.erase(instruction.step);
-  const FailurePtr unseen = instruction.kind == Instruction::Kind::barrier ? ledger_.first_unseen() : nullptr;
+  const FailurePtr unseen = instruction.kind == Instruction::Kind::barrier ? unseen_failures_.first_unseen() : nullptr;
   if (!unseen) {
     roll.promise.set();
   } else if (roll.promise.fail(unseen->error)) {
-    ledger_.mark_seen(unseen->origin);
+    unseen_failures_.mark_seen(unseen->origin);
   }
 }
 
@@ -217,7 +218,7 @@ void Driver::cancel_step(StepId step) {
   const auto is_ending = [&](const auto& roll) {
     return roll.second.instruction.kind == Instruction::Kind::end_step && roll.second.instruction.step == step;
   };
-  if (exchange()->has_ended(step) || std::ranges::any_of(rolls_, is_ending) || !cancelled_.insert(step).second) return;
+  if (channels()->has_ended(step) || std::ranges::any_of(rolls_, is_ending) || !cancelled_.insert(step).second) return;
   for (const auto& [id, member] : members_) {
     if (!member->failure) session_->send(id, Cancel{step});
   }
@@ -272,7 +273,7 @@ Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
   const std::shared_ptr<Member> member = self->members_.at(self->session_->view()->resolve(task).member);
   if (member->id == client_member) {
     Stats stats;
-    self->equipment_->add_to(stats);
+    self->device_set_->add_to(stats);
     self->session_->add_to(stats);
     co_return stats;
   }
@@ -290,9 +291,9 @@ Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
 Async<TaskStatus> Driver::status(std::shared_ptr<Driver> self) {
   if (self->closed_) throw Error(*self->closed_);
   self->collect();
-  Survey survey(true);
-  self->session_->add_to(survey);
-  TaskStatus status = std::move(survey).finish();
+  StatusBuilder status_builder(true);
+  self->session_->add_to(status_builder);
+  TaskStatus status = std::move(status_builder).finish();
   status.task = self->members_.at(client_member)->task;
   status.uptime = self->strand_->clock().now() - self->started_;
   status.stats = co_await stats(self, status.task);
@@ -316,7 +317,7 @@ Async<> Driver::wind_down(std::shared_ptr<Driver> self) {
   co_await dismiss(std::move(links));
   if (const auto change = self->change_ended_) co_await change->wait();
   co_await attempt(self->background_.join());
-  self->equipment_->retire(Error(Code::aborted, "the context was closed"));
+  self->device_set_->retire(Error(Code::aborted, "the context was closed"));
   self->strand_->keep(nullptr);
   self->gone_.open();
 }
@@ -333,8 +334,8 @@ std::map<MemberId, std::shared_ptr<Link>> Driver::end(const Error& reason) {
   for (const auto& [member, waits] : std::exchange(inquiries_, {})) {
     for (const Promise<Tensor>& wait : waits) wait.fail(reason);
   }
-  for (const Parcel& parcel : std::exchange(held_, {})) {
-    for (const auto& [transfer, wait] : parcel.fetches) wait.fail(reason);
+  for (const OutgoingBatch& outgoing : std::exchange(held_, {})) {
+    for (const auto& [transfer, wait] : outgoing.fetches) wait.fail(reason);
   }
   links_.clear();
   return session_->end(reason);
@@ -344,7 +345,7 @@ void Driver::abandon() noexcept {
   if (!closed_) closed_ = loop_has_ended();
   outbox_->close(*closed_);
   for (const auto& [member, link] : end(*closed_)) link->cut(*closed_);
-  equipment_->retire(*closed_);
+  device_set_->retire(*closed_);
 }
 
 }  // namespace coterie::detail

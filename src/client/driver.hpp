@@ -13,8 +13,8 @@
 
 #include "base/latch.hpp"
 #include "client/join.hpp"
-#include "client/ledger.hpp"
 #include "client/outbox.hpp"
+#include "client/unseen_failures.hpp"
 #include "membership/event_queue.hpp"
 #include "session/session_core.hpp"
 
@@ -22,14 +22,14 @@ namespace coterie::detail {
 
 /// A context's side on its strand: it sends what the outbox has collected, hears the tasks' reports, and is the one
 /// judge of who is a member. The client's own task is served by a session like any other.
-class Driver final : public Resident, public Outbox::Collector, public std::enable_shared_from_this<Driver> {
+class Driver final : public LoopOwned, public Outbox::Collector, public std::enable_shared_from_this<Driver> {
  public:
   /// A context with no task but its own. The loop owns it until it is closed.
   static std::shared_ptr<Driver> start(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox,
                                        ContextOptions options);
   Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, ContextOptions options);
 
-  const std::shared_ptr<Exchange>& exchange() const noexcept { return session_->exchange(); }
+  const std::shared_ptr<ChannelTable>& channels() const noexcept { return session_->channels(); }
 
   /// Makes `cluster` the membership. The `first` change is the connect, and raises no view id.
   static Async<> change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first);
@@ -58,8 +58,8 @@ class Driver final : public Resident, public Outbox::Collector, public std::enab
   // Sending and hearing: driver.cpp.
   void collect() override;
   void collect_early() override;
-  void dispatch(Parcel& parcel);
-  void refuse(Parcel& parcel);
+  void dispatch(OutgoingBatch& outgoing);
+  void refuse(OutgoingBatch& outgoing);
   void on_report(MemberId from, const Report& report);
   void on_barrier(MemberId from, Id barrier);
   void call_roll(Instruction instruction, Promise<> promise);
@@ -103,29 +103,29 @@ class Driver final : public Resident, public Outbox::Collector, public std::enab
   const std::shared_ptr<Outbox> outbox_;
   const ContextOptions options_;
   const LinkOptions link_options_;
-  const Terms terms_;
-  const std::shared_ptr<const Equipment> equipment_;
+  const ContextSettings settings_;
+  const std::shared_ptr<const DeviceSet> device_set_;
   std::shared_ptr<SessionCore> session_;
 
   std::map<MemberId, std::shared_ptr<Member>> members_;
   std::map<MemberId, std::shared_ptr<Link>> links_;  // of the workers that are not lost
-  std::map<DeviceName, std::weak_ptr<Post>> posts_;
+  std::map<DeviceName, std::weak_ptr<TaskSlot>> slots_;
   MemberId next_member_ = 1;
   std::uint64_t revision_ = 0;
   std::map<std::pair<MemberId, MemberId>, std::uint64_t> generations_;  // of links between workers, lower id first
   std::shared_ptr<Latch> change_ended_;
   Scope* change_ = nullptr;
 
-  std::vector<Parcel> taken_;
+  std::vector<OutgoingBatch> taken_;
   bool collecting_ = false;
-  std::deque<Parcel> held_;
+  std::deque<OutgoingBatch> held_;
   IdMap<Promise<Tensor>> fetches_;
   std::optional<std::pair<MemberId, Id>> holding_for_;
   std::map<Id, Roll> rolls_;
   std::set<StepId> cancelled_;          // and not yet ended, for tasks that join meanwhile
   std::map<MemberId, int> explicable_;  // lost members whose address may yet say why, and the patience left for each
   std::map<MemberId, std::vector<Promise<Tensor>>> inquiries_;
-  Ledger ledger_;
+  UnseenFailures unseen_failures_;
   EventQueue events_;
 
   const Instant started_ = strand_->clock().now();

@@ -33,7 +33,7 @@ class Issue {
       }
       const DeviceState& home = *checked(*input.handle, "input", i, tracing).device;
       if (device_.context->placement != Placement::strict || home.trace || device_.trace) continue;
-      if (home.post != device_.post || home.index != device_.index)
+      if (home.slot != device_.slot || home.index != device_.index)
         refuse(misplaced(fmt::format("input {}", i), home.name, device_.name));
     }
     for (std::size_t i = 0; i < arguments_.predecessors.size(); ++i)

@@ -11,8 +11,8 @@ using namespace std::chrono_literals;
 
 Async<> renew_for_ever(std::shared_ptr<Link> link, Duration keep_alive) {
   constexpr int renewals = 5;
-  for (Metronome metronome(std::max<Duration>(keep_alive / renewals, 1ms));;) {
-    co_await metronome.beat();
+  for (Ticker ticker(std::max<Duration>(keep_alive / renewals, 1ms));;) {
+    co_await ticker.beat();
     // Not awaited: a late answer must not delay the next renewal. Pings cover for a link that is backed up.
     if (!link->has_unsent()) link->tell(KeepAlive{});
   }
@@ -30,7 +30,7 @@ Async<> renew(std::shared_ptr<Link> link, Duration keep_alive) {
 Async<> try_once(std::shared_ptr<Candidate> candidate, std::shared_ptr<const Invitation> invitation,
                  std::uint32_t number) {
   LinkHold hold = co_await Link::dial(candidate->place.address, invitation->links);
-  const CreateContext request{invitation->terms, candidate->place.id, number, invitation->view};
+  const CreateContext request{invitation->settings, candidate->place.id, number, invitation->view};
   candidate->reply = co_await hold.link()->call(request);
   if (candidate->reply.devices == 0) throw Error(Code::failed_precondition, "the worker has no device");
   candidate->hold = std::move(hold);
@@ -70,8 +70,8 @@ Async<> keep_trying(std::shared_ptr<Candidate> candidate, std::shared_ptr<const 
     if (clock.now() >= deadline) co_return;
     pause = std::min<Duration>(2 * pause, 100ms);
   }
-  if (invitation->terms.keep_alive > Duration::zero())
-    leases->spawn(renew(candidate->hold.link(), invitation->terms.keep_alive));
+  if (invitation->settings.keep_alive > Duration::zero())
+    leases->spawn(renew(candidate->hold.link(), invitation->settings.keep_alive));
 }
 
 Async<> dismiss_one(std::shared_ptr<Link> link) {
@@ -93,10 +93,10 @@ Async<> invite(std::shared_ptr<std::vector<Candidate>> candidates, Invitation in
 }
 
 Async<> dismiss(std::vector<std::shared_ptr<Link>> links) {
-  std::vector<Async<>> farewells;
-  farewells.reserve(links.size());
-  for (std::shared_ptr<Link>& link : links) farewells.push_back(dismiss_one(std::move(link)));
-  return all(std::move(farewells));
+  std::vector<Async<>> closings;
+  closings.reserve(links.size());
+  for (std::shared_ptr<Link>& link : links) closings.push_back(dismiss_one(std::move(link)));
+  return all(std::move(closings));
 }
 
 }  // namespace coterie::detail

@@ -26,7 +26,7 @@ struct Candidate {
 };
 
 struct Invitation {
-  Terms terms;
+  ContextSettings settings;
   ViewPtr view;
   LinkOptions links;
   Duration timeout;

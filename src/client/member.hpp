@@ -73,7 +73,7 @@ struct Member {
   /// Set once it is lost, removed or replaced.
   FailurePtr failure{};
   /// Where the parcel that is being filled for it lies, and in which round of the outbox.
-  std::size_t parcel = 0;
+  std::size_t outgoing = 0;
   std::uint64_t round = 0;
   std::uint64_t issued = 0;
   std::uint64_t ended = 0;
@@ -85,7 +85,7 @@ struct Member {
 };
 
 /// A task across its memberships, so that a `Device` follows a replacement. Guarded by the outbox's lock.
-struct Post {
+struct TaskSlot {
   std::shared_ptr<Member> member;
 };
 
@@ -94,7 +94,7 @@ struct Roster {
   std::uint64_t view_id = 0;
   ClusterSpec cluster{};
   ViewPtr view{};
-  std::map<MemberId, std::shared_ptr<Post>> posts{};
+  std::map<MemberId, std::shared_ptr<TaskSlot>> slots{};
 };
 
 }  // namespace coterie::detail

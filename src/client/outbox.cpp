@@ -18,7 +18,7 @@ constexpr std::size_t most_weight = 64U << 10U;
 Outbox::Writer::~Writer() {
   lock_.unlock();
   if (!wake_) return;
-  outbox_.strand_->post_chore([weak = outbox_.collector_] {
+  outbox_.strand_->post_internal([weak = outbox_.collector_] {
     if (const auto collector = weak.lock()) collector->collect();
   });
 }
@@ -49,45 +49,46 @@ void Outbox::Writer::check_room(const Member& member, std::size_t bytes) const {
   }
 }
 
-Parcel& Outbox::Writer::parcel_for(const std::shared_ptr<Member>& member) {
-  std::vector<Parcel>& parcels = outbox_.parcels_;
+OutgoingBatch& Outbox::Writer::batch_for(const std::shared_ptr<Member>& member) {
+  std::vector<OutgoingBatch>& batches = outbox_.batches_;
   const bool begun = member->round == outbox_.round_;
   if (begun) {
-    Parcel& parcel = parcels[member->parcel];
-    if (parcel.batch.program.instructions.size() < most_instructions && parcel.weight < most_weight) return parcel;
+    OutgoingBatch& outgoing = batches[member->outgoing];
+    if (outgoing.batch.program.instructions.size() < most_instructions && outgoing.weight < most_weight)
+      return outgoing;
   }
-  wake_ = wake_ || (parcels.empty() && !outbox_.streaming_);  // an early collection leaves the usual one to come
+  wake_ = wake_ || (batches.empty() && !outbox_.streaming_);  // an early collection leaves the usual one to come
   member->round = outbox_.round_;
-  member->parcel = parcels.size();
-  parcels.emplace_back().member = member;
-  Batch& batch = parcels.back().batch;
+  member->outgoing = batches.size();
+  batches.emplace_back().member = member;
+  Batch& batch = batches.back().batch;
   const std::size_t expected = begun || outbox_.streaming_ ? most_instructions : 4;
   batch.program.instructions.reserve(expected);
   batch.program.operands.reserve(2 * expected);
   batch.releases.reserve(expected);
-  return parcels.back();
+  return batches.back();
 }
 
 void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instruction& instruction,
                          std::span<const Id> operands, std::span<Attribute> attributes) {
-  Parcel& parcel = parcel_for(member);
-  parcel.batch.program.instructions.push_back(instruction);
-  for (const Id operand : operands) parcel.batch.program.operands.push_back(operand);
-  parcel.weight += operands.size_bytes();
+  OutgoingBatch& outgoing = batch_for(member);
+  outgoing.batch.program.instructions.push_back(instruction);
+  for (const Id operand : operands) outgoing.batch.program.operands.push_back(operand);
+  outgoing.weight += operands.size_bytes();
   for (Attribute& attribute : attributes) {
-    parcel.weight += weight_of(attribute);
-    parcel.batch.program.attributes.push_back(std::move(attribute));
+    outgoing.weight += weight_of(attribute);
+    outgoing.batch.program.attributes.push_back(std::move(attribute));
   }
-  filled_ = filled_ || parcel.batch.program.instructions.size() == most_instructions;
+  filled_ = filled_ || outgoing.batch.program.instructions.size() == most_instructions;
   ++member->issued;
   outbox_.judge(*member);
 }
 
 void Outbox::Writer::release(const std::shared_ptr<Member>& member, Id id) {
   if (member->failure || outbox_.closed_) return;
-  Parcel& parcel = parcel_for(member);
-  parcel.batch.releases.push_back(id);
-  parcel.weight += sizeof id;
+  OutgoingBatch& outgoing = batch_for(member);
+  outgoing.batch.releases.push_back(id);
+  outgoing.weight += sizeof id;
 }
 
 Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t device, Tensor tensor) {
@@ -95,7 +96,7 @@ Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t devi
   member->put_bytes += static_cast<std::int64_t>(tensor.size_bytes());
   add(member,
       {.kind = Kind::receive, .device = device, .peer = client_member, .id = id, .amount = tensor.size_bytes()});
-  outbox_.parcels_[member->parcel].puts.push_back({id, step_, {std::move(tensor)}});
+  outbox_.batches_[member->outgoing].puts.push_back({id, step_, {std::move(tensor)}});
   return id;
 }
 
@@ -104,7 +105,7 @@ Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const st
   const Id id = name();
   // A task that joined after `from` had left cannot say what became of it, so the client sends the failure instead.
   add(to, {.kind = Kind::receive, .device = device, .peer = from->failure ? client_member : from->id, .id = id});
-  if (from->failure) outbox_.parcels_[to->parcel].puts.push_back({id, step_, {.failure = from->failure}});
+  if (from->failure) outbox_.batches_[to->outgoing].puts.push_back({id, step_, {.failure = from->failure}});
   add(from, send_instruction(to->id, id, with_tensor, step_), std::span(&source, 1));
   return id;
 }
@@ -112,13 +113,13 @@ Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const st
 void Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise) {
   const Id id = name();
   add(from, send_instruction(client_member, id, with_tensor, step_), std::span(&source, 1));
-  outbox_.parcels_[from->parcel].fetches.emplace_back(id, std::move(promise));
+  outbox_.batches_[from->outgoing].fetches.emplace_back(id, std::move(promise));
 }
 
 void Outbox::Writer::define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part) {
-  Parcel& parcel = parcel_for(member);
-  parcel.weight += weight_of(*part);
-  parcel.batch.parts.push_back(std::move(part));
+  OutgoingBatch& outgoing = batch_for(member);
+  outgoing.weight += weight_of(*part);
+  outgoing.batch.parts.push_back(std::move(part));
 }
 
 void Outbox::Writer::call(const std::shared_ptr<Member>& member, const Part& part, Id base, StepId step,
@@ -143,7 +144,7 @@ void Outbox::Writer::hold_for(const std::shared_ptr<Member>& member) {
   const Id id = name();
   add(member, {.kind = Kind::barrier, .id = id});
   // What the member waits for may be in a parcel that was begun after its own.
-  outbox_.parcels_.push_back({.member = member, .barrier = id});
+  outbox_.batches_.push_back({.member = member, .barrier = id});
   ++outbox_.round_;
 }
 
@@ -168,7 +169,7 @@ Async<> Outbox::throttle() {
   {
     const std::lock_guard lock(mutex_);
     if (closed_) throw Error(*closed_);
-    const bool unsent = streaming_ || !parcels_.empty();
+    const bool unsent = streaming_ || !batches_.empty();
     if (unsent && !first_seen_) first_seen_ = strand_->clock().now();
     if (congested_ != 0 || (unsent && strand_->clock().now() - *first_seen_ > longest_unsent)) {
       std::erase_if(producers_, [](const Promise<>& producer) { return !producer.wanted(); });
@@ -185,9 +186,9 @@ void Outbox::wake_producers(std::unique_lock<std::mutex>& lock) {
   for (const Promise<>& producer : producers) producer.set();
 }
 
-std::vector<StepId> Outbox::take(std::vector<Parcel>& parcels) {
+std::vector<StepId> Outbox::take(std::vector<OutgoingBatch>& batches) {
   std::unique_lock lock(mutex_);
-  parcels.swap(parcels_);
+  batches.swap(batches_);
   ++round_;
   streaming_ = false;
   first_seen_.reset();
@@ -196,13 +197,13 @@ std::vector<StepId> Outbox::take(std::vector<Parcel>& parcels) {
   return cancelled;
 }
 
-bool Outbox::take_for_workers(std::vector<Parcel>& parcels) {
+bool Outbox::take_for_workers(std::vector<OutgoingBatch>& batches) {
   const std::lock_guard lock(mutex_);
-  const auto is_plain = [](const Parcel& parcel) {
-    return parcel.member->id != client_member && !parcel.member->failure && parcel.barrier == 0;
+  const auto is_plain = [](const OutgoingBatch& outgoing) {
+    return outgoing.member->id != client_member && !outgoing.member->failure && outgoing.barrier == 0;
   };
-  if (!cancelled_.empty() || !std::ranges::all_of(parcels_, is_plain)) return false;
-  parcels.swap(parcels_);
+  if (!cancelled_.empty() || !std::ranges::all_of(batches_, is_plain)) return false;
+  batches.swap(batches_);
   ++round_;
   streaming_ = true;
   return true;
@@ -228,7 +229,7 @@ bool Outbox::fail(Member& member, FailurePtr failure) {
 
 void Outbox::publish(std::shared_ptr<const Roster> roster, const std::map<MemberId, std::shared_ptr<Member>>& members) {
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, post] : roster->posts) post->member = members.at(id);
+  for (const auto& [id, slot] : roster->slots) slot->member = members.at(id);
   roster_.swap(roster);
 }
 
@@ -236,13 +237,13 @@ void Outbox::close(const Error& reason) {
   std::unique_lock lock(mutex_);
   if (closed_) return;
   closed_ = reason;
-  const std::vector<Parcel> parcels = std::exchange(parcels_, {});
+  const std::vector<OutgoingBatch> batches = std::exchange(batches_, {});
   const std::vector<Promise<>> producers = std::exchange(producers_, {});
   ++round_;
   lock.unlock();
   for (const Promise<>& producer : producers) producer.fail(reason);
-  for (const Parcel& parcel : parcels) {
-    for (const auto& [id, fetch] : parcel.fetches) fetch.fail(reason);
+  for (const OutgoingBatch& outgoing : batches) {
+    for (const auto& [id, fetch] : outgoing.fetches) fetch.fail(reason);
   }
 }
 

@@ -16,7 +16,7 @@
 namespace coterie::detail {
 
 /// A batch for one member, with the client's own halves of its transfers.
-struct Parcel {
+struct OutgoingBatch {
   struct Put {
     Id transfer = 0;
     StepId step = 0;
@@ -76,7 +76,7 @@ class Outbox {
     std::uint64_t& exhaustions() noexcept { return outbox_.exhaustions_; }
 
    private:
-    Parcel& parcel_for(const std::shared_ptr<Member>& member);
+    OutgoingBatch& batch_for(const std::shared_ptr<Member>& member);
 
     Outbox& outbox_;
     std::unique_lock<std::mutex> lock_;
@@ -107,10 +107,10 @@ class Outbox {
 
   // For the strand.
 
-  /// Swaps what has been written with `parcels`, which must be empty, and returns the steps that have been cancelled.
-  std::vector<StepId> take(std::vector<Parcel>& parcels);
+  /// Swaps what has been written with `batches`, which must be empty, and returns the steps that have been cancelled.
+  std::vector<StepId> take(std::vector<OutgoingBatch>& batches);
   /// The same, but only if it is all for workers, and has no need of the rest of a turn.
-  bool take_for_workers(std::vector<Parcel>& parcels);
+  bool take_for_workers(std::vector<OutgoingBatch>& batches);
   void on_progress(Member& member, std::uint64_t ended, std::int64_t drained);
   /// Marks the member gone, and says whether it had unfinished work.
   bool fail(Member& member, FailurePtr failure);
@@ -128,7 +128,7 @@ class Outbox {
 
   mutable std::mutex mutex_;
   std::shared_ptr<const Roster> roster_;
-  std::vector<Parcel> parcels_;
+  std::vector<OutgoingBatch> batches_;
   std::vector<StepId> cancelled_;
   /// A member's parcel can be added to only in the round in which it was begun.
   std::uint64_t round_ = 1;

@@ -51,7 +51,7 @@ class Planner {
   }
 
   Location locate(const DeviceState& device) {
-    const std::pair entry(device.post, member_of(device, locked_));
+    const std::pair entry(device.slot, member_of(device, locked_));
     if (std::ranges::find(plan_.members, entry) == plan_.members.end()) plan_.members.push_back(entry);
     return {entry.second, device.index};
   }
@@ -183,7 +183,7 @@ bool FunctionPlan::current() const noexcept {
 bool FunctionPlan::suits(std::span<const Handle> arguments) const noexcept {
   return std::ranges::all_of(followed, [&](const auto& entry) {
     const DeviceState& now = *ClientAccess::state(arguments[entry.first])->device;
-    return now.post == entry.second->post && now.index == entry.second->index;
+    return now.slot == entry.second->slot && now.index == entry.second->index;
   });
 }
 

@@ -60,7 +60,7 @@ struct FunctionPlan {
   Id span = 0;
   std::vector<Share> shares;
   std::vector<Output> outputs;
-  std::vector<std::pair<std::shared_ptr<Post>, std::shared_ptr<Member>>> members;
+  std::vector<std::pair<std::shared_ptr<TaskSlot>, std::shared_ptr<Member>>> members;
   std::vector<std::pair<std::uint32_t, std::shared_ptr<const DeviceState>>> followed;
   /// The steps that ops were bound to while they were traced.
   std::vector<const StepState*> steps;

@@ -38,7 +38,7 @@ struct ContextState {
 
   // Set while connecting.
   std::weak_ptr<Driver> driver;  // locked only on the strand
-  std::shared_ptr<Exchange> exchange;
+  std::shared_ptr<ChannelTable> channels;
   std::string host;
 
   std::atomic<bool> closed{false};
@@ -67,7 +67,7 @@ struct DeviceState {
   StepId step_id() const noexcept { return step ? step->id : 0; }
 
   std::shared_ptr<ContextState> context;
-  std::shared_ptr<Post> post{};
+  std::shared_ptr<TaskSlot> slot{};
   std::uint16_t index = 0;
   DeviceName name{};
   bool is_cpu = true;

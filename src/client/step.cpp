@@ -74,13 +74,13 @@ Device Step::device(const Device& device) const {
   return detail::ClientAccess::make<Device>(detail::in_step(plain, state_));
 }
 
-Rendezvous Step::rendezvous() const { return {checked(state_)->context->exchange, state_->id, 0}; }
+Rendezvous Step::rendezvous() const { return {checked(state_)->context->channels, state_->id, 0}; }
 
 void Step::cancel() const {
   const detail::ContextState& context = *checked(state_)->context;
   // Through the outbox, so that no op issued after this call can reach a task before the news does.
   detail::Outbox::Writer(*context.outbox).cancel(state_->id);
-  context.exchange->abort(state_->id, detail::cancellation_of(state_->id, {})->error);
+  context.channels->abort(state_->id, detail::cancellation_of(state_->id, {})->error);
 }
 
 Async<> Step::end() const {

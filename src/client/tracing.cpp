@@ -23,15 +23,15 @@ class Splicer {
   explicit Splicer(const View& view) : view_(view) {}
 
   /// `start` and `end` are on the client's clock.
-  void add(const Member& member, const Mark& mark, const std::string& name, Duration start, Duration end) {
+  void add(const Member& member, const TraceRecord& mark, const std::string& name, Duration start, Duration end) {
     Timeline::Event event{.name = name, .step = mark.step, .start = start, .bytes = mark.bytes, .failed = mark.failed};
-    if (mark.kind == Mark::Kind::op) {
+    if (mark.kind == TraceRecord::Kind::op) {
       event.source = event.place = place_of({member.id, mark.device}, [&] { return member.name_of(mark.device); });
       event.duration = end - start;
       event.ops = static_cast<std::uint32_t>(mark.id);
       return timeline_.events.push_back(std::move(event));
     }
-    const bool sent = mark.kind == Mark::Kind::sent;
+    const bool sent = mark.kind == TraceRecord::Kind::sent;
     const MemberId from = sent ? member.id : mark.peer;
     const MemberId to = sent ? mark.peer : member.id;
     const auto [half, fresh] = halves_.try_emplace({from, to, mark.id}, timeline_.events.size());
@@ -165,7 +165,7 @@ Async<Timeline> Driver::collect_trace(std::shared_ptr<Driver> self, std::optiona
     };
     for (const Tracing::Reply& page : std::exchange(one->pages, {})) {
       timeline.dropped += page.dropped;
-      for (const Mark& mark : page.marks)
+      for (const TraceRecord& mark : page.marks)
         splicer.add(*one->member, mark, page.names[mark.name], aligned(mark.start), aligned(mark.end));
     }
   }

@@ -77,8 +77,8 @@ Async<> Driver::change_in_turn(std::shared_ptr<Driver> self, ClusterSpec cluster
 
 Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first, Candidates candidates) {
   const ContextOptions& options = self->options_;
-  Invitation invitation{self->terms_, self->propose(cluster, *candidates), self->link_options_, options.connect_timeout,
-                        options.log};
+  Invitation invitation{self->settings_, self->propose(cluster, *candidates), self->link_options_,
+                        options.connect_timeout, options.log};
   co_await invite(candidates, std::move(invitation), self->background_);
   if (self->closed_) co_return;
   self->check_joined(cluster, *candidates);
@@ -187,7 +187,7 @@ std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vect
   for (const auto& [task, candidate] : successors) {
     if (!candidate->joined()) continue;
     session_->peers().adopt(candidate->place.id, candidate->hold.link());
-    session_->exchange()->brief(candidate->place.id);
+    session_->channels()->send_aborted_steps(candidate->place.id);
     for (const StepId step : cancelled_) session_->send(candidate->place.id, Cancel{step});
     // It may just have been told of a step whose end has gone out to the others.
     for (auto& [id, roll] : rolls_) {
@@ -248,7 +248,7 @@ void Driver::on_lost(MemberId id, const Error& cause) {
 
 void Driver::retire(Member& member, const Error& error) {
   const FailurePtr failure = make_failure(error, origin_of(member.id));
-  if (outbox_->fail(member, failure)) ledger_.record_again(failure);
+  if (outbox_->fail(member, failure)) unseen_failures_.record_again(failure);
   links_.erase(member.id);
   std::erase_if(generations_,
                 [&](const auto& entry) { return entry.first.first == member.id || entry.first.second == member.id; });
@@ -261,7 +261,7 @@ void Driver::retire(Member& member, const Error& error) {
       excused.push_back(id);
       return false;
     }
-    if (roll.promise.fail(error)) ledger_.mark_seen(failure->origin);
+    if (roll.promise.fail(error)) unseen_failures_.mark_seen(failure->origin);
     return true;
   });
   for (const Id id : excused) on_barrier(member.id, id);
@@ -273,12 +273,12 @@ void Driver::publish(ClusterSpec cluster, std::uint64_t view_id) {
   const MemberId next_member = std::max(session_->view()->next_member, members_.rbegin()->first + 1);
   View view{.revision = ++revision_, .next_member = next_member};
   Roster roster{view_id, std::move(cluster)};
-  std::erase_if(posts_, [](const auto& entry) { return entry.second.expired(); });
+  std::erase_if(slots_, [](const auto& entry) { return entry.second.expired(); });
   for (const auto& [id, member] : members_) {
     view.members.push_back(place_of(*member));
-    std::weak_ptr<Post>& known = posts_[member->task];
-    std::shared_ptr<Post>& post = roster.posts[id] = known.lock();
-    if (!post) known = post = std::make_shared<Post>();
+    std::weak_ptr<TaskSlot>& known = slots_[member->task];
+    std::shared_ptr<TaskSlot>& post = roster.slots[id] = known.lock();
+    if (!post) known = post = std::make_shared<TaskSlot>();
   }
   roster.view = std::make_shared<const View>(std::move(view));
   session_->apply(roster.view);

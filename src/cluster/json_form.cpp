@@ -1,7 +1,3 @@
-#include "base/text.hpp"
-#include "cluster/slips.hpp"
-#include "cluster/spec_formats.hpp"
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -13,6 +9,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
+
+#include "base/text.hpp"
+#include "cluster/paste_errors.hpp"
+#include "cluster/spec_formats.hpp"
 
 namespace coterie::detail {
 namespace {

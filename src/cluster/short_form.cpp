@@ -1,7 +1,3 @@
-#include "base/text.hpp"
-#include "cluster/slips.hpp"
-#include "cluster/spec_formats.hpp"
-
 #include <algorithm>
 #include <cstdint>
 #include <limits>
@@ -9,6 +5,10 @@
 #include <string>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "cluster/paste_errors.hpp"
+#include "cluster/spec_formats.hpp"
 
 namespace coterie::detail {
 namespace {

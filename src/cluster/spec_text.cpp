@@ -1,15 +1,15 @@
 // From bytes, as an editor or a shell left them, to the reader for their format.
 
-#include "base/file.hpp"
-#include "base/text.hpp"
-#include "cluster/slips.hpp"
-#include "cluster/spec_formats.hpp"
-
 #include <filesystem>
 #include <string>
 #include <system_error>
 
 #include <fmt/format.h>
+
+#include "base/file.hpp"
+#include "base/text.hpp"
+#include "cluster/paste_errors.hpp"
+#include "cluster/spec_formats.hpp"
 
 namespace coterie {
 namespace {

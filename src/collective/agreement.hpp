@@ -10,10 +10,10 @@
 namespace coterie::detail {
 
 /// As the method of `Group` is spelt.
-std::string_view to_string(Intent::Kind kind) noexcept;
+std::string_view to_string(CollectiveSpec::Kind kind) noexcept;
 
 /// What the members' intents, by rank, add up to. If they differ or make no sense, it throws `invalid_argument`: the
 /// same on every member, naming the one that differs from most.
-const Intent& agree(std::span<const Intent* const> intents, std::span<const DeviceName> tasks);
+const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> tasks);
 
 }  // namespace coterie::detail

@@ -30,7 +30,7 @@ void make_lendable(Tensor& tensor, const std::shared_ptr<Allocator>& allocator) 
 }  // namespace
 
 Collective::Collective(const Setting& setting)
-    : setting_(setting), entries_(setting.opening.ranks), intents_(entries_.size()), operands_(entries_.size()) {}
+    : setting_(setting), entries_(setting.opening.ranks), specs_(entries_.size()), operands_(entries_.size()) {}
 
 void Collective::reset() {
   for (Entry& entry : entries_) {
@@ -50,12 +50,12 @@ void Collective::reset() {
   early_.clear();
 }
 
-void Collective::start(Intent intent, Tensor tensor, bool joiners) {
-  const Opening& opening = setting_.opening;
+void Collective::start(CollectiveSpec spec, Tensor tensor, bool joiners) {
+  const SpecExchange& opening = setting_.opening;
   Entry& own = entries_[opening.rank];
-  const bool wanted = intent.kind != Intent::Kind::broadcast || std::cmp_equal(intent.root, opening.rank);
-  (wanted && travels_in_opening(intent, opening.ranks) ? own.tensor : input_) = std::move(tensor);
-  own.intent = std::move(intent);
+  const bool wanted = spec.kind != CollectiveSpec::Kind::broadcast || std::cmp_equal(spec.root, opening.rank);
+  (wanted && travels_in_opening(spec, opening.ranks) ? own.tensor : input_) = std::move(tensor);
+  own.spec = std::move(spec);
   own.joiners = joiners;
   own.present = started_ = true;
   ++present_;
@@ -75,7 +75,7 @@ void Collective::on_piece(std::uint32_t from, Piece&& piece) {
   Entry& entry = entries_[piece.index];
   entry.present = true;
   entry.joiners = piece.joiners;
-  entry.intent = std::move(piece.intent);
+  entry.spec = std::move(piece.spec);
   entry.tensor = std::move(piece.outcome.tensor);
   ++present_;
   advance_opening();
@@ -93,11 +93,11 @@ void Collective::pass_on(std::uint32_t move) {
   if (origin != setting_.opening.rank) make_lendable(entry.tensor, setting_.allocator);
   setting_.host.send(
       *this, setting_.opening.target(move),
-      {.opening = true, .joiners = entry.joiners, .index = origin, .intent = entry.intent, .outcome = {entry.tensor}});
+      {.opening = true, .joiners = entry.joiners, .index = origin, .spec = entry.spec, .outcome = {entry.tensor}});
 }
 
 void Collective::advance_opening() {
-  const Opening& opening = setting_.opening;
+  const SpecExchange& opening = setting_.opening;
   // A round goes whole, in one write.
   for (; next_round_ < opening.ranks; next_round_ *= 2) {
     const std::uint32_t end = std::min(2 * next_round_, opening.ranks);
@@ -113,60 +113,60 @@ void Collective::advance_opening() {
 void Collective::open() {
   opened_ = true;
   for (std::size_t rank = 0; rank < entries_.size(); ++rank) {
-    intents_[rank] = &entries_[rank].intent;
+    specs_[rank] = &entries_[rank].spec;
     joiners_ = joiners_ || entries_[rank].joiners;
   }
-  const Intent* intent = nullptr;
+  const CollectiveSpec* spec = nullptr;
   try {
-    intent = &agree(intents_, setting_.tasks);
+    spec = &agree(specs_, setting_.tasks);
   } catch (const Error& error) {
     refusal_ = error;
     return;
   }
-  reduce_ = Reduce{intent->reduce};
-  if (intent->kind == Intent::Kind::barrier) return;
-  if (travels_in_opening(*intent, setting_.opening.ranks)) return finish_small(*intent);
-  begin_large(*intent);
+  reduce_ = Reduce{spec->reduce};
+  if (spec->kind == CollectiveSpec::Kind::barrier) return;
+  if (travels_in_opening(*spec, setting_.opening.ranks)) return finish_small(*spec);
+  begin_large(*spec);
 }
 
 /// `own` itself, if it fits and nothing else can see it.
-Tensor Collective::output_for(const Intent& intent, Tensor& own) const {
-  const bool same_shape = intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::broadcast;
+Tensor Collective::output_for(const CollectiveSpec& spec, Tensor& own) const {
+  const bool same_shape = spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::broadcast;
   if (same_shape && TensorAccess::buffer(own).unique()) return own;
-  return TensorAccess::allocate(intent.dtype, result_shape(intent, setting_.opening.ranks, setting_.opening.rank),
+  return TensorAccess::allocate(spec.dtype, result_shape(spec, setting_.opening.ranks, setting_.opening.rank),
                                 setting_.allocator);
 }
 
-void Collective::finish_small(const Intent& intent) {
+void Collective::finish_small(const CollectiveSpec& spec) {
   const auto [ranks, rank] = setting_.opening;
   const auto tensor_of = [&](std::uint32_t origin) -> Tensor& {
     Tensor& tensor = entries_[origin].tensor;
-    if (tensor && tensor.dtype() == intent.dtype && tensor.shape() == intent.shape) return tensor;
+    if (tensor && tensor.dtype() == spec.dtype && tensor.shape() == spec.shape) return tensor;
     throw Error(Code::data_loss, "its tensor is not what it announced", setting_.tasks[origin].str());
   };
-  if (intent.kind == Intent::Kind::broadcast || (ranks == 1 && intent.kind == Intent::Kind::all_reduce)) {
-    output_ = std::move(tensor_of(static_cast<std::uint32_t>(intent.root)));
+  if (spec.kind == CollectiveSpec::Kind::broadcast || (ranks == 1 && spec.kind == CollectiveSpec::Kind::all_reduce)) {
+    output_ = std::move(tensor_of(static_cast<std::uint32_t>(spec.root)));
     return;
   }
-  const bool whole = intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::all_gather;
-  const Share share = whole ? Share{0, intent.shape.elements()} : rows_for(intent.shape, ranks, rank);
+  const bool whole = spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::all_gather;
+  const Share share = whole ? Share{0, spec.shape.elements()} : rows_for(spec.shape, ranks, rank);
   for (std::uint32_t origin = 0; origin < ranks; ++origin)
     operands_[origin] = element_at(tensor_of(origin), share.begin);
-  output_ = output_for(intent, entries_[rank].tensor);
+  output_ = output_for(spec, entries_[rank].tensor);
   if (share.count == 0) return;
-  if (intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::reduce_scatter) {
-    return setting_.combine(reduce_, intent.dtype, operands_, element_at(output_, 0), share.count);
+  if (spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::reduce_scatter) {
+    return setting_.combine(reduce_, spec.dtype, operands_, element_at(output_, 0), share.count);
   }
   for (std::uint32_t origin = 0; origin < ranks; ++origin) {
-    std::memcpy(element_at(output_, origin * share.count), operands_[origin], share.count * size_of(intent.dtype));
+    std::memcpy(element_at(output_, origin * share.count), operands_[origin], share.count * size_of(spec.dtype));
   }
 }
 
-void Collective::begin_large(const Intent& intent) {
+void Collective::begin_large(const CollectiveSpec& spec) {
   const auto [ranks, rank] = setting_.opening;
-  const bool is_root = intent.kind == Intent::Kind::broadcast && std::cmp_equal(intent.root, rank);
-  output_ = is_root ? input_ : output_for(intent, input_);
-  plan_ = setting_.host.plan(intent);
+  const bool is_root = spec.kind == CollectiveSpec::Kind::broadcast && std::cmp_equal(spec.root, rank);
+  output_ = is_root ? input_ : output_for(spec, input_);
+  plan_ = setting_.host.plan(spec);
   moves_left_ = plan_->moves.size();
   progress_.resize(moves_left_);
   owed_.assign(ranks, 0);
@@ -267,8 +267,8 @@ void Collective::complete(std::uint32_t move) {
 }
 
 bool Collective::is_small() const noexcept {
-  const Intent& own = entries_[setting_.opening.rank].intent;
-  if (!started_ || own.kind == Intent::Kind::barrier) return true;
+  const CollectiveSpec& own = entries_[setting_.opening.rank].spec;
+  if (!started_ || own.kind == CollectiveSpec::Kind::barrier) return true;
   return own.has_tensor && travels_in_opening(own, setting_.opening.ranks);
 }
 

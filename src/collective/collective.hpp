@@ -23,7 +23,7 @@ class Collective {
     virtual void expect(std::uint32_t rank) = 0;
     /// Something whose destruction leads to a later `on_returned(move)`. It holds `buffer` until then.
     virtual std::shared_ptr<void> lend(Collective& from, std::uint32_t move, Buffer buffer) = 0;
-    virtual std::shared_ptr<const Plan> plan(const Intent& intent) = 0;
+    virtual std::shared_ptr<const Plan> plan(const CollectiveSpec& spec) = 0;
 
    protected:
     ~Host() = default;
@@ -32,7 +32,7 @@ class Collective {
   /// What all the collectives of one group share.
   struct Setting {
     Host& host;
-    Opening opening;
+    SpecExchange opening;
     std::span<const DeviceName> tasks;
     std::shared_ptr<Allocator> allocator;
     Combine combine;
@@ -42,7 +42,7 @@ class Collective {
   /// Lets go of every tensor, and is then as good as new.
   void reset();
 
-  void start(Intent intent, Tensor tensor, bool joiners);
+  void start(CollectiveSpec spec, Tensor tensor, bool joiners);
   void on_piece(std::uint32_t from, Piece&& piece);
   void on_returned(std::uint32_t move);
   /// See `Link::Owner::place`.
@@ -61,7 +61,7 @@ class Collective {
   bool needs(std::uint32_t rank) const;
   /// The ranks that have not been heard to start it or, once all have, that owe it pieces.
   std::vector<std::uint32_t> missing() const;
-  Intent::Kind kind() const noexcept { return entries_[setting_.opening.rank].intent.kind; }
+  CollectiveSpec::Kind kind() const noexcept { return entries_[setting_.opening.rank].spec.kind; }
   std::size_t held_bytes() const noexcept;
 
   // Once it is done.
@@ -69,7 +69,7 @@ class Collective {
   Tensor take_result() noexcept { return std::move(output_); }
   bool joiners() const noexcept { return joiners_; }
 
-  Turn turn{};
+  CollectiveId turn{};
 
  private:
   struct Entry {
@@ -77,7 +77,7 @@ class Collective {
     bool joiners = false;
     /// Whether the opening's move of this number has been made.
     bool moved = false;
-    Intent intent{};
+    CollectiveSpec spec{};
     Tensor tensor{};
   };
 
@@ -90,13 +90,13 @@ class Collective {
   void advance_opening();
   void pass_on(std::uint32_t move);
   void open();
-  void finish_small(const Intent& intent);
-  void begin_large(const Intent& intent);
+  void finish_small(const CollectiveSpec& spec);
+  void begin_large(const CollectiveSpec& spec);
   void take_run(std::uint32_t from, std::uint32_t tag, Tensor tensor);
   void release(std::uint32_t move);
   void perform(std::uint32_t move);
   void complete(std::uint32_t move);
-  Tensor output_for(const Intent& intent, Tensor& own) const;
+  Tensor output_for(const CollectiveSpec& spec, Tensor& own) const;
 
   const Setting& setting_;
   std::vector<Entry> entries_;
@@ -119,7 +119,7 @@ class Collective {
   std::size_t moves_left_ = 0;
   std::vector<std::pair<std::uint32_t, Piece>> early_;
 
-  std::vector<const Intent*> intents_;
+  std::vector<const CollectiveSpec*> specs_;
   std::vector<const std::byte*> operands_;
 };
 

@@ -20,21 +20,22 @@ std::uint64_t digest_of(const std::vector<DeviceName>& tasks) {
 
 }  // namespace
 
-Async<std::shared_ptr<Fellowship>> Formation::run(std::shared_ptr<Formation> self) {
+Async<std::shared_ptr<GroupShared>> Formation::run(std::shared_ptr<Formation> self) {
   Groups::Entry& entry = self->entry_;
-  const Wish& wish = self->wish_;
-  if (wish.exact && entry.circle) {
-    if (entry.list == 0 || entry.list == digest_of(wish.founders)) co_return entry.circle->fellowship();
-    throw Error(Code::invalid_argument, fmt::format("group '{}' was founded with other members", wish.name));
+  const GroupRequest& request = self->wanted_;
+  if (request.exact && entry.engine) {
+    if (entry.list == 0 || entry.list == digest_of(request.founders)) co_return entry.engine->shared();
+    throw Error(Code::invalid_argument, fmt::format("group '{}' was founded with other members", request.name));
   }
   if (std::exchange(entry.forming, true)) {
-    throw Error(Code::failed_precondition, fmt::format("another call on this task is forming group '{}'", wish.name));
+    throw Error(Code::failed_precondition,
+                fmt::format("another call on this task is forming group '{}'", request.name));
   }
   entry.expecting = true;
-  if (wish.exact) entry.list = digest_of(wish.founders);
-  if (entry.circle) {
+  if (request.exact) entry.list = digest_of(request.founders);
+  if (entry.engine) {
     const std::string task = self->mesh_->contact_of(self->mesh_->self())->task.str();
-    entry.circle->leave(Error(Code::unavailable, fmt::format("it has left group '{}' to regroup", wish.name), task));
+    entry.engine->leave(Error(Code::unavailable, fmt::format("it has left group '{}' to regroup", request.name), task));
   }
 
   std::optional<Error> error;
@@ -47,16 +48,16 @@ Async<std::shared_ptr<Fellowship>> Formation::run(std::shared_ptr<Formation> sel
   entry.forming = false;
   if (error) throw error->code() == Code::cancelled ? self->cancellation() : *error;
   entry.expecting = false;
-  self->groups_->disown_strays();
-  co_return entry.circle->fellowship();
+  self->groups_->abort_unknown_groups();
+  co_return entry.engine->shared();
 }
 
 Async<> Formation::agree(std::shared_ptr<Formation> self) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   Groups::Entry& entry = self->entry_;
-  for (bool founding = !entry.lineup;;) {
+  for (bool founding = !entry.view;;) {
     if (const std::optional<Error> stopped = self->mesh_->failure_of(self->mesh_->self())) throw Error(*stopped);
-    const std::uint64_t before = entry.lineup ? entry.lineup->id : 0;
+    const std::uint64_t before = entry.view ? entry.view->id : 0;
     self->begin_round(executor, founding);
     while (!self->take_answer() && (self->joining_ || !self->follow_or_coordinate())) {
       const Future<> changed;
@@ -65,26 +66,27 @@ Async<> Formation::agree(std::shared_ptr<Formation> self) {
       if (const std::optional<Error> stopped = self->mesh_->failure_of(self->mesh_->self())) throw Error(*stopped);
     }
     // A round that brought no lineup has found every member dead.
-    founding = entry.lineup->id == before;
-    if (!founding && entry.circle) co_return;
+    founding = entry.view->id == before;
+    if (!founding && entry.engine) co_return;
   }
 }
 
 void Formation::begin_round(const asio::any_io_executor& executor, bool founding) {
   asking_ = std::make_unique<Scope>(executor);
 
-  joining_ = !founding && !entry_.circle;
-  request_ = {.group = wish_.name,
-              .generation = entry_.lineup ? entry_.lineup->generation + 1 : 0,
-              .previous = entry_.lineup ? entry_.lineup->id : 0,
-              .min_size = wish_.min_size,
-              .list = founding && wish_.exact ? entry_.list : 0};
+  joining_ = !founding && !entry_.engine;
+  request_ = {.group = wanted_.name,
+              .generation = entry_.view ? entry_.view->generation + 1 : 0,
+              .previous = entry_.view ? entry_.view->id : 0,
+              .min_size = wanted_.min_size,
+              .list = founding && wanted_.exact ? entry_.list : 0};
   candidates_.clear();
   if (founding) {
-    for (const DeviceName& task : wish_.founders) candidates_.push_back(std::make_shared<Candidate>(Candidate{{task}}));
+    for (const DeviceName& task : wanted_.founders)
+      candidates_.push_back(std::make_shared<Candidate>(Candidate{{task}}));
     asking_->spawn(widen_search(shared_from_this()));
   } else {
-    for (const Contact& member : entry_.lineup->members)
+    for (const Contact& member : entry_.view->members)
       candidates_.push_back(std::make_shared<Candidate>(Candidate{member}));
   }
   if (!joining_) return;
@@ -114,8 +116,8 @@ Async<> Formation::widen_search(std::shared_ptr<Formation> self) {
   }
 }
 
-Async<Lineup> Formation::ask_once(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate,
-                                  AwaitLineup request) {
+Async<GroupView> Formation::ask_once(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate,
+                                     AwaitGroupView request) {
   Mesh& mesh = *self->mesh_;
   const Contact& wanted = candidate->contact;
   const auto restarted = [&] { return Error(Code::unavailable, "the task has restarted", wanted.task.str()); };
@@ -132,10 +134,10 @@ Async<Lineup> Formation::ask_once(std::shared_ptr<Formation> self, std::shared_p
   co_return co_await mesh.call(member, std::move(request));
 }
 
-Async<> Formation::ask(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate, AwaitLineup request) {
+Async<> Formation::ask(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate, AwaitGroupView request) {
   for (;;) {
     candidate->member = 0;
-    Result<Lineup> answer = co_await attempt(ask_once(self, candidate, request));
+    Result<GroupView> answer = co_await attempt(ask_once(self, candidate, request));
     self->entry_.changed.set();
     if (answer) {
       candidate->answer = std::move(*answer);
@@ -168,7 +170,7 @@ bool Formation::take_answer() {
     if (!awaited_.empty()) return false;
     if (best == nullptr) return true;
   }
-  if (best != nullptr) groups_->adopt(wish_.name, *best->answer, best->member);
+  if (best != nullptr) groups_->adopt(wanted_.name, *best->answer, best->member);
   return best != nullptr;
 }
 
@@ -201,7 +203,7 @@ bool Formation::follow_or_coordinate() {
       if (list == 0 || request_.list == 0 || list == request_.list || waiter.from == candidate->member) continue;
       if (mesh_->contact_of(waiter.from) == nullptr || mesh_->contact_of(waiter.from)->task == candidate->contact.task)
         continue;
-      waiter.answer.fail(Error(Code::invalid_argument, fmt::format("it gives group '{}' other members", wish_.name),
+      waiter.answer.fail(Error(Code::invalid_argument, fmt::format("it gives group '{}' other members", wanted_.name),
                                mesh_->contact_of(mesh_->self())->task.str()));
     }
     return false;
@@ -210,24 +212,24 @@ bool Formation::follow_or_coordinate() {
 }
 
 bool Formation::coordinate() {
-  Lineup lineup{.generation = request_.generation};
+  GroupView view{.generation = request_.generation};
   std::optional<Error> obstacle;
-  std::uint32_t min_size = wish_.min_size;
+  std::uint32_t min_size = wanted_.min_size;
   for (const auto& candidate : candidates_) {
     start_asking(candidate);
     const Groups::Waiter* waiter = waiter_of(*candidate);
     if (is_self(*candidate)) {
-      lineup.members.push_back(*mesh_->contact_of(mesh_->self()));
+      view.members.push_back(*mesh_->contact_of(mesh_->self()));
     } else if (candidate->failure) {
       if (!obstacle) obstacle = candidate->failure;
     } else if (waiter == nullptr) {
       awaited_.push_back(candidate->contact.task);
     } else {
-      lineup.members.push_back(*mesh_->contact_of(waiter->from));
+      view.members.push_back(*mesh_->contact_of(waiter->from));
       min_size = std::max(min_size, waiter->request.min_size);
       if (obstacle || waiter->request.list == 0 || waiter->request.list == request_.list) continue;
       obstacle = Error(Code::invalid_argument,
-                       fmt::format("it gives group '{}' other members than {} does", wish_.name,
+                       fmt::format("it gives group '{}' other members than {} does", wanted_.name,
                                    mesh_->contact_of(mesh_->self())->task.str()),
                        candidate->contact.task.str());
     }
@@ -238,27 +240,26 @@ bool Formation::coordinate() {
   for (const Groups::Waiter& waiter : entry_.waiters) {
     if (request_.list != 0 || waiter.request.generation < request_.generation || !waiter.answer.wanted()) continue;
     const Contact& joiner = *mesh_->contact_of(waiter.from);
-    if (std::ranges::count(lineup.members, joiner.task, &Contact::task) != 0) continue;
-    lineup.members.push_back(joiner);
+    if (std::ranges::count(view.members, joiner.task, &Contact::task) != 0) continue;
+    view.members.push_back(joiner);
     // It is ahead if it alone has heard of a lineup whose coordinator then died.
-    lineup.generation = std::max(lineup.generation, waiter.request.generation);
+    view.generation = std::max(view.generation, waiter.request.generation);
     min_size = std::max(min_size, waiter.request.min_size);
   }
-  if (lineup.members.size() < min_size && request_.list == 0) {
-    lacking_ =
-        fmt::format("{} more to join its {} (min_size)", min_size - lineup.members.size(), lineup.members.size());
+  if (view.members.size() < min_size && request_.list == 0) {
+    lacking_ = fmt::format("{} more to join its {} (min_size)", min_size - view.members.size(), view.members.size());
     return false;
   }
-  std::ranges::sort(lineup.members, {}, &Contact::task);
-  lineup.id = random_.identifier();
-  groups_->adopt(wish_.name, std::move(lineup), mesh_->self());
+  std::ranges::sort(view.members, {}, &Contact::task);
+  view.id = random_.identifier();
+  groups_->adopt(wanted_.name, std::move(view), mesh_->self());
   return true;
 }
 
 Error Formation::cancellation() const {
   const std::string whom = awaited_.empty() ? lacking_ : list_names(awaited_);
-  return cancelled_while(fmt::format("group '{}' was waiting for {}", wish_.name, whom),
-                         awaited_.empty() ? "" : awaited_.front().str(), wish_.exact ? "group" : "regroup");
+  return cancelled_while(fmt::format("group '{}' was waiting for {}", wanted_.name, whom),
+                         awaited_.empty() ? "" : awaited_.front().str(), wanted_.exact ? "group" : "regroup");
 }
 
 }  // namespace coterie::detail

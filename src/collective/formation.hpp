@@ -18,7 +18,7 @@ namespace coterie::detail {
 /// that is no candidate is a joiner: it calls them all, and believes a lineup only when all its live members do.
 class Formation : public std::enable_shared_from_this<Formation> {
  public:
-  struct Wish {
+  struct GroupRequest {
     std::string name;
     /// Sorted. For when there is no lineup, or all its members are dead.
     std::vector<DeviceName> founders;
@@ -27,14 +27,14 @@ class Formation : public std::enable_shared_from_this<Formation> {
     std::uint32_t min_size = 1;
   };
 
-  Formation(std::shared_ptr<Mesh> mesh, std::shared_ptr<Groups> groups, Random& random, Wish wish)
+  Formation(std::shared_ptr<Mesh> mesh, std::shared_ptr<Groups> groups, Random& random, GroupRequest request)
       : mesh_(std::move(mesh)),
         groups_(std::move(groups)),
         random_(random),
-        wish_(std::move(wish)),
-        entry_(groups_->entry(wish_.name)) {}
+        wanted_(std::move(request)),
+        entry_(groups_->entry(wanted_.name)) {}
 
-  static Async<std::shared_ptr<Fellowship>> run(std::shared_ptr<Formation> self);
+  static Async<std::shared_ptr<GroupShared>> run(std::shared_ptr<Formation> self);
   const std::vector<DeviceName>& awaited() const noexcept { return awaited_; }
 
  private:
@@ -44,13 +44,13 @@ class Formation : public std::enable_shared_from_this<Formation> {
     bool asked = false;
     MemberId member = 0;  // once it has been reached
     std::optional<Error> failure{};
-    std::optional<Lineup> answer{};
+    std::optional<GroupView> answer{};
   };
 
   static Async<> agree(std::shared_ptr<Formation> self);
-  static Async<> ask(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate, AwaitLineup request);
-  static Async<Lineup> ask_once(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate,
-                                AwaitLineup request);
+  static Async<> ask(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate, AwaitGroupView request);
+  static Async<GroupView> ask_once(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate,
+                                   AwaitGroupView request);
   static Async<> widen_search(std::shared_ptr<Formation> self);
 
   void begin_round(const asio::any_io_executor& executor, bool founding);
@@ -67,12 +67,12 @@ class Formation : public std::enable_shared_from_this<Formation> {
   const std::shared_ptr<Mesh> mesh_;
   const std::shared_ptr<Groups> groups_;
   Random& random_;
-  const Wish wish_;
+  const GroupRequest wanted_;
   Groups::Entry& entry_;
 
   // Of the present round.
   std::vector<std::shared_ptr<Candidate>> candidates_;
-  AwaitLineup request_;
+  AwaitGroupView request_;
   std::unique_ptr<Scope> asking_;
 
   bool joining_ = false;

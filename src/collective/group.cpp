@@ -1,104 +1,106 @@
 #include <coterie/collective/group.hpp>
 
-#include "collective/circle.hpp"
+#include "collective/group_engine.hpp"
 
 namespace coterie {
 namespace {
 
-using detail::Circle;
-using detail::Fellowship;
+using detail::CollectiveSpec;
+using detail::GroupEngine;
+using detail::GroupShared;
 using detail::GroupState;
-using detail::Intent;
-using Finishing = detail::Promise<Circle::Finished>;
+using Finishing = detail::Promise<GroupEngine::Finished>;
 
 const GroupState& checked_group(const std::shared_ptr<GroupState>& state) {
   if (!state) throw Error(Code::failed_precondition, "the group is empty: get one from Session::group");
   return *state;
 }
 
-void start_on_strand(Fellowship& fellowship, StepId step, Intent intent, Tensor tensor, Finishing promise) {
-  if (const auto circle = fellowship.circle.lock()) {
-    circle->start(step, std::move(intent), std::move(tensor), std::move(promise));
+void start_on_strand(GroupShared& shared, StepId step, CollectiveSpec spec, Tensor tensor, Finishing promise) {
+  if (const auto engine = shared.engine.lock()) {
+    engine->start(step, std::move(spec), std::move(tensor), std::move(promise));
   } else {
-    promise.fail(fellowship.ended.value_or(detail::loop_has_ended()));
+    promise.fail(shared.ended.value_or(detail::loop_has_ended()));
   }
 }
 
 template <class T>
-Async<T> await_collective(std::shared_ptr<Fellowship> fellowship, detail::Future<Circle::Finished> finished) {
+Async<T> await_collective(std::shared_ptr<GroupShared> shared, detail::Future<GroupEngine::Finished> finished) {
   // A group of one waits for nobody, and must still let the loop run.
-  if (fellowship->tasks.size() == 1 || !finished.ready_soon()) {
+  if (shared->tasks.size() == 1 || !finished.ready_soon()) {
     std::function<void()> cancel = [&] {
-      fellowship->strand->post([fellowship, promise = finished.promise()] {
-        if (const auto circle = fellowship->circle.lock()) circle->cancel(promise);
+      shared->strand->post([shared, promise = finished.promise()] {
+        if (const auto engine = shared->engine.lock()) engine->cancel(promise);
       });
     };
     co_await finished.wait(std::move(cancel));
   }
-  Circle::Finished result = finished.take();
-  fellowship->joiners_waiting.store(result.joiners, std::memory_order_relaxed);
+  GroupEngine::Finished result = finished.take();
+  shared->joiners_waiting.store(result.joiners, std::memory_order_relaxed);
   if constexpr (!std::is_void_v<T>) co_return std::move(result.tensor);
 }
 
 template <class T = Tensor>
-Async<T> begin_collective(const std::shared_ptr<GroupState>& state, Intent intent, Tensor tensor) {
-  const auto& [fellowship, step] = checked_group(state);
+Async<T> begin_collective(const std::shared_ptr<GroupState>& state, CollectiveSpec spec, Tensor tensor) {
+  const auto& [shared, step] = checked_group(state);
   if (tensor.on_device()) tensor = tensor.to_host();
-  intent.has_tensor = static_cast<bool>(tensor);
-  intent.dtype = tensor.dtype();
-  intent.shape = tensor.shape();
-  detail::Future<Circle::Finished> finished;
-  if (fellowship->strand->running_here() && fellowship->posted.load() == 0) {
-    start_on_strand(*fellowship, step, std::move(intent), std::move(tensor), finished.promise());
+  spec.has_tensor = static_cast<bool>(tensor);
+  spec.dtype = tensor.dtype();
+  spec.shape = tensor.shape();
+  detail::Future<GroupEngine::Finished> finished;
+  if (shared->strand->running_here() && shared->posted.load() == 0) {
+    start_on_strand(*shared, step, std::move(spec), std::move(tensor), finished.promise());
   } else {
-    ++fellowship->posted;
-    fellowship->strand->post(
-        [state, intent = std::move(intent), tensor = std::move(tensor), promise = finished.promise()]() mutable {
-          --state->fellowship->posted;
-          start_on_strand(*state->fellowship, state->step, std::move(intent), std::move(tensor), std::move(promise));
+    ++shared->posted;
+    shared->strand->post(
+        [state, spec = std::move(spec), tensor = std::move(tensor), promise = finished.promise()]() mutable {
+          --state->shared->posted;
+          start_on_strand(*state->shared, state->step, std::move(spec), std::move(tensor), std::move(promise));
         });
   }
-  return await_collective<T>(fellowship, std::move(finished));
+  return await_collective<T>(shared, std::move(finished));
 }
 
 }  // namespace
 
 Async<Tensor> Group::all_reduce(Tensor tensor, Reduce reduce) const {
-  return begin_collective(state_, {Intent::Kind::all_reduce, static_cast<std::uint8_t>(reduce)}, std::move(tensor));
+  return begin_collective(state_, {CollectiveSpec::Kind::all_reduce, static_cast<std::uint8_t>(reduce)},
+                          std::move(tensor));
 }
 
 Async<Tensor> Group::broadcast(Tensor tensor, int root) const {
-  return begin_collective(state_, {.kind = Intent::Kind::broadcast, .root = root}, std::move(tensor));
+  return begin_collective(state_, {.kind = CollectiveSpec::Kind::broadcast, .root = root}, std::move(tensor));
 }
 
 Async<Tensor> Group::all_gather(Tensor tensor) const {
-  return begin_collective(state_, {Intent::Kind::all_gather}, std::move(tensor));
+  return begin_collective(state_, {CollectiveSpec::Kind::all_gather}, std::move(tensor));
 }
 
 Async<Tensor> Group::reduce_scatter(Tensor tensor, Reduce reduce) const {
-  return begin_collective(state_, {Intent::Kind::reduce_scatter, static_cast<std::uint8_t>(reduce)}, std::move(tensor));
+  return begin_collective(state_, {CollectiveSpec::Kind::reduce_scatter, static_cast<std::uint8_t>(reduce)},
+                          std::move(tensor));
 }
 
 Async<Tensor> Group::all_to_all(Tensor tensor) const {
-  return begin_collective(state_, {Intent::Kind::all_to_all}, std::move(tensor));
+  return begin_collective(state_, {CollectiveSpec::Kind::all_to_all}, std::move(tensor));
 }
 
 Async<> Group::barrier() const { return begin_collective<void>(state_, {}, {}); }
 
 Group Group::in_step(StepId step) const {
-  return Group(std::make_shared<GroupState>(GroupState{checked_group(state_).fellowship, detail::marked(step)}));
+  return Group(std::make_shared<GroupState>(GroupState{checked_group(state_).shared, detail::marked(step)}));
 }
 
-int Group::rank() const { return static_cast<int>(checked_group(state_).fellowship->rank); }
+int Group::rank() const { return static_cast<int>(checked_group(state_).shared->rank); }
 
-int Group::size() const { return static_cast<int>(checked_group(state_).fellowship->tasks.size()); }
+int Group::size() const { return static_cast<int>(checked_group(state_).shared->tasks.size()); }
 
-std::vector<DeviceName> Group::members() const { return checked_group(state_).fellowship->tasks; }
+std::vector<DeviceName> Group::members() const { return checked_group(state_).shared->tasks; }
 
-std::string Group::name() const { return checked_group(state_).fellowship->name; }
+std::string Group::name() const { return checked_group(state_).shared->name; }
 
-std::uint64_t Group::generation() const { return checked_group(state_).fellowship->generation; }
+std::uint64_t Group::generation() const { return checked_group(state_).shared->generation; }
 
-bool Group::joiners_waiting() const { return checked_group(state_).fellowship->joiners_waiting; }
+bool Group::joiners_waiting() const { return checked_group(state_).shared->joiners_waiting; }
 
 }  // namespace coterie

@@ -1,9 +1,9 @@
 sources += files(
   'agreement.cpp',
-  'circle.cpp',
   'collective.cpp',
   'formation.cpp',
   'group.cpp',
+  'group_engine.cpp',
   'groups.cpp',
   'plan.cpp',
   'reduce.cpp',

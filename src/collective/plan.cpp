@@ -13,13 +13,13 @@ std::size_t count_rows(const Shape& shape) noexcept {
 
 class Planner {
  public:
-  Planner(Plan& plan, const Intent& intent, std::uint32_t ranks, std::uint32_t rank, std::size_t segment)
+  Planner(Plan& plan, const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, std::size_t segment)
       : plan_(plan),
-        intent_(intent),
+        intent_(spec),
         ranks_(ranks),
         rank_(rank),
         segment_(segment),
-        total_(intent.shape.elements()),
+        total_(spec.shape.elements()),
         gates_(std::size_t{ranks} * window, Plan::none) {}
 
   void all_reduce() {
@@ -61,14 +61,15 @@ class Planner {
   /// Each rank sends each other one run of its input, and folds or joins what it gets.
   void deal() {
     const auto share = [&](std::uint32_t owner) {
-      return intent_.kind == Intent::Kind::all_gather ? Share{0, total_} : rows_for(intent_.shape, ranks_, owner);
+      return intent_.kind == CollectiveSpec::Kind::all_gather ? Share{0, total_}
+                                                              : rows_for(intent_.shape, ranks_, owner);
     };
     const Share mine = share(rank_);
     for (std::uint32_t s = 0; s < stripes(share(0)); ++s) {
       for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share(peer), s)); });
       const Share own = cut(mine, s);
       const std::size_t offset = own.begin - mine.begin;
-      if (intent_.kind == Intent::Kind::reduce_scatter) {
+      if (intent_.kind == CollectiveSpec::Kind::reduce_scatter) {
         add({Move::Kind::fold, Plan::none, 2 * s, own.begin, offset, own.count});
         continue;
       }
@@ -111,7 +112,7 @@ class Planner {
   }
 
   Plan& plan_;
-  const Intent& intent_;
+  const CollectiveSpec& intent_;
   const std::uint32_t ranks_;
   const std::uint32_t rank_;
   const std::size_t segment_;
@@ -121,10 +122,10 @@ class Planner {
 
 }  // namespace
 
-bool travels_in_opening(const Intent& intent, std::uint32_t ranks) noexcept {
-  // No more than one chunk, which a `Halt` relies on to keep its place.
+bool travels_in_opening(const CollectiveSpec& spec, std::uint32_t ranks) noexcept {
+  // No more than one chunk, which a `CollectiveAbort` relies on to keep its place.
   constexpr std::size_t most_bytes = std::size_t{256} << 10U;
-  return ranks == 1 || intent.shape.elements() * size_of(intent.dtype) <= most_bytes / (ranks - 1);
+  return ranks == 1 || spec.shape.elements() * size_of(spec.dtype) <= most_bytes / (ranks - 1);
 }
 
 Share rows_for(const Shape& shape, std::uint32_t ranks, std::uint32_t rank) noexcept {
@@ -134,23 +135,23 @@ Share rows_for(const Shape& shape, std::uint32_t ranks, std::uint32_t rank) noex
   return {share.begin * width, share.count * width};
 }
 
-Shape result_shape(const Intent& intent, std::uint32_t ranks, std::uint32_t rank) {
-  if (intent.kind == Intent::Kind::all_reduce || intent.kind == Intent::Kind::broadcast) return intent.shape;
-  std::size_t rows = count_rows(intent.shape);
-  if (intent.kind != Intent::Kind::all_gather) rows = share_of(rows, ranks, rank).count;
-  if (intent.kind != Intent::Kind::reduce_scatter && __builtin_mul_overflow(rows, std::size_t{ranks}, &rows)) {
+Shape result_shape(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank) {
+  if (spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::broadcast) return spec.shape;
+  std::size_t rows = count_rows(spec.shape);
+  if (spec.kind != CollectiveSpec::Kind::all_gather) rows = share_of(rows, ranks, rank).count;
+  if (spec.kind != CollectiveSpec::Kind::reduce_scatter && __builtin_mul_overflow(rows, std::size_t{ranks}, &rows)) {
     rows = ~std::size_t{0};  // which a shape refuses
   }
   Shape shape{rows};
-  for (std::size_t axis = 1; axis < intent.shape.rank(); ++axis) shape.push_back(intent.shape[axis]);
+  for (std::size_t axis = 1; axis < spec.shape.rank(); ++axis) shape.push_back(spec.shape[axis]);
   return shape;
 }
 
-Plan::Plan(const Intent& intent, std::uint32_t ranks, std::uint32_t rank, std::size_t segment) {
-  Planner planner(*this, intent, ranks, rank, segment);
-  if (intent.kind == Intent::Kind::all_reduce) {
+Plan::Plan(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, std::size_t segment) {
+  Planner planner(*this, spec, ranks, rank, segment);
+  if (spec.kind == CollectiveSpec::Kind::all_reduce) {
     planner.all_reduce();
-  } else if (intent.kind == Intent::Kind::broadcast) {
+  } else if (spec.kind == CollectiveSpec::Kind::broadcast) {
     planner.broadcast();
   } else {
     planner.deal();

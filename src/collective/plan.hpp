@@ -17,7 +17,7 @@ namespace coterie::detail {
 
 /// Every collective opens with this exchange, which gives each rank every rank's intent, and its tensor if that is
 /// small, in ceil(log2(ranks)) rounds. A rank makes moves 1 to `ranks - 1`; a round is the moves of one bit width.
-struct Opening {
+struct SpecExchange {
   std::uint32_t ranks = 1;
   std::uint32_t rank = 0;
 
@@ -38,10 +38,10 @@ struct Opening {
 };
 
 /// Whether the opening carries the tensors themselves, so that nothing follows it.
-bool travels_in_opening(const Intent& intent, std::uint32_t ranks) noexcept;
+bool travels_in_opening(const CollectiveSpec& spec, std::uint32_t ranks) noexcept;
 
 /// Of the result on `rank`.
-Shape result_shape(const Intent& intent, std::uint32_t ranks, std::uint32_t rank);
+Shape result_shape(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank);
 
 /// The elements of a member's tensor that `reduce_scatter` and `all_to_all` deal to `rank`.
 Share rows_for(const Shape& shape, std::uint32_t ranks, std::uint32_t rank) noexcept;
@@ -77,7 +77,7 @@ struct Plan {
 
   /// `segment` is in elements, and at least one. The plan is safe in place, where output and input have one shape and
   /// the collective is `all_reduce` or `broadcast`.
-  Plan(const Intent& intent, std::uint32_t ranks, std::uint32_t rank, std::size_t segment);
+  Plan(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, std::size_t segment);
 
   /// The store or fold that a piece is for.
   std::optional<std::uint32_t> find(std::uint32_t from, std::uint32_t tag) const noexcept;

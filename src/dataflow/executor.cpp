@@ -19,30 +19,31 @@ const FailurePtr* first_failure(const Node& node) noexcept {
 
 }  // namespace
 
-Executor::Executor(MemberId self, const DeviceName& task, std::shared_ptr<const Equipment> equipment,
-                   std::shared_ptr<Strand> strand, std::shared_ptr<Exchange> exchange, Transfers& transfers, Host& host)
+Executor::Executor(MemberId self, const DeviceName& task, std::shared_ptr<const DeviceSet> device_set,
+                   std::shared_ptr<Strand> strand, std::shared_ptr<ChannelTable> channels, Transfers& transfers,
+                   Host& host)
     : self_(self),
       task_(task.str()),
-      equipment_(std::move(equipment)),
+      device_set_(std::move(device_set)),
       strand_(std::move(strand)),
-      exchange_(std::move(exchange)),
+      channels_(std::move(channels)),
       transfers_(transfers),
       host_(host),
-      meters_(equipment_->meters().get()),
-      recorder_(strand_->clock(), equipment_->quotas().trace_events) {
-  for (const LocalDevice& device : equipment_->devices()) {
-    auto workplace = std::make_shared<Workplace>();
-    workplace->index = static_cast<std::uint16_t>(workplaces_.size());
-    workplace->device =
-        name_device(task, equipment_->cpu_devices(), equipment_->device_types(), workplace->index).str();
-    workplace->allocator = device.allocator;
-    workplace->memory = device.memory;
-    workplace->threads = device.threads;
-    workplace->exchange = exchange_;
-    workplace->context_resources = resources_;
-    workplace->server_resources = equipment_->resources();
-    workplace->mailboxes = equipment_->mailboxes();
-    workplaces_.push_back(std::move(workplace));
+      meters_(device_set_->meters().get()),
+      recorder_(strand_->clock(), device_set_->quotas().trace_events) {
+  for (const LocalDevice& device : device_set_->devices()) {
+    auto device_context = std::make_shared<DeviceContext>();
+    device_context->index = static_cast<std::uint16_t>(device_contexts_.size());
+    device_context->device =
+        name_device(task, device_set_->cpu_devices(), device_set_->device_types(), device_context->index).str();
+    device_context->allocator = device.allocator;
+    device_context->memory = device.memory;
+    device_context->threads = device.threads;
+    device_context->channels = channels_;
+    device_context->context_resources = resources_;
+    device_context->server_resources = device_set_->resources();
+    device_context->mailboxes = device_set_->mailboxes();
+    device_contexts_.push_back(std::move(device_context));
   }
 }
 
@@ -76,8 +77,8 @@ void Executor::advance(Node* node) {
 void Executor::run_op(Node* node) {
   if (const FailurePtr* failure = first_failure(*node)) return finish(node, {}, *failure);
   if (node->step != nullptr && node->step->cancellation) return finish(node, {}, node->step->cancellation);
-  const Op& op = *equipment_->ops()[node->instruction.op];
-  const Workplace& workplace = *workplaces_[node->instruction.device];
+  const Op& op = *device_set_->ops()[node->instruction.op];
+  const DeviceContext& device_context = *device_contexts_[node->instruction.device];
   // One look at the clock ends this op's time and begins the next one's.
   const auto lap = [&](bool failed) {
     const Instant start = std::exchange(lap_, strand_->clock().now());
@@ -93,11 +94,11 @@ void Executor::run_op(Node* node) {
     outputs_.resize(op.outputs);
     invocation.outputs = outputs_;
     if (node->strip != nullptr) {
-      if (!node->strip->run_if_small(workplace, invocation, registers_)) return launch(node, false);
+      if (!node->strip->run_if_small(device_context, invocation, registers_)) return launch(node, false);
     } else {
-      const bool small = op.is_small != nullptr && op.is_small(Call(workplace, invocation), inputs_);
+      const bool small = op.is_small != nullptr && op.is_small(Call(device_context, invocation), inputs_);
       if (!small || op.coroutine) return launch(node, small);
-      invoke(op, workplace, invocation);
+      invoke(op, device_context, invocation);
     }
     inputs_.clear();
     if (observed()) lap(false);
@@ -126,11 +127,11 @@ Launch::Done Executor::report_for(Node* node, std::shared_ptr<const Stopwatch> s
 }
 
 void Executor::launch(Node* node, bool small) {
-  std::shared_ptr<const Op> op = equipment_->ops()[node->instruction.op];
+  std::shared_ptr<const Op> op = device_set_->ops()[node->instruction.op];
   if (node->strip != nullptr) op = {node->attributes.owner, &node->strip->op()};
   const auto stopwatch = observed() ? std::make_shared<Stopwatch>(strand_) : nullptr;
   Launch launch{std::move(op),
-                workplaces_[node->instruction.device],
+                device_contexts_[node->instruction.device],
                 node->step != nullptr ? node->step->scope : nullptr,
                 std::exchange(inputs_, {}),
                 node->strip != nullptr ? node->attributes : std::move(node->attributes),
@@ -146,11 +147,11 @@ void Executor::launch(Node* node, bool small) {
 }
 
 /// Transfers carry the host's memory, so one that begins or ends on a device of the user's has a job there.
-void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const Workplace> workplace,
+void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const DeviceContext> device_context,
                     Tensor tensor) {
   std::vector<Tensor> inputs;
   inputs.push_back(std::move(tensor));
-  Launch launch{std::move(op), std::move(workplace), nullptr, std::move(inputs), {}, report_for(node)};
+  Launch launch{std::move(op), std::move(device_context), nullptr, std::move(inputs), {}, report_for(node)};
   start(std::move(launch));
 }
 
@@ -174,9 +175,9 @@ void Executor::send(Node* node) {
   Outcome outcome{node->instruction.inputs != 0 ? table_.take(source) : Tensor(), source.outcome.failure};
   if (!outcome.tensor.on_device()) return deliver(node, std::move(outcome));
   const auto home =
-      std::ranges::find(workplaces_, TensorAccess::memory(outcome.tensor),
-                        [](const auto& workplace) -> const DeviceMemory* { return workplace->memory.get(); });
-  copy(node, equipment_->copy_to_host(), home != workplaces_.end() ? *home : workplaces_.front(),
+      std::ranges::find(device_contexts_, TensorAccess::memory(outcome.tensor),
+                        [](const auto& device_context) -> const DeviceMemory* { return device_context->memory.get(); });
+  copy(node, device_set_->copy_to_host(), home != device_contexts_.end() ? *home : device_contexts_.front(),
        std::move(outcome.tensor));
 }
 
@@ -195,8 +196,8 @@ void Executor::deliver(Node* node, Outcome outcome) {
 
 void Executor::receive(Node* node) {
   const auto take = [this, node](Outcome outcome) {
-    if (const auto& target = workplaces_[node->instruction.device]; target->memory && outcome.tensor.size() != 0) {
-      return copy(node, equipment_->copy_to_device(), target, std::move(outcome.tensor));
+    if (const auto& target = device_contexts_[node->instruction.device]; target->memory && outcome.tensor.size() != 0) {
+      return copy(node, device_set_->copy_to_device(), target, std::move(outcome.tensor));
     }
     from_client_ += node->instruction.amount;
     const FailurePtr& failure = outcome.failure;
@@ -226,7 +227,7 @@ void Executor::reset(Node* node) {
 }
 
 void Executor::cancel(StepId step) {
-  if (closed_ || step == 0 || exchange_->has_ended(step)) return;
+  if (closed_ || step == 0 || channels_->has_ended(step)) return;
   StepRun& run = step_run(step);
   if (run.cancellation) return;
   run.cancellation = cancellation_of(step, task_);
@@ -259,7 +260,7 @@ void Executor::abandon(std::span<Node* const> nodes) {
 }
 
 void Executor::end_step(StepId step) {
-  exchange_->end_step(step);
+  channels_->end_step(step);
   const auto found = steps_.find(step);
   if (found->second.nodes.front() != nullptr) return;  // only a faulty client uses a step after its end
   found->second.scope->resources.clear();
@@ -269,7 +270,7 @@ void Executor::end_step(StepId step) {
 void Executor::fail_here(Node* node, const Error& error) {
   const Instruction& instruction = node->instruction;
   const std::string_view op =
-      instruction.kind == Kind::run ? equipment_->ops()[instruction.op]->name : std::string_view();
+      instruction.kind == Kind::run ? device_set_->ops()[instruction.op]->name : std::string_view();
   const FailurePtr failure = make_failure(blame(error, task_, op), instruction.id);
   failures_.push_back(failure);
   finish(node, {}, failure);
@@ -320,7 +321,7 @@ void Executor::destroy(Node* node) noexcept {
 
 void Executor::close() noexcept {
   closed_ = true;
-  for (const auto& workplace : workplaces_) workplace->stopping = true;
+  for (const auto& device_context : device_contexts_) device_context->stopping = true;
   first_ready_ = nullptr;
   while (nodes_.front() != nullptr) destroy(nodes_.front());
   drop_locals();

@@ -9,11 +9,11 @@
 #include <string>
 #include <vector>
 
-#include "cluster/survey.hpp"
-#include "dataflow/local_device.hpp"
+#include "cluster/status_builder.hpp"
+#include "dataflow/device_set.hpp"
 #include "dataflow/node.hpp"
 #include "dataflow/recorder.hpp"
-#include "rendezvous/exchange.hpp"
+#include "rendezvous/channel_table.hpp"
 #include "rendezvous/transfers.hpp"
 
 namespace coterie::detail {
@@ -22,7 +22,7 @@ namespace coterie::detail {
 /// depends on it. Small standard kernels run here, on the strand, and the rest on their device's threads.
 class Executor : public std::enable_shared_from_this<Executor> {
  public:
-  class Host : public Courier {
+  class Host : public MessageSink {
    public:
     /// Null unless the member is lost or gone.
     virtual FailurePtr failure_of(MemberId member) = 0;
@@ -35,8 +35,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   };
 
   /// `host` and `transfers` are used until `close`.
-  Executor(MemberId self, const DeviceName& task, std::shared_ptr<const Equipment> equipment,
-           std::shared_ptr<Strand> strand, std::shared_ptr<Exchange> exchange, Transfers& transfers, Host& host);
+  Executor(MemberId self, const DeviceName& task, std::shared_ptr<const DeviceSet> device_set,
+           std::shared_ptr<Strand> strand, std::shared_ptr<ChannelTable> channels, Transfers& transfers, Host& host);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() { close(); }
@@ -56,7 +56,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::uint64_t ended() const noexcept { return ended_; }
   std::int64_t drained() const noexcept { return static_cast<std::int64_t>(from_client_ - table_.backlog_bytes()); }
   void add_to(Stats& stats) const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
   Recorder& recorder() noexcept { return recorder_; }
   Tracing::Reply trace(const Tracing& request);
 
@@ -77,7 +77,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void advance(Node* node);
   void run_op(Node* node);
   void launch(Node* node, bool small);
-  void copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const Workplace> workplace, Tensor tensor);
+  void copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const DeviceContext> device_context,
+            Tensor tensor);
   Launch::Done report_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch = {});
   void on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error);
   void send(Node* node);
@@ -98,11 +99,11 @@ class Executor : public std::enable_shared_from_this<Executor> {
 
   const MemberId self_;
   const std::string task_;
-  const std::shared_ptr<const Equipment> equipment_;
+  const std::shared_ptr<const DeviceSet> device_set_;
   const std::shared_ptr<Strand> strand_;
-  const std::shared_ptr<Exchange> exchange_;
+  const std::shared_ptr<ChannelTable> channels_;
   const std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
-  std::vector<std::shared_ptr<Workplace>> workplaces_;
+  std::vector<std::shared_ptr<DeviceContext>> device_contexts_;
   Transfers& transfers_;
   Host& host_;
   Meters* const meters_;

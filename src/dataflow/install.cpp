@@ -37,7 +37,7 @@ void Executor::install(Batch batch) {
   if (closed_) return;
   ++batches_;
   arrival_ = meters_ != nullptr ? strand_->clock().now() : rough_now();
-  const Quotas& quotas = equipment_->quotas();
+  const Quotas& quotas = device_set_->quotas();
   refusing_ = false;
   releasing_ = batch.releases.size();
   check_quota(batch.program.instructions.size(), "instructions in a batch", "batch_ops", quotas.batch_ops);
@@ -50,7 +50,7 @@ void Executor::install(Batch batch) {
     }
     const Id id = part->id;
     if (part->span > Part::longest_span ||
-        !parts_.insert(id, std::make_shared<const Routine>(std::move(part), equipment_->ops())))
+        !parts_.insert(id, std::make_shared<const Routine>(std::move(part), device_set_->ops())))
       malformed("a function's size or name");
   }
 
@@ -126,7 +126,7 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
 
 /// Past the quota results get no names, so nothing is kept of them: a use of any unknown name gives the refusal.
 FailurePtr Executor::refusal_of_handles(Id first, std::size_t count) {
-  const std::size_t quota = equipment_->quotas().handles;
+  const std::size_t quota = device_set_->quotas().handles;
   if (count == 0) return nullptr;
   if (std::max(table_.handles() + count, releasing_) - releasing_ <= quota) {
     refusing_ = false;
@@ -148,12 +148,12 @@ void Executor::drop_locals() noexcept {
 
 void Executor::check(const Instruction& instruction) const {
   const std::size_t operands = std::size_t{instruction.inputs} + instruction.predecessors;
-  bool valid = instruction.device < workplaces_.size();
+  bool valid = instruction.device < device_contexts_.size();
   if (instruction.kind == Kind::run) {
-    const auto& ops = equipment_->ops();
+    const auto& ops = device_set_->ops();
     valid = valid && instruction.op < ops.size() && instruction.inputs >= ops[instruction.op]->min_inputs &&
             instruction.inputs <= ops[instruction.op]->max_inputs &&
-            ops[instruction.op]->device == (instruction.device < equipment_->cpu_devices() ? 0 : instruction.device);
+            ops[instruction.op]->device == (instruction.device < device_set_->cpu_devices() ? 0 : instruction.device);
   } else {
     const bool of_step = instruction.kind == Kind::drain_step || instruction.kind == Kind::end_step;
     valid = valid && operands == (instruction.kind == Kind::send ? 1 : 0) && of_step == (instruction.step != 0);
@@ -164,7 +164,7 @@ void Executor::check(const Instruction& instruction) const {
 std::size_t Executor::count_results(const Instruction& instruction) const noexcept {
   if (instruction.kind == Kind::receive) return 1;
   // An op with no output still gives a result to wait on.
-  return instruction.kind == Kind::run ? std::max(equipment_->ops()[instruction.op]->outputs, 1U) : 0;
+  return instruction.kind == Kind::run ? std::max(device_set_->ops()[instruction.op]->outputs, 1U) : 0;
 }
 
 Node* Executor::add_node(const Instruction& instruction, SharedAttributes attributes) {

@@ -20,12 +20,12 @@ class Run {
   }
 
   const Op& op() const noexcept { return *launch_.op; }
-  const Workplace& workplace() const noexcept { return *launch_.workplace; }
+  const DeviceContext& device_context() const noexcept { return *launch_.device_context; }
 
   /// Throws if the result is no longer wanted.
   Invocation begin() {
     const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get(), &op().name};
-    if (Call(workplace(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
+    if (Call(device_context(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
     if (launch_.stopwatch) launch_.stopwatch->start = launch_.stopwatch->read();
     return invocation;
   }
@@ -50,7 +50,7 @@ class KernelWork final : public Work {
   void run() noexcept override {
     std::optional<Error> error;
     try {
-      invoke(run_.op(), run_.workplace(), run_.begin());
+      invoke(run_.op(), run_.device_context(), run_.begin());
     } catch (...) {
       error = to_error(std::current_exception());
     }
@@ -64,7 +64,7 @@ Async<> run_coroutine(std::unique_ptr<Run> run) {
   std::optional<Error> error;
   try {
     const Invocation invocation = run->begin();
-    Call call(run->workplace(), invocation);
+    Call call(run->device_context(), invocation);
     co_await run->op().coroutine->run(call, invocation.inputs, invocation.outputs);
     check_outputs(invocation.outputs);
   } catch (...) {
@@ -73,7 +73,9 @@ Async<> run_coroutine(std::unique_ptr<Run> run) {
   run->end(std::move(error));
 }
 
-JobLabelPtr label_of(const Launch& launch) { return label_for(*launch.workplace, &launch.op->name, launch.step.get()); }
+JobLabelPtr label_of(const Launch& launch) {
+  return label_for(*launch.device_context, &launch.op->name, launch.step.get());
+}
 
 void submit(Threads& threads, Job job) noexcept {
   try {
@@ -88,7 +90,7 @@ Lane lane_for(const std::shared_ptr<Strand>& strand, Launch& launch) {
                     std::vector<Tensor> outputs, std::optional<Error> error) {
     if (!ended->exchange(true)) done(std::move(outputs), std::move(error));
   };
-  const std::shared_ptr<Threads> threads = launch.workplace->threads;
+  const std::shared_ptr<Threads> threads = launch.device_context->threads;
   Compute hand_over = [threads](Job job) { submit(*threads, std::move(job)); };
   if (threads->hosted()) {
     // A coroutine is woken under locks, and a host may run a job on the spot, so the host is called from the strand.
@@ -103,7 +105,7 @@ Lane lane_for(const std::shared_ptr<Strand>& strand, Launch& launch) {
 }  // namespace
 
 void start(Launch launch) noexcept {
-  const std::shared_ptr<Threads> threads = launch.workplace->threads;
+  const std::shared_ptr<Threads> threads = launch.device_context->threads;
   JobLabelPtr label = label_of(launch);
   submit(*threads, Job(std::make_shared<KernelWork>(std::move(launch)), std::move(label)));
 }

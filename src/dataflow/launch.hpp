@@ -36,7 +36,7 @@ struct Launch {
   using Done = std::function<void(std::vector<Tensor> outputs, std::optional<Error> error)>;
 
   std::shared_ptr<const Op> op;
-  std::shared_ptr<const Workplace> workplace;
+  std::shared_ptr<const DeviceContext> device_context;
   std::shared_ptr<StepScope> step;
   std::vector<Tensor> inputs;
   SharedAttributes attributes;

@@ -1,10 +1,10 @@
 sources += files(
+  'device_set.cpp',
   'executor.cpp',
   'handle_table.cpp',
   'install.cpp',
   'launch.cpp',
-  'local_device.cpp',
-  'oversight.cpp',
+  'monitoring.cpp',
   'recorder.cpp',
   'routine.cpp',
 )

@@ -9,7 +9,7 @@ namespace coterie::detail {
 namespace {
 
 /// Untouched room costs nothing, whereas growing, and faulting small pages in, would cost more than recording does.
-void make_room(std::vector<Mark>& marks, std::size_t capacity) {
+void make_room(std::vector<TraceRecord>& marks, std::size_t capacity) {
   constexpr std::size_t huge_page = std::size_t{2} << 20U;
   constexpr std::size_t most_at_once = 4'000'000;
   try {
@@ -18,14 +18,14 @@ void make_room(std::vector<Mark>& marks, std::size_t capacity) {
     return;  // it grows as it fills
   }
   void* first = marks.data();
-  std::size_t bytes = marks.capacity() * sizeof(Mark);
+  std::size_t bytes = marks.capacity() * sizeof(TraceRecord);
   if (std::align(huge_page, huge_page, first, bytes) != nullptr)
     madvise(first, bytes / huge_page * huge_page, MADV_HUGEPAGE);
 }
 
 }  // namespace
 
-void Recorder::add_transfer(Mark::Kind kind, MemberId peer, const Value& value) {
+void Recorder::add_transfer(TraceRecord::Kind kind, MemberId peer, const Value& value) {
   if (value.stage == Value::Stage::offered || value.stage == Value::Stage::announced) return;
   const std::int64_t now = ticks(clock_.now());
   add({.start = now,
@@ -69,7 +69,7 @@ Tracing::Reply Recorder::obey(const Tracing& request, const std::vector<std::str
 }
 
 void Recorder::collect(std::optional<StepId> step, Tracing::Reply& reply) {
-  const auto wanted = [&](const Mark& mark) { return !step || mark.step == *step; };
+  const auto wanted = [&](const TraceRecord& mark) { return !step || mark.step == *step; };
   // What a collection that was given up left behind goes back, if this one is for another step.
   if (!std::ranges::all_of(leaving_, wanted)) {
     marks_.insert(marks_.end(), leaving_.begin(), leaving_.end());

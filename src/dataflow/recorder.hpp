@@ -19,12 +19,12 @@ class Recorder {
   Recorder(const Clock& clock, std::size_t quota) : clock_(clock), quota_(quota) {}
 
   bool on() const noexcept { return on_; }
-  void add(const Mark& mark) {
+  void add(const TraceRecord& mark) {
     if (marks_.size() + leaving_.size() < capacity_) return marks_.push_back(mark);
     ++dropped_;
   }
   /// A value that is handed to the link to `peer`, or whose last byte has come from it.
-  void add_transfer(Mark::Kind kind, MemberId peer, const Value& value);
+  void add_transfer(TraceRecord::Kind kind, MemberId peer, const Value& value);
 
   /// `op_names` are by the ops' numbers.
   Tracing::Reply obey(const Tracing& request, const std::vector<std::string>& op_names);
@@ -42,9 +42,9 @@ class Recorder {
   bool on_ = false;
   std::size_t capacity_ = 0;
   std::uint64_t dropped_ = 0;
-  std::vector<Mark> marks_;
+  std::vector<TraceRecord> marks_;
   /// Chosen by a `collect`, and not yet sent.
-  std::vector<Mark> leaving_;
+  std::vector<TraceRecord> leaving_;
   /// The ops' names, and then the channels'.
   std::vector<std::string> names_;
   std::map<std::string, std::uint32_t> channels_;

@@ -102,11 +102,11 @@ Strip::Strip(std::size_t inputs, std::vector<Stage> stages) : stages_(std::move(
   op_.outputs = stages_.back().op->outputs;
   op_.kernel = [this](Call& call, std::span<Tensor> /*inputs*/, std::span<Tensor> /*outputs*/) {
     std::vector<Tensor> scratch;
-    run(CallAccess::workplace(call), CallAccess::invocation(call), scratch, false);
+    run(CallAccess::device_context(call), CallAccess::invocation(call), scratch, false);
   };
 }
 
-bool Strip::run(const Workplace& workplace, const Invocation& invocation, std::vector<Tensor>& scratch,
+bool Strip::run(const DeviceContext& device_context, const Invocation& invocation, std::vector<Tensor>& scratch,
                 bool only_small) const {
   const std::unique_ptr<std::vector<Tensor>, void (*)(std::vector<Tensor>*)> emptied(&scratch,
                                                                                      [](auto* used) { used->clear(); });
@@ -128,10 +128,10 @@ bool Strip::run(const Workplace& workplace, const Invocation& invocation, std::v
       bytes += one.inputs[i].size_bytes();
     }
     try {
-      const Call call(workplace, one);
+      const Call call(device_context, one);
       if (only_small && (bytes > most_small_bytes || !stage.op->is_small(call, one.inputs))) return false;
       if (!only_small && call.stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
-      invoke(*stage.op, workplace, one);
+      invoke(*stage.op, device_context, one);
     } catch (...) {
       throw blame(to_error(std::current_exception()), {}, stage.op->name);
     }

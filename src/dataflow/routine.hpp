@@ -34,12 +34,13 @@ class Strip {
   const Op& op() const noexcept { return op_; }
   /// Runs it here, or gives up with false, and the inputs untouched, when the work turns out not to be small.
   /// `scratch` saves an allocation, and is left empty.
-  bool run_if_small(const Workplace& workplace, const Invocation& invocation, std::vector<Tensor>& scratch) const {
-    return run(workplace, invocation, scratch, true);
+  bool run_if_small(const DeviceContext& device_context, const Invocation& invocation,
+                    std::vector<Tensor>& scratch) const {
+    return run(device_context, invocation, scratch, true);
   }
 
  private:
-  bool run(const Workplace& workplace, const Invocation& invocation, std::vector<Tensor>& scratch,
+  bool run(const DeviceContext& device_context, const Invocation& invocation, std::vector<Tensor>& scratch,
            bool only_small) const;
 
   std::vector<Stage> stages_;

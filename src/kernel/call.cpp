@@ -8,30 +8,31 @@
 
 namespace coterie {
 
-detail::JobLabelPtr detail::label_for(const Workplace& workplace, const std::string* op, const StepScope* step) {
-  if (!workplace.threads->hosted()) return nullptr;
+detail::JobLabelPtr detail::label_for(const DeviceContext& device_context, const std::string* op,
+                                      const StepScope* step) {
+  if (!device_context.threads->hosted()) return nullptr;
   return std::make_shared<const JobLabel>(
-      JobLabel{op != nullptr ? *op : std::string(), workplace.device, step != nullptr ? step->id : 0});
+      JobLabel{op != nullptr ? *op : std::string(), device_context.device, step != nullptr ? step->id : 0});
 }
 
 Tensor Call::to_device(const Tensor& tensor) const {
-  return workplace_.memory ? detail::TensorAccess::to_device(tensor, workplace_.memory)
-                           : detail::TensorAccess::to_host(tensor, workplace_.allocator);
+  return device_context_.memory ? detail::TensorAccess::to_device(tensor, device_context_.memory)
+                                : detail::TensorAccess::to_host(tensor, device_context_.allocator);
 }
 
-Rendezvous Call::rendezvous() const { return {workplace_.exchange, step_id(), workplace_.index}; }
+Rendezvous Call::rendezvous() const { return {device_context_.channels, step_id(), device_context_.index}; }
 
-Mailbox Call::mailbox(const std::string& name) const { return workplace_.mailboxes->open(name); }
+Mailbox Call::mailbox(const std::string& name) const { return device_context_.mailboxes->open(name); }
 
 detail::Resources& Call::resources(Lifetime lifetime) const {
-  if (lifetime == Lifetime::server) return *workplace_.server_resources;
-  if (lifetime == Lifetime::context) return *workplace_.context_resources;
+  if (lifetime == Lifetime::server) return *device_context_.server_resources;
+  if (lifetime == Lifetime::context) return *device_context_.context_resources;
   if (invocation_.step != nullptr) return invocation_.step->resources;
   throw Error(Code::failed_precondition, "Lifetime::step needs an op that runs in a step: issue it on Step::device");
 }
 
 void Call::refuse_missing(const std::string& name, Lifetime lifetime) const {
-  const std::vector<std::string> names = resources(lifetime).names(workplace_.index);
+  const std::vector<std::string> names = resources(lifetime).names(device_context_.index);
   const bool other_type = std::ranges::find(names, name) != names.end();
   throw Error(Code::not_found, fmt::format("{} has no resource '{}' of {} lifetime{}", device(), name,
                                            to_string(lifetime), other_type ? " and of that type" : ""));

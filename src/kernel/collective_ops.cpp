@@ -22,11 +22,11 @@ struct Layout {
 };
 
 Tensor in_host_memory(const Call& call, const Tensor& tensor) {
-  return TensorAccess::to_host(tensor, CallAccess::workplace(call).allocator);
+  return TensorAccess::to_host(tensor, CallAccess::device_context(call).allocator);
 }
 
 Tensor allocate_in_host_memory(const Call& call, DType dtype, Shape shape) {
-  return TensorAccess::allocate(dtype, std::move(shape), CallAccess::workplace(call).allocator);
+  return TensorAccess::allocate(dtype, std::move(shape), CallAccess::device_context(call).allocator);
 }
 
 void describe_layout(Call& call, Tensors inputs, Tensors outputs) {
@@ -175,7 +175,7 @@ void assemble_shares(Call& call, Tensors inputs, Tensors outputs) {
 }
 
 /// Copies to and from a device of the user's may block.
-bool copies_nothing(const Call& call, ConstTensors /*inputs*/) { return !CallAccess::workplace(call).memory; }
+bool copies_nothing(const Call& call, ConstTensors /*inputs*/) { return !CallAccess::device_context(call).memory; }
 
 /// For an op that passes a lone tensor on, and otherwise reads all its inputs from `First` on.
 template <std::size_t First>

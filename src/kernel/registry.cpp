@@ -36,14 +36,14 @@ const detail::Op* Registry::find(std::string_view name) const noexcept {
   return found != ops_.end() ? found->get() : nullptr;
 }
 
-void detail::invoke(const Op& op, const Workplace& workplace, Invocation invocation) {
+void detail::invoke(const Op& op, const DeviceContext& device_context, Invocation invocation) {
   for (const Attribute& given : invocation.attributes) {
     if (!op.attributes || std::ranges::find(*op.attributes, given.name) != op.attributes->end()) continue;
     const std::string known = op.attributes->empty() ? "none" : fmt::format("{}", fmt::join(*op.attributes, ", "));
     throw Error(Code::invalid_argument, fmt::format("there is no attribute '{}'; the op takes {}", given.name, known));
   }
   invocation.op = &op.name;
-  Call call(workplace, invocation);
+  Call call(device_context, invocation);
   op.kernel(call, invocation.inputs, invocation.outputs);
   check_outputs(invocation.outputs);
 }

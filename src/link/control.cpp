@@ -5,7 +5,7 @@
 
 #include "link/kj_pipe.hpp"
 #include "wire/control_codec.hpp"
-#include "wire/oversight_codec.hpp"
+#include "wire/monitoring_codec.hpp"
 #include "wire/peer_codec.hpp"
 
 #include <capnp/rpc-twoparty.h>
@@ -138,11 +138,13 @@ class Connection final : private kj::TaskSet::ErrorHandler {
     calls.peer = response.getCallee();
     await<Greet>(kj::mv(response), number);
   }
-  void send(const Enrol& call, std::uint64_t number) { fill_and_send(calls.peer.enrolRequest(), call, number); }
+  void send(const RegisterAddress& call, std::uint64_t number) {
+    fill_and_send(calls.peer.enrolRequest(), call, number);
+  }
   void send(const GetStepIds& call, std::uint64_t number) {
     fill_and_send(calls.peer.getStepIdsRequest(), call, number);
   }
-  void send(const AwaitLineup& call, std::uint64_t number) {
+  void send(const AwaitGroupView& call, std::uint64_t number) {
     fill_and_send(calls.peer.awaitLineupRequest(), call, number);
   }
   void send(const Withdraw& call, std::uint64_t number) { fill_and_send(calls.peer.withdrawRequest(), call, number); }

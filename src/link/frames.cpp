@@ -74,7 +74,7 @@ void FrameWriter::add_message(const DataMessage& message, Loans* loans) {
   const Outcome* outcome = outcome_of(message);
   const Tensor* tensor = outcome != nullptr && !outcome->failure ? &outcome->tensor : nullptr;
   std::uint32_t tag = 0;
-  std::optional<Loan> loan;
+  std::optional<SharedRef> loan;
   if (tensor != nullptr && tensor->size_bytes() > largest_inline) {
     tag = next_tag_;
     next_tag_ = tag == std::numeric_limits<std::uint32_t>::max() ? FramePrefix::first_payload : tag + 1;
@@ -82,7 +82,7 @@ void FrameWriter::add_message(const DataMessage& message, Loans* loans) {
     if (!loan) add_chunks(*tensor, tag);
   }
 
-  const bool waits = !tensors_.empty() && std::holds_alternative<Halt>(message);
+  const bool waits = !tensors_.empty() && std::holds_alternative<CollectiveAbort>(message);
   std::span<const std::byte> header;
   if (brief_) header = codec_.pack(message, tag, loan ? &*loan : nullptr);
   const std::uint32_t kind = header.empty() ? FramePrefix::message : FramePrefix::brief;

@@ -1,6 +1,6 @@
 #include "link/link.hpp"
 
-#include "base/raised.hpp"
+#include "base/scoped_flag.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -48,7 +48,7 @@ Link::Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Side 
 void Link::begin() {
   if (stream_->shares_memory()) {
     loans_.emplace(*stream_, [strand = strand_, weak = weak_from_this()] {
-      strand->post_chore([weak] {
+      strand->post_internal([weak] {
         if (const auto self = weak.lock()) self->flush();
       });
     });
@@ -170,7 +170,7 @@ void Link::ping() {
 
 void Link::flush_soon() {
   if (blocked_ || std::exchange(flush_posted_, true)) return;
-  strand_->post_chore([self = shared_from_this()] {
+  strand_->post_internal([self = shared_from_this()] {
     self->flush_posted_ = false;
     self->flush();
   });
@@ -179,7 +179,7 @@ void Link::flush_soon() {
 void Link::flush() {
   // A tensor that has been written is dropped, which may run the user's code, and that may send.
   if (flushing_) return;
-  const Raised flushing(flushing_);
+  const ScopedFlag flushing(flushing_);
   if (loans_ && !writing_ended_ && loans_->has_anything_to_say()) queue_notes();
   for (std::size_t burst = 0; !blocked_ && !writing_ended_;) {
     if (writer_.empty() && goodbye_) writer_.add_message(*std::exchange(goodbye_, std::nullopt));

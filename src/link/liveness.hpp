@@ -8,7 +8,7 @@
 
 namespace coterie::detail {
 
-/// Judges a peer's silence. It counts beats of a `Metronome`, not time, so that a stall of this task's own is never
+/// Judges a peer's silence. It counts beats of a `Ticker`, not time, so that a stall of this task's own is never
 /// held against the peer.
 class Silence {
  public:

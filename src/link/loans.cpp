@@ -57,7 +57,7 @@ Loans::Loans(Stream& stream, std::function<void()> on_returning)
   returns_->on_first = std::move(on_returning);
 }
 
-std::optional<Loan> Loans::lend(const Tensor& tensor, std::uint32_t tag) {
+std::optional<SharedRef> Loans::lend(const Tensor& tensor, std::uint32_t tag) {
   const Buffer& buffer = TensorAccess::buffer(tensor);
   const Pages* pages = buffer.pages();
   // A receiver must check booleans, and a check is worth nothing on memory that is not its own.
@@ -66,20 +66,20 @@ std::optional<Loan> Loans::lend(const Tensor& tensor, std::uint32_t tag) {
   if (!pages->own) {
     const auto& borrowed = static_cast<const Borrowed&>(*pages);
     if (borrowed.returns != returns_) return std::nullopt;
-    return Loan{.offset = offset, .echo_of = borrowed.tag};
+    return SharedRef{.offset = offset, .echo_of = borrowed.tag};
   }
   if (lent_.find(tag) != nullptr) return std::nullopt;
-  std::optional<Loan> loan = introduce(static_cast<const Mapping&>(*pages));
+  std::optional<SharedRef> loan = introduce(static_cast<const Mapping&>(*pages));
   if (!loan) return loan;
   loan->offset = offset;
   lent_.insert(tag, {tensor, loan->region});
   return loan;
 }
 
-std::optional<Loan> Loans::introduce(const Mapping& mapping) {
+std::optional<SharedRef> Loans::introduce(const Mapping& mapping) {
   if (mapping.descriptor() < 0) return std::nullopt;
   const auto found = known_.find(&mapping);
-  if (found != known_.end() && !found->second.mapping.expired()) return Loan{.region = found->second.number};
+  if (found != known_.end() && !found->second.mapping.expired()) return SharedRef{.region = found->second.number};
   if (found != known_.end()) settle(found->second.number, false);
   if (skipping_ != 0) {
     --skipping_;
@@ -89,7 +89,7 @@ std::optional<Loan> Loans::introduce(const Mapping& mapping) {
   known_[&mapping] = {mapping.weak_from_this(), ++last_number_};
   numbered_[last_number_] = &mapping;
   ++unconfirmed_;
-  return Loan{.region = last_number_, .region_length = mapping.length};
+  return SharedRef{.region = last_number_, .region_length = mapping.length};
 }
 
 /// The peer has the region mapped, or is to have it no longer.
@@ -112,7 +112,7 @@ bool Loans::sweep() {
   return !known_.empty();
 }
 
-void Loans::map(const Loan& loan) {
+void Loans::map(const SharedRef& loan) {
   const File file(stream_.take_descriptor());
   if (regions_.size() >= 2 * most_regions || !is_safe_to_map(file.descriptor(), loan.region_length)) return;
   void* data = mmap(nullptr, loan.region_length, PROT_READ, MAP_SHARED, file.descriptor(), 0);
@@ -122,7 +122,7 @@ void Loans::map(const Loan& loan) {
 }
 
 Buffer Loans::borrow(const Payload& payload, const std::shared_ptr<Allocator>& allocator) {
-  const Loan& loan = *payload.loan;
+  const SharedRef& loan = *payload.loan;
   const auto fits = [&](std::size_t length) {
     return loan.offset <= length && payload.length <= length - loan.offset && loan.offset % size_of(payload.dtype) == 0;
   };

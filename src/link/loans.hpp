@@ -27,7 +27,7 @@ class Loans {
   ~Loans() { end(); }
 
   /// Nothing if the tensor has to be copied.
-  std::optional<Loan> lend(const Tensor& tensor, std::uint32_t tag);
+  std::optional<SharedRef> lend(const Tensor& tensor, std::uint32_t tag);
   /// Empty if the pages cannot be mapped: the lender is then asked for the bytes. Throws `data_loss` for a loan that
   /// makes no sense, and `resource_exhausted` past the allocator's budget.
   Buffer borrow(const Payload& payload, const std::shared_ptr<Allocator>& allocator);
@@ -64,9 +64,9 @@ class Loans {
     std::uint64_t region = 0;
   };
 
-  std::optional<Loan> introduce(const Mapping& mapping);
+  std::optional<SharedRef> introduce(const Mapping& mapping);
   void settle(std::uint64_t region, bool mapped);
-  void map(const Loan& loan);
+  void map(const SharedRef& loan);
 
   Stream& stream_;
   const std::shared_ptr<Returns> returns_;

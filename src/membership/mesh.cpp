@@ -166,7 +166,7 @@ void Mesh::send(MemberId to, DataMessage&& message) {
 void Mesh::watch(MemberId member) {
   const Peer* peer = find(member);
   // As a message that says nothing, so that the wish outlasts a dial that is given up for a better address.
-  if (peer != nullptr && member != self_ && !peer->link && peer->waiting.empty()) send(member, Claims{});
+  if (peer != nullptr && member != self_ && !peer->link && peer->waiting.empty()) send(member, Acks{});
 }
 
 void Mesh::flush_links() {
@@ -244,7 +244,7 @@ void Mesh::beat() {
 }
 
 bool Mesh::has_unsent() const noexcept {
-  const auto matters = [](const DataMessage& message) { return !std::holds_alternative<Claims>(message); };
+  const auto matters = [](const DataMessage& message) { return !std::holds_alternative<Acks>(message); };
   return std::ranges::any_of(peers_, [&](const auto& entry) {
     const Peer& peer = entry.second;
     return std::ranges::any_of(peer.waiting, matters) || (peer.link && peer.link->has_unsent());
@@ -266,9 +266,9 @@ std::vector<std::shared_ptr<Link>> Mesh::release_all(const Error& reason) {
   return links;
 }
 
-void Mesh::add_to(Survey& survey) const {
+void Mesh::add_to(StatusBuilder& status_builder) const {
   for (const auto& [task, peer] : peers_) {
-    if (peer.link) survey.add_link(peer.id, peer.link->status());
+    if (peer.link) status_builder.add_link(peer.id, peer.link->status());
   }
 }
 

@@ -9,7 +9,7 @@
 #include <optional>
 #include <vector>
 
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 #include "link/link.hpp"
 #include "link/liveness.hpp"
 
@@ -102,7 +102,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   /// Gives up every link, for good, and for the caller to say goodbye on.
   std::vector<std::shared_ptr<Link>> release_all(const Error& reason);
   void add_to(Stats& stats) const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   struct Peer {

@@ -1,1 +1,1 @@
-sources += files('enrolment.cpp', 'mesh.cpp', 'mesh_dial.cpp', 'peers.cpp')
+sources += files('address_exchange.cpp', 'mesh.cpp', 'mesh_dial.cpp', 'peers.cpp')

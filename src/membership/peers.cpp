@@ -103,7 +103,7 @@ Async<> Peers::dial(std::shared_ptr<Peers> self, MemberId member, std::uint64_t 
   if (const Peer* peer = self->dialling(member, generation); peer != nullptr && peer->pause > Duration::zero()) {
     co_await sleep(peer->pause);
   }
-  const Duration timeout = self->setup_.terms.peer_timeout;
+  const Duration timeout = self->setup_.settings.peer_timeout;
   // A peer that is paused for less than the timeout must still be reached, so the dial gets a little longer.
   const Duration limit = timeout > Duration::zero() ? timeout * 1.05 : Duration::max();
   const Result<> result = co_await attempt(within(limit, dial_until_accepted(self, member, generation)));
@@ -119,7 +119,7 @@ Async<> Peers::dial_until_accepted(std::shared_ptr<Peers> self, MemberId member,
   Peer* peer = self->dialling(member, generation);
   if (peer == nullptr) co_return;
   const std::string address = self->view_->find(member)->address;
-  const Attach request{self->setup_.terms.context, self->setup_.self, member, generation};
+  const Attach request{self->setup_.settings.context, self->setup_.self, member, generation};
 
   for (Duration pause = 1ms;; pause = std::min<Duration>(2 * pause, 100ms)) {
     const LinkHold hold = co_await Link::dial(address, self->setup_.links);
@@ -157,7 +157,7 @@ void Peers::listen_to(MemberId member, Link& link) {
 void Peers::establish(MemberId member, Peer& peer, std::shared_ptr<Link> link) {
   peer.state = State::linked;
   peer.link = std::move(link);
-  peer.silence = Silence(setup_.terms.peer_timeout);
+  peer.silence = Silence(setup_.settings.peer_timeout);
   peer.pause = {};
   for (const DataMessage& message : std::exchange(peer.waiting, {})) peer.link->send(message);
   if (!std::exchange(peer.unflushed, true)) unflushed_.push_back(member);
@@ -199,7 +199,7 @@ void Peers::beat() {
   }
   for (const MemberId member : silent) {
     on_link_broken(member, Error(Code::deadline_exceeded, fmt::format("it was silent for more than {} (peer_timeout)",
-                                                                      describe(setup_.terms.peer_timeout))));
+                                                                      describe(setup_.settings.peer_timeout))));
   }
 }
 
@@ -226,9 +226,9 @@ std::map<MemberId, std::shared_ptr<Link>> Peers::release_all() {
   return links;
 }
 
-void Peers::add_to(Survey& survey) const {
+void Peers::add_to(StatusBuilder& status_builder) const {
   for (const auto& [member, peer] : peers_) {
-    if (peer.state == State::linked) survey.add_link(member, peer.link->status());
+    if (peer.state == State::linked) status_builder.add_link(member, peer.link->status());
   }
 }
 

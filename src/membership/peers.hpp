@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 #include "link/link.hpp"
 #include "link/liveness.hpp"
 
@@ -32,7 +32,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
 
   struct Setup {
     asio::any_io_executor executor;
-    Terms terms;
+    ContextSettings settings;
     MemberId self;
     LinkOptions links;
     std::shared_ptr<Allocator> allocator;
@@ -66,7 +66,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   std::map<MemberId, std::shared_ptr<Link>> release_all();
 
   void add_to(Stats& stats) const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   enum class State : std::uint8_t { idle, dialling, linked, broken };

@@ -89,8 +89,8 @@ bool Inflow::front_has_arrived(Queues::iterator queue) {
   if (front.state == State::offered) {
     front.state = State::arriving;
     Source& source = sources_[queue->first.member];
-    source.claims.pulled.push_back(front.serial);
-    send_claims(queue->first.member, source);
+    source.acks.pulled.push_back(front.serial);
+    send_acks(queue->first.member, source);
   }
   return front.state == State::arrived;
 }
@@ -137,34 +137,34 @@ void Inflow::match(Inboxes::iterator place) {
 
 void Inflow::claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes) {
   constexpr std::size_t most_held_back = 64;
-  source.claims.taken.reserve(most_held_back);
-  source.claims.taken.push_back(serial);
+  source.acks.taken.reserve(most_held_back);
+  source.acks.taken.push_back(serial);
   source.claimed_bytes += cost_of(bytes);
-  if (from == self_ || source.hurry ||
+  if (from == self_ || source.ack_now ||
       source.claimed_bytes >= std::min(limits_.channel_bytes, limits_.peer_bytes) / 8 ||
-      source.claims.taken.size() >= std::min(most_held_back, limits_.peer_channels / 8)) {
-    send_claims(from, source);
+      source.acks.taken.size() >= std::min(most_held_back, limits_.peer_channels / 8)) {
+    send_acks(from, source);
   }
 }
 
-void Inflow::send_claims(MemberId member, Source& source) {
-  if (source.claims.taken.empty() && source.claims.pulled.empty()) return;
-  if (!source.claims.taken.empty()) source.hurry = false;
+void Inflow::send_acks(MemberId member, Source& source) {
+  if (source.acks.taken.empty() && source.acks.pulled.empty()) return;
+  if (!source.acks.taken.empty()) source.ack_now = false;
   source.claimed_bytes = 0;
-  courier_.send(member, std::exchange(source.claims, {}));
+  sink_.send(member, std::exchange(source.acks, {}));
 }
 
-void Inflow::on_hurry(MemberId from) {
+void Inflow::on_ack_now(MemberId from) {
   Source& source = sources_[from];
-  source.hurry = true;
-  send_claims(from, source);
+  source.ack_now = true;
+  send_acks(from, source);
 }
 
-void Inflow::flush_claims(std::optional<MemberId> member) {
+void Inflow::flush_acks(std::optional<MemberId> member) {
   if (!member) {
-    for (auto& [id, source] : sources_) send_claims(id, source);
+    for (auto& [id, source] : sources_) send_acks(id, source);
   } else if (const auto found = sources_.find(*member); found != sources_.end()) {
-    send_claims(*member, found->second);
+    send_acks(*member, found->second);
   }
 }
 
@@ -211,21 +211,21 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
     for (const Waiter& waiter : place->second.waiters) waiter.promise.fail(error);
     for (const auto& [sender, queue] : place->second.queues) {
       for (const Arrival& arrival : queue) claim(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
-      flush_claims(sender.member);
+      flush_acks(sender.member);
     }
     if (place == recent_) recent_.reset();
     place = inboxes_.erase(place);
   }
 }
 
-void Inflow::add_to(Survey& survey) const {
+void Inflow::add_to(StatusBuilder& status_builder) const {
   for (const auto& [key, inbox] : inboxes_) {
     for (const Waiter& waiter : inbox.waiters) {
       if (!waiter.promise.wanted()) continue;
       std::vector<DeviceName> awaited;
-      if (waiter.from) awaited.push_back(survey.task_of(waiter.from->member));
-      survey.add_wait(Wait::Kind::receive, "channel '" + key.name + (waiter.from ? "'" : "', from anyone"), key.step,
-                      waiter.since, std::move(awaited));
+      if (waiter.from) awaited.push_back(status_builder.task_of(waiter.from->member));
+      status_builder.add_wait(Wait::Kind::receive, "channel '" + key.name + (waiter.from ? "'" : "', from anyone"),
+                              key.step, waiter.since, std::move(awaited));
     }
   }
 }

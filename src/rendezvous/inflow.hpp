@@ -13,7 +13,7 @@
 #include <optional>
 #include <string>
 
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 #include "wire/messages.hpp"
 
 namespace coterie::detail {
@@ -36,7 +36,7 @@ class Inflow {
     friend auto operator<=>(const Key&, const Key&) = default;
   };
 
-  Inflow(MemberId self, const Limits& limits, Courier& courier) : self_(self), limits_(limits), courier_(courier) {}
+  Inflow(MemberId self, const Limits& limits, MessageSink& sink) : self_(self), limits_(limits), sink_(sink) {}
 
   /// From one source or, with none given, from each in turn. False, with nothing done, if `only_arrived` and no value
   /// is there for it.
@@ -47,9 +47,9 @@ class Inflow {
 
   /// A value that is `unwanted` is claimed and dropped.
   void on_value(MemberId from, Value&& value, bool unwanted);
-  void on_hurry(MemberId from);
+  void on_ack_now(MemberId from);
   /// Claims wait for company, to save messages; this sends those for `member`, or for everyone.
-  void flush_claims(std::optional<MemberId> member);
+  void flush_acks(std::optional<MemberId> member);
 
   /// Nothing that is on its way from `member` will arrive: it fails, and so does whoever waits for that member.
   void interrupt(MemberId member, const FailurePtr& failure);
@@ -61,7 +61,7 @@ class Inflow {
   void fail(std::optional<StepId> step, const Error& error);
 
   void add_to(Stats& stats) const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   enum class State : std::uint8_t { offered, arriving, arrived };
@@ -84,9 +84,9 @@ class Inflow {
   using Inboxes = RecycledMap<Key, Inbox>;
   struct Source {
     std::uint64_t highest_serial = 0;
-    Claims claims{};
+    Acks acks{};
     std::size_t claimed_bytes = 0;
-    bool hurry = false;
+    bool ack_now = false;
   };
 
   /// Finds or makes it, and makes it `recent_`.
@@ -97,11 +97,11 @@ class Inflow {
   bool front_has_arrived(Queues::iterator queue);
   void claim(MemberId from, std::uint64_t serial, std::size_t bytes) { claim(from, sources_[from], serial, bytes); }
   void claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes);
-  void send_claims(MemberId member, Source& source);
+  void send_acks(MemberId member, Source& source);
 
   const MemberId self_;
   const Limits& limits_;
-  Courier& courier_;
+  MessageSink& sink_;
   Inboxes inboxes_;
   /// The one that was used last, which is kept even while it is empty.
   std::optional<Inboxes::iterator> recent_;

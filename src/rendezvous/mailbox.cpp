@@ -67,10 +67,10 @@ class MailQueue {
     return {messages_.size(), bytes_};
   }
 
-  void add_to(Survey& survey, const std::string& name) const {
+  void add_to(StatusBuilder& status_builder, const std::string& name) const {
     const std::lock_guard lock(mutex_);
     for (const Receiver& receiver : receivers_)
-      survey.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
+      status_builder.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
   }
 
  private:
@@ -165,10 +165,10 @@ void Mailboxes::close(const Error& reason) {
   for (const auto& [name, queue] : queues_) queue->close(reason);
 }
 
-void Mailboxes::add_to(Survey& survey) const {
+void Mailboxes::add_to(StatusBuilder& status_builder) const {
   const std::lock_guard lock(mutex_);
-  survey.enter(0, nullptr);
-  for (const auto& [name, queue] : queues_) queue->add_to(survey, name);
+  status_builder.enter(0, nullptr);
+  for (const auto& [name, queue] : queues_) queue->add_to(status_builder, name);
 }
 
 std::size_t Mailboxes::bytes() const {

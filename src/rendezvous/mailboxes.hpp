@@ -6,7 +6,7 @@
 #include <mutex>
 #include <string>
 
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 
 namespace coterie::detail {
 
@@ -20,7 +20,7 @@ class Mailboxes {
   bool try_post(const std::string& name, Message message);
   void close(const Error& reason);
   std::size_t bytes() const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   mutable std::mutex mutex_;

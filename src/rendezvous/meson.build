@@ -1,1 +1,1 @@
-sources += files('exchange.cpp', 'inflow.cpp', 'mailbox.cpp', 'outflow.cpp', 'rendezvous.cpp', 'resources.cpp')
+sources += files('channel_table.cpp', 'inflow.cpp', 'mailbox.cpp', 'outflow.cpp', 'rendezvous.cpp', 'resources.cpp')

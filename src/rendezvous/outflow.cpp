@@ -10,7 +10,7 @@ void Outflow::open(const Channel& channel) {
   if (recent_ && (*recent_)->second.used == 0) channels_.erase(*recent_);
   recent_.reset();
   if (channels_.size() >= limits_.peer_channels && !channels_.contains(channel)) {
-    ask_to_hurry();
+    ask_to_ack_now();
     throw Error(Code::resource_exhausted,
                 fmt::format("{} channels to this task hold values that nobody has received (the limit peer_channels)",
                             channels_.size()));
@@ -25,7 +25,7 @@ bool Outflow::choose(StepId step, std::uint16_t source_device, std::uint16_t tar
     open({step, target_device, name, source_device});
   }
   if (has_room((*recent_)->second)) return true;
-  ask_to_hurry();
+  ask_to_ack_now();
   return false;
 }
 
@@ -54,7 +54,7 @@ void Outflow::emit(Channels::iterator channel, Tensor&& tensor) {
   (eager ? value.outcome.tensor : held_[value.serial]) = std::move(tensor);
   channel->second.used += cost;
   if (eager) eager_bytes_ += cost;
-  courier_.send(peer_, std::move(message));
+  sink_.send(peer_, std::move(message));
 }
 
 /// Keeps the rule that sends wait only on a channel with no room, which is what makes them first-in first-out.
@@ -67,20 +67,20 @@ void Outflow::admit_waiting(Channels::iterator channel) {
   if (budget.used == 0 && channel != recent_) channels_.erase(channel);
 }
 
-void Outflow::ask_to_hurry() {
-  if (!std::exchange(hurrying_, true)) courier_.send(peer_, Claims{.hurry = true});
+void Outflow::ask_to_ack_now() {
+  if (!std::exchange(asked_to_ack_, true)) sink_.send(peer_, Acks{.ack_now = true});
 }
 
-void Outflow::on_claims(const Claims& claims) {
-  for (const std::uint64_t serial : claims.pulled) {
+void Outflow::on_acks(const Acks& acks) {
+  for (const std::uint64_t serial : acks.pulled) {
     const auto held = held_.extract(serial);
     if (!held) continue;
-    courier_.send(peer_, Value{.stage = Value::Stage::filled,
-                               .serial = serial,
-                               .channel = unclaimed_.find(serial)->channel->first,
-                               .outcome = {std::move(held.mapped())}});
+    sink_.send(peer_, Value{.stage = Value::Stage::filled,
+                            .serial = serial,
+                            .channel = unclaimed_.find(serial)->channel->first,
+                            .outcome = {std::move(held.mapped())}});
   }
-  for (const std::uint64_t serial : claims.taken) {
+  for (const std::uint64_t serial : acks.taken) {
     const Unclaimed value = unclaimed_.take(serial);
     if (value.cost == 0) continue;
     if (!value.eager) held_.erase(serial);
@@ -89,19 +89,19 @@ void Outflow::on_claims(const Claims& claims) {
     admit_waiting(value.channel);
   }
   // A peer hurries once for each request.
-  if (claims.taken.empty() || !std::exchange(hurrying_, false)) return;
+  if (acks.taken.empty() || !std::exchange(asked_to_ack_, false)) return;
   if (std::ranges::any_of(channels_, [](const auto& channel) { return !channel.second.waiting.empty(); }))
-    ask_to_hurry();
+    ask_to_ack_now();
 }
 
 void Outflow::resend_as(const FailurePtr& failure) {
-  hurrying_ = false;
+  asked_to_ack_ = false;
   held_.clear();
   std::vector<std::uint64_t> serials;
   unclaimed_.for_each([&](std::uint64_t serial, const Unclaimed& /*value*/) { serials.push_back(serial); });
   std::ranges::sort(serials);
   for (const std::uint64_t serial : serials) {
-    courier_.send(
+    sink_.send(
         peer_,
         Value{.serial = serial, .channel = unclaimed_.find(serial)->channel->first, .outcome = {.failure = failure}});
   }
@@ -120,12 +120,12 @@ void Outflow::fail(std::optional<StepId> step, const Error& error, bool drop_acc
                 [&](const auto& held) { return !step || unclaimed_.find(held.first)->channel->first.step == *step; });
 }
 
-void Outflow::add_to(Survey& survey) const {
+void Outflow::add_to(StatusBuilder& status_builder) const {
   for (const auto& [channel, budget] : channels_) {
     for (const Waiting& send : budget.waiting) {
       if (!send.accepted.wanted()) continue;
-      survey.add_wait(Wait::Kind::send, "channel '" + channel.name + "', which is full", channel.step, send.since,
-                      {survey.task_of(peer_)});
+      status_builder.add_wait(Wait::Kind::send, "channel '" + channel.name + "', which is full", channel.step,
+                              send.since, {status_builder.task_of(peer_)});
     }
   }
 }

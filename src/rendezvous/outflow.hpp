@@ -11,7 +11,7 @@
 #include <optional>
 
 #include "base/id_map.hpp"
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 #include "wire/messages.hpp"
 
 namespace coterie::detail {
@@ -23,7 +23,7 @@ constexpr std::size_t cost_of(std::size_t bytes) { return bytes + 256; }
 /// counts each against its channel's budget and the peer's until the peer claims it.
 class Outflow {
  public:
-  Outflow(MemberId peer, const Limits& limits, Courier& courier) : peer_(peer), limits_(limits), courier_(courier) {}
+  Outflow(MemberId peer, const Limits& limits, MessageSink& sink) : peer_(peer), limits_(limits), sink_(sink) {}
 
   MemberId peer() const noexcept { return peer_; }
 
@@ -37,7 +37,7 @@ class Outflow {
   /// Drops the step's waiting sends that have been cancelled.
   void sweep(StepId step);
 
-  void on_claims(const Claims& claims);
+  void on_acks(const Acks& acks);
   /// After the link was reset, any unclaimed value may be lost: `failure` is sent again in the place of each, and the
   /// receiver keeps whichever it has first.
   void resend_as(const FailurePtr& failure);
@@ -46,7 +46,7 @@ class Outflow {
 
   /// Tensors that are kept until the peer pulls them.
   std::size_t held_bytes() const noexcept;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   struct Waiting {
@@ -69,11 +69,11 @@ class Outflow {
   void open(const Channel& channel);
   void emit(Channels::iterator channel, Tensor&& tensor);
   void admit_waiting(Channels::iterator channel);
-  void ask_to_hurry();
+  void ask_to_ack_now();
 
   const MemberId peer_;
   const Limits& limits_;
-  Courier& courier_;
+  MessageSink& sink_;
   Channels channels_;
   /// The one that was sent on last, which is kept even while nothing is on it.
   std::optional<Channels::iterator> recent_;
@@ -82,7 +82,7 @@ class Outflow {
   std::map<std::uint64_t, Tensor> held_;
   std::uint64_t next_serial_ = 1;
   std::size_t eager_bytes_ = 0;
-  bool hurrying_ = false;
+  bool asked_to_ack_ = false;
   /// Whether any send may be waiting.
   bool has_waited_ = false;
 };

@@ -71,12 +71,12 @@ void add_connections(Snapshot& out, const Admissions& admissions) {
 }
 
 /// Only the ops that have run, whose names the server's own registries bound. An op of several devices is one series.
-std::map<std::string, Meters::OfOp> by_op_name(const Meters& meters, const Equipment& equipment) {
+std::map<std::string, Meters::OfOp> by_op_name(const Meters& meters, const DeviceSet& device_set) {
   std::map<std::string, Meters::OfOp> named;
   for (std::size_t op = 0; op < meters.ops.size(); ++op) {
     const Meters::OfOp& own = meters.ops[op];
     if (own.ran == 0) continue;
-    Meters::OfOp& all = named[plain_text(equipment.ops()[op]->name)];
+    Meters::OfOp& all = named[plain_text(device_set.ops()[op]->name)];
     all.ran += own.ran;
     all.failed += own.failed;
     all.running.sum += own.running.sum;
@@ -85,8 +85,8 @@ std::map<std::string, Meters::OfOp> by_op_name(const Meters& meters, const Equip
   return named;
 }
 
-void add_work(Snapshot& out, const Meters& meters, const Equipment& equipment) {
-  const std::map<std::string, Meters::OfOp> ops = by_op_name(meters, equipment);
+void add_work(Snapshot& out, const Meters& meters, const DeviceSet& device_set) {
+  const std::map<std::string, Meters::OfOp> ops = by_op_name(meters, device_set);
   for (const auto& [name, op] : ops) out.counter("ops_total", "Ops whose kernel has run.", op.ran, {{"op", name}});
   for (const auto& [name, op] : ops) {
     out.counter("op_failures_total", "Ops whose kernel threw.", op.failed, {{"op", name}});
@@ -119,7 +119,7 @@ std::vector<Metric> Service::metrics() const {
               totals_.received_bytes + now.received_bytes);
   out.counter("batches_total", "Messages with instructions from clients.", totals_.batches + now.batches);
   add_connections(out, admissions_);
-  add_work(out, *meters_, *equipment_);
+  add_work(out, *meters_, *device_set_);
   return out.take();
 }
 
@@ -135,8 +135,8 @@ void Service::report_metrics() {
 }
 
 Async<> Service::keep_reporting(std::shared_ptr<Service> self) {
-  for (Metronome metronome(self->metrics_period_);;) {
-    co_await metronome.beat();
+  for (Ticker ticker(self->metrics_period_);;) {
+    co_await ticker.beat();
     self->report_metrics();
   }
 }

@@ -18,9 +18,9 @@ Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
       metric_sink_(std::move(options.metrics)),
       metrics_period_(options.metrics_period),
       meters_(metric_sink_ ? std::make_shared<Meters>() : nullptr),
-      equipment_(std::make_shared<Equipment>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
-                                             options.max_memory, options.threads, std::move(options.compute),
-                                             std::move(options.devices), options.quotas, meters_)),
+      device_set_(std::make_shared<DeviceSet>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
+                                              options.max_memory, options.threads, std::move(options.compute),
+                                              std::move(options.devices), options.quotas, meters_)),
       incarnation_(strand_->random().identifier()),
       admissions_(strand_->clock(), options.quotas.strangers, log_),
       serving_(strand_->executor()),
@@ -101,7 +101,7 @@ Async<Reply> Service::answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> 
 }
 
 Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& request) {
-  const Key key{request.terms.context, request.member};
+  const Key key{request.settings.context, request.member};
   if (link->ever_owned()) throw Error(Code::failed_precondition, "this connection serves a context already");
   if (request.member == client_member) throw Error(Code::invalid_argument, "a worker cannot take the client's place");
   if (const auto earlier = leases_.find(key); earlier != leases_.end()) {
@@ -123,16 +123,16 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
     end_lease(key, Code::unavailable, "the link to the client ended: " + error.message(), LogLevel::warning);
   };
   LinkOptions links = links_;
-  if (links.transport == Transport::automatic) links.transport = request.terms.transport;
-  const auto session =
-      SessionCore::start({strand_, equipment_, request.terms, request.member, request.view, links, on_broken, nullptr});
+  if (links.transport == Transport::automatic) links.transport = request.settings.transport;
+  const auto session = SessionCore::start(
+      {strand_, device_set_, request.settings, request.member, request.view, links, on_broken, nullptr});
   session->peers().adopt(client_member, link);
   Lease& lease = leases_[key] = {session, link, request.attempt, request.view->find(request.member)->task.str(),
                                  std::make_unique<Scope>(strand_->executor())};
   keys_[link.get()] = key;
   ++totals_.contexts;
-  if (request.terms.keep_alive > Duration::zero()) {
-    lease.watch->spawn(watch_lease(shared_from_this(), key, link, request.terms.keep_alive));
+  if (request.settings.keep_alive > Duration::zero()) {
+    lease.watch->spawn(watch_lease(shared_from_this(), key, link, request.settings.keep_alive));
   }
   if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
   log(log_, LogLevel::info,
@@ -140,9 +140,9 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
 
   return CreateContext::Reply{incarnation_,
                               host_,
-                              equipment_->cpu_devices(),
-                              equipment_->signatures(),
-                              equipment_->device_types(),
+                              device_set_->cpu_devices(),
+                              device_set_->signatures(),
+                              device_set_->device_types(),
                               quotas().frame_bytes,
                               quotas().function_ops};
 }
@@ -198,8 +198,8 @@ Error Service::why_gone(Key key) const {
 }
 
 Async<> Service::watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive) {
-  Metronome metronome(Silence::beat_for(keep_alive));
-  for (Silence silence(keep_alive); !silence.beat(link->heard());) co_await metronome.beat();
+  Ticker ticker(Silence::beat_for(keep_alive));
+  for (Silence silence(keep_alive); !silence.beat(link->heard());) co_await ticker.beat();
   if (!self->keys_.contains(link.get())) co_return;
   ++self->totals_.expired_leases;
   self->end_lease(key, Code::aborted,
@@ -236,25 +236,25 @@ Async<> Service::trim_memory(std::shared_ptr<Service> self) {
   for (int idle_rounds = 0; idle_rounds < 2;
        idle_rounds = self->leases_.empty() && !self->own_session_ ? idle_rounds + 1 : 0) {
     co_await sleep(1s);
-    self->equipment_->allocator()->trim();
+    self->device_set_->allocator()->trim();
   }
   self->trimming_ = false;
 }
 
 Stats Service::stats() const {
   Stats stats;
-  equipment_->add_to(stats);
+  device_set_->add_to(stats);
   if (own_session_) own_session_->add_to(stats);
   for (const auto& [key, lease] : leases_) lease.session->add_to(stats);
   return stats;
 }
 
 TaskStatus Service::status(bool with_waits) const {
-  Survey survey(with_waits);
-  if (own_session_) own_session_->add_to(survey);
-  for (const auto& [key, lease] : leases_) lease.session->add_to(survey);
-  if (with_waits) mailboxes()->add_to(survey);
-  TaskStatus status = std::move(survey).finish();
+  StatusBuilder status_builder(with_waits);
+  if (own_session_) own_session_->add_to(status_builder);
+  for (const auto& [key, lease] : leases_) lease.session->add_to(status_builder);
+  if (with_waits) mailboxes()->add_to(status_builder);
+  TaskStatus status = std::move(status_builder).finish();
   status.uptime = strand_->clock().now() - started_;
   status.stats = stats();
   return status;
@@ -284,7 +284,7 @@ Async<> Service::wind_down(std::shared_ptr<Service> self) {
   }
   co_await attempt(self->leaving_.join());
   co_await attempt(self->serving_.join());
-  self->equipment_->retire(Error(Code::aborted, "the server was stopped"));
+  self->device_set_->retire(Error(Code::aborted, "the server was stopped"));
   self->report_metrics();
   self->strand_->keep(nullptr);
   self->stopped_.open();
@@ -300,7 +300,7 @@ void Service::abandon() noexcept {
   listener_->close();
   leases_.clear();
   if (const auto session = std::exchange(own_session_, nullptr)) session->abandon();
-  equipment_->retire(loop_has_ended());
+  device_set_->retire(loop_has_ended());
 }
 
 }  // namespace coterie::detail

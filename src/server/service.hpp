@@ -19,7 +19,7 @@ namespace coterie::detail {
 class PeerSession;
 
 /// A running server, on its strand: it accepts links, answers their calls, and holds a lease for each context.
-class Service final : public Resident, public std::enable_shared_from_this<Service> {
+class Service final : public LoopOwned, public std::enable_shared_from_this<Service> {
  public:
   Service(std::shared_ptr<Strand> strand, ServerOptions options);
 
@@ -32,12 +32,12 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   void stop_unattended();
   Stats stats() const;
   TaskStatus status(bool with_waits) const;
-  const Quotas& quotas() const noexcept { return equipment_->quotas(); }
+  const Quotas& quotas() const noexcept { return device_set_->quotas(); }
   const std::shared_ptr<Meters>& meters() const noexcept { return meters_; }
   std::uint64_t incarnation() const noexcept { return incarnation_; }
   const LinkOptions& link_options() const noexcept { return links_; }
-  const std::shared_ptr<Allocator>& allocator() const noexcept { return equipment_->allocator(); }
-  const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return equipment_->mailboxes(); }
+  const std::shared_ptr<Allocator>& allocator() const noexcept { return device_set_->allocator(); }
+  const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return device_set_->mailboxes(); }
 
  private:
   using Key = std::pair<std::uint64_t, MemberId>;  // the context, and this task's place in it
@@ -103,7 +103,7 @@ class Service final : public Resident, public std::enable_shared_from_this<Servi
   const MetricSink metric_sink_;
   const Duration metrics_period_;
   const std::shared_ptr<Meters> meters_;
-  const std::shared_ptr<const Equipment> equipment_;
+  const std::shared_ptr<const DeviceSet> device_set_;
   const std::uint64_t incarnation_;
   Admissions admissions_;
   LineBudget quota_lines_{1};

@@ -27,8 +27,8 @@ std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
   Mesh::Owner& mesh_owner = *self;
   self->mesh_ = std::make_shared<Mesh>(given.mesh, mesh_owner);
   self->applied_ = self->mesh_->view();
-  Exchange::Outlet& outlet = *self;
-  self->exchange_ = std::make_shared<Exchange>(
+  ChannelTable::Outlet& outlet = *self;
+  self->channels_ = std::make_shared<ChannelTable>(
       self->mesh_->self(), given.limits, self->applied_,
       [strand = given.strand, weak = self->weak_from_this()] {
         strand->post([weak] {
@@ -40,29 +40,30 @@ std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
     self->step_leader_.emplace(*self->mesh_, self->tasks_, self->step_ids_, given.strand->random());
   }
   if (given.enrols)
-    self->enrolment_ = std::make_shared<Enrolment>(self->mesh_, self->tasks_, given.mesh.connect_timeout);
-  Circle::Owner& circle_owner = *self;
-  self->groups_ = std::make_shared<Groups>(given.strand, self->mesh_, given.mesh.allocator, circle_owner);
+    self->address_exchange_ = std::make_shared<AddressExchange>(self->mesh_, self->tasks_, given.mesh.connect_timeout);
+  GroupEngine::Owner& engine_owner = *self;
+  self->groups_ = std::make_shared<Groups>(given.strand, self->mesh_, given.mesh.allocator, engine_owner);
   return self;
 }
 
 Async<SessionState> PeerSession::introduce(std::shared_ptr<PeerSession> self) {
   const Setup& setup = self->setup_;
   const auto rank = static_cast<int>(std::ranges::find(self->tasks_, setup.mesh.self.task) - self->tasks_.begin());
-  if (self->enrolment_) {
-    const auto listed = self->meet("start, for all tasks to register", [&] { return self->enrolment_->awaited(); });
-    co_await Enrolment::enrol(self->enrolment_);
-    if (rank != 0) self->background_.spawn(Enrolment::renew(self->enrolment_));
+  if (self->address_exchange_) {
+    const auto listed =
+        self->list_wait("start, for all tasks to register", [&] { return self->address_exchange_->awaited(); });
+    co_await AddressExchange::enrol(self->address_exchange_);
+    if (rank != 0) self->background_.spawn(AddressExchange::renew(self->address_exchange_));
   }
   ClusterSpec cluster;
-  for (const Contact& contact : self->enrolment_ ? self->enrolment_->contacts() : setup.mesh.tasks) {
+  for (const Contact& contact : self->address_exchange_ ? self->address_exchange_->contacts() : setup.mesh.tasks) {
     Address address = Address::parse(contact.address);
     // Task 0 sees its own host's tasks come from loopback, but its cluster must serve on other hosts too.
-    if (self->enrolment_ && !cluster.empty())
+    if (self->address_exchange_ && !cluster.empty())
       address = address.seen_through(Address::parse(cluster.address(*contact.task.job(), 0)));
     cluster.set(*contact.task.job(), *contact.task.task(), address.str());
   }
-  co_return SessionState{setup.strand,       self,         self->exchange_, self->step_ids_,
+  co_return SessionState{setup.strand,       self,         self->channels_, self->step_ids_,
                          std::move(cluster), self->tasks_, setup.leader,    rank};
 }
 
@@ -81,7 +82,7 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
     std::erase(missing, leader);
     return missing;
   };
-  const auto listed = self->meet(op + " of a step sequence", awaited);
+  const auto listed = self->list_wait(op + " of a step sequence", awaited);
   try {
     const MemberId member = co_await Mesh::reach(self->mesh_, leader, false);
     GetStepIds request{.keys = keys, .draw = draw};
@@ -100,13 +101,13 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
   for (std::size_t i = 0; i < keys.size() && !self->step_leader_; ++i) self->step_ids_->set(keys[i], reply.ids[i]);
 }
 
-Async<std::shared_ptr<Fellowship>> PeerSession::form(std::shared_ptr<PeerSession> self, Formation::Wish wish,
-                                                     Duration timeout) {
-  std::string what = fmt::format("forming group '{}'", wish.name);
+Async<std::shared_ptr<GroupShared>> PeerSession::form(std::shared_ptr<PeerSession> self,
+                                                      Formation::GroupRequest request, Duration timeout) {
+  std::string what = fmt::format("forming group '{}'", request.name);
   const auto formation =
-      std::make_shared<Formation>(self->mesh_, self->groups_, self->setup_.strand->random(), std::move(wish));
-  const auto listed = self->meet(std::move(what), [&] { return formation->awaited(); });
-  Async<std::shared_ptr<Fellowship>> formed = Formation::run(formation);
+      std::make_shared<Formation>(self->mesh_, self->groups_, self->setup_.strand->random(), std::move(request));
+  const auto listed = self->list_wait(std::move(what), [&] { return formation->awaited(); });
+  Async<std::shared_ptr<GroupShared>> formed = Formation::run(formation);
   if (timeout > Duration::zero()) co_return co_await within(timeout, std::move(formed));
   co_return co_await std::move(formed);
 }
@@ -114,29 +115,29 @@ Async<std::shared_ptr<Fellowship>> PeerSession::form(std::shared_ptr<PeerSession
 void PeerSession::end_step(StepId step) { groups_->end_step(step); }
 
 void PeerSession::on_message(MemberId from, DataMessage&& message) {
-  if (std::holds_alternative<Piece>(message) || std::holds_alternative<Halt>(message)) {
+  if (std::holds_alternative<Piece>(message) || std::holds_alternative<CollectiveAbort>(message)) {
     return groups_->on_message(from, std::move(message));
   }
   if (auto* value = std::get_if<Value>(&message); value != nullptr && value->transfer == 0) {
     // Only a tensor for which there was no memory here fails.
     if (FailurePtr& failure = value->outcome.failure)
       failure = make_failure(blame(failure->error, setup_.mesh.self.task.str()));
-    return exchange_->on_value(from, std::move(*value));
+    return channels_->on_value(from, std::move(*value));
   }
-  if (const auto* claims = std::get_if<Claims>(&message)) return exchange_->on_claims(from, *claims);
-  if (const auto* abort = std::get_if<Abort>(&message)) return exchange_->on_abort(*abort);
+  if (const auto* claims = std::get_if<Acks>(&message)) return channels_->on_acks(from, *claims);
+  if (const auto* abort = std::get_if<Abort>(&message)) return channels_->on_abort(*abort);
   throw Error(Code::data_loss, "a message came from a task that has no business sending it");
 }
 
 void PeerSession::on_call(MemberId from, Request request, Promise<Reply> answer) {
   try {
-    if (auto* lineup = std::get_if<AwaitLineup>(&request)) return groups_->on_call(from, std::move(*lineup), answer);
+    if (auto* lineup = std::get_if<AwaitGroupView>(&request)) return groups_->on_call(from, std::move(*lineup), answer);
     if (auto* ids = std::get_if<GetStepIds>(&request)) {
       if (step_leader_) return step_leader_->on_call(from, std::move(*ids), answer);
       throw Error(Code::failed_precondition, "it does not lead, and takes " + setup_.leader.str() + " for the leader");
     }
-    const auto* enrol = std::get_if<Enrol>(&request);
-    if (enrol != nullptr && enrolment_) return enrolment_->on_call(from, *enrol, answer);
+    const auto* enrol = std::get_if<RegisterAddress>(&request);
+    if (enrol != nullptr && address_exchange_) return address_exchange_->on_call(from, *enrol, answer);
     throw Error(Code::failed_precondition, "the task was started with a cluster, and takes no registrations");
   } catch (const Error& error) {
     answer.fail(error);
@@ -146,7 +147,7 @@ void PeerSession::on_call(MemberId from, Request request, Promise<Reply> answer)
 void PeerSession::on_lost(MemberId member, const Error& error) { groups_->on_lost(member, error); }
 
 void PeerSession::on_linked(MemberId member) {
-  exchange_->brief(member);
+  channels_->send_aborted_steps(member);
   groups_->on_linked(member);
   if (!std::exchange(keeping_time_, true)) {
     background_.spawn(keep_time(weak_from_this(), Silence::beat_for(setup_.mesh.peer_timeout)));
@@ -158,7 +159,7 @@ void PeerSession::on_change() {
   if (applied_ != mesh_->view()) {
     applied_ = mesh_->view();
     // A member is lost before it is replaced, so its failure is always still known.
-    exchange_->apply(applied_, [this](MemberId member) { return make_failure(*mesh_->failure_of(member)); });
+    channels_->apply(applied_, [this](MemberId member) { return make_failure(*mesh_->failure_of(member)); });
   }
   if (step_leader_) step_leader_->settle();
   groups_->on_change();
@@ -167,7 +168,7 @@ void PeerSession::on_change() {
 void PeerSession::turn() {
   if (ended_) return;
   // First what is queued, so that peers work while this task does.
-  exchange_->drain(static_cast<Exchange::Outlet&>(*this));
+  channels_->drain(static_cast<ChannelTable::Outlet&>(*this));
   mesh_->flush();
   if (groups_->work()) turn_soon();
   mesh_->flush();
@@ -175,7 +176,7 @@ void PeerSession::turn() {
 
 void PeerSession::turn_soon() {
   if (std::exchange(turn_posted_, true)) return;
-  setup_.strand->post_chore([weak = weak_from_this()] {
+  setup_.strand->post_internal([weak = weak_from_this()] {
     const auto self = weak.lock();
     if (!self) return;
     self->turn_posted_ = false;
@@ -184,11 +185,11 @@ void PeerSession::turn_soon() {
 }
 
 Async<> PeerSession::keep_time(std::weak_ptr<PeerSession> weak, Duration period) {
-  for (Metronome metronome(period);;) {
-    co_await metronome.beat();
+  for (Ticker ticker(period);;) {
+    co_await ticker.beat();
     const auto self = weak.lock();
     if (!self || self->ended_) co_return;
-    self->exchange_->flush_claims();
+    self->channels_->flush_acks();
     self->turn();
     self->mesh_->beat();
   }
@@ -198,7 +199,7 @@ Async<> PeerSession::await_sent(std::shared_ptr<PeerSession> self) {
   // It always waits once: answers that are settled reach their links from the loop.
   do {
     co_await sleep(1ms);
-  } while (self->exchange_->has_unsent() || self->mesh_->has_unsent());
+  } while (self->channels_->has_unsent() || self->mesh_->has_unsent());
 }
 
 Async<> PeerSession::stop(std::shared_ptr<PeerSession> self) {
@@ -213,36 +214,36 @@ Async<> PeerSession::stop(std::shared_ptr<PeerSession> self) {
 std::vector<std::shared_ptr<Link>> PeerSession::end(const Error& reason) {
   if (std::exchange(ended_, true)) return {};
   background_.cancel();
-  exchange_->close(reason);
+  channels_->close(reason);
   std::vector<std::shared_ptr<Link>> links = mesh_->release_all(reason);
   groups_->end(reason);
   return links;
 }
 
-std::shared_ptr<PeerSession::Meeting> PeerSession::meet(std::string what,
-                                                        std::function<std::vector<DeviceName>()> awaited) {
-  std::erase_if(meetings_, [](const auto& meeting) { return meeting.expired(); });
-  auto meeting = std::make_shared<Meeting>();
-  meeting->what = std::move(what);
-  meeting->awaited = std::move(awaited);
-  meetings_.push_back(meeting);
-  return meeting;
+std::shared_ptr<PeerSession::ListedWait> PeerSession::list_wait(std::string what,
+                                                                std::function<std::vector<DeviceName>()> awaited) {
+  std::erase_if(listed_waits_, [](const auto& wait) { return wait.expired(); });
+  auto wait = std::make_shared<ListedWait>();
+  wait->what = std::move(what);
+  wait->awaited = std::move(awaited);
+  listed_waits_.push_back(wait);
+  return wait;
 }
 
-void PeerSession::add_to(Survey& survey) const {
-  survey.enter(0, mesh_->view());
-  mesh_->add_to(survey);
-  if (!survey.with_waits()) return;
-  exchange_->add_to(survey);
-  groups_->add_to(survey);
-  for (const auto& weak : meetings_) {
-    if (const auto meeting = weak.lock())
-      survey.add_wait(Wait::Kind::collective, meeting->what, 0, meeting->since, meeting->awaited());
+void PeerSession::add_to(StatusBuilder& status_builder) const {
+  status_builder.enter(0, mesh_->view());
+  mesh_->add_to(status_builder);
+  if (!status_builder.with_waits()) return;
+  channels_->add_to(status_builder);
+  groups_->add_to(status_builder);
+  for (const auto& weak : listed_waits_) {
+    if (const auto wait = weak.lock())
+      status_builder.add_wait(Wait::Kind::collective, wait->what, 0, wait->since, wait->awaited());
   }
 }
 
 void PeerSession::add_to(Stats& stats) const {
-  exchange_->add_to(stats);
+  channels_->add_to(stats);
   mesh_->add_to(stats);
   groups_->add_to(stats);
 }

@@ -4,8 +4,8 @@
 
 #include "base/strand.hpp"
 #include "collective/formation.hpp"
-#include "membership/enrolment.hpp"
-#include "rendezvous/exchange.hpp"
+#include "membership/address_exchange.hpp"
+#include "rendezvous/channel_table.hpp"
 #include "session/step_leader.hpp"
 
 namespace coterie::detail {
@@ -16,7 +16,7 @@ class PeerSession;
 struct SessionState {
   std::shared_ptr<Strand> strand;
   std::weak_ptr<PeerSession> session;  // locked only on the strand
-  std::shared_ptr<Exchange> exchange;
+  std::shared_ptr<ChannelTable> channels;
   std::shared_ptr<StepIds> step_ids;
   ClusterSpec cluster;
   std::vector<DeviceName> tasks;
@@ -27,8 +27,8 @@ struct SessionState {
 /// A server's own session: its links, rendezvous, step sequences and groups, put together. It is used on its strand.
 class PeerSession final : public std::enable_shared_from_this<PeerSession>,
                           private Mesh::Owner,
-                          private Circle::Owner,
-                          private Exchange::Outlet {
+                          private GroupEngine::Owner,
+                          private ChannelTable::Outlet {
  public:
   struct Setup {
     std::shared_ptr<Strand> strand;
@@ -51,9 +51,9 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>,
   static Async<SessionState> introduce(std::shared_ptr<PeerSession> self);
   static Async<Reply> greeted(std::shared_ptr<PeerSession> self, std::shared_ptr<Link> link, Greet request);
   static Async<> get_step_ids(std::shared_ptr<PeerSession> self, std::vector<std::uint64_t> keys, bool draw);
-  static Async<std::shared_ptr<Fellowship>> form(std::shared_ptr<PeerSession> self, Formation::Wish wish,
-                                                 Duration timeout);
-  /// The step has ended in the `Exchange` already.
+  static Async<std::shared_ptr<GroupShared>> form(std::shared_ptr<PeerSession> self, Formation::GroupRequest request,
+                                                  Duration timeout);
+  /// The step has ended in the `ChannelTable` already.
   void end_step(StepId step);
 
   /// Sends what was accepted and says goodbye, within about two seconds.
@@ -61,17 +61,17 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>,
   /// The same at once, when the loop has ended.
   void abandon();
   void add_to(Stats& stats) const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   /// A call that waits for other tasks to make it too. It is listed for as long as its coroutine holds it.
-  struct Meeting {
+  struct ListedWait {
     std::string what;
     std::function<std::vector<DeviceName>()> awaited;
     Instant since = rough_now();
   };
 
-  std::shared_ptr<Meeting> meet(std::string what, std::function<std::vector<DeviceName>()> awaited);
+  std::shared_ptr<ListedWait> list_wait(std::string what, std::function<std::vector<DeviceName>()> awaited);
   static Async<> keep_time(std::weak_ptr<PeerSession> weak, Duration period);
   static Async<> await_sent(std::shared_ptr<PeerSession> self);
   std::vector<std::shared_ptr<Link>> end(const Error& reason);
@@ -88,7 +88,7 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>,
 
   void send(MemberId to, DataMessage&& message) override { mesh_->send(to, std::move(message)); }
   void watch(MemberId member) override { mesh_->watch(member); }
-  bool has_ended(StepId step) const override { return exchange_->has_ended(step); }
+  bool has_ended(StepId step) const override { return channels_->has_ended(step); }
   void turn() override;
   void write_sent() override { mesh_->flush(); }
   void turn_soon() override;
@@ -98,12 +98,12 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession>,
   std::vector<DeviceName> tasks_;
   std::shared_ptr<Mesh> mesh_;
   ViewPtr applied_;
-  std::shared_ptr<Exchange> exchange_;
+  std::shared_ptr<ChannelTable> channels_;
   const std::shared_ptr<StepIds> step_ids_ = std::make_shared<StepIds>();
   std::optional<StepLeader> step_leader_;
-  std::shared_ptr<Enrolment> enrolment_;
+  std::shared_ptr<AddressExchange> address_exchange_;
   std::shared_ptr<Groups> groups_;
-  std::vector<std::weak_ptr<const Meeting>> meetings_;
+  std::vector<std::weak_ptr<const ListedWait>> listed_waits_;
   Scope background_;
   bool keeping_time_ = false;
   bool turn_posted_ = false;

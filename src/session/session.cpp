@@ -1,10 +1,10 @@
 #include <coterie/session/session.hpp>
 
-#include "session/peer_session.hpp"
-
 #include <algorithm>
 
 #include <fmt/format.h>
+
+#include "session/peer_session.hpp"
 
 namespace coterie {
 namespace {
@@ -42,25 +42,26 @@ std::vector<DeviceName> matching_tasks(const SessionState& state, const DeviceNa
               fmt::format("no task matches '{}'; there are {}", pattern.str(), detail::list_names(state.tasks)));
 }
 
-Async<Group> form_group(std::shared_ptr<SessionState> state, detail::Formation::Wish wish, Duration timeout) {
+Async<Group> form_group(std::shared_ptr<SessionState> state, detail::Formation::GroupRequest request,
+                        Duration timeout) {
   const SessionState& session = checked_session(state);
-  std::vector<DeviceName> founders = wish.founders.empty() ? session.tasks : std::vector<DeviceName>();
-  for (const DeviceName& pattern : wish.founders)
+  std::vector<DeviceName> founders = request.founders.empty() ? session.tasks : std::vector<DeviceName>();
+  for (const DeviceName& pattern : request.founders)
     std::ranges::copy(matching_tasks(session, pattern), std::back_inserter(founders));
   std::ranges::sort(founders);
   founders.erase(std::unique(founders.begin(), founders.end()), founders.end());
   const DeviceName& own = session.tasks[static_cast<std::size_t>(session.rank)];
   if (!std::ranges::binary_search(founders, own)) {
-    throw Error(Code::invalid_argument, fmt::format("the members of group '{}' leave this task out", wish.name),
+    throw Error(Code::invalid_argument, fmt::format("the members of group '{}' leave this task out", request.name),
                 own.str());
   }
-  wish.founders = std::move(founders);
-  std::function<Async<std::shared_ptr<detail::Fellowship>>(std::shared_ptr<PeerSession>)> form =
-      [wish = std::move(wish), timeout](std::shared_ptr<PeerSession> on) {
-        return PeerSession::form(std::move(on), wish, timeout);
+  request.founders = std::move(founders);
+  std::function<Async<std::shared_ptr<detail::GroupShared>>(std::shared_ptr<PeerSession>)> form =
+      [request = std::move(request), timeout](std::shared_ptr<PeerSession> on) {
+        return PeerSession::form(std::move(on), request, timeout);
       };
-  std::shared_ptr<detail::Fellowship> fellowship = co_await visit_session(std::move(state), std::move(form));
-  co_return Group(std::make_shared<detail::GroupState>(detail::GroupState{std::move(fellowship)}));
+  std::shared_ptr<detail::GroupShared> shared = co_await visit_session(std::move(state), std::move(form));
+  co_return Group(std::make_shared<detail::GroupState>(detail::GroupState{std::move(shared)}));
 }
 
 }  // namespace
@@ -92,16 +93,16 @@ DeviceName Session::leader() const { return checked_session(state_).leader; }
 
 ClusterSpec Session::cluster() const { return checked_session(state_).cluster; }
 
-Rendezvous Session::rendezvous() const { return {checked_session(state_).exchange, 0, 0}; }
+Rendezvous Session::rendezvous() const { return {checked_session(state_).channels, 0, 0}; }
 
 Rendezvous Session::rendezvous(StepId step) const {
-  return {checked_session(state_).exchange, detail::marked(step), 0};
+  return {checked_session(state_).channels, detail::marked(step), 0};
 }
 
 void Session::end_step(StepId step) const {
   const SessionState& state = checked_session(state_);
   // On the strand, behind the collectives that this thread has started in the step.
-  state.exchange->end_step(detail::marked(step));
+  state.channels->end_step(detail::marked(step));
   state.strand->post([weak = state.session, step] {
     if (const auto session = weak.lock()) session->end_step(detail::marked(step));
   });

@@ -23,32 +23,32 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
   const Setup& given = self->setup_;
   const std::weak_ptr<SessionCore> weak = self;
 
-  Exchange::Outlet& outlet = *self;
-  self->exchange_ = std::make_shared<Exchange>(
-      given.self, given.terms.limits, given.view,
+  ChannelTable::Outlet& outlet = *self;
+  self->channels_ = std::make_shared<ChannelTable>(
+      given.self, given.settings.limits, given.view,
       [strand = given.strand, weak] {
         strand->post([weak] {
           if (const auto session = weak.lock()) session->turn();
         });
       },
       given.strand, outlet);
-  self->executor_ = std::make_shared<Executor>(given.self, place->task, given.equipment, given.strand, self->exchange_,
+  self->executor_ = std::make_shared<Executor>(given.self, place->task, given.device_set, given.strand, self->channels_,
                                                self->transfers_, *self);
   Peers::Owner& owner = *self;
-  self->peers_ = std::make_shared<Peers>(Peers::Setup{given.strand->executor(), given.terms, given.self, given.links,
-                                                      given.equipment->allocator(), given.equipment->quotas()},
+  self->peers_ = std::make_shared<Peers>(Peers::Setup{given.strand->executor(), given.settings, given.self, given.links,
+                                                      given.device_set->allocator(), given.device_set->quotas()},
                                          owner);
   self->apply(given.view);
-  self->background_.spawn(keep_time(weak, Silence::beat_for(given.terms.peer_timeout)));
+  self->background_.spawn(keep_time(weak, Silence::beat_for(given.settings.peer_timeout)));
   return self;
 }
 
 Async<> SessionCore::keep_time(std::weak_ptr<SessionCore> weak, Duration period) {
-  for (Metronome metronome(period);;) {
-    co_await metronome.beat();
+  for (Ticker ticker(period);;) {
+    co_await ticker.beat();
     const auto self = weak.lock();
     if (!self || self->ended_) co_return;
-    self->exchange_->flush_claims();
+    self->channels_->flush_acks();
     self->report_now();
     self->peers_->beat();
   }
@@ -71,7 +71,7 @@ void SessionCore::apply(ViewPtr view) {
 
   const auto gone = [this](MemberId member) { return failure_of(member); };
   peers_->apply(view_);
-  exchange_->apply(view_, gone);
+  channels_->apply(view_, gone);
   transfers_.fail(gone, false);
   turn_soon();
 }
@@ -105,7 +105,7 @@ void SessionCore::send(MemberId to, DataMessage&& message) {
   if (to == setup_.self) return on_message(to, std::move(message));
   if (to == client_member) report_exactly_ = true;  // it costs no write of its own
   if (Recorder& recorder = executor_->recorder(); recorder.on()) {
-    if (const auto* value = std::get_if<Value>(&message)) recorder.add_transfer(Mark::Kind::sent, to, *value);
+    if (const auto* value = std::get_if<Value>(&message)) recorder.add_transfer(TraceRecord::Kind::sent, to, *value);
   }
   peers_->send(to, std::move(message));
 }
@@ -113,15 +113,15 @@ void SessionCore::send(MemberId to, DataMessage&& message) {
 void SessionCore::on_message(MemberId from, DataMessage&& message) {
   if (ended_) return;
   if (auto* value = std::get_if<Value>(&message)) return on_value(from, std::move(*value));
-  if (const auto* claims = std::get_if<Claims>(&message)) return exchange_->on_claims(from, *claims);
-  if (const auto* abort = std::get_if<Abort>(&message)) return exchange_->on_abort(*abort);
+  if (const auto* claims = std::get_if<Acks>(&message)) return channels_->on_acks(from, *claims);
+  if (const auto* abort = std::get_if<Abort>(&message)) return channels_->on_abort(*abort);
   if (auto* batch = std::get_if<Batch>(&message); batch != nullptr && from == client_member) {
     executor_->install(std::move(*batch));
     // While the batch is still in cache. What is left over runs in the turn that follows.
     executor_->run();
   } else if (const auto* cancel = std::get_if<Cancel>(&message); cancel != nullptr && from == client_member) {
     executor_->cancel(cancel->step);
-    exchange_->on_abort({cancel->step, cancellation_of(cancel->step, {})});
+    channels_->on_abort({cancel->step, cancellation_of(cancel->step, {})});
   } else if (auto* report = std::get_if<Report>(&message); report != nullptr && setup_.on_report) {
     setup_.on_report(from, std::move(*report));
   } else {
@@ -135,11 +135,11 @@ void SessionCore::on_value(MemberId from, Value&& value) {
     failure = make_failure(blame(failure->error, task_of(setup_.self)), failure->origin);
   }
   if (Recorder& recorder = executor_->recorder(); recorder.on() && from != setup_.self)
-    recorder.add_transfer(Mark::Kind::arrived, from, value);
+    recorder.add_transfer(TraceRecord::Kind::arrived, from, value);
   if (value.transfer != 0) {
     transfers_.arrive(value.transfer, from, std::move(value.outcome));
   } else {
-    exchange_->on_value(from, std::move(value));
+    channels_->on_value(from, std::move(value));
   }
 }
 
@@ -158,7 +158,7 @@ void SessionCore::on_reset(MemberId member, std::uint64_t generation, const std:
   };
   const FailurePtr failure = make_failure(seen_by(setup_.self, member), origin_of(member));
   peers_->reset(member, generation);
-  exchange_->reset(member, failure, make_failure(seen_by(member, setup_.self)));
+  channels_->reset(member, failure, make_failure(seen_by(member, setup_.self)));
   transfers_.fail([&](MemberId from) { return from == member ? failure : nullptr; }, false);
 }
 
@@ -166,14 +166,14 @@ void SessionCore::turn() {
   if (ended_) return;
   const auto self = shared_from_this();
   if (executor_->run()) turn_soon();
-  exchange_->drain(static_cast<Executor::Host&>(*this));
+  channels_->drain(static_cast<Executor::Host&>(*this));
   report();
   peers_->flush();
 }
 
 void SessionCore::turn_soon() {
   if (std::exchange(turn_posted_, true)) return;
-  setup_.strand->post_chore([weak = weak_from_this()] {
+  setup_.strand->post_internal([weak = weak_from_this()] {
     const auto self = weak.lock();
     if (!self) return;
     self->turn_posted_ = false;
@@ -188,7 +188,7 @@ void SessionCore::report_now() {
 
 /// Progress is told in steps that are small beside the limits of `throttle`, which therefore always hears enough.
 void SessionCore::report() {
-  const Limits& limits = setup_.terms.limits;
+  const Limits& limits = setup_.settings.limits;
   const bool exactly = std::exchange(report_exactly_, false) || setup_.self == client_member;
   const std::uint64_t ops = executor_->ended() - reported_ended_;
   // Unsigned, since the sizes that a client announces may add up to anything.
@@ -209,36 +209,36 @@ void SessionCore::report() {
 }
 
 Async<> SessionCore::await_sent(std::shared_ptr<SessionCore> self) {
-  while (!self->ended_ && (self->exchange_->has_unsent() || self->peers_->has_unsent())) co_await sleep(1ms);
+  while (!self->ended_ && (self->channels_->has_unsent() || self->peers_->has_unsent())) co_await sleep(1ms);
 }
 
 Async<> SessionCore::flush() {
   turn();
-  if (exchange_->has_unsent() || peers_->has_unsent()) co_await attempt(within(1s, await_sent(shared_from_this())));
+  if (channels_->has_unsent() || peers_->has_unsent()) co_await attempt(within(1s, await_sent(shared_from_this())));
 }
 
 std::map<MemberId, std::shared_ptr<Link>> SessionCore::end(const Error& reason) {
   if (std::exchange(ended_, true)) return {};
   background_.cancel();
-  exchange_->close(reason);
+  channels_->close(reason);
   transfers_.fail([failure = make_failure(reason, origin_of(setup_.self))](MemberId) { return failure; }, true);
   executor_->close();
   return peers_->release_all();
 }
 
-void SessionCore::add_to(Survey& survey) const {
-  survey.enter(alias_of(setup_.terms.context), view_);
-  peers_->add_to(survey);
-  if (!survey.with_waits()) return;
-  executor_->add_to(survey);
-  exchange_->add_to(survey);
+void SessionCore::add_to(StatusBuilder& status_builder) const {
+  status_builder.enter(alias_of(setup_.settings.context), view_);
+  peers_->add_to(status_builder);
+  if (!status_builder.with_waits()) return;
+  executor_->add_to(status_builder);
+  channels_->add_to(status_builder);
 }
 
 void SessionCore::add_to(Stats& stats) {
   ++stats.contexts;
   executor_->add_to(stats);
   transfers_.add_to(stats);
-  exchange_->add_to(stats);
+  channels_->add_to(stats);
   peers_->add_to(stats);
 }
 

@@ -9,7 +9,7 @@
 
 #include "dataflow/executor.hpp"
 #include "membership/peers.hpp"
-#include "rendezvous/exchange.hpp"
+#include "rendezvous/channel_table.hpp"
 #include "rendezvous/transfers.hpp"
 
 namespace coterie::detail {
@@ -18,13 +18,13 @@ namespace coterie::detail {
 /// updated in place. It is used on its strand.
 class SessionCore final : public std::enable_shared_from_this<SessionCore>,
                           private Peers::Owner,
-                          private Exchange::Outlet,
+                          private ChannelTable::Outlet,
                           public Executor::Host {
  public:
   struct Setup {
     std::shared_ptr<Strand> strand;
-    std::shared_ptr<const Equipment> equipment;
-    Terms terms;
+    std::shared_ptr<const DeviceSet> device_set;
+    ContextSettings settings;
     MemberId self = 0;
     ViewPtr view;
     LinkOptions links;
@@ -41,7 +41,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   ~SessionCore();
 
   const ViewPtr& view() const noexcept { return view_; }
-  const std::shared_ptr<Exchange>& exchange() const noexcept { return exchange_; }
+  const std::shared_ptr<ChannelTable>& channels() const noexcept { return channels_; }
   Transfers& transfers() noexcept { return transfers_; }
   Peers& peers() noexcept { return *peers_; }
 
@@ -61,7 +61,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   std::map<MemberId, std::shared_ptr<Link>> end(const Error& reason);
 
   void add_to(Stats& stats);
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
   Tracing::Reply trace(const Tracing& request) { return executor_->trace(request); }
 
  private:
@@ -86,7 +86,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   /// Members that are lost, and the latest to have left.
   std::map<MemberId, FailurePtr> failures_;
   Transfers transfers_;
-  std::shared_ptr<Exchange> exchange_;
+  std::shared_ptr<ChannelTable> channels_;
   std::shared_ptr<Executor> executor_;
   std::shared_ptr<Peers> peers_;
   Scope background_;

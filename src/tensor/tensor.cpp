@@ -59,12 +59,12 @@ void check_filled(DType dtype, const Shape& shape, std::span<const std::byte> by
 }
 
 /// The user's memory behind a wrapped tensor.
-class Loan {
+class ReleaseCallback {
  public:
-  explicit Loan(std::function<void()> release) noexcept : release_(std::move(release)) {}
-  Loan(Loan&& other) noexcept : release_(std::exchange(other.release_, nullptr)) {}
-  Loan& operator=(Loan&&) = delete;
-  ~Loan() {
+  explicit ReleaseCallback(std::function<void()> release) noexcept : release_(std::move(release)) {}
+  ReleaseCallback(ReleaseCallback&& other) noexcept : release_(std::exchange(other.release_, nullptr)) {}
+  ReleaseCallback& operator=(ReleaseCallback&&) = delete;
+  ~ReleaseCallback() {
     try {
       if (release_) release_();
     } catch (...) {  // NOLINT(bugprone-empty-catch): whoever dropped the tensor has nothing to do with it.
@@ -102,7 +102,7 @@ Tensor Tensor::from_bytes(DType dtype, Shape shape, std::span<const std::byte> b
 }
 
 Tensor Tensor::wrap(DType dtype, Shape shape, std::span<const std::byte> bytes, std::function<void()> release) {
-  Loan loan(std::move(release));
+  ReleaseCallback callback(std::move(release));
   check_filled(dtype, shape, bytes);
   if (!bytes.empty() &&
       (bytes.data() == nullptr || reinterpret_cast<std::uintptr_t>(bytes.data()) % size_of(dtype) != 0)) {
@@ -113,7 +113,7 @@ Tensor Tensor::wrap(DType dtype, Shape shape, std::span<const std::byte> bytes, 
     throw Error(Code::invalid_argument, "a boolean to wrap is neither 0 nor 1");
   }
   return {dtype, std::move(shape),
-          detail::Buffer::borrow(bytes.data(), bytes.size(), std::make_shared<Loan>(std::move(loan)))};
+          detail::Buffer::borrow(bytes.data(), bytes.size(), std::make_shared<ReleaseCallback>(std::move(callback)))};
 }
 
 Tensor Tensor::reshaped(Shape shape) const {

@@ -13,7 +13,7 @@ class PolledStream : public Stream, protected Poller {
 
  protected:
   /// Observers own their stream, so the loop must own them, and drops them when it ends.
-  struct Waiting final : Resident {
+  struct Waiting final : LoopOwned {
     void abandon() noexcept override { const std::array leaving{std::move(reader), std::move(writer)}; }
 
     std::shared_ptr<Observer> reader;
@@ -25,13 +25,13 @@ class PolledStream : public Stream, protected Poller {
 
   explicit PolledStream(const asio::any_io_executor& executor)
       : executor_(executor), loop_(Loop::of(executor)), own_loop_(OwnLoop::behind(executor)) {
-    loop_->unless_ended([this](auto& residents) { place_ = residents.insert(residents.end(), waiting_); });
+    loop_->unless_ended([this](auto& owned) { place_ = owned.insert(owned.end(), waiting_); });
   }
 
   ~PolledStream() override {
     cool();
     waiting_->stream_exists = false;
-    loop_->unless_ended([this](auto& residents) { residents.erase(place_); });
+    loop_->unless_ended([this](auto& owned) { owned.erase(place_); });
   }
 
   /// Whether the loop polls this stream from now on.

@@ -10,7 +10,7 @@
 namespace coterie::detail {
 namespace {
 
-enum class Brief : std::uint8_t { value, run_of_elements, opening, batch, report, claims, returned };
+enum class Brief : std::uint8_t { value, run_of_elements, opening, batch, report, acks, returned };
 enum class Carried : std::uint8_t { nothing, in_frame, in_chunks, on_loan };
 
 /// An instruction as it travels.
@@ -54,7 +54,7 @@ class Packer {
     for (const std::int64_t extent : extents) number(static_cast<std::uint64_t>(extent));
   }
 
-  void tensor(const Tensor& tensor, std::uint32_t tag, const Loan* loan) noexcept {
+  void tensor(const Tensor& tensor, std::uint32_t tag, const SharedRef* loan) noexcept {
     if (!tensor) return fixed(Carried::nothing);
     const Carried large = loan != nullptr ? Carried::on_loan : Carried::in_chunks;
     fixed(tag == 0 ? Carried::in_frame : large);
@@ -130,7 +130,7 @@ class Unpacker {
     shape(payload.shape);
     payload.length = payload.shape.elements() * size_of(payload.dtype);
     if (carried != Carried::in_frame) payload.tag = number<std::uint32_t>();
-    if (carried == Carried::on_loan) payload.loan = Loan{number(), number(), number(), number<std::uint32_t>()};
+    if (carried == Carried::on_loan) payload.loan = SharedRef{number(), number(), number(), number<std::uint32_t>()};
   }
 
  private:
@@ -161,7 +161,7 @@ constexpr std::size_t most_other_bytes = 1024;
 struct BriefWriter {
   std::vector<std::byte>& room;
   std::uint32_t tag;
-  const Loan* loan;
+  const SharedRef* loan;
 
   Packer begin(Brief kind, std::size_t list_bytes) const {
     if (room.size() < most_other_bytes + list_bytes) room.resize(most_other_bytes + list_bytes);
@@ -191,13 +191,13 @@ struct BriefWriter {
     out.number(piece.turn.number);
     out.number(piece.index);
     if (piece.opening) {
-      const Intent& intent = piece.intent;
-      out.fixed(intent.kind);
-      out.fixed(intent.reduce);
-      out.number((piece.joiners ? 2 : 0) + (intent.has_tensor ? 1 : 0));
-      out.fixed(intent.dtype);
-      out.number(static_cast<std::uint32_t>(intent.root));
-      out.shape(intent.shape);
+      const CollectiveSpec& spec = piece.spec;
+      out.fixed(spec.kind);
+      out.fixed(spec.reduce);
+      out.number((piece.joiners ? 2 : 0) + (spec.has_tensor ? 1 : 0));
+      out.fixed(spec.dtype);
+      out.number(static_cast<std::uint32_t>(spec.root));
+      out.shape(spec.shape);
     }
     out.tensor(piece.outcome.tensor, tag, loan);
     return out.end();
@@ -230,10 +230,10 @@ struct BriefWriter {
     return out.end();
   }
 
-  std::byte* operator()(const Claims& claims) const {
-    if (!claims.pulled.empty() || claims.hurry) return nullptr;
-    Packer out = begin(Brief::claims, claims.taken.size() * sizeof(Id));
-    out.list(claims.taken);
+  std::byte* operator()(const Acks& acks) const {
+    if (!acks.pulled.empty() || acks.ack_now) return nullptr;
+    Packer out = begin(Brief::acks, acks.taken.size() * sizeof(Id));
+    out.list(acks.taken);
     return out.end();
   }
 
@@ -266,16 +266,16 @@ void unpack_piece(Unpacker& in, Piece& piece, bool opening, std::optional<Payloa
   piece.index = in.number<std::uint32_t>();
   piece.opening = opening;
   if (opening) {
-    Intent& intent = piece.intent;
-    intent.kind = in.fixed<Intent::Kind>();
-    if (intent.kind > Intent::Kind::all_to_all) refuse_brief("an unknown collective");
-    intent.reduce = in.fixed<std::uint8_t>();
+    CollectiveSpec& spec = piece.spec;
+    spec.kind = in.fixed<CollectiveSpec::Kind>();
+    if (spec.kind > CollectiveSpec::Kind::all_to_all) refuse_brief("an unknown collective");
+    spec.reduce = in.fixed<std::uint8_t>();
     const std::uint64_t flags = in.number();
     piece.joiners = (flags & 2U) != 0;
-    intent.has_tensor = (flags & 1U) != 0;
-    intent.dtype = in.dtype();
-    intent.root = static_cast<std::int32_t>(in.number<std::uint32_t>());
-    in.shape(intent.shape);
+    spec.has_tensor = (flags & 1U) != 0;
+    spec.dtype = in.dtype();
+    spec.root = static_cast<std::int32_t>(in.number<std::uint32_t>());
+    in.shape(spec.shape);
   }
   in.tensor(payload);
 }
@@ -307,7 +307,7 @@ Codec::Decoded unpack_as(Unpacker& in, Fill fill) {
 
 }  // namespace
 
-std::span<const std::byte> Codec::pack(const DataMessage& message, std::uint32_t tag, const Loan* loan) {
+std::span<const std::byte> Codec::pack(const DataMessage& message, std::uint32_t tag, const SharedRef* loan) {
   const std::byte* end = std::visit(BriefWriter{packed_, tag, loan}, message);
   return end != nullptr ? std::span<const std::byte>(packed_.data(), end) : std::span<const std::byte>();
 }
@@ -330,8 +330,8 @@ Codec::Decoded Codec::unpack(std::span<const std::byte> frame) {
         report.drained = static_cast<std::int64_t>(in.number());
         in.list(report.barriers);
       });
-    case Brief::claims:
-      return unpack_as<Claims>(in, [&](Claims& claims, auto& /*payload*/) { in.list(claims.taken); });
+    case Brief::acks:
+      return unpack_as<Acks>(in, [&](Acks& acks, auto& /*payload*/) { in.list(acks.taken); });
     case Brief::returned:
       return unpack_as<LoanNotes>(in, [&](LoanNotes& notes, auto& /*payload*/) { in.list(notes.returned); });
   }

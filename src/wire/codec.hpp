@@ -11,7 +11,7 @@
 namespace coterie::detail {
 
 /// Where a tensor lies that crosses by reference.
-struct Loan {
+struct SharedRef {
   std::uint64_t region = 0;
   /// Not zero the first time, when the region's descriptor goes with it.
   std::uint64_t region_length = 0;
@@ -28,7 +28,7 @@ struct Payload {
   /// Names the chunks that carry it; zero if it follows in the header's own frame.
   std::uint32_t tag = 0;
   /// If set, no chunks follow unless they are asked for.
-  std::optional<Loan> loan{};
+  std::optional<SharedRef> loan{};
 };
 
 /// Turns messages into headers, Cap'n Proto's or brief ones, and back. Tensor bytes do not pass through it.
@@ -42,12 +42,13 @@ class Codec {
   };
 
   /// Appends the header of `message` to `out`. `tag` and `loan` are for the `Payload`, if it has one.
-  void encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out, const Loan* loan = nullptr);
+  void encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out,
+              const SharedRef* loan = nullptr);
   /// Throws `data_loss` for anything malformed.
   Decoded decode(std::span<const std::byte> frame);
 
   /// The brief header of `message`, valid until the next call; empty if it has none.
-  std::span<const std::byte> pack(const DataMessage& message, std::uint32_t tag, const Loan* loan = nullptr);
+  std::span<const std::byte> pack(const DataMessage& message, std::uint32_t tag, const SharedRef* loan = nullptr);
   /// Throws `data_loss` for anything malformed.
   static Decoded unpack(std::span<const std::byte> frame);
 

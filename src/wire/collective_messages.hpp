@@ -20,15 +20,15 @@ struct Outcome {
 };
 
 /// One collective of a group: each step counts its own.
-struct Turn {
+struct CollectiveId {
   StepId step = 0;
   std::uint64_t number = 0;
 
-  friend auto operator<=>(const Turn&, const Turn&) = default;
+  friend auto operator<=>(const CollectiveId&, const CollectiveId&) = default;
 };
 
 /// What one member asks of a collective.
-struct Intent {
+struct CollectiveSpec {
   enum class Kind : std::uint8_t { barrier, all_reduce, broadcast, all_gather, reduce_scatter, all_to_all };
 
   Kind kind = Kind::barrier;
@@ -38,30 +38,30 @@ struct Intent {
   std::int32_t root = 0;
   Shape shape{};
 
-  friend bool operator==(const Intent&, const Intent&) = default;
+  friend bool operator==(const CollectiveSpec&, const CollectiveSpec&) = default;
 };
 
 struct Piece {
   std::uint64_t group = 0;
-  Turn turn{};
+  CollectiveId turn{};
   /// In the opening exchange: the intent of rank `index`, and its tensor if that is small. Otherwise `index` is the
   /// plan's tag for a run of elements.
   bool opening = false;
   /// Whether that rank knows of a task that wants to join.
   bool joiners = false;
   std::uint32_t index = 0;
-  Intent intent{};
+  CollectiveSpec spec{};
   Outcome outcome{};
 };
 
 /// The sender gives up on collectives of the group. It never overtakes a piece.
-struct Halt {
+struct CollectiveAbort {
   std::uint64_t group = 0;
   FailurePtr failure{};
   /// If its step is not zero: on this turn and the later ones of that step, which has ended there. Otherwise on all
   /// that are not `running`.
-  Turn from{};
-  std::vector<Turn> running{};
+  CollectiveId from{};
+  std::vector<CollectiveId> running{};
 };
 
 }  // namespace coterie::detail

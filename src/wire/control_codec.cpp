@@ -56,32 +56,32 @@ ViewPtr read_view(wire::View::Reader from) {
 }  // namespace
 
 void write(wire::Worker::CreateContextParams::Builder to, const CreateContext& request) {
-  auto terms = to.initTerms();
-  terms.setContext(request.terms.context);
-  terms.setKeepAliveSeconds(request.terms.keep_alive.count());
-  terms.setPeerTimeoutSeconds(request.terms.peer_timeout.count());
-  terms.setThrottleOps(request.terms.limits.throttle_ops);
-  terms.setThrottleBytes(request.terms.limits.throttle_bytes);
-  terms.setChannelBytes(request.terms.limits.channel_bytes);
-  terms.setPeerBytes(request.terms.limits.peer_bytes);
-  terms.setPeerChannels(request.terms.limits.peer_channels);
-  terms.setTransport(static_cast<std::uint8_t>(request.terms.transport));
+  auto settings = to.initTerms();
+  settings.setContext(request.settings.context);
+  settings.setKeepAliveSeconds(request.settings.keep_alive.count());
+  settings.setPeerTimeoutSeconds(request.settings.peer_timeout.count());
+  settings.setThrottleOps(request.settings.limits.throttle_ops);
+  settings.setThrottleBytes(request.settings.limits.throttle_bytes);
+  settings.setChannelBytes(request.settings.limits.channel_bytes);
+  settings.setPeerBytes(request.settings.limits.peer_bytes);
+  settings.setPeerChannels(request.settings.limits.peer_channels);
+  settings.setTransport(static_cast<std::uint8_t>(request.settings.transport));
   to.setMember(request.member);
   to.setAttempt(request.attempt);
   write_view(to.initView(), *request.view);
 }
 
 CreateContext read(wire::Worker::CreateContextParams::Reader from) {
-  const auto terms = from.getTerms();
-  return {.terms = {.context = terms.getContext(),
-                    .keep_alive = Duration(terms.getKeepAliveSeconds()),
-                    .peer_timeout = Duration(terms.getPeerTimeoutSeconds()),
-                    .limits = {.throttle_ops = terms.getThrottleOps(),
-                               .throttle_bytes = terms.getThrottleBytes(),
-                               .channel_bytes = terms.getChannelBytes(),
-                               .peer_bytes = terms.getPeerBytes(),
-                               .peer_channels = terms.getPeerChannels()},
-                    .transport = Transport{terms.getTransport()}},
+  const auto settings = from.getTerms();
+  return {.settings = {.context = settings.getContext(),
+                       .keep_alive = Duration(settings.getKeepAliveSeconds()),
+                       .peer_timeout = Duration(settings.getPeerTimeoutSeconds()),
+                       .limits = {.throttle_ops = settings.getThrottleOps(),
+                                  .throttle_bytes = settings.getThrottleBytes(),
+                                  .channel_bytes = settings.getChannelBytes(),
+                                  .peer_bytes = settings.getPeerBytes(),
+                                  .peer_channels = settings.getPeerChannels()},
+                       .transport = Transport{settings.getTransport()}},
           .member = from.getMember(),
           .attempt = from.getAttempt(),
           .view = read_view(from.getView())};

@@ -101,7 +101,7 @@ Payload read_payload(wire::Payload::Reader from) {
   Payload payload{read_dtype(from.getDtype()), read_shape(from.getShape()), from.getLength(), from.getTag()};
   if (from.hasLoan()) {
     const auto loan = from.getLoan();
-    payload.loan = Loan{loan.getRegion(), loan.getRegionLength(), loan.getOffset(), loan.getEchoOf()};
+    payload.loan = SharedRef{loan.getRegion(), loan.getRegionLength(), loan.getOffset(), loan.getEchoOf()};
   }
   if (payload.length != payload.shape.elements() * size_of(payload.dtype)) {
     malformed(fmt::format("a length of {} bytes disagrees with shape {} of {}", payload.length,
@@ -132,10 +132,10 @@ Codec::Decoded read_piece(wire::Piece::Reader from) {
               .joiners = from.getJoiners(),
               .index = from.getIndex()};
   if (piece.opening) {
-    const Intent::Kind kind{from.getKind()};
-    if (kind > Intent::Kind::all_to_all) malformed("an unknown collective");
-    piece.intent = {kind,           from.getReduce(),           from.getHasTensor(), read_dtype(from.getDtype()),
-                    from.getRoot(), read_shape(from.getShape())};
+    const CollectiveSpec::Kind kind{from.getKind()};
+    if (kind > CollectiveSpec::Kind::all_to_all) malformed("an unknown collective");
+    piece.spec = {kind,           from.getReduce(),           from.getHasTensor(), read_dtype(from.getDtype()),
+                  from.getRoot(), read_shape(from.getShape())};
   }
   if (!from.hasPayload()) return {std::move(piece)};
   return {std::move(piece), read_payload(from.getPayload())};
@@ -150,8 +150,9 @@ LoanNotes read_loan_notes(wire::LoanNotes::Reader from) {
   return {list(from.getReturned()), list(from.getWanted()), list(from.getMapped()), list(from.getForgotten())};
 }
 
-Halt read_halt(wire::Halt::Reader from) {
-  Halt halt{from.getGroup(), read_failure(from.getFailure()), {from.getFrom().getStep(), from.getFrom().getNumber()}};
+CollectiveAbort read_halt(wire::Halt::Reader from) {
+  CollectiveAbort halt{
+      from.getGroup(), read_failure(from.getFailure()), {from.getFrom().getStep(), from.getFrom().getNumber()}};
   for (const auto turn : from.getRunning()) halt.running.push_back({turn.getStep(), turn.getNumber()});
   return halt;
 }
@@ -173,9 +174,9 @@ Codec::Decoded read_message(wire::Message::Reader from) {
     case wire::Message::VALUE:
       return read_value(from.getValue());
     case wire::Message::CLAIMS: {
-      const auto claims = from.getClaims();
-      return {Claims{read_numbers<Id, List<Id>>(claims.getTaken()), read_numbers<std::uint64_t>(claims.getPulled()),
-                     claims.getHurry()}};
+      const auto acks = from.getClaims();
+      return {Acks{read_numbers<Id, List<Id>>(acks.getTaken()), read_numbers<std::uint64_t>(acks.getPulled()),
+                   acks.getHurry()}};
     }
     case wire::Message::REPORT:
       return {read_report(from.getReport())};

@@ -62,7 +62,7 @@ void write_program(wire::Program::Builder to, const Program& program) {
 struct MessageWriter {
   wire::Message::Builder root;
   std::uint32_t tag;
-  const Loan* loan;
+  const SharedRef* loan;
 
   void operator()(const Batch& batch) {
     auto to = root.initBatch();
@@ -124,19 +124,19 @@ struct MessageWriter {
     to.setIndex(piece.index);
     if (piece.outcome.tensor) write_payload(to.initPayload(), piece.outcome.tensor);
     if (!piece.opening) return;
-    const Intent& intent = piece.intent;
+    const CollectiveSpec& spec = piece.spec;
     to.setOpening(true);
     to.setJoiners(piece.joiners);
-    to.setKind(static_cast<std::uint8_t>(intent.kind));
-    to.setReduce(intent.reduce);
-    to.setDtype(static_cast<std::uint8_t>(intent.dtype));
-    to.setHasTensor(intent.has_tensor);
-    to.setRoot(intent.root);
-    to.setShape(kj::arrayPtr(intent.shape.begin(), intent.shape.end()));
+    to.setKind(static_cast<std::uint8_t>(spec.kind));
+    to.setReduce(spec.reduce);
+    to.setDtype(static_cast<std::uint8_t>(spec.dtype));
+    to.setHasTensor(spec.has_tensor);
+    to.setRoot(spec.root);
+    to.setShape(kj::arrayPtr(spec.shape.begin(), spec.shape.end()));
   }
 
-  void operator()(const Halt& halt) {
-    const auto write_turn = [](wire::Halt::Turn::Builder to, Turn turn) {
+  void operator()(const CollectiveAbort& halt) {
+    const auto write_turn = [](wire::Halt::Turn::Builder to, CollectiveId turn) {
       to.setStep(turn.step);
       to.setNumber(turn.number);
     };
@@ -148,11 +148,11 @@ struct MessageWriter {
     for (unsigned i = 0; i < running.size(); ++i) write_turn(running[i], halt.running[i]);
   }
 
-  void operator()(const Claims& claims) {
+  void operator()(const Acks& acks) {
     auto to = root.initClaims();
-    to.setTaken(to_wire(claims.taken));
-    to.setPulled(to_wire(claims.pulled));
-    to.setHurry(claims.hurry);
+    to.setTaken(to_wire(acks.taken));
+    to.setPulled(to_wire(acks.pulled));
+    to.setHurry(acks.ack_now);
   }
 
   void operator()(const Report& report) {
@@ -188,7 +188,7 @@ void append_raw(std::vector<std::byte>& out, const void* data, std::size_t size)
 
 }  // namespace
 
-void Codec::encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out, const Loan* loan) {
+void Codec::encode(const DataMessage& message, std::uint32_t tag, std::vector<std::byte>& out, const SharedRef* loan) {
   // Room for a full batch of plain ops, on a link that carries batches. The builder zeroes what it used.
   const std::size_t words = std::holds_alternative<Batch>(message) ? 4096 : 128;
   if (building_.size() < words) building_.resize(words);

@@ -3,7 +3,7 @@ sources += files(
   'control_codec.cpp',
   'decode.cpp',
   'encode.cpp',
-  'oversight_codec.cpp',
+  'monitoring_codec.cpp',
   'peer_codec.cpp',
   'schemas.cpp',
 )

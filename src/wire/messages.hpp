@@ -130,11 +130,11 @@ struct Value {
 };
 
 /// Receiver to sender, about values on named channels.
-struct Claims {
+struct Acks {
   List<std::uint64_t> taken{};
   std::vector<std::uint64_t> pulled{};
   /// The other way round: a send is waiting for room, so do not sit on the next claims.
-  bool hurry = false;
+  bool ack_now = false;
 };
 
 /// Task to client.
@@ -189,7 +189,7 @@ struct Goodbye {
   FailurePtr failure{};
 };
 
-using DataMessage = std::variant<Batch, Value, Claims, Report, Abort, Cancel, Goodbye, Piece, Halt, LoanNotes>;
+using DataMessage = std::variant<Batch, Value, Acks, Report, Abort, Cancel, Goodbye, Piece, CollectiveAbort, LoanNotes>;
 
 /// Null for a kind of message that never has a tensor.
 template <class Message>
@@ -206,12 +206,12 @@ inline std::size_t tensor_bytes(const DataMessage& message) noexcept {
 }
 
 /// Takes messages for other members, or for this one. It never calls back from inside `send`.
-class Courier {
+class MessageSink {
  public:
   virtual void send(MemberId to, DataMessage&& message) = 0;
 
  protected:
-  ~Courier() = default;
+  ~MessageSink() = default;
 };
 
 }  // namespace coterie::detail

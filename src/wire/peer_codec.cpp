@@ -60,18 +60,20 @@ void write(wire::Worker::GreetResults::Builder to, const Greet::Reply& reply) {
 
 Greet::Reply read(wire::Worker::GreetResults::Reader from) { return {from.getIncarnation(), from.getAccepted()}; }
 
-void write(wire::Peer::EnrolParams::Builder to, const Enrol& request) {
+void write(wire::Peer::EnrolParams::Builder to, const RegisterAddress& request) {
   to.setTicket(request.ticket);
   write_contacts(to.initKnown(static_cast<unsigned>(request.known.size())), request.known);
 }
 
-Enrol read(wire::Peer::EnrolParams::Reader from) { return {from.getTicket(), read_contacts(from.getKnown())}; }
+RegisterAddress read(wire::Peer::EnrolParams::Reader from) {
+  return {from.getTicket(), read_contacts(from.getKnown())};
+}
 
-void write(wire::Peer::EnrolResults::Builder to, const Enrol::Reply& reply) {
+void write(wire::Peer::EnrolResults::Builder to, const RegisterAddress::Reply& reply) {
   write_contacts(to.initContacts(static_cast<unsigned>(reply.contacts.size())), reply.contacts);
 }
 
-Enrol::Reply read(wire::Peer::EnrolResults::Reader from) { return {read_contacts(from.getContacts())}; }
+RegisterAddress::Reply read(wire::Peer::EnrolResults::Reader from) { return {read_contacts(from.getContacts())}; }
 
 void write(wire::Peer::GetStepIdsParams::Builder to, const GetStepIds& request) {
   to.setTicket(request.ticket);
@@ -87,7 +89,7 @@ void write(wire::Peer::GetStepIdsResults::Builder to, const GetStepIds::Reply& r
 
 GetStepIds::Reply read(wire::Peer::GetStepIdsResults::Reader from) { return {read_numbers<StepId>(from.getIds())}; }
 
-void write(wire::Peer::AwaitLineupParams::Builder to, const AwaitLineup& request) {
+void write(wire::Peer::AwaitLineupParams::Builder to, const AwaitGroupView& request) {
   to.setTicket(request.ticket);
   to.setGroup(to_wire(request.group));
   to.setGeneration(request.generation);
@@ -96,21 +98,21 @@ void write(wire::Peer::AwaitLineupParams::Builder to, const AwaitLineup& request
   to.setList(request.list);
 }
 
-AwaitLineup read(wire::Peer::AwaitLineupParams::Reader from) {
+AwaitGroupView read(wire::Peer::AwaitLineupParams::Reader from) {
   return {from.getTicket(),   from_wire(from.getGroup()), from.getGeneration(),
           from.getPrevious(), from.getMinSize(),          from.getList()};
 }
 
-void write(wire::Peer::AwaitLineupResults::Builder to, const Lineup& reply) {
+void write(wire::Peer::AwaitLineupResults::Builder to, const GroupView& reply) {
   to.setGeneration(reply.generation);
   to.setId(reply.id);
   write_contacts(to.initMembers(static_cast<unsigned>(reply.members.size())), reply.members);
 }
 
-Lineup read(wire::Peer::AwaitLineupResults::Reader from) {
-  Lineup lineup{from.getGeneration(), from.getId(), read_contacts(from.getMembers())};
-  if (lineup.id == 0 || lineup.members.empty()) throw Error(Code::invalid_argument, "a lineup is empty");
-  return lineup;
+GroupView read(wire::Peer::AwaitLineupResults::Reader from) {
+  GroupView view{from.getGeneration(), from.getId(), read_contacts(from.getMembers())};
+  if (view.id == 0 || view.members.empty()) throw Error(Code::invalid_argument, "a lineup is empty");
+  return view;
 }
 
 void write(wire::Peer::WithdrawParams::Builder to, const Withdraw& request) { to.setTicket(request.ticket); }

@@ -37,7 +37,7 @@ struct Greet {
 };
 
 /// To task 0, which answers once it knows every task's address.
-struct Enrol {
+struct RegisterAddress {
   struct Reply {
     std::vector<Contact> contacts{};
   };
@@ -59,7 +59,7 @@ struct GetStepIds {
 };
 
 /// One generation of a group.
-struct Lineup {
+struct GroupView {
   std::uint64_t generation = 0;
   /// Random, and never zero: it names the generation on the data plane.
   std::uint64_t id = 0;
@@ -68,8 +68,8 @@ struct Lineup {
 };
 
 /// Says that the caller is ready to form that generation, and is answered once the callee knows it or a later one.
-struct AwaitLineup {
-  using Reply = Lineup;
+struct AwaitGroupView {
+  using Reply = GroupView;
 
   std::uint64_t ticket = 0;
   std::string group{};

@@ -31,7 +31,7 @@ struct OpSignature {
 };
 
 /// What all the sessions of a context agree on.
-struct Terms {
+struct ContextSettings {
   std::uint64_t context = 0;
   Duration keep_alive{};
   Duration peer_timeout{};
@@ -52,7 +52,7 @@ struct CreateContext {
     std::uint64_t function_ops = Quotas().function_ops;
   };
 
-  Terms terms{};
+  ContextSettings settings{};
   MemberId member = 0;
   /// A later attempt replaces the session of an earlier one, whose answer was lost; an earlier one is refused.
   std::uint32_t attempt = 0;
@@ -109,8 +109,8 @@ struct CloseContext {
 };
 
 using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext, Greet,
-                             Enrol, GetStepIds, AwaitLineup, Withdraw, GetStatus, Tracing>;
-using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, Enrol::Reply,
-                           GetStepIds::Reply, Lineup, TaskStatus, Tracing::Reply>;
+                             RegisterAddress, GetStepIds, AwaitGroupView, Withdraw, GetStatus, Tracing>;
+using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, RegisterAddress::Reply,
+                           GetStepIds::Reply, GroupView, TaskStatus, Tracing::Reply>;
 
 }  // namespace coterie::detail

@@ -14,7 +14,7 @@
 namespace coterie::detail {
 
 /// An op, or one end of a transfer, as its task recorded it.
-struct Mark {
+struct TraceRecord {
   enum class Kind : std::uint8_t { op, sent, arrived };
 
   /// In nanoseconds, by the task's own clock.
@@ -38,7 +38,7 @@ struct Tracing {
   struct Reply {
     std::int64_t now = 0;
     // The rest is for `collect`, which is repeated while there is `more`.
-    std::vector<Mark> marks{};
+    std::vector<TraceRecord> marks{};
     std::vector<std::string> names{};
     std::uint64_t dropped = 0;
     bool more = false;

@@ -41,7 +41,7 @@ co::Async<std::string> overstep(std::string address, co::detail::Batch batch) {
   const LinkHold hold = co_await Link::dial(address, LinkOptions());
   const std::shared_ptr<Link>& link = hold.link();
   View view{.next_member = 2, .members = {{.task = client_task()}, {.id = 1, .task = task(0)}}};
-  const CreateContext request{.terms = {.context = 1}, .member = 1, .view = std::make_shared<View>(std::move(view))};
+  const CreateContext request{.settings = {.context = 1}, .member = 1, .view = std::make_shared<View>(std::move(view))};
   co_await link->call(request);
   link->own({[](DataMessage&&) {}, [] {}, [](const co::Error&) {}, std::make_shared<Allocator>()});
   link->send(std::move(batch));

@@ -13,9 +13,9 @@
 
 namespace {
 
-using co::detail::Intent;
-using co::detail::Opening;
+using co::detail::CollectiveSpec;
 using co::detail::Plan;
+using co::detail::SpecExchange;
 using Move = Plan::Move;
 using Elements = std::vector<std::uint64_t>;
 
@@ -32,15 +32,15 @@ std::uint64_t input_element(std::uint32_t rank, std::size_t at) { return (std::u
 std::uint64_t fold_in(std::uint64_t so_far, std::uint64_t term) { return (so_far * 1'000'003) + term; }
 
 struct Problem {
-  Intent::Kind kind;
+  CollectiveSpec::Kind kind;
   std::uint32_t ranks;
   std::size_t rows;
   std::size_t width;
   std::size_t segment;
 
   std::size_t total() const { return rows * width; }
-  std::uint32_t root() const { return kind == Intent::Kind::broadcast ? rows % ranks : 0; }
-  Intent intent() const {
+  std::uint32_t root() const { return kind == CollectiveSpec::Kind::broadcast ? rows % ranks : 0; }
+  CollectiveSpec spec() const {
     return {.kind = kind, .has_tensor = true, .root = static_cast<std::int32_t>(root()), .shape = {rows, width}};
   }
   /// Where the rows that are dealt to `rank` begin, in elements.
@@ -49,13 +49,13 @@ struct Problem {
   }
 
   Elements answer(std::uint32_t rank) const {
-    const bool dealt = kind == Intent::Kind::reduce_scatter || kind == Intent::Kind::all_to_all;
-    const bool joins = kind == Intent::Kind::all_gather || kind == Intent::Kind::all_to_all;
+    const bool dealt = kind == CollectiveSpec::Kind::reduce_scatter || kind == CollectiveSpec::Kind::all_to_all;
+    const bool joins = kind == CollectiveSpec::Kind::all_gather || kind == CollectiveSpec::Kind::all_to_all;
     const std::size_t begin = dealt ? dealt_from(rank) : 0;
     const std::size_t count = (dealt ? dealt_from(rank + 1) : total()) - begin;
     Elements elements(joins ? count * ranks : count);
     for (std::uint32_t from = 0; from < ranks; ++from) {
-      if (kind == Intent::Kind::broadcast && from != root()) continue;
+      if (kind == CollectiveSpec::Kind::broadcast && from != root()) continue;
       std::uint64_t* out = elements.data() + (joins ? from * count : 0);
       for (std::size_t i = 0; i < count; ++i) out[i] = fold_in(out[i], input_element(from, begin + i));
     }
@@ -66,9 +66,10 @@ struct Problem {
   std::size_t most_sent(std::uint32_t rank) const {
     const std::size_t others = ranks - 1;
     if (others == 0) return 0;
-    if (kind == Intent::Kind::all_reduce) return 2 * others * ((total() + others) / ranks);
-    if (kind == Intent::Kind::broadcast) return std::max(total(), (others - 1) * ((total() + others - 1) / others));
-    if (kind == Intent::Kind::all_gather) return others * total();
+    if (kind == CollectiveSpec::Kind::all_reduce) return 2 * others * ((total() + others) / ranks);
+    if (kind == CollectiveSpec::Kind::broadcast)
+      return std::max(total(), (others - 1) * ((total() + others - 1) / others));
+    if (kind == CollectiveSpec::Kind::all_gather) return others * total();
     return total() - (dealt_from(rank + 1) - dealt_from(rank));
   }
 };
@@ -80,11 +81,11 @@ class Interpreter {
 
   explicit Interpreter(const Problem& problem) : problem_(problem) {
     const bool same_everywhere =
-        problem.kind != Intent::Kind::reduce_scatter && problem.kind != Intent::Kind::all_to_all;
+        problem.kind != CollectiveSpec::Kind::reduce_scatter && problem.kind != CollectiveSpec::Kind::all_to_all;
     for (std::uint32_t rank = 0; rank < problem.ranks; ++rank) {
       Elements answer = same_everywhere && rank != 0 ? ranks_[0].answer : problem.answer(rank);
-      ranks_.push_back({Plan(problem.intent(), problem.ranks, rank, problem.segment), std::move(answer)});
-      demand(result_shape(problem.intent(), problem.ranks, rank).elements() == ranks_[rank].answer.size(),
+      ranks_.push_back({Plan(problem.spec(), problem.ranks, rank, problem.segment), std::move(answer)});
+      demand(result_shape(problem.spec(), problem.ranks, rank).elements() == ranks_[rank].answer.size(),
              "the result's shape fits the answer");
     }
   }
@@ -130,7 +131,7 @@ class Interpreter {
     own.input.resize(problem_.total());
     std::iota(own.input.data(), own.input.data() + problem_.total(), input_element(rank, 0));
     // The root's result is its input.
-    in_place = in_place || (problem_.kind == Intent::Kind::broadcast && rank == problem_.root());
+    in_place = in_place || (problem_.kind == CollectiveSpec::Kind::broadcast && rank == problem_.root());
     own.separate.assign(in_place ? 0 : own.answer.size(), 0);
     own.output = in_place ? own.input.data() : own.separate.data();
     own.done = own.sent = 0;
@@ -210,14 +211,16 @@ class Interpreter {
 void check_plans(const Problem& problem, std::initializer_list<Interpreter::Order> orders) {
   INFO("kind " << static_cast<int>(problem.kind) << " on " << problem.ranks << " ranks, of " << problem.rows << " by "
                << problem.width << " in segments of " << problem.segment);
-  const bool may_be_in_place = problem.kind == Intent::Kind::all_reduce || problem.kind == Intent::Kind::broadcast;
+  const bool may_be_in_place =
+      problem.kind == CollectiveSpec::Kind::all_reduce || problem.kind == CollectiveSpec::Kind::broadcast;
   Interpreter interpreter(problem);
   for (const Interpreter::Order order : orders) CHECK_NOTHROW(interpreter.run(order, may_be_in_place));
   if (may_be_in_place && orders.size() > 1) CHECK_NOTHROW(interpreter.run(Interpreter::Order::random, false));
 }
 
-constexpr std::array planned_kinds{Intent::Kind::all_reduce, Intent::Kind::broadcast, Intent::Kind::all_gather,
-                                   Intent::Kind::reduce_scatter, Intent::Kind::all_to_all};
+constexpr std::array planned_kinds{CollectiveSpec::Kind::all_reduce, CollectiveSpec::Kind::broadcast,
+                                   CollectiveSpec::Kind::all_gather, CollectiveSpec::Kind::reduce_scatter,
+                                   CollectiveSpec::Kind::all_to_all};
 
 /// Plays the opening in lockstep, and gives the number of rounds.
 int play_opening(std::uint32_t ranks) {
@@ -228,8 +231,8 @@ int play_opening(std::uint32_t ranks) {
   for (std::uint32_t first = 1; first < ranks; first *= 2, ++rounds) {
     const std::vector<std::uint64_t> before = known;
     for (std::uint32_t rank = 0; rank < ranks; ++rank) {
-      const Opening own{ranks, rank};
-      const Opening target{ranks, own.target(first)};
+      const SpecExchange own{ranks, rank};
+      const SpecExchange target{ranks, own.target(first)};
       demand(own.is_neighbour(target.rank) && target.is_neighbour(rank), "only neighbours exchange anything");
       for (std::uint32_t move = first; move < ranks && move < 2 * first; ++move) {
         const std::uint64_t entry = std::uint64_t{1} << own.origin(move);
@@ -255,7 +258,8 @@ TEST_CASE("the opening reaches everyone in ceil(log2 N) rounds", "[plan]") {
     if ((1U << least_rounds) < ranks) ++least_rounds;
     CHECK(play_opening(ranks) == least_rounds);
     int neighbours = 0;
-    for (std::uint32_t other = 1; other < ranks; ++other) neighbours += Opening{ranks, 0}.is_neighbour(other) ? 1 : 0;
+    for (std::uint32_t other = 1; other < ranks; ++other)
+      neighbours += SpecExchange{ranks, 0}.is_neighbour(other) ? 1 : 0;
     CHECK(neighbours <= 2 * least_rounds);
   }
 }
@@ -263,16 +267,17 @@ TEST_CASE("the opening reaches everyone in ceil(log2 N) rounds", "[plan]") {
 TEST_CASE("the opening carries a tensor of up to 256 KiB / (ranks - 1)", "[plan]") {
   for (std::uint32_t ranks = 2; ranks <= most_ranks; ++ranks) {
     const std::size_t floats = std::size_t{256} * 1024 / (ranks - 1) / 4;
-    CHECK(travels_in_opening(Intent{.kind = Intent::Kind::all_reduce, .shape = {floats}}, ranks));
-    CHECK_FALSE(travels_in_opening(Intent{.kind = Intent::Kind::all_reduce, .shape = {floats + 1}}, ranks));
+    CHECK(travels_in_opening(CollectiveSpec{.kind = CollectiveSpec::Kind::all_reduce, .shape = {floats}}, ranks));
+    CHECK_FALSE(
+        travels_in_opening(CollectiveSpec{.kind = CollectiveSpec::Kind::all_reduce, .shape = {floats + 1}}, ranks));
   }
 }
 
 TEST_CASE("plans for 1 to 64 ranks pair up, give the answer and send no more than they must", "[plan]") {
-  for (const Intent::Kind kind : planned_kinds) {
+  for (const CollectiveSpec::Kind kind : planned_kinds) {
     for (std::uint32_t ranks = 1; ranks <= most_ranks; ++ranks) {
       // Some shares have a second segment, and the others do not.
-      const std::size_t rows = kind == Intent::Kind::all_gather ? 1 : ranks + 1 + (ranks / 8);
+      const std::size_t rows = kind == CollectiveSpec::Kind::all_gather ? 1 : ranks + 1 + (ranks / 8);
       check_plans({kind, ranks, rows, 2, 3}, {Interpreter::Order::random});
     }
   }
@@ -280,9 +285,9 @@ TEST_CASE("plans for 1 to 64 ranks pair up, give the answer and send no more tha
 
 TEST_CASE("plans of many segments, or of fewer rows than ranks, run in any order", "[plan]") {
   using enum Interpreter::Order;
-  for (const Intent::Kind kind : planned_kinds) {
+  for (const CollectiveSpec::Kind kind : planned_kinds) {
     for (std::uint32_t ranks = 1; ranks <= 7; ++ranks) {
-      const std::size_t many = kind == Intent::Kind::all_gather ? 13 : (13 * ranks) + (ranks / 2);
+      const std::size_t many = kind == CollectiveSpec::Kind::all_gather ? 13 : (13 * ranks) + (ranks / 2);
       check_plans({kind, ranks, many, 3, 2}, {oldest_first, newest_first, random, random});
       for (std::size_t rows = 0; rows <= ranks; ++rows) {
         check_plans({kind, ranks, rows, 1, 4}, {oldest_first, newest_first, random});

@@ -10,7 +10,7 @@
 #include <limits>
 #include <random>
 
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 #include "fuzz/framing.hpp"
 #include "fuzz/still_loop.hpp"
 #include "fuzz/target.hpp"
@@ -56,7 +56,7 @@ class Composer {
       const unsigned what = below(16);
       if (what == 0) bytes += frames_of(Cancel{step()});
       if (what == 1) bytes += frames_of(Abort{step(), failure()});
-      if (what == 2 && rarely()) bytes += frames_of(Claims{{below(4)}, {below(4)}, below(2) == 0});
+      if (what == 2 && rarely()) bytes += frames_of(Acks{{below(4)}, {below(4)}, below(2) == 0});
       if (what == 3 && rarely())
         bytes += frames_of(Value{Value::Stage(below(4)), 0, below(4), {step(), 0, name()}, outcome()});
       if (what > 3) bytes += frames_of(batch(), what % 2 == 0);
@@ -267,11 +267,11 @@ class Composer {
   std::vector<Id> awaited_;
 };
 
-std::shared_ptr<const Equipment> equip(StillLoop& loop) {
+std::shared_ptr<const DeviceSet> equip(StillLoop& loop) {
   const Compute on_the_loop = [executor = loop.executor()](Job job) { asio::post(executor, std::move(job)); };
   const Quotas quotas{
       .tensor_bytes = memory_budget / 2, .batch_ops = 256, .function_ops = 64, .handles = 32, .trace_events = 16};
-  return std::make_shared<const Equipment>(graph_ops(), 2, memory_budget, 1, on_the_loop, std::vector<DeviceOptions>(),
+  return std::make_shared<const DeviceSet>(graph_ops(), 2, memory_budget, 1, on_the_loop, std::vector<DeviceOptions>(),
                                            quotas);
 }
 
@@ -282,14 +282,14 @@ std::uint64_t execute(std::string_view input) {
   std::shared_ptr<Allocator> allocator;
   {
     StillLoop loop(0);
-    const std::shared_ptr<const Equipment> equipment = equip(loop);
-    allocator = equipment->allocator();
+    const std::shared_ptr<const DeviceSet> device_set = equip(loop);
+    allocator = device_set->allocator();
     const std::string frames =
-        input.starts_with('\0') ? std::string(input.substr(1)) : Composer(input, equipment->ops()).frames();
+        input.starts_with('\0') ? std::string(input.substr(1)) : Composer(input, device_set->ops()).frames();
 
     SessionCore::Setup setup;
     setup.strand = std::make_shared<Strand>(loop.executor());
-    setup.equipment = equipment;
+    setup.device_set = device_set;
     setup.view =
         std::make_shared<const View>(View{1, 3, {{0, own_task, "", 2}, {2, "/job:w/replica:0/task:0", "", 1}}});
     setup.on_report = [&](MemberId /*from*/, const Report& report) {
@@ -322,11 +322,11 @@ std::uint64_t execute(std::string_view input) {
       if (++count % 2 == 0) loop.settle();
     }
     loop.settle();
-    Survey survey(true);
-    session->add_to(survey);
+    StatusBuilder status_builder(true);
+    session->add_to(status_builder);
     session->trace({Tracing::Action::collect});
     session->end(over);
-    equipment->retire(over);
+    device_set->retire(over);
     loop.settle();
   }
   require(allocator->bytes_in_use() == 0, "a session that has ended holds no tensor");

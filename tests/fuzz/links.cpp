@@ -190,8 +190,8 @@ std::vector<Request> calls_for(Mode mode) {
     return {Attach{1, 2, 3, 4}, Explain{1, 2, 3}, GetStatus{true}};
   }
   if (mode.has(calls_peer)) {
-    return {Greet{contact(0), contact(1).task, 7, true}, Enrol{1, {contact(0), contact(1)}},
-            GetStepIds{2, {5, 6}, true}, AwaitLineup{3, "group", 1, 2, 3, 4}, Withdraw{3}};
+    return {Greet{contact(0), contact(1).task, 7, true}, RegisterAddress{1, {contact(0), contact(1)}},
+            GetStepIds{2, {5, 6}, true}, AwaitGroupView{3, "group", 1, 2, 3, 4}, Withdraw{3}};
   }
   if (!mode.has(calls_lease)) return {};
   const auto view = std::make_shared<const View>(
@@ -202,11 +202,11 @@ std::vector<Request> calls_for(Mode mode) {
 
 Reply reply_to(const Request& request) {
   if (std::holds_alternative<Explain>(request)) throw Error(Code::aborted, "the session is gone");
-  if (const auto* enrol = std::get_if<Enrol>(&request)) return Enrol::Reply{enrol->known};
+  if (const auto* enrol = std::get_if<RegisterAddress>(&request)) return RegisterAddress::Reply{enrol->known};
   if (const auto* steps = std::get_if<GetStepIds>(&request)) return GetStepIds::Reply{steps->keys};
-  if (std::holds_alternative<AwaitLineup>(request)) return Lineup{1, 2, {contact(0), contact(1)}};
+  if (std::holds_alternative<AwaitGroupView>(request)) return GroupView{1, 2, {contact(0), contact(1)}};
   if (std::holds_alternative<CreateContext>(request)) return CreateContext::Reply{7, "h", 1, {{"Op", 1, 2, 1}}, {"X"}};
-  if (std::holds_alternative<Tracing>(request)) return Tracing::Reply{1, {Mark{.start = 1, .end = 2}}, {"Op"}};
+  if (std::holds_alternative<Tracing>(request)) return Tracing::Reply{1, {TraceRecord{.start = 1, .end = 2}}, {"Op"}};
   if (std::holds_alternative<GetStatus>(request)) {
     const DeviceName task = contact(0).task;
     return TaskStatus{.version = "1", .links = {{task, 9}}, .waits = {{Wait::Kind::send, "x", 9, 1, {task}}}};
@@ -305,21 +305,21 @@ std::vector<DataMessage> sample_messages() {
       {1, 2},
       {attr("a", true), attr("b", -1), attr("c", ~std::uint64_t{0}), attr("d", 0.5), attr("e", "text"),
        attr("f", DType::u8), attr("g", std::vector<std::int64_t>{1, 2}), attr("h", std::vector{0.5})}};
-  const Intent intent{Intent::Kind::all_reduce, 1, true, DType::boolean, 0, {1, 3}};
+  const CollectiveSpec spec{CollectiveSpec::Kind::all_reduce, 1, true, DType::boolean, 0, {1, 3}};
   return {Batch{.program = program, .releases = {1}},
           Batch{.parts = {std::make_shared<const Part>(Part{1, 4, {{send_instruction(1, 2, true)}, {4}}, {3}})}},
           Batch{.program = {{send_instruction(1, 2, true)}, {4}}, .releases = {4}},
           Value{.transfer = 1, .outcome = {tensor}},
           Value{.serial = 1, .channel = {1, 0, "name", 0}, .outcome = {.failure = failure}},
           Value{.stage = Value::Stage::offered, .serial = 2},
-          Claims{{1}, {2}, true},
+          Acks{{1}, {2}, true},
           Report{1, 2, {failure}, {3}, {{1, 2, "cut"}}},
-          Claims{{1}},
+          Acks{{1}},
           Report{1, 2, {}, {3}},
           Abort{1, failure},
           Cancel{1},
-          Piece{1, {2, 3}, true, true, 4, intent, {tensor}},
-          Halt{1, failure, {1, 2}, {{3, 4}}}};
+          Piece{1, {2, 3}, true, true, 4, spec, {tensor}},
+          CollectiveAbort{1, failure, {1, 2}, {{3, 4}}}};
 }
 
 std::string frame(std::uint32_t tag, std::span<const std::byte> body) {
@@ -331,7 +331,7 @@ std::string frame(std::uint32_t tag, std::span<const std::byte> body) {
 }
 
 /// The header of a tensor that comes in chunks or by reference, as only a large one would from a `FrameWriter`.
-std::string header_only(const DataMessage& message, std::uint32_t tag, const Loan* loan = nullptr) {
+std::string header_only(const DataMessage& message, std::uint32_t tag, const SharedRef* loan = nullptr) {
   std::vector<std::byte> header;
   Codec().encode(message, tag, header, loan);
   return frame(FramePrefix::message, header);
@@ -364,8 +364,8 @@ Strings frames_seeds() {
   add({}, header_only(value, tag) + half + piece + half, 3);
   add({}, frame(FramePrefix::brief, Codec().pack(value, tag)) + half + half, 2);
 
-  const Loan fresh{.region = 1, .region_length = region_bytes, .offset = 8};
-  const Loan echo{.offset = 4, .echo_of = tag};
+  const SharedRef fresh{.region = 1, .region_length = region_bytes, .offset = 8};
+  const SharedRef echo{.offset = 4, .echo_of = tag};
   add({in_shared_memory}, header_only(value, tag, &fresh) + note(&LoanNotes::forgotten, 1), 1);
   add({in_shared_memory | lends},
       header_only(value, tag, &echo) + note(&LoanNotes::mapped, 1) + note(&LoanNotes::returned, tag), 1);

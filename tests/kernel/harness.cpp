@@ -51,19 +51,19 @@ const co::detail::Op& standard_op(std::string_view name) {
 }
 
 TestDevice::TestDevice(std::size_t threads, std::size_t budget) {
-  workplace_.device = "test";
-  workplace_.allocator = std::make_shared<co::detail::Allocator>(budget);
-  workplace_.threads = std::make_shared<co::detail::Threads>(threads);
+  device_context_.device = "test";
+  device_context_.allocator = std::make_shared<co::detail::Allocator>(budget);
+  device_context_.threads = std::make_shared<co::detail::Threads>(threads);
 }
 
 std::vector<co::Tensor> TestDevice::run(std::string_view op, Inputs inputs, const Attributes& attributes) const {
   std::vector<co::Tensor> outputs(standard_op(op).outputs);
-  invoke(standard_op(op), workplace_, {inputs, outputs, attributes});
+  invoke(standard_op(op), device_context_, {inputs, outputs, attributes});
   return outputs;
 }
 
 bool TestDevice::is_small(std::string_view op, Inputs inputs, const Attributes& attributes) const {
-  return standard_op(op).is_small(co::Call(workplace_, {inputs, {}, attributes}), inputs);
+  return standard_op(op).is_small(co::Call(device_context_, {inputs, {}, attributes}), inputs);
 }
 
 co::Tensor run(std::string_view op, const Inputs& inputs, const Attributes& attributes) {

@@ -4,14 +4,14 @@
 
 #include <coterie/kernel/registry.hpp>
 
-#include "support/catch.hpp"
-
 #include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "support/catch.hpp"
 
 using Inputs = std::vector<co::Tensor>;
 using Attributes = std::vector<co::Attribute>;
@@ -24,11 +24,11 @@ class TestDevice {
   explicit TestDevice(std::size_t threads = 2, std::size_t budget = 0);
 
   std::vector<co::Tensor> run(std::string_view op, Inputs inputs, const Attributes& attributes = {}) const;
-  void stop() { workplace_.stopping = true; }
+  void stop() { device_context_.stopping = true; }
   bool is_small(std::string_view op, Inputs inputs, const Attributes& attributes = {}) const;
 
  private:
-  co::detail::Workplace workplace_;
+  co::detail::DeviceContext device_context_;
 };
 
 /// The op's first output. The caller still holds the inputs, so they are not overwritten.

@@ -96,7 +96,7 @@ std::vector<DataMessage> every_kind() {
       transfer(1, co::Tensor::of<std::uint8_t>({3}, {1, 2, 3})),  // leaves the next header unaligned
       Value{Value::Stage::offered, 0, 2, {3, 4, "name", 5}},
       Value{.transfer = 3, .outcome = {.failure = failure}},
-      Claims{{1, 2}, {3}, true},
+      Acks{{1, 2}, {3}, true},
       Report{1, -2, {failure}, {3}, {{4, 5, "cut"}}},
       Abort{6, failure},
       Goodbye{failure},
@@ -107,16 +107,16 @@ std::vector<DataMessage> every_kind() {
 /// The same for those that have a brief header.
 std::vector<DataMessage> every_brief_kind() {
   constexpr std::uint64_t large = ~std::uint64_t{0};
-  const Intent intent{Intent::Kind::broadcast, 3, true, co::DType::f16, -7, {300, 0, 2, 1, 1}};
+  const CollectiveSpec spec{CollectiveSpec::Kind::broadcast, 3, true, co::DType::f16, -7, {300, 0, 2, 1, 1}};
   return {
       Batch{.program = {.instructions = {{Instruction::Kind::call, 1, 2, 1, 0, 4, 5, 6, 7, large}},
                         .operands = {8, 9, 10}},
             .releases = {11, large}},
       transfer(large, co::Tensor::of<std::uint8_t>({3}, {1, 2, 3})),
       Value{Value::Stage::offered, 0, 128, {large, 0xffff, std::string(200, 'n'), 5}},
-      Piece{large, {1, 2}, true, true, 3, intent, {co::Tensor::scalar(1.5)}},
+      Piece{large, {1, 2}, true, true, 3, spec, {co::Tensor::scalar(1.5)}},
       Piece{.group = 4, .index = ~0U, .outcome = {numbered(0)}},
-      Claims{{1, large}},
+      Acks{{1, large}},
       Report{.ended = 1, .drained = -2, .barriers = {3}},
       Value{.stage = Value::Stage::filled, .transfer = 4, .outcome = {numbered(1100)}},
   };

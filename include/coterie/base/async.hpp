@@ -63,9 +63,9 @@ Async<std::tuple<Stored<T>...>> all_of(std::index_sequence<I...> /*places*/, Asy
 }
 
 /// Paces a periodic job. After a stall it does not catch up, so that the loop reads its sockets between any two beats.
-class Metronome {
+class Ticker {
  public:
-  explicit Metronome(Duration period) : period_(period) {}
+  explicit Ticker(Duration period) : period_(period) {}
   Async<> beat();
 
  private:

@@ -14,9 +14,9 @@
 namespace coterie::detail {
 
 /// Something that uses a loop's sockets, timers or executors, and so must not outlive it.
-class Resident {
+class LoopOwned {
  public:
-  virtual ~Resident() = default;
+  virtual ~LoopOwned() = default;
   /// The loop is being destroyed and runs nothing more: fail what others wait for, and let go.
   virtual void abandon() noexcept {}
 };
@@ -39,7 +39,7 @@ class OwnLoop;
 /// threads can find out safely that their loop has ended.
 class Loop {
  public:
-  using Place = std::list<std::shared_ptr<Resident>>::iterator;
+  using Place = std::list<std::shared_ptr<LoopOwned>>::iterator;
 
   static std::shared_ptr<Loop> of(asio::execution_context& context);
   static std::shared_ptr<Loop> of(const asio::any_io_executor& executor);
@@ -57,11 +57,11 @@ class Loop {
   /// An executor that runs one handler at a time: `executor` itself where that is known to, else a strand of it.
   asio::any_io_executor serialised(const asio::any_io_executor& executor) const;
 
-  /// Calls `f(residents)` unless the loop has ended, and keeps it from ending meanwhile. From any thread.
+  /// Calls `f(owned)` unless the loop has ended, and keeps it from ending meanwhile. From any thread.
   template <class F>
   bool unless_ended(F&& f) {
     const std::lock_guard lock(mutex_);
-    if (!ended_) std::forward<F>(f)(residents_);
+    if (!ended_) std::forward<F>(f)(owned_);
     return !ended_;
   }
 
@@ -74,7 +74,7 @@ class Loop {
   // Recursive, because posting to a strand that Asio has shut down destroys the handler on the spot.
   std::recursive_mutex mutex_;
   bool ended_ = false;
-  std::list<std::shared_ptr<Resident>> residents_;
+  std::list<std::shared_ptr<LoopOwned>> owned_;
   Chain<Sleeper, &Sleeper::among_sleepers> sleepers_;
   std::shared_ptr<Clock> clock_ = system_clock();
   std::shared_ptr<Random> random_ = system_random();

@@ -22,19 +22,19 @@ class Rendezvous;
 
 namespace detail {
 
-class Exchange;
+class ChannelTable;
 class Mailboxes;
 struct CallAccess;
 
 /// What a device lends to its kernels.
-struct Workplace {
+struct DeviceContext {
   std::string device;
   std::shared_ptr<Allocator> allocator;
   /// Null for a CPU device.
   std::shared_ptr<DeviceMemory> memory;
   std::shared_ptr<Threads> threads;
   std::uint16_t index = 0;
-  std::shared_ptr<Exchange> exchange;
+  std::shared_ptr<ChannelTable> channels;
   std::shared_ptr<Resources> context_resources;
   std::shared_ptr<Resources> server_resources;
   std::shared_ptr<Mailboxes> mailboxes;
@@ -52,7 +52,7 @@ struct Invocation {
 };
 
 /// What the jobs of a run say of themselves; null where no scheduler of the host's would read it.
-JobLabelPtr label_for(const Workplace& workplace, const std::string* op, const StepScope* step);
+JobLabelPtr label_for(const DeviceContext& device_context, const std::string* op, const StepScope* step);
 
 }  // namespace detail
 
@@ -60,14 +60,14 @@ JobLabelPtr label_for(const Workplace& workplace, const std::string* op, const S
 class Call {
  public:
   /// For the library: a kernel is given its call.
-  Call(const detail::Workplace& workplace, detail::Invocation invocation) noexcept
-      : workplace_(workplace), invocation_(invocation) {}
+  Call(const detail::DeviceContext& device_context, detail::Invocation invocation) noexcept
+      : device_context_(device_context), invocation_(invocation) {}
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() = default;
 
   /// The full name of the device that runs the op.
-  const std::string& device() const noexcept { return workplace_.device; }
+  const std::string& device() const noexcept { return device_context_.device; }
 
   /// Whether the op was given that attribute.
   bool has_attr(std::string_view name) const noexcept { return find(name) != nullptr; }
@@ -89,8 +89,9 @@ class Call {
   /// An uninitialised tensor in the device's memory. Throws `resource_exhausted` past the task's memory budget, or when
   /// a device of your own is full.
   Tensor allocate(DType dtype, Shape shape) const {
-    if (workplace_.memory) return detail::TensorAccess::allocate_on(workplace_.memory, dtype, std::move(shape));
-    return detail::TensorAccess::allocate(dtype, std::move(shape), workplace_.allocator);
+    if (device_context_.memory)
+      return detail::TensorAccess::allocate_on(device_context_.memory, dtype, std::move(shape));
+    return detail::TensorAccess::allocate(dtype, std::move(shape), device_context_.allocator);
   }
   /// A copy of `tensor` in the device's memory, made on this thread; the tensor itself if it is there already.
   Tensor to_device(const Tensor& tensor) const;
@@ -100,18 +101,18 @@ class Call {
   template <class Body>
   void parallel_for(std::size_t size, std::size_t grain, const Body& body) const {
     if (size / 2 >= grain && threads() > 1) {
-      workplace_.threads->parallel_for(size, grain, std::cref(body),
-                                       detail::label_for(workplace_, invocation_.op, invocation_.step));
+      device_context_.threads->parallel_for(size, grain, std::cref(body),
+                                            detail::label_for(device_context_, invocation_.op, invocation_.step));
     } else if (size > 0) {
       body(std::size_t{0}, size);
     }
   }
   /// How many threads `parallel_for` may use.
-  std::size_t threads() const noexcept { return workplace_.threads->count(); }
+  std::size_t threads() const noexcept { return device_context_.threads->count(); }
 
   /// Whether the result is no longer wanted. A long kernel should poll this, and return or throw.
   bool stop_requested() const noexcept {
-    return workplace_.stopping.load(std::memory_order_relaxed) ||
+    return device_context_.stopping.load(std::memory_order_relaxed) ||
            (invocation_.step != nullptr && invocation_.step->cancelled.load(std::memory_order_relaxed));
   }
 
@@ -155,7 +156,7 @@ class Call {
   }
   /// Drops the resources of that name, of whatever type, and says whether there was one.
   bool drop_resource(const std::string& name, Lifetime lifetime) const {
-    return resources(lifetime).drop(workplace_.index, name);
+    return resources(lifetime).drop(device_context_.index, name);
   }
 
  private:
@@ -163,7 +164,7 @@ class Call {
 
   template <class T>
   detail::Resources::Key key(const std::string& name) const {
-    return {workplace_.index, name, typeid(T)};
+    return {device_context_.index, name, typeid(T)};
   }
   template <class T>
   static std::shared_ptr<T> share(T value) {
@@ -184,18 +185,18 @@ class Call {
     return nullptr;
   }
 
-  const detail::Workplace& workplace_;
+  const detail::DeviceContext& device_context_;
   detail::Invocation invocation_;
 };
 
 namespace detail {
 
 struct CallAccess {
-  static const Workplace& workplace(const Call& call) noexcept { return call.workplace_; }
+  static const DeviceContext& device_context(const Call& call) noexcept { return call.device_context_; }
   static const Invocation& invocation(const Call& call) noexcept { return call.invocation_; }
-  static std::uint16_t device(const Call& call) noexcept { return call.workplace_.index; }
+  static std::uint16_t device(const Call& call) noexcept { return call.device_context_.index; }
   static Resources& resources(const Call& call, Lifetime lifetime) { return call.resources(lifetime); }
-  static Mailboxes& mailboxes(const Call& call) noexcept { return *call.workplace_.mailboxes; }
+  static Mailboxes& mailboxes(const Call& call) noexcept { return *call.device_context_.mailboxes; }
   [[noreturn]] static void refuse_missing(const Call& call, const std::string& name, Lifetime lifetime) {
     call.refuse_missing(name, lifetime);
   }

@@ -41,7 +41,7 @@ struct Op {
 };
 
 /// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.
-void invoke(const Op& op, const Workplace& workplace, Invocation invocation);
+void invoke(const Op& op, const DeviceContext& device_context, Invocation invocation);
 /// Throws `internal` if a kernel left one unset.
 void check_outputs(std::span<const Tensor> outputs);
 

@@ -9,7 +9,7 @@
 
 namespace coterie {
 namespace detail {
-class Exchange;
+class ChannelTable;
 }
 
 /// One device's end of named channels to every other device, on this task or another. A channel is first-in first-out
@@ -19,8 +19,8 @@ class Rendezvous {
  public:
   Rendezvous() = default;
   /// For the library: a context, a step, a session or a kernel's `Call` gives you one.
-  Rendezvous(std::shared_ptr<detail::Exchange> exchange, std::uint64_t step, std::uint16_t device) noexcept
-      : exchange_(std::move(exchange)), step_(step), device_(device) {}
+  Rendezvous(std::shared_ptr<detail::ChannelTable> channels, std::uint64_t step, std::uint16_t device) noexcept
+      : channels_(std::move(channels)), step_(step), device_(device) {}
 
   /// Ends once the value is accepted, which is at once unless its channel is over `Limits::channel_bytes`. A send
   /// that is cancelled has sent nothing. Throws `unavailable` if the task is lost.
@@ -38,10 +38,10 @@ class Rendezvous {
   /// The first abort wins.
   void abort(const Error& error) const;
 
-  explicit operator bool() const noexcept { return exchange_ != nullptr; }
+  explicit operator bool() const noexcept { return channels_ != nullptr; }
 
  private:
-  std::shared_ptr<detail::Exchange> exchange_;
+  std::shared_ptr<detail::ChannelTable> channels_;
   std::uint64_t step_ = 0;
   std::uint16_t device_ = 0;
 };

@@ -1,4 +1,4 @@
-#include "wire/oversight_codec.hpp"
+#include "wire/monitoring_codec.hpp"
 
 #include <cmath>
 
@@ -85,7 +85,7 @@ void write(wire::Lease::TraceResults::Builder to, const Tracing::Reply& reply) {
   for (unsigned i = 0; i < names.size(); ++i) names.set(i, to_wire(reply.names[i]));
   auto marks = to.initMarks(static_cast<unsigned>(reply.marks.size()));
   for (unsigned i = 0; i < marks.size(); ++i) {
-    const Mark& mark = reply.marks[i];
+    const TraceRecord& mark = reply.marks[i];
     auto written = marks[i];
     written.setStart(mark.start);
     written.setEnd(mark.end);
@@ -106,7 +106,7 @@ Tracing::Reply read(wire::Lease::TraceResults::Reader from) {
   for (const auto mark : from.getMarks()) {
     if (mark.getName() >= reply.names.size()) throw Error(Code::data_loss, "an event of a trace has no name");
     reply.marks.push_back({mark.getStart(), mark.getEnd(), mark.getStep(), mark.getId(), mark.getBytes(),
-                           mark.getName(), mark.getPeer(), mark.getDevice(), Mark::Kind{mark.getKind()},
+                           mark.getName(), mark.getPeer(), mark.getDevice(), TraceRecord::Kind{mark.getKind()},
                            mark.getFailed()});
   }
   return reply;

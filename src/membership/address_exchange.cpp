@@ -1,4 +1,4 @@
-#include "membership/enrolment.hpp"
+#include "membership/address_exchange.hpp"
 
 #include <coterie/base/async.hpp>
 
@@ -8,14 +8,14 @@
 
 namespace coterie::detail {
 
-std::vector<Contact> Enrolment::contacts() const {
+std::vector<Contact> AddressExchange::contacts() const {
   std::vector<Contact> known;
   known.reserve(tasks_.size());
   for (const DeviceName& task : tasks_) known.push_back(*mesh_->contact_of(mesh_->member_of(task)));
   return known;
 }
 
-std::vector<DeviceName> Enrolment::awaited() const {
+std::vector<DeviceName> AddressExchange::awaited() const {
   if (mesh_->member_of(tasks_.front()) != mesh_->self()) return {tasks_.front()};
   std::vector<DeviceName> missing;
   for (const DeviceName& task : tasks_) {
@@ -24,15 +24,15 @@ std::vector<DeviceName> Enrolment::awaited() const {
   return missing;
 }
 
-Async<> Enrolment::ask(std::shared_ptr<Enrolment> self) {
+Async<> AddressExchange::ask(std::shared_ptr<AddressExchange> self) {
   const MemberId first = co_await Mesh::reach(self->mesh_, self->tasks_.front(), false);
-  Enrol request{.known = self->contacts()};
-  const Enrol::Reply reply = co_await self->mesh_->call(first, std::move(request));
+  RegisterAddress request{.known = self->contacts()};
+  const RegisterAddress::Reply reply = co_await self->mesh_->call(first, std::move(request));
   for (const Contact& contact : reply.contacts) self->mesh_->learn(contact, first);
   self->enrolled_with_ = first;
 }
 
-Async<> Enrolment::enrol(std::shared_ptr<Enrolment> self) {
+Async<> AddressExchange::enrol(std::shared_ptr<AddressExchange> self) {
   // Task 0 keeps the time for everyone, and so can say who is missing.
   if (self->mesh_->member_of(self->tasks_.front()) != self->mesh_->self()) co_return co_await ask(self);
   const Result<> enrolled = co_await attempt(within(self->timeout_, ask(self)));
@@ -48,14 +48,14 @@ Async<> Enrolment::enrol(std::shared_ptr<Enrolment> self) {
   throw Error(error);
 }
 
-Async<> Enrolment::renew(std::shared_ptr<Enrolment> self) {
+Async<> AddressExchange::renew(std::shared_ptr<AddressExchange> self) {
   for (;;) {
     co_await sleep(Duration(0.25));
     if (self->mesh_->failure_of(self->enrolled_with_)) co_await attempt(ask(self));
   }
 }
 
-void Enrolment::on_call(MemberId from, const Enrol& request, Promise<Reply> answer) {
+void AddressExchange::on_call(MemberId from, const RegisterAddress& request, Promise<Reply> answer) {
   if (mesh_->member_of(tasks_.front()) != mesh_->self()) {
     throw Error(Code::failed_precondition, "tasks register with " + tasks_.front().str());
   }
@@ -72,7 +72,7 @@ void Enrolment::on_call(MemberId from, const Enrol& request, Promise<Reply> answ
   }
   waiting_.push_back(std::move(answer));
   if (registered_.size() < tasks_.size()) return;
-  const Enrol::Reply reply{contacts()};
+  const RegisterAddress::Reply reply{contacts()};
   for (const Promise<Reply>& waiter : std::exchange(waiting_, {})) waiter.set(reply);
 }
 

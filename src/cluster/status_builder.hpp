@@ -12,11 +12,11 @@
 namespace coterie::detail {
 
 /// Gathers the links and the waits of a task's sessions, in bounded memory.
-class Survey {
+class StatusBuilder {
  public:
   static constexpr std::size_t most_waits = 1000;
 
-  explicit Survey(bool with_waits) : with_waits_(with_waits) {}
+  explicit StatusBuilder(bool with_waits) : with_waits_(with_waits) {}
 
   bool with_waits() const noexcept { return with_waits_; }
   /// What follows belongs to this session.

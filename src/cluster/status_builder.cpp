@@ -1,4 +1,4 @@
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 
 #include <coterie/base/version.hpp>
 
@@ -14,24 +14,25 @@ std::string_view to_string(Wait::Kind kind) noexcept {
 
 namespace detail {
 
-void Survey::enter(std::uint64_t context, ViewPtr view) {
+void StatusBuilder::enter(std::uint64_t context, ViewPtr view) {
   context_ = context;
   view_ = std::move(view);
 }
 
-DeviceName Survey::task_of(MemberId member) const {
+DeviceName StatusBuilder::task_of(MemberId member) const {
   const View::Member* known = view_->find(member);
   return known != nullptr ? known->task : DeviceName();
 }
 
-void Survey::add_link(MemberId peer, LinkStatus link) {
+void StatusBuilder::add_link(MemberId peer, LinkStatus link) {
   constexpr std::size_t most_links = 16'384;
   link.peer = task_of(peer);
   link.context = context_;
   if (status_.links.size() < most_links) status_.links.push_back(std::move(link));
 }
 
-void Survey::add_wait(Wait::Kind kind, std::string what, StepId step, Instant since, std::vector<DeviceName> awaited) {
+void StatusBuilder::add_wait(Wait::Kind kind, std::string what, StepId step, Instant since,
+                             std::vector<DeviceName> awaited) {
   constexpr std::size_t most_awaited = 16;
   std::erase(awaited, DeviceName());
   awaited.resize(std::min(awaited.size(), most_awaited));
@@ -40,7 +41,7 @@ void Survey::add_wait(Wait::Kind kind, std::string what, StepId step, Instant si
   if (status_.waits.size() == 2 * most_waits) keep_longest();
 }
 
-void Survey::keep_longest() {
+void StatusBuilder::keep_longest() {
   std::vector<Wait>& waits = status_.waits;
   std::ranges::sort(waits, std::greater<>(), &Wait::waited);
   if (waits.size() <= most_waits) return;
@@ -48,7 +49,7 @@ void Survey::keep_longest() {
   waits.resize(most_waits);
 }
 
-TaskStatus Survey::finish() && {
+TaskStatus StatusBuilder::finish() && {
   keep_longest();
   status_.version = version();
   return std::move(status_);

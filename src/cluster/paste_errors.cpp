@@ -1,14 +1,14 @@
-#include "cluster/slips.hpp"
+#include "cluster/paste_errors.hpp"
 
 #include <coterie/base/error.hpp>
-
-#include "base/text.hpp"
 
 #include <algorithm>
 #include <array>
 #include <string>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {

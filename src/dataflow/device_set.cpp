@@ -1,4 +1,4 @@
-#include "dataflow/local_device.hpp"
+#include "dataflow/device_set.hpp"
 
 #include <map>
 
@@ -42,10 +42,10 @@ Op addition_for(const Registry& ops) {
   if (own != nullptr && own->kernel && own->min_inputs <= 2 && own->max_inputs >= 2 && own->outputs == 1) return *own;
   Op add = *RegistryAccess::find(Registry::standard(), "Add");
   add.kernel = [on_host = std::move(add.kernel)](Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs) {
-    Workplace host;
+    DeviceContext host;
     host.device = call.device();
-    host.allocator = CallAccess::workplace(call).allocator;
-    host.threads = CallAccess::workplace(call).threads;
+    host.allocator = CallAccess::device_context(call).allocator;
+    host.threads = CallAccess::device_context(call).threads;
     Call there(host, CallAccess::invocation(call));
     bring_to_device(there, inputs);
     on_host(there, inputs, outputs);
@@ -73,12 +73,12 @@ std::multimap<std::string, DeviceOptions> by_type(std::vector<DeviceOptions> dev
 Tensor upload_kernel(Call& call, const Tensor& tensor) { return call.to_device(tensor); }
 
 Tensor download_kernel(Call& call, const Tensor& tensor) {
-  return TensorAccess::to_host(tensor, CallAccess::workplace(call).allocator);
+  return TensorAccess::to_host(tensor, CallAccess::device_context(call).allocator);
 }
 
 }  // namespace
 
-Equipment::Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads,
+DeviceSet::DeviceSet(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads,
                      Compute compute, std::vector<DeviceOptions> own_devices, const Quotas& quotas,
                      std::shared_ptr<Meters> meters)
     : quotas_(quotas),
@@ -93,7 +93,7 @@ Equipment::Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memo
   for (auto& [type, device] : by_type(std::move(own_devices))) add_device(std::move(device));
 }
 
-void Equipment::add_device(DeviceOptions options) {
+void DeviceSet::add_device(DeviceOptions options) {
   Registry ops;
   for (const auto& op : RegistryAccess::ops(options.ops)) RegistryAccess::insert(ops, staying_on_device(*op));
   const Op add = addition_for(ops);
@@ -108,7 +108,7 @@ void Equipment::add_device(DeviceOptions options) {
                       std::move(options.memory)});
 }
 
-std::vector<OpSignature> Equipment::signatures() const {
+std::vector<OpSignature> DeviceSet::signatures() const {
   std::vector<OpSignature> signatures;
   signatures.reserve(ops_.size());
   for (const auto& op : ops_) signatures.push_back({op->name, op->min_inputs, op->max_inputs, op->outputs, op->device});

@@ -26,10 +26,10 @@ struct LocalDevice {
 };
 
 /// A task's devices and ops. Its CPU devices share one memory budget and one set of threads.
-class Equipment {
+class DeviceSet {
  public:
   /// Throws `invalid_argument` for a bad one of `own_devices`.
-  Equipment(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads, Compute compute,
+  DeviceSet(Registry ops, std::size_t cpu_devices, std::size_t max_memory, std::size_t threads, Compute compute,
             std::vector<DeviceOptions> own_devices = {}, const Quotas& quotas = {},
             std::shared_ptr<Meters> meters = {});
 

@@ -17,7 +17,7 @@ namespace coterie::detail {
 
 /// One session's named channels, of all its steps. Users call it from any thread, with no hop to the strand; what it
 /// has for other members waits until the session drains it there, but for a send that is made on the strand.
-class Exchange final : private Courier {
+class ChannelTable final : private MessageSink {
  public:
   /// One device's place in one step's rendezvous.
   struct End {
@@ -28,7 +28,7 @@ class Exchange final : private Courier {
   static constexpr std::size_t longest_name = 1024;
 
   /// The session. It is used on its strand, until `close`.
-  class Outlet : public Courier {
+  class Outlet : public MessageSink {
    public:
     virtual void write_sent() = 0;
 
@@ -37,8 +37,8 @@ class Exchange final : private Courier {
   };
 
   /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post.
-  Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
-           std::shared_ptr<const Strand> strand, Outlet& outlet);
+  ChannelTable(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
+               std::shared_ptr<const Strand> strand, Outlet& outlet);
 
   // For users. Each throws an `Error`.
 
@@ -53,15 +53,15 @@ class Exchange final : private Courier {
 
   // For the session.
 
-  void drain(Courier& courier) {
-    if (has_outgoing_.load(std::memory_order_acquire)) drain_queue(courier);
+  void drain(MessageSink& sink) {
+    if (has_outgoing_.load(std::memory_order_acquire)) drain_queue(sink);
   }
   void on_value(MemberId from, Value&& value);
-  void on_claims(MemberId from, const Claims& claims);
+  void on_acks(MemberId from, const Acks& acks);
   void on_abort(const Abort& abort);
   /// Tells a member that has just joined which rendezvous are aborted.
-  void brief(MemberId member);
-  void flush_claims();
+  void send_aborted_steps(MemberId member);
+  void flush_acks();
   /// `gone` gives the failure of each member that was in the view before and is not in this one.
   void apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone);
   /// The link to `member` was reset, and what was on it is lost.
@@ -75,7 +75,7 @@ class Exchange final : private Courier {
   /// Whether a value that was accepted has yet to be handed to its link.
   bool has_unsent() const;
   void add_to(Stats& stats) const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   class Guard;
@@ -90,10 +90,10 @@ class Exchange final : private Courier {
 
   void send(MemberId to, DataMessage&& message) override;
   Resolved& resolve(const DeviceName& name);
-  void drain_queue(Courier& courier);
+  void drain_queue(MessageSink& sink);
   void deliver_local();
   void take_value(MemberId from, Value&& value);
-  void take_claims(MemberId from, const Claims& claims);
+  void take_acks(MemberId from, const Acks& acks);
   void take_abort(const Abort& abort, bool made_here);
   void check_open(StepId step) const;
   /// The flow to that task, with the channel chosen, and whether that has room.

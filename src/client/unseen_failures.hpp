@@ -11,7 +11,7 @@ namespace coterie::detail {
 
 /// The failures that nobody has seen, so that `sync` can report each cause once. A wait may see a failure before its
 /// own task's report arrives, or after. Past a few thousand, more add nothing and are dropped.
-class Ledger {
+class UnseenFailures {
  public:
   void record(const FailurePtr& failure) {
     if (!seen_.contains(failure->origin) && unseen_.size() < most) unseen_.emplace(failure->origin, failure);

@@ -1,4 +1,4 @@
-#include "rendezvous/exchange.hpp"
+#include "rendezvous/channel_table.hpp"
 
 #include <algorithm>
 
@@ -10,39 +10,39 @@ namespace {
 Error step_has_ended(StepId step) { return {Code::aborted, fmt::format("step {} has ended", unmarked(step))}; }
 
 void check_name(const std::string& name) {
-  if (name.size() <= Exchange::longest_name) return;
-  throw Error(Code::invalid_argument,
-              fmt::format("a channel's name has {} bytes, and the limit is {}", name.size(), Exchange::longest_name));
+  if (name.size() <= ChannelTable::longest_name) return;
+  throw Error(Code::invalid_argument, fmt::format("a channel's name has {} bytes, and the limit is {}", name.size(),
+                                                  ChannelTable::longest_name));
 }
 
 }  // namespace
 
 /// Holds the lock. Before it lets go, it delivers what this member sent itself, and wakes the session for the rest.
-class Exchange::Guard {
+class ChannelTable::Guard {
  public:
-  explicit Guard(Exchange& exchange)
-      : exchange_(exchange), lock_(exchange.mutex_), was_idle_(exchange.outgoing_.empty()) {}
+  explicit Guard(ChannelTable& channels)
+      : channels_(channels), lock_(channels.mutex_), was_idle_(channels.outgoing_.empty()) {}
   Guard(const Guard&) = delete;
   Guard& operator=(const Guard&) = delete;
   ~Guard() {
-    exchange_.direct_ = false;
-    if (!exchange_.local_.empty()) exchange_.deliver_local();
-    if (was_idle_ && !exchange_.outgoing_.empty()) exchange_.wake_();
+    channels_.direct_ = false;
+    if (!channels_.local_.empty()) channels_.deliver_local();
+    if (was_idle_ && !channels_.outgoing_.empty()) channels_.wake_();
   }
 
   /// Sends past the queue, if nothing would be overtaken and this is the strand. The caller then has it written.
   bool go_direct() noexcept {
-    return exchange_.direct_ = was_idle_ && !exchange_.closed_ && exchange_.strand_->running_here();
+    return channels_.direct_ = was_idle_ && !channels_.closed_ && channels_.strand_->running_here();
   }
 
  private:
-  Exchange& exchange_;
+  ChannelTable& channels_;
   std::lock_guard<std::mutex> lock_;
   bool was_idle_;
 };
 
-Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
-                   std::shared_ptr<const Strand> strand, Outlet& outlet)
+ChannelTable::ChannelTable(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
+                           std::shared_ptr<const Strand> strand, Outlet& outlet)
     : self_(self),
       among_peers_(view->find(client_member) == nullptr),
       limits_(limits),
@@ -52,7 +52,7 @@ Exchange::Exchange(MemberId self, const Limits& limits, ViewPtr view, std::funct
       view_(std::move(view)),
       inflow_(self, limits_, *this) {}
 
-void Exchange::send(MemberId to, DataMessage&& message) {
+void ChannelTable::send(MemberId to, DataMessage&& message) {
   if (to == self_) {
     local_.push_back(std::move(message));
   } else if (direct_) {
@@ -63,16 +63,16 @@ void Exchange::send(MemberId to, DataMessage&& message) {
   }
 }
 
-void Exchange::deliver_local() {
+void ChannelTable::deliver_local() {
   while (!local_.empty()) {
     for (DataMessage& message : std::exchange(local_, {})) {
       if (auto* value = std::get_if<Value>(&message)) take_value(self_, std::move(*value));
-      if (const auto* claims = std::get_if<Claims>(&message)) take_claims(self_, *claims);
+      if (const auto* acks = std::get_if<Acks>(&message)) take_acks(self_, *acks);
     }
   }
 }
 
-Exchange::Resolved& Exchange::resolve(const DeviceName& name) {
+ChannelTable::Resolved& ChannelTable::resolve(const DeviceName& name) {
   if (!last_resolved_ || last_resolved_->name != name) {
     const Place place = view_->resolve(name);
     last_resolved_ = {name, place, view_->find(place.member)};
@@ -80,14 +80,14 @@ Exchange::Resolved& Exchange::resolve(const DeviceName& name) {
   return *last_resolved_;
 }
 
-void Exchange::check_open(StepId step) const {
+void ChannelTable::check_open(StepId step) const {
   if (const auto found = aborted_.find(step); found != aborted_.end()) throw Error(found->second->error);
   if (closed_) throw Error(*closed_);
   if (ended_.contains(step)) throw step_has_ended(step);
 }
 
-std::pair<Outflow*, bool> Exchange::route(End end, const DeviceName& to, const std::string& name,
-                                          const Tensor& tensor) {
+std::pair<Outflow*, bool> ChannelTable::route(End end, const DeviceName& to, const std::string& name,
+                                              const Tensor& tensor) {
   check_open(end.step);
   check_name(name);
   if (!tensor) throw Error(Code::invalid_argument, "the tensor to send holds nothing");
@@ -96,20 +96,20 @@ std::pair<Outflow*, bool> Exchange::route(End end, const DeviceName& to, const s
   if (const auto& lost = target.member->lost) throw Error(*lost);
 
   const auto [member, device] = target.place;
-  Courier& courier = *this;
-  if (target.outflow == nullptr)
-    target.outflow = &outflows_.try_emplace(member, member, limits_, courier).first->second;
+  MessageSink& sink = *this;
+  if (target.outflow == nullptr) target.outflow = &outflows_.try_emplace(member, member, limits_, sink).first->second;
   return {target.outflow, target.outflow->choose(end.step, end.device, device, name)};
 }
 
-bool Exchange::try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor) {
+bool ChannelTable::try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor) {
   const Guard guard(*this);
   const auto [outflow, has_room] = route(end, to, name, tensor);
   if (has_room) outflow->send(Tensor(tensor));
   return has_room;
 }
 
-std::optional<Future<>> Exchange::begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor) {
+std::optional<Future<>> ChannelTable::begin_send(End end, const DeviceName& to, const std::string& name,
+                                                 Tensor&& tensor) {
   std::optional<Future<>> accepted;
   bool direct = false;
   Buffer kept;  // past the lock, since its release may run the user's code
@@ -133,13 +133,13 @@ std::optional<Future<>> Exchange::begin_send(End end, const DeviceName& to, cons
   return accepted;
 }
 
-void Exchange::sweep(End end, const std::string& name) {
+void ChannelTable::sweep(End end, const std::string& name) {
   const Guard guard(*this);
   inflow_.sweep({end.step, end.device, name});
   for (auto& [member, outflow] : outflows_) outflow.sweep(end.step);
 }
 
-Future<Delivery> Exchange::begin_receive(End end, const DeviceName* from, const std::string& name) {
+Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, const std::string& name) {
   Future<Delivery> delivery;
   const Guard guard(*this);
   check_open(end.step);
@@ -165,12 +165,12 @@ Future<Delivery> Exchange::begin_receive(End end, const DeviceName* from, const 
 }
 
 /// Any message opens the link, by which a loss is noticed.
-void Exchange::watch(MemberId member) {
-  Courier& courier = *this;
-  if (outflows_.try_emplace(member, member, limits_, courier).second) send(member, Claims{});
+void ChannelTable::watch(MemberId member) {
+  MessageSink& sink = *this;
+  if (outflows_.try_emplace(member, member, limits_, sink).second) send(member, Acks{});
 }
 
-std::optional<Error> Exchange::nobody_left() const {
+std::optional<Error> ChannelTable::nobody_left() const {
   std::optional<Error> last;
   for (const View::Member& member : view_->members) {
     if (member.id != self_ && !member.lost) return std::nullopt;
@@ -179,19 +179,19 @@ std::optional<Error> Exchange::nobody_left() const {
   return last;
 }
 
-void Exchange::abort(StepId step, const Error& error) {
+void ChannelTable::abort(StepId step, const Error& error) {
   const Guard guard(*this);
   if (!closed_) take_abort({step, make_failure(error)}, true);
 }
 
-void Exchange::on_abort(const Abort& abort) {
+void ChannelTable::on_abort(const Abort& abort) {
   const Guard guard(*this);
   take_abort(abort, false);
 }
 
 /// A worker tells the client, and the client everyone: workers need no links of their own for it. A peer tells
 /// everyone.
-void Exchange::take_abort(const Abort& abort, bool made_here) {
+void ChannelTable::take_abort(const Abort& abort, bool made_here) {
   if (ended_.contains(abort.step) || !aborted_.emplace(abort.step, abort.failure).second) return;
   inflow_.fail(abort.step, abort.failure->error);
   for (auto& [member, outflow] : outflows_) outflow.fail(abort.step, abort.failure->error, true);
@@ -204,56 +204,56 @@ void Exchange::take_abort(const Abort& abort, bool made_here) {
   }
 }
 
-void Exchange::brief(MemberId member) {
+void ChannelTable::send_aborted_steps(MemberId member) {
   const Guard guard(*this);
   for (const auto& [step, failure] : aborted_) send(member, Abort{step, failure});
 }
 
-DeviceName Exchange::name_of(Place place) const {
+DeviceName ChannelTable::name_of(Place place) const {
   const std::lock_guard lock(mutex_);
   const auto departed = departed_.find(place.member);
   const DeviceName name = departed != departed_.end() ? departed->second.name_of(place.device) : view_->name_of(place);
   return among_peers_ ? name.task_name() : name;
 }
 
-void Exchange::drain_queue(Courier& courier) {
+void ChannelTable::drain_queue(MessageSink& sink) {
   auto outgoing = std::move(drained_);
   {
     const std::lock_guard lock(mutex_);
     has_outgoing_.store(false, std::memory_order_relaxed);
     outgoing.swap(outgoing_);
   }
-  for (auto& [member, message] : outgoing) courier.send(member, std::move(message));
+  for (auto& [member, message] : outgoing) sink.send(member, std::move(message));
   outgoing.clear();
   if (outgoing.capacity() <= 64) drained_ = std::move(outgoing);
 }
 
-void Exchange::on_value(MemberId from, Value&& value) {
+void ChannelTable::on_value(MemberId from, Value&& value) {
   const Guard guard(*this);
   take_value(from, std::move(value));
 }
 
-void Exchange::take_value(MemberId from, Value&& value) {
+void ChannelTable::take_value(MemberId from, Value&& value) {
   const StepId step = value.channel.step;
   inflow_.on_value(from, std::move(value), closed_ || aborted_.contains(step) || ended_.contains(step));
 }
 
-void Exchange::on_claims(MemberId from, const Claims& claims) {
+void ChannelTable::on_acks(MemberId from, const Acks& acks) {
   const Guard guard(*this);
-  take_claims(from, claims);
+  take_acks(from, acks);
 }
 
-void Exchange::take_claims(MemberId from, const Claims& claims) {
-  if (claims.hurry) inflow_.on_hurry(from);
-  if (const auto found = outflows_.find(from); found != outflows_.end()) found->second.on_claims(claims);
+void ChannelTable::take_acks(MemberId from, const Acks& acks) {
+  if (acks.ack_now) inflow_.on_ack_now(from);
+  if (const auto found = outflows_.find(from); found != outflows_.end()) found->second.on_acks(acks);
 }
 
-void Exchange::flush_claims() {
+void ChannelTable::flush_acks() {
   const Guard guard(*this);
-  inflow_.flush_claims(std::nullopt);
+  inflow_.flush_acks(std::nullopt);
 }
 
-void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone) {
+void ChannelTable::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone) {
   const Guard guard(*this);
   const ViewPtr before = std::exchange(view_, std::move(view));
   watching_all_ = false;
@@ -273,7 +273,7 @@ void Exchange::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& go
   if (const std::optional<Error> hopeless = nobody_left()) inflow_.fail_open_waiters(*hopeless);
 }
 
-void Exchange::reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there) {
+void ChannelTable::reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there) {
   const Guard guard(*this);
   // A value that overtook the failures of those before it would make the receiver take them for repeats.
   std::erase_if(outgoing_, [&](const auto& queued) { return queued.first == member; });
@@ -284,7 +284,7 @@ void Exchange::reset(MemberId member, const FailurePtr& failure, const FailurePt
   outflow->second.resend_as(as_seen_there);
 }
 
-void Exchange::end_step(StepId step) {
+void ChannelTable::end_step(StepId step) {
   const Guard guard(*this);
   ended_.insert(step, step);
   aborted_.erase(step);
@@ -293,12 +293,12 @@ void Exchange::end_step(StepId step) {
   for (auto& [member, outflow] : outflows_) outflow.fail(step, error, false);
 }
 
-bool Exchange::has_ended(StepId step) const {
+bool ChannelTable::has_ended(StepId step) const {
   const std::lock_guard lock(mutex_);
   return ended_.contains(step);
 }
 
-void Exchange::close(const Error& reason) {
+void ChannelTable::close(const Error& reason) {
   const Guard guard(*this);
   if (closed_) return;
   closed_ = reason;
@@ -309,20 +309,20 @@ void Exchange::close(const Error& reason) {
   local_.clear();
 }
 
-bool Exchange::has_unsent() const {
+bool ChannelTable::has_unsent() const {
   const std::lock_guard lock(mutex_);
   return !outgoing_.empty() || std::ranges::any_of(outflows_, [this](const auto& outflow) {
     return outflow.first != self_ && outflow.second.held_bytes() != 0;
   });
 }
 
-void Exchange::add_to(Survey& survey) const {
+void ChannelTable::add_to(StatusBuilder& status_builder) const {
   const std::lock_guard lock(mutex_);
-  inflow_.add_to(survey);
-  for (const auto& [member, outflow] : outflows_) outflow.add_to(survey);
+  inflow_.add_to(status_builder);
+  for (const auto& [member, outflow] : outflows_) outflow.add_to(status_builder);
 }
 
-void Exchange::add_to(Stats& stats) const {
+void ChannelTable::add_to(Stats& stats) const {
   const std::lock_guard lock(mutex_);
   inflow_.add_to(stats);
   for (const auto& [member, outflow] : outflows_) stats.buffered_bytes += outflow.held_bytes();

@@ -12,22 +12,22 @@
 
 #include "base/meters.hpp"
 #include "base/strand.hpp"
-#include "cluster/survey.hpp"
+#include "cluster/status_builder.hpp"
 #include "collective/collective.hpp"
 #include "wire/messages.hpp"
 
 namespace coterie::detail {
 
-class Circle;
+class GroupEngine;
 
 /// What users' `Group`s of one generation share. It may outlive the loop.
-struct Fellowship {
+struct GroupShared {
   std::string name;
   std::uint64_t generation = 0;
   std::vector<DeviceName> tasks;
   std::uint32_t rank = 0;
   std::shared_ptr<Strand> strand;
-  std::weak_ptr<Circle> circle{};  // locked only on the strand
+  std::weak_ptr<GroupEngine> engine{};  // locked only on the strand
   /// Why the circle has gone; on the strand.
   std::optional<Error> ended{};
   /// Calls that are on their way to the strand, and that a call made on it must not overtake.
@@ -36,7 +36,7 @@ struct Fellowship {
 };
 
 struct GroupState {
-  std::shared_ptr<Fellowship> fellowship;
+  std::shared_ptr<GroupShared> shared;
   StepId step = 0;
 };
 
@@ -46,9 +46,9 @@ struct GroupState {
 /// they do the same. A running collective fails only when someone that it still needs has given it up. So the loss
 /// reaches everyone, and yet a member that leaves after its last collective fails nobody who is still finishing that.
 /// It is used on one strand.
-class Circle final : public std::enable_shared_from_this<Circle>, private Collective::Host {
+class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, private Collective::Host {
  public:
-  class Owner : public Courier {
+  class Owner : public MessageSink {
    public:
     virtual void watch(MemberId member) = 0;
     virtual bool has_ended(StepId step) const = 0;
@@ -68,22 +68,22 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
   };
 
   /// `members` are by rank. `owner` is used until `end`.
-  Circle(std::shared_ptr<Fellowship> fellowship, std::uint64_t id, std::vector<MemberId> members,
-         std::shared_ptr<Allocator> allocator, Combine combine, Owner& owner);
+  GroupEngine(std::shared_ptr<GroupShared> shared, std::uint64_t id, std::vector<MemberId> members,
+              std::shared_ptr<Allocator> allocator, Combine combine, Owner& owner);
 
-  const std::shared_ptr<Fellowship>& fellowship() const noexcept { return fellowship_; }
+  const std::shared_ptr<GroupShared>& shared() const noexcept { return shared_; }
   void watch_neighbours();
   void set_joiners(bool waiting) noexcept { joiners_ = waiting; }
 
-  void start(StepId step, Intent intent, Tensor tensor, Promise<Finished> promise);
+  void start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise);
   /// Ends the wait, saying who is missing. The collective goes on.
   void cancel(const Promise<Finished>& promise);
 
   void on_piece(MemberId from, Piece&& piece);
-  void on_halt(MemberId from, const Halt& halt);
+  void on_abort(MemberId from, const CollectiveAbort& halt);
   Tensor place_for(MemberId from, const Piece& piece, DType dtype, std::size_t length) const;
   void on_lost(MemberId member, const Error& error);
-  /// The task may have missed a `Halt`.
+  /// The task may have missed a `CollectiveAbort`.
   void on_linked(MemberId member, const DeviceName& task);
   /// True if there is more to do.
   bool work() { return (has_work_ || broken_) && do_work(); }
@@ -96,7 +96,7 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
   /// Fails everything, and says nothing more.
   void end(const Error& reason);
   void add_to(Stats& stats) const;
-  void add_to(Survey& survey) const;
+  void add_to(StatusBuilder& status_builder) const;
 
  private:
   struct Run final : Collective {
@@ -105,36 +105,36 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
     bool stale = false;
     Instant called;
   };
-  using Runs = std::map<Turn, std::unique_ptr<Run>>;
+  using Runs = std::map<CollectiveId, std::unique_ptr<Run>>;
 
-  struct Lane {
+  struct StepCounter {
     std::uint64_t next = 0;
     /// The turn from which a member has given the step up.
     std::uint64_t limit = ~std::uint64_t{0};
     std::optional<Error> why{};
   };
 
-  struct Loan;
+  struct SendGuard;
 
   void send(Collective& from, std::uint32_t rank, Piece&& piece) override;
   void expect(std::uint32_t rank) override { owner_.watch(members_[rank]); }
   std::shared_ptr<void> lend(Collective& from, std::uint32_t move, Buffer buffer) override;
-  std::shared_ptr<const Plan> plan(const Intent& intent) override;
+  std::shared_ptr<const Plan> plan(const CollectiveSpec& spec) override;
 
   std::optional<std::uint32_t> rank_of(MemberId member) const noexcept;
-  Runs::iterator find_or_add(Turn turn);
+  Runs::iterator find_or_add(CollectiveId turn);
   template <class F>
   void drive(Runs::iterator run, F f);
   Runs::iterator remove(Runs::iterator run);
   Runs::iterator fail(Runs::iterator run, const Error& error);
-  void on_returned(Turn turn, std::uint32_t move);
+  void on_returned(CollectiveId turn, std::uint32_t move);
   bool do_work();
   void settle();
-  Halt halt() const;
-  void give_up_step(Turn from);
+  CollectiveAbort halt() const;
+  void give_up_step(CollectiveId from);
   void keep_time();
 
-  const std::shared_ptr<Fellowship> fellowship_;
+  const std::shared_ptr<GroupShared> shared_;
   const std::uint64_t id_;
   const std::vector<MemberId> members_;
   std::map<MemberId, std::uint32_t> ranks_;
@@ -144,8 +144,8 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
 
   Runs runs_;
   std::vector<Runs::node_type> spare_runs_;
-  std::map<StepId, Lane> lanes_;
-  std::optional<std::pair<Intent, std::shared_ptr<const Plan>>> last_plan_;
+  std::map<StepId, StepCounter> counters_;
+  std::optional<std::pair<CollectiveSpec, std::shared_ptr<const Plan>>> last_plan_;
   bool joiners_ = false;
   bool has_work_ = false;
   Clock::Alarm alarm_;
@@ -153,10 +153,10 @@ class Circle final : public std::enable_shared_from_this<Circle>, private Collec
   /// The first reason for which nothing more starts.
   std::optional<Error> broken_;
   /// For each rank that has halted or is lost, the collectives that it is still running.
-  std::map<std::uint32_t, std::vector<Turn>> halted_;
+  std::map<std::uint32_t, std::vector<CollectiveId>> halted_;
   enum class Telling : std::uint8_t { nobody, neighbours, everyone };
   Telling to_tell_ = Telling::nobody;
-  std::optional<Turn> last_given_up_;
+  std::optional<CollectiveId> last_given_up_;
 };
 
 }  // namespace coterie::detail

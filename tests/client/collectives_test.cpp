@@ -124,7 +124,7 @@ void check_collectives(const Cluster& c, std::size_t size, const co::Shape& shap
 
 }  // namespace
 
-TEST_CASE("a client's collectives deal rows by rank, at every size and shape", "[S4]") {
+TEST_CASE("a client's collectives deal rows by rank, at every size and shape", "[collective]") {
   const Cluster c(3, {.placement = co::Placement::strict}, {.ops = co::Registry()});
   // Five members are two on each of two devices.
   for (const std::size_t size : {1, 2, 3, 5}) {
@@ -138,7 +138,7 @@ TEST_CASE("a client's collectives deal rows by rank, at every size and shape", "
   }
 }
 
-TEST_CASE("a client's collectives work in Mode::sync, and over several devices of a task", "[S4]") {
+TEST_CASE("a client's collectives work in Mode::sync, and over several devices of a task", "[collective]") {
   const Cluster c(2, {.mode = co::Mode::sync}, {.cpu_devices = 2});
   check_collectives(c, 3, {4, 3});
   std::vector<co::Device> devices = c.ctx.devices();
@@ -173,7 +173,7 @@ TEST_CASE("members may be on devices of the user's own, where their results then
   CHECK(c.fetch(first.run("IsOnDevice", alone)).item<bool>());
 }
 
-TEST_CASE("a client's reductions go in the order of the ranks", "[S5]") {
+TEST_CASE("a client's reductions go in the order of the ranks", "[rank_order]") {
   const Cluster c(3);
   const Handles members = put_round(c, {ints({2}, {-7, 2}), ints({2}, {1, 9}), ints({2}, {2, 3})});
   const auto last_of = [&](const Handles& results) { return c.fetch(results.back()); };
@@ -238,7 +238,7 @@ TEST_CASE("a member's shares are not copies, and its results are its own") {
   CHECK(c.fetch(x) == ramp(bytes));
 }
 
-TEST_CASE("a member that differs is named in one error, which every result has", "[S6]") {
+TEST_CASE("a member that differs is named in one error, which every result has", "[mismatch]") {
   const Cluster c(3);
   const std::size_t odd = GENERATE(0, 1, 2);
   const std::string device = c.worker(static_cast<int>(odd)).name().str();
@@ -287,7 +287,7 @@ TEST_CASE("a failed input fails every result of a collective with its cause") {
   }
 }
 
-TEST_CASE("a lost member fails every result of a collective", "[S7]") {
+TEST_CASE("a lost member fails every result of a collective", "[loss]") {
   const Gate gate;
   const Cluster c(3, {}, {.ops = gate.added_to(), .threads = 2});
   const int lost = GENERATE(0, 2);
@@ -327,7 +327,7 @@ TEST_CASE("a barrier holds every member until the last is ready") {
   for (Pending<>& wait : waits) wait.get();
 }
 
-TEST_CASE("collectives can be traced, and follow their arguments", "[F1]") {
+TEST_CASE("collectives can be traced, and follow their arguments", "[function]") {
   const Cluster c(3, {.placement = co::Placement::strict});
   const Handles members = put_round(c, {ramp(20, 1), ramp(20, 10), ramp(20, 100)});
   const Handles uneven = put_round(c, {ramp(8), ramp(20), ramp(20)});
@@ -350,7 +350,7 @@ TEST_CASE("collectives can be traced, and follow their arguments", "[F1]") {
   }
 }
 
-TEST_CASE("a collective in a step is waited for, and cancelled, with it", "[X8]") {
+TEST_CASE("a collective in a step is waited for, and cancelled, with it", "[cancel]") {
   const Gate gate;
   const Cluster c(3, {}, {.ops = gate.added_to(), .threads = 2});
   Handles members = put_round(c, Tensors(3, ramp(8)));

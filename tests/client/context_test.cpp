@@ -30,7 +30,7 @@ co::Async<Leftovers> start_everything() {
 
 }  // namespace
 
-TEST_CASE("one server under two addresses is refused", "[N5]") {
+TEST_CASE("one server under two addresses is refused", "[errors]") {
   Cluster c;
   const std::string address = c.add_server().address();
   c.spec = co::ClusterSpec::parse("worker=" + address + ",localhost:" + port_of(address));
@@ -38,7 +38,7 @@ TEST_CASE("one server under two addresses is refused", "[N5]") {
   c.await_stats(0, has_no_context);
 }
 
-TEST_CASE("addresses of every kind work in one cluster", "[N6]") {
+TEST_CASE("addresses of every kind work in one cluster", "[address]") {
   Cluster c;
   c.spec.set("worker", 0, c.add_server({.listen = "127.0.0.1:0"}).address());
   const std::string named = c.add_server({.advertise = "localhost:0"}).address();
@@ -58,7 +58,7 @@ TEST_CASE("addresses of every kind work in one cluster", "[N6]") {
   }
 }
 
-TEST_CASE("one worker serves contexts apart, under different names", "[C1]") {
+TEST_CASE("one worker serves contexts apart, under different names", "[context]") {
   Cluster c(2);
   const co::Context other = c.wait(co::Context::connect(
       co::ClusterSpec::parse("ps=7@" + c.servers[0].address() + ";chief=" + c.servers[1].address())));
@@ -77,7 +77,7 @@ TEST_CASE("one worker serves contexts apart, under different names", "[C1]") {
   CHECK(c.fetch(mine) == number(1));
 }
 
-TEST_CASE("a worker may start after its client", "[C2]") {
+TEST_CASE("a worker may start after its client", "[connect]") {
   const Socket late = Socket::reserve();
   const Log log;
   Cluster c;
@@ -89,7 +89,7 @@ TEST_CASE("a worker may start after its client", "[C2]") {
   CHECK(c.fetch(c.worker(0).put(number(1)).to(c.worker(1))) == number(1));
 }
 
-TEST_CASE("connect names every missing task after one timeout, and leaves nothing", "[C2]") {
+TEST_CASE("connect names every missing task after one timeout, and leaves nothing", "[connect]") {
   const Socket refusing = Socket::reserve();
   std::vector<Socket> silent(100);
   Cluster c;
@@ -105,7 +105,7 @@ TEST_CASE("connect names every missing task after one timeout, and leaves nothin
   c.await_stats(0, has_no_context);
 }
 
-TEST_CASE("a cancelled connect leaves nothing", "[C2][X8]") {
+TEST_CASE("a cancelled connect leaves nothing", "[connect][cancel]") {
   const Socket refusing = Socket::reserve();
   Cluster c;
   c.spec = co::ClusterSpec::parse("worker=" + c.add_server().address() + "," + refusing.address());
@@ -116,7 +116,7 @@ TEST_CASE("a cancelled connect leaves nothing", "[C2][X8]") {
   c.await_stats(0, has_no_context);
 }
 
-TEST_CASE("with allow_missing, a missing task counts as lost until it comes", "[C2][U4]") {
+TEST_CASE("with allow_missing, a missing task counts as lost until it comes", "[connect][update]") {
   const Socket late = Socket::reserve();
   Cluster c;
   c.spec = co::ClusterSpec::parse("worker=" + c.add_server().address() + "," + late.address());
@@ -133,7 +133,7 @@ TEST_CASE("with allow_missing, a missing task counts as lost until it comes", "[
   CHECK(c.fetch(missing.run("Neg", number(1)).to(c.worker(0))) == number(-1));
 }
 
-TEST_CASE("a lease is renewed while its client idles, and expires when that is cut off", "[C3][C4]") {
+TEST_CASE("a lease is renewed while its client idles, and expires when that is cut off", "[lease]") {
   Cluster c;
   Proxy proxy(c.add_server().address());
   const co::ClusterSpec direct = co::ClusterSpec::parse("worker=" + c.servers[0].address());
@@ -158,7 +158,7 @@ TEST_CASE("a lease is renewed while its client idles, and expires when that is c
   check_error(c.error_of(c.ctx.sync()), co::Code::aborted, "lease expired");
 }
 
-TEST_CASE("a closed context says so", "[C4][C7]") {
+TEST_CASE("a closed context says so", "[lease][close]") {
   const Gate gate;
   const Cluster c(1, {}, {.ops = gate.added_to()});
   const co::Device w = c.worker(0);
@@ -182,7 +182,7 @@ TEST_CASE("a closed context says so", "[C4][C7]") {
   c.await_stats(0, has_no_context);
 }
 
-TEST_CASE("a context lasts as long as any of its handles", "[C7]") {
+TEST_CASE("a context lasts as long as any of its handles", "[close]") {
   Cluster c(1);
   co::Handle handle = c.worker(0).put(number(1));
   c.ctx = {};
@@ -191,7 +191,7 @@ TEST_CASE("a context lasts as long as any of its handles", "[C7]") {
   c.await_stats(0, has_no_context);
 }
 
-TEST_CASE("a stopped worker fails what waits on it, and nothing else", "[C5][C7]") {
+TEST_CASE("a stopped worker fails what waits on it, and nothing else", "[loss][close]") {
   const Gate gate;
   const Cluster c(2, {}, {.ops = gate.added_to()});
   const co::Handle kept = c.worker(0).put(number(1));
@@ -203,7 +203,7 @@ TEST_CASE("a stopped worker fails what waits on it, and nothing else", "[C5][C7]
   CHECK(c.fetch(kept) == number(1));
 }
 
-TEST_CASE("200 starts and stops with calls in flight leave no thread or descriptor", "[C7]") {
+TEST_CASE("200 starts and stops with calls in flight leave no thread or descriptor", "[close]") {
   const Gate gate;
   const co::Registry ops = gate.added_to();
   const Socket port = Socket::reserve();
@@ -225,7 +225,7 @@ TEST_CASE("200 starts and stops with calls in flight leave no thread or descript
   eventually([&] { return entries_in("/proc/self/task") <= threads && descriptors() <= after_first; });
 }
 
-TEST_CASE("workers share one link, made on first use and dropped with the peer", "[C9]") {
+TEST_CASE("workers share one link, made on first use and dropped with the peer", "[links]") {
   Cluster c;
   Proxy proxy(c.add_server().address());
   c.spec = co::ClusterSpec::parse("worker=" + proxy.address() + "," + c.add_server().address());
@@ -246,7 +246,7 @@ TEST_CASE("workers share one link, made on first use and dropped with the peer",
   c.await_stats(1, [](const co::Stats& stats) { return stats.links == 1; });
 }
 
-TEST_CASE("workers that dial each other at once keep one link", "[C9]") {
+TEST_CASE("workers that dial each other at once keep one link", "[links]") {
   const Cluster c(4);
   std::vector<co::Handle> copies;
   for (int from = 0; from < 4; ++from) {
@@ -256,7 +256,7 @@ TEST_CASE("workers that dial each other at once keep one link", "[C9]") {
   for (std::size_t i = 0; i < 4; ++i) c.await_stats(i, [](const co::Stats& stats) { return stats.links == 4; });
 }
 
-TEST_CASE("a context lists its tasks and devices", "[C9]") {
+TEST_CASE("a context lists its tasks and devices", "[links]") {
   Cluster c;
   c.spec.set("worker", 10, c.add_server({.cpu_devices = 2}).address());
   c.spec.set("worker", 2, c.add_server().address());
@@ -272,7 +272,7 @@ TEST_CASE("a context lists its tasks and devices", "[C9]") {
   CHECK(c.worker(2).locality().host == c.ctx.local().locality().host);
 }
 
-TEST_CASE("what outlives its loop points to Runtime", "[C10][C7]") {
+TEST_CASE("what outlives its loop points to Runtime", "[loop][close]") {
   const Leftovers left = co::sync_wait(start_everything());
   const Cluster c;
   for (const co::Error& error :
@@ -284,7 +284,7 @@ TEST_CASE("what outlives its loop points to Runtime", "[C10][C7]") {
   }
 }
 
-TEST_CASE("a wait on another loop ends with the context's loop", "[C10]") {
+TEST_CASE("a wait on another loop ends with the context's loop", "[loop]") {
   const Gate gate;
   const Cluster other;
   auto c = std::make_unique<Cluster>(1, co::ContextOptions(), co::ServerOptions{.ops = gate.added_to()});

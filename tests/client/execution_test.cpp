@@ -4,7 +4,7 @@
 #include "support/cluster.hpp"
 #include "support/gate.hpp"
 
-TEST_CASE("M times M runs on a worker, in both modes", "[X1]") {
+TEST_CASE("M times M runs on a worker, in both modes", "[ops]") {
   const Cluster c(3, {.mode = GENERATE(co::Mode::async, co::Mode::sync)});
   CHECK(c.fetch(c.worker(0).run("MatMul", matrix_m(), matrix_m())) == m_times_m());
 
@@ -19,7 +19,7 @@ TEST_CASE("M times M runs on a worker, in both modes", "[X1]") {
   CHECK(c.fetch(c.ctx.local().run("MatMul", here, there)) == m_times_m());
 }
 
-TEST_CASE("ops take ranges, attributes and several outputs", "[X1]") {
+TEST_CASE("ops take ranges, attributes and several outputs", "[ops]") {
   const Cluster c(2);
   const std::vector parts{c.worker(0).put(ramp(8)), c.worker(1).put(ramp(8, 2)), c.ctx.local().put(ramp(8, 4))};
   const co::Handle whole = c.worker(1).run("Concat", parts, co::attr("axis", 0));
@@ -31,7 +31,7 @@ TEST_CASE("ops take ranges, attributes and several outputs", "[X1]") {
   CHECK(c.worker(0).run_all("TopK", whole, co::attr("k", 1)).size() == 2);
 }
 
-TEST_CASE("strict placement refuses a silent copy", "[X2]") {
+TEST_CASE("strict placement refuses a silent copy", "[placement]") {
   const Cluster c(3, {.placement = co::Placement::strict});
   const co::Handle a = c.worker(1).put(matrix_m());
   const co::Handle b = c.worker(2).put(matrix_m());
@@ -40,7 +40,7 @@ TEST_CASE("strict placement refuses a silent copy", "[X2]") {
   CHECK(c.fetch(c.worker(1).run("MatMul", a, b.to(c.worker(1)))) == m_times_m());
 }
 
-TEST_CASE("placements and silent copies can be logged", "[X2]") {
+TEST_CASE("placements and silent copies can be logged", "[placement]") {
   const Log log;
   const bool logged = GENERATE(true, false);
   const Cluster c(2, {.log_placement = logged, .log = log.sink()});
@@ -50,7 +50,7 @@ TEST_CASE("placements and silent copies can be logged", "[X2]") {
   CHECK(log.count("from " + task(0) + "/device:CPU:0 to " + task(1)) == (logged ? 1U : 0U));
 }
 
-TEST_CASE("a wrong call throws at once and harms nothing", "[X3]") {
+TEST_CASE("a wrong call throws at once and harms nothing", "[errors]") {
   const Cluster c(2, {.ops = {}}, {.cpu_devices = 2});
   const co::Device w = c.worker(0);
   const co::Handle x = w.put(matrix_m());
@@ -71,7 +71,7 @@ TEST_CASE("a wrong call throws at once and harms nothing", "[X3]") {
   CHECK(c.fetch(c.ctx.device(task(0) + "/cpu:1").run("MatMul", x, x)) == m_times_m());
 }
 
-TEST_CASE("empty objects say so", "[X3]") {
+TEST_CASE("empty objects say so", "[errors]") {
   const Cluster c;
   check_error(error_of([] { co::Context().local(); }), co::Code::failed_precondition);
   check_error(error_of([] { co::Device().put(number(1)); }), co::Code::failed_precondition);
@@ -82,7 +82,7 @@ TEST_CASE("empty objects say so", "[X3]") {
   check_error(c.error_of(co::Rendezvous().recv_any("x")), co::Code::failed_precondition);
 }
 
-TEST_CASE("a chain is issued behind an op that waits, which holds up no other", "[X4]") {
+TEST_CASE("a chain is issued behind an op that waits, which holds up no other", "[ops]") {
   const Gate gate;
   const Cluster c(2, {}, {.ops = gate.added_to()});
   const co::Device w = c.worker(0);
@@ -100,7 +100,7 @@ TEST_CASE("a chain is issued behind an op that waits, which holds up no other", 
   CHECK(ordered.get() == number(-1));
 }
 
-TEST_CASE("in sync mode an op starts only when the one before it has ended", "[X4]") {
+TEST_CASE("in sync mode an op starts only when the one before it has ended", "[ops]") {
   const Gate gate;
   const Cluster c(2, {.mode = co::Mode::sync}, {.ops = gate.added_to(), .threads = 2});
   c.worker(0).run("Hold", number(0));
@@ -112,7 +112,7 @@ TEST_CASE("in sync mode an op starts only when the one before it has ended", "[X
   CHECK(c.fetch(second) == number(1));
 }
 
-TEST_CASE("an op runs even if its handle is dropped", "[X4]") {
+TEST_CASE("an op runs even if its handle is dropped", "[ops]") {
   const auto runs = std::make_shared<std::atomic<int>>();
   co::Registry ops;
   ops.add("Count", [runs] { ++*runs; });
@@ -122,7 +122,7 @@ TEST_CASE("an op runs even if its handle is dropped", "[X4]") {
   CHECK(*runs == 100);
 }
 
-TEST_CASE("an error reaches only what depends on it", "[X5]") {
+TEST_CASE("an error reaches only what depends on it", "[errors]") {
   const Cluster c(2, {.mode = GENERATE(co::Mode::async, co::Mode::sync)});
   const co::Handle m = c.worker(0).put(matrix_m());
   std::vector<co::Handle> results;
@@ -149,7 +149,7 @@ TEST_CASE("an error reaches only what depends on it", "[X5]") {
   c.wait(c.ctx.sync());
 }
 
-TEST_CASE("sync reports each unseen error once", "[X5]") {
+TEST_CASE("sync reports each unseen error once", "[errors]") {
   const Cluster c(2);
   c.worker(0).run("Neg", c.worker(1).run("Div", number(1), number(0)));
   c.worker(0).run("Add", ramp(8), ramp(12));
@@ -158,7 +158,7 @@ TEST_CASE("sync reports each unseen error once", "[X5]") {
   c.wait(c.ctx.sync());
 }
 
-TEST_CASE("whatever a kernel throws is its op's error", "[X5]") {
+TEST_CASE("whatever a kernel throws is its op's error", "[errors]") {
   co::Registry ops = co::Registry::standard();
   ops.add("Own", [] { throw co::Error(co::Code::permission_denied, "not you"); });
   ops.add("Standard", [] { throw std::runtime_error("went wrong"); });
@@ -178,7 +178,7 @@ TEST_CASE("whatever a kernel throws is its op's error", "[X5]") {
   CHECK(c.fetch(w.run("MatMul", matrix_m(), matrix_m())) == m_times_m());
 }
 
-TEST_CASE("dropping the last handle frees the tensor and its silent copies", "[X6]") {
+TEST_CASE("dropping the last handle frees the tensor and its silent copies", "[handles]") {
   const Cluster c(2);
   co::Handle x = c.worker(0).put(ramp(1U << 20U));
   co::Handle copy = x;
@@ -192,7 +192,7 @@ TEST_CASE("dropping the last handle frees the tensor and its silent copies", "[X
   }
 }
 
-TEST_CASE("after 100,000 rounds nothing is held", "[X6]") {
+TEST_CASE("after 100,000 rounds nothing is held", "[handles]") {
   const Cluster c(2);
   const std::array workers{c.worker(0), c.worker(1)};
   {
@@ -207,7 +207,7 @@ TEST_CASE("after 100,000 rounds nothing is held", "[X6]") {
   }
 }
 
-TEST_CASE("a cancelled wait leaves its op and its link alone", "[X8]") {
+TEST_CASE("a cancelled wait leaves its op and its link alone", "[cancel]") {
   const Gate gate;
   const Cluster c(1, {}, {.ops = gate.added_to()});
   const co::Handle held = c.worker(0).run("Hold", ramp(1U << 20U));
@@ -225,7 +225,7 @@ TEST_CASE("a cancelled wait leaves its op and its link alone", "[X8]") {
   c.await_stats(client_task(), holds_nothing);
 }
 
-TEST_CASE("an error that only a cancelled wait was sent is still unseen", "[X5][X8]") {
+TEST_CASE("an error that only a cancelled wait was sent is still unseen", "[errors][cancel]") {
   const Gate gate;
   const Cluster c(1, {}, {.ops = gate.added_to()});
   const co::Handle bad = c.worker(0).run("Div", c.worker(0).run("Hold", number(1)), number(0));
@@ -234,7 +234,7 @@ TEST_CASE("an error that only a cancelled wait was sent is still unseen", "[X5][
   check_error(c.error_of(c.ctx.sync()), co::Code::invalid_argument, "Div");
 }
 
-TEST_CASE("throttle holds a producer back, and the hard limit refuses it", "[X9]") {
+TEST_CASE("throttle holds a producer back, and the hard limit refuses it", "[budget]") {
   const Gate gate;
   const bool by_bytes = GENERATE(false, true);
   const co::Limits limits = by_bytes ? co::Limits{.throttle_bytes = 1U << 20U, .pending_bytes = 4U << 20U}
@@ -259,7 +259,7 @@ TEST_CASE("throttle holds a producer back, and the hard limit refuses it", "[X9]
   c.wait(c.ctx.sync());
 }
 
-TEST_CASE("past its memory budget a worker refuses, and serves the next call", "[X9]") {
+TEST_CASE("past its memory budget a worker refuses, and serves the next call", "[budget]") {
   const Cluster c(2, {}, {.max_memory = 1U << 20U});
   const co::Device w = c.worker(0);
   check_error(c.error_of(w.put(ramp(2U << 20U)).ready()), co::Code::resource_exhausted, task(0));

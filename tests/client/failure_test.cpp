@@ -30,7 +30,8 @@ struct Processes : Cluster {
 
 }  // namespace
 
-TEST_CASE("a killed worker is noticed without a timeout, and a restarted one is taken back", "[C5][C4][U4][R6][R7]") {
+TEST_CASE("a killed worker is noticed without a timeout, and a restarted one is taken back",
+          "[loss][lease][update][channel]") {
   Processes c(2, {.peer_timeout = 0s});
   const co::Rendezvous here = c.ctx.rendezvous();
   const co::Handle kept = c.worker(0).put(matrix_m());
@@ -64,7 +65,7 @@ TEST_CASE("a killed worker is noticed without a timeout, and a restarted one is 
   CHECK(c.fetch(c.worker(1).run("MatMul", kept, kept).to(c.worker(0))) == m_times_m());
 }
 
-TEST_CASE("a restart is named even before an update", "[C4]") {
+TEST_CASE("a restart is named even before an update", "[lease]") {
   const Socket port = Socket::reserve();
   const std::string address = port.address();
   Processes c(0);
@@ -82,7 +83,7 @@ TEST_CASE("a restart is named even before an update", "[C4]") {
   check_error(error, co::Code::aborted, task(0), "restarted");
 }
 
-TEST_CASE("a worker that is killed in the middle of a transfer leaves nothing behind", "[C5][R7]") {
+TEST_CASE("a worker that is killed in the middle of a transfer leaves nothing behind", "[loss][channel]") {
   Processes c(2, {.peer_timeout = 0s});
   Proxy proxy(c.launch("127.0.0.1:0"));
   c.spec.set("worker", 2, proxy.address());
@@ -100,7 +101,7 @@ TEST_CASE("a worker that is killed in the middle of a transfer leaves nothing be
                 [](const co::Stats& stats) { return holds_nothing(stats) && stats.allocated_bytes == 0; });
 }
 
-TEST_CASE("a frozen worker is lost at peer_timeout, and what it sends later changes nothing", "[C5][U4]") {
+TEST_CASE("a frozen worker is lost at peer_timeout, and what it sends later changes nothing", "[loss][update]") {
   Processes c(2, {.peer_timeout = short_timeout});
   const co::Handle kept = c.worker(0).put(number(1));
   const co::Handle old = kept.to(c.worker(1));
@@ -125,7 +126,7 @@ TEST_CASE("a frozen worker is lost at peer_timeout, and what it sends later chan
   c.await_stats(task(1), [](const co::Stats& stats) { return stats.contexts == 1; });
 }
 
-TEST_CASE("a shorter pause is harmless, and no replacement", "[C5][U4][U1]") {
+TEST_CASE("a shorter pause is harmless, and no replacement", "[loss][update]") {
   Processes c(2, {.peer_timeout = patience});
   const co::Handle kept = c.worker(1).put(number(1));
   c.wait(kept.ready());
@@ -143,7 +144,7 @@ TEST_CASE("a shorter pause is harmless, and no replacement", "[C5][U4][U1]") {
   CHECK(from_new.get() == number(3));
 }
 
-TEST_CASE("a stall of the client's own is not held against its workers", "[C5]") {
+TEST_CASE("a stall of the client's own is not held against its workers", "[loss]") {
   const Processes c(1, {.peer_timeout = 1s});
   const co::Handle kept = c.worker(0).put(number(1));
   c.wait(kept.ready());
@@ -152,7 +153,7 @@ TEST_CASE("a stall of the client's own is not held against its workers", "[C5]")
   CHECK(c.fetch(kept) == number(1));
 }
 
-TEST_CASE("close is bounded with a frozen peer, a blocked send and a waiting receive", "[C7]") {
+TEST_CASE("close is bounded with a frozen peer, a blocked send and a waiting receive", "[close]") {
   const Processes c(2, {.peer_timeout = 0s});
   c.workers[1].freeze();
   const co::Rendezvous here = c.ctx.rendezvous();
@@ -165,7 +166,7 @@ TEST_CASE("close is bounded with a frozen peer, a blocked send and a waiting rec
   check_error(receive.error(), co::Code::aborted, "closed");
 }
 
-TEST_CASE("stop is bounded with a frozen peer and a blocked send", "[C7]") {
+TEST_CASE("stop is bounded with a frozen peer and a blocked send", "[close]") {
   Processes c(1, {.peer_timeout = 0s});
   // Only a socket blocks this send: in shared memory the tensor would cross by reference.
   c.spec.set("worker", 1, c.add_server({.transport = co::Transport::tcp}).address());
@@ -179,7 +180,7 @@ TEST_CASE("stop is bounded with a frozen peer and a blocked send", "[C7]") {
   check_error(c.error_of(large.fetch()), co::Code::unavailable, task(1));
 }
 
-TEST_CASE("a replacement that dies at once can be replaced again", "[U6]") {
+TEST_CASE("a replacement that dies at once can be replaced again", "[update]") {
   Processes c(2);
   const co::Handle kept = c.worker(0).put(number(1));
   for (int round = 0; round < 3; ++round) {
@@ -191,7 +192,7 @@ TEST_CASE("a replacement that dies at once can be replaced again", "[U6]") {
   CHECK(c.fetch(c.worker(1).run("Neg", kept).to(c.worker(0))) == number(-1));
 }
 
-TEST_CASE("a bulk transfer on a slow link holds up no small call, and kills no lease", "[C6][C3]") {
+TEST_CASE("a bulk transfer on a slow link holds up no small call, and kills no lease", "[fairness][lease]") {
   Cluster c;
   Proxy proxy(c.add_server().address());
   c.spec = co::ClusterSpec::parse("worker=" + proxy.address() + "," + c.add_server().address());
@@ -216,7 +217,7 @@ TEST_CASE("a bulk transfer on a slow link holds up no small call, and kills no l
   CHECK(down.get() == bulk);
 }
 
-TEST_CASE("kernels that fill every thread hold up no small call, and kill no lease", "[C6]") {
+TEST_CASE("kernels that fill every thread hold up no small call, and kill no lease", "[fairness]") {
   const Gate gate;
   const Cluster c(1, {.keep_alive = 1s, .peer_timeout = 1s}, {.ops = gate.added_to(), .threads = 2});
   for (int i = 0; i < 4; ++i) c.worker(0).run("Hold", number(i));
@@ -228,7 +229,7 @@ TEST_CASE("kernels that fill every thread hold up no small call, and kill no lea
   c.wait(c.ctx.sync());
 }
 
-TEST_CASE("a cut between two live workers fails what was on it, and loses neither", "[C5][C9]") {
+TEST_CASE("a cut between two live workers fails what was on it, and loses neither", "[loss][links]") {
   Cluster c;
   Proxy proxy(c.add_server().address());
   c.spec = co::ClusterSpec::parse("worker=" + proxy.address() + "," + c.add_server().address());

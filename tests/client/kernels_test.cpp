@@ -49,7 +49,7 @@ co::Tensor first_of(const co::Tensor& a, const co::Tensor& /*b*/) { return a; }
 
 }  // namespace
 
-TEST_CASE("empty, odd and large tensors go by every route", "[X7]") {
+TEST_CASE("empty, odd and large tensors go by every route", "[shapes]") {
   const Cluster c(2, {}, {.cpu_devices = 2});
   check_every_route(c, number(7));
   check_every_route(c, co::Tensor::zeros(co::DType::f64, {0}));

@@ -166,7 +166,7 @@ TEST_CASE("a tensor stays on its device between ops, and is freed there", "[devi
   CHECK(c.vaults[0]->uploads == 0);
 }
 
-TEST_CASE("tensors move between every pair of devices", "[device][X7]") {
+TEST_CASE("tensors move between every pair of devices", "[device][shapes]") {
   const Vaults c;
   std::vector<co::Device> devices = c.ctx.devices();
   devices.push_back(c.ctx.local());
@@ -310,7 +310,7 @@ TEST_CASE("a device's own scheduler gets its kernels and its copies, and may dro
   check_error(c.error_of(there.put(number(1)).ready()), co::Code::cancelled, "dropped");
 }
 
-TEST_CASE("a device follows its task's replacement, if that has it in the same place", "[device][U4]") {
+TEST_CASE("a device follows its task's replacement, if that has it in the same place", "[device][update]") {
   Vaults c;
   const co::Device device = c.at(1, "VAULT:0");
   const auto replace = [&](co::ServerOptions options) {

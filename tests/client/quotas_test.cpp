@@ -57,7 +57,7 @@ co::Async<> attach_to(std::string address, std::uint64_t context) {
 
 }  // namespace
 
-TEST_CASE("a tensor past the quotas fails alone, however it comes", "[quotas][G2]") {
+TEST_CASE("a tensor past the quotas fails alone, however it comes", "[quotas][limits]") {
   co::ServerOptions server = with({.tensor_bytes = 100'000, .tensor_rank = 3});
   server.max_memory = 0;  // so that large tensors come by reference
   const Cluster cluster(1, {.transport = GENERATE(co::Transport::tcp, co::Transport::automatic)}, server);
@@ -124,7 +124,7 @@ TEST_CASE("a trace past the limits on values and nesting throws", "[quotas]") {
   check_serves(cluster);
 }
 
-TEST_CASE("a client that ignores the quotas loses its link, and is told which", "[quotas][G2]") {
+TEST_CASE("a client that ignores the quotas loses its link, and is told which", "[quotas][limits]") {
   using namespace co::detail;
   const Cluster cluster(1, {}, with({.frame_bytes = 4U << 20U, .batch_ops = 256, .function_ops = 2, .handles = 4}));
   const auto barriers = [](std::size_t count) {
@@ -145,7 +145,7 @@ TEST_CASE("a client that ignores the quotas loses its link, and is told which", 
   check_serves(cluster);
 }
 
-TEST_CASE("what status and the log show of a context does not let a caller attach to it", "[G2]") {
+TEST_CASE("what status and the log show of a context does not let a caller attach to it", "[limits]") {
   const Log log;
   const Cluster cluster(2, {}, {.log = log.sink()});
   const std::uint64_t shown = cluster.wait(cluster.servers[0].status()).links.at(0).context;

@@ -106,7 +106,7 @@ TEST_CASE("only a kernel registered as inline runs on the I/O thread") {
   CHECK(cluster.fetch(cluster.worker(0).run("Awaiting")) != expected);
 }
 
-TEST_CASE("a thousand waiting kernels share one compute thread", "[X10]") {
+TEST_CASE("a thousand waiting kernels share one compute thread", "[kernel]") {
   co::ServerOptions options{.ops = co::Registry().add("Await", await_number), .threads = 1};
   SECTION("of the pool") {}
   SECTION("of a host that runs each job on the spot") {
@@ -147,7 +147,7 @@ TEST_CASE("a coroutine kernel ends whichever of its jobs is dropped") {
   CHECK((ended ? *ended == number(1) : ended.error().code() == Code::cancelled));
 }
 
-TEST_CASE("racing kernels make a resource once, and share it", "[F4]") {
+TEST_CASE("racing kernels make a resource once, and share it", "[resources]") {
   const auto made = std::make_shared<std::atomic<int>>();
   const Cluster cluster(1, {}, {.ops = counting_ops(made), .threads = 4});
   for (int i = 0; i < 50; ++i) cluster.worker(0).run("Count", lasting(Lifetime::context));
@@ -156,7 +156,7 @@ TEST_CASE("racing kernels make a resource once, and share it", "[F4]") {
   CHECK(cluster.fetch(cluster.worker(0).run("Peek", lasting(Lifetime::context))) == number(50));
 }
 
-TEST_CASE("resources are keyed by device, lifetime, type and name", "[F4]") {
+TEST_CASE("resources are keyed by device, lifetime, type and name", "[resources]") {
   const Cluster cluster(1, {}, {.ops = counting_ops(), .cpu_devices = 2});
   const co::Device w = cluster.worker(0);
   cluster.wait(w.run("Count", lasting(Lifetime::context)).ready());
@@ -174,7 +174,7 @@ TEST_CASE("resources are keyed by device, lifetime, type and name", "[F4]") {
   CHECK(cluster.fetch(w.run("Peek", lasting(Lifetime::context))) == number(1));
 }
 
-TEST_CASE("what has the server's lifetime outlives its client, and can be listed and dropped", "[F4]") {
+TEST_CASE("what has the server's lifetime outlives its client, and can be listed and dropped", "[resources]") {
   Cluster cluster(1, {}, {.ops = counting_ops()});
   cluster.worker(0).run("Count", lasting(Lifetime::server));
   cluster.worker(0).run("Count", lasting(Lifetime::context));
@@ -198,7 +198,7 @@ TEST_CASE("what has the server's lifetime outlives its client, and can be listed
   check_error(cluster.error_of(w.drop_resource("w", Lifetime::server).ready()), Code::not_found, "'w'");
 }
 
-TEST_CASE("ops on a variable keep their order, and a value once read never changes", "[F3][X2]") {
+TEST_CASE("ops on a variable keep their order, and a value once read never changes", "[variable][placement]") {
   const Gate gate;
   const Cluster cluster(2, {}, {.ops = gate.added_to()});
   const co::Variable v = cluster.worker(0).variable("v", ramp(1 << 20));
@@ -217,7 +217,7 @@ TEST_CASE("ops on a variable keep their order, and a value once read never chang
   CHECK(added.device() == cluster.worker(0));
 }
 
-TEST_CASE("an op that fails or is cancelled gives up its turn on a variable", "[F3]") {
+TEST_CASE("an op that fails or is cancelled gives up its turn on a variable", "[variable]") {
   const Gate gate;
   const Cluster cluster(2, {}, {.ops = gate.added_to()});
   const co::Device w = cluster.worker(0);
@@ -246,7 +246,7 @@ TEST_CASE("a variable whose initial value failed says why") {
   check_error(cluster.error_of(v.read().ready()), Code::invalid_argument, "Div");
 }
 
-TEST_CASE("clients that share a variable lose none of each other's additions", "[F4]") {
+TEST_CASE("clients that share a variable lose none of each other's additions", "[resources]") {
   Cluster cluster(1, {}, {.threads = 2});
   const co::Context first = cluster.ctx;
   cluster.connect();
@@ -260,7 +260,7 @@ TEST_CASE("clients that share a variable lose none of each other's additions", "
   CHECK(cluster.fetch(cluster.worker(0).variable("w", Lifetime::server).read()) == ramp(1 << 16, 2 * rounds));
 }
 
-TEST_CASE("a mailbox is bounded, and its clients come and go", "[R8]") {
+TEST_CASE("a mailbox is bounded, and its clients come and go", "[mailbox]") {
   Cluster cluster(1);
   cluster.wait(cluster.worker(0).post("in", number(1)));  // before its reader has named it
   const co::Mailbox mailbox = cluster.servers[0].mailbox("in", co::MailboxCapacity{.messages = 2});
@@ -289,7 +289,7 @@ TEST_CASE("a mailbox is bounded, and its clients come and go", "[R8]") {
   CHECK_FALSE(mailbox.try_recv().has_value());
 }
 
-TEST_CASE("a mailbox loses nothing to a timeout, or to its server's stop", "[R8]") {
+TEST_CASE("a mailbox loses nothing to a timeout, or to its server's stop", "[mailbox]") {
   const Cluster cluster(1);
   const co::Mailbox mailbox = cluster.servers[0].mailbox("in");
   check_error(cluster.error_of(co::within(1ms, mailbox.recv())), Code::deadline_exceeded);
@@ -302,7 +302,7 @@ TEST_CASE("a mailbox loses nothing to a timeout, or to its server's stop", "[R8]
   check_error(cluster.error_of(mailbox.recv()), Code::aborted, "stopped");
 }
 
-TEST_CASE("a receiver whose loop has ended takes no message", "[R3][R8]") {
+TEST_CASE("a receiver whose loop has ended takes no message", "[cancel][mailbox]") {
   const Cluster cluster(1);
   const co::Mailbox mailbox = cluster.servers[0].mailbox("in");
   co::sync_wait(leave_a_receiver(mailbox));
@@ -310,7 +310,7 @@ TEST_CASE("a receiver whose loop has ended takes no message", "[R3][R8]") {
   CHECK(mailbox.size() == 1);
 }
 
-TEST_CASE("a restarted worker does not keep sync from the others", "[X5][C4]") {
+TEST_CASE("a restarted worker does not keep sync from the others", "[errors][lease]") {
   Cluster cluster(2);
   const co::Handle old = cluster.worker(1).put(number(1));
   cluster.wait(cluster.ctx.sync());

@@ -32,7 +32,7 @@ bool is_clean(const co::Stats& stats) {
 
 }  // namespace
 
-TEST_CASE("each step has its own id, rendezvous and resources", "[F5][R1]") {
+TEST_CASE("each step has its own id, rendezvous and resources", "[step][channel]") {
   const Cluster cluster(2, {}, worker_options());
   const co::Step a = cluster.ctx.step();
   const co::Step b = cluster.ctx.step();
@@ -54,7 +54,7 @@ TEST_CASE("each step has its own id, rendezvous and resources", "[F5][R1]") {
   check_error(error_of([&] { a.device(task(0)).run("StepId"); }), Code::aborted, "has ended");
 }
 
-TEST_CASE("a step ends with its last copy, after its ops, and leaves nothing", "[F5][R5]") {
+TEST_CASE("a step ends with its last copy, after its ops, and leaves nothing", "[step]") {
   const Gate gate;
   const Cluster cluster(2, {}, worker_options(gate));
   co::Step step = cluster.ctx.step();
@@ -79,14 +79,14 @@ TEST_CASE("a step ends with its last copy, after its ops, and leaves nothing", "
   for (const std::size_t server : {0, 1}) cluster.await_stats(server, is_clean);
 }
 
-TEST_CASE("steps that are dropped end by themselves", "[F5]") {
+TEST_CASE("steps that are dropped end by themselves", "[step]") {
   const Cluster cluster(2);
   for (int i = 0; i < 200; ++i) cluster.ctx.step().device(task(i % 2)).variable("v", number(i), Lifetime::step);
   cluster.wait(cluster.ctx.sync());
   for (const std::size_t server : {0, 1}) cluster.await_stats(server, is_clean);
 }
 
-TEST_CASE("the end of a step does not wait for a lost task", "[F5]") {
+TEST_CASE("the end of a step does not wait for a lost task", "[step]") {
   const Cluster cluster(2, {}, worker_options());
   const co::Step step = cluster.ctx.step();
   step.device(task(0)).variable("v", number(1), Lifetime::step);
@@ -98,7 +98,7 @@ TEST_CASE("the end of a step does not wait for a lost task", "[F5]") {
   cluster.await_stats(0, is_clean);
 }
 
-TEST_CASE("cancelling a step reaches its running, waiting and queued ops, and no others", "[X8]") {
+TEST_CASE("cancelling a step reaches its running, waiting and queued ops, and no others", "[cancel]") {
   const Gate gate;
   const Cluster cluster(2, {.mode = GENERATE(co::Mode::async, co::Mode::sync)}, worker_options(gate));
   const co::Step step = cluster.ctx.step();
@@ -125,7 +125,7 @@ TEST_CASE("cancelling a step reaches its running, waiting and queued ops, and no
   cluster.wait(cluster.ctx.sync());
 }
 
-TEST_CASE("a function spans tasks, is registered once, and takes one message a call", "[F1]") {
+TEST_CASE("a function spans tasks, is registered once, and takes one message a call", "[function]") {
   const Cluster cluster(3);
   const co::Device w0 = cluster.worker(0), w1 = cluster.worker(1);
   {
@@ -150,7 +150,7 @@ TEST_CASE("a function spans tasks, is registered once, and takes one message a c
   for (const std::size_t server : {0, 1, 2}) cluster.await_stats(server, is_clean);
 }
 
-TEST_CASE("functions call functions, overlap, and have any number of outputs", "[F1]") {
+TEST_CASE("functions call functions, overlap, and have any number of outputs", "[function]") {
   const Cluster cluster(2, {.mode = GENERATE(co::Mode::async, co::Mode::sync)});
   const co::Device w0 = cluster.worker(0), w1 = cluster.worker(1);
   const Handle hundred = w1.put(number(100));
@@ -173,7 +173,7 @@ TEST_CASE("functions call functions, overlap, and have any number of outputs", "
   check_error(error_of([&] { inner(hundred, hundred); }), Code::invalid_argument, "inner", "takes 1 input");
 }
 
-TEST_CASE("a function's caller gets the first error, and its other outputs", "[F2]") {
+TEST_CASE("a function's caller gets the first error, and its other outputs", "[function]") {
   const Cluster cluster(2);
   const co::Device w0 = cluster.worker(0), w1 = cluster.worker(1);
   const co::Function f = cluster.ctx.trace("f", [&](Handle x) {
@@ -189,7 +189,7 @@ TEST_CASE("a function's caller gets the first error, and its other outputs", "[F
   for (const std::size_t server : {0, 1}) CHECK(cluster.stats(server).pending_ops == 0);
 }
 
-TEST_CASE("a run of standard ops in a function gives what they give one by one", "[F1][F2]") {
+TEST_CASE("a run of standard ops in a function gives what they give one by one", "[function]") {
   const Gate gate;
   const Cluster cluster(1, {}, worker_options(gate));
   const co::Device w = cluster.worker(0);
@@ -218,7 +218,7 @@ TEST_CASE("a run of standard ops in a function gives what they give one by one",
   CHECK(error.task() == task(0));
 }
 
-TEST_CASE("a variable's turns are reserved in the order of the calls, whichever task feeds them", "[F3]") {
+TEST_CASE("a variable's turns are reserved in the order of the calls, whichever task feeds them", "[variable]") {
   const Gate gate;
   const Cluster cluster(3, {}, worker_options(gate));
   const co::Variable v = cluster.worker(2).variable("v", number(1));
@@ -239,7 +239,7 @@ TEST_CASE("a variable's turns are reserved in the order of the calls, whichever 
   CHECK(cluster.fetch(result) == number(54));
 }
 
-TEST_CASE("functions run on tasks that join or are replaced", "[U2][U4]") {
+TEST_CASE("functions run on tasks that join or are replaced", "[update]") {
   Cluster cluster(1);
   const co::Device w0 = cluster.worker(0);
   const co::Function follows = cluster.ctx.trace("follows", [](Handle x) { return co::ops::matmul(x, x); });
@@ -256,7 +256,7 @@ TEST_CASE("functions run on tasks that join or are replaced", "[U2][U4]") {
   CHECK(cluster.fetch(fixed(matrix_m())) == m_times_m());
 }
 
-TEST_CASE("a call in a step is cancelled with it", "[X8][F1]") {
+TEST_CASE("a call in a step is cancelled with it", "[cancel][function]") {
   const Cluster cluster(2, {}, worker_options());
   const co::Function f = cluster.ctx.trace("f", [&] {
     return cluster.worker(1).run("Neg", cluster.worker(0).run("Await", co::attr("from", client_task())));

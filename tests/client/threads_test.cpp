@@ -103,7 +103,7 @@ TEST_CASE("servers and a context run on a multi-threaded io_context", "[threads]
   if (GENERATE(true, false)) pool.start(co::all(ctx.close(), servers[0].stop(), servers[1].stop())).get();
 }
 
-TEST_CASE("updates are safe beside ops from other threads", "[U5][threads]") {
+TEST_CASE("updates are safe beside ops from other threads", "[update][threads]") {
   Cluster c(2);
   co::ClusterSpec larger = c.spec;
   larger.set("worker", 2, c.add_server().address());
@@ -122,7 +122,7 @@ TEST_CASE("updates are safe beside ops from other threads", "[U5][threads]") {
   CHECK(c.ctx.view_id() == 20);
 }
 
-TEST_CASE("each value is delivered once while threads send, receive and give up", "[R1][R3][threads]") {
+TEST_CASE("each value is delivered once while threads send, receive and give up", "[channel][cancel][threads]") {
   constexpr int each = 200;
   const Cluster c(0, {.limits = {.channel_bytes = 1024}});
   std::array<std::vector<int>, 2> received;
@@ -140,7 +140,7 @@ TEST_CASE("each value is delivered once while threads send, receive and give up"
   CHECK(co::Tensor::of<int>({2 * each}, values) == ramp(sizeof(int) * 2 * each));
 }
 
-TEST_CASE("a context may close, or its loop end, while threads use it", "[C7][C10][threads]") {
+TEST_CASE("a context may close, or its loop end, while threads use it", "[close][loop][threads]") {
   const bool closes = GENERATE(true, false);
   for (int round = 0; round < 5; ++round) {
     auto c = std::make_unique<Cluster>(2, co::ContextOptions(), co::ServerOptions{.threads = 2});

@@ -22,7 +22,7 @@ bool has_a_context(const co::Stats& stats) { return stats.contexts == 1; }
 
 }  // namespace
 
-TEST_CASE("an update neither waits for work nor disturbs it", "[U1][U2]") {
+TEST_CASE("an update neither waits for work nor disturbs it", "[update]") {
   const Gate gate;
   Cluster c(2, {}, {.ops = gate.added_to()});
   const co::Rendezvous rendezvous = c.ctx.rendezvous();
@@ -46,7 +46,7 @@ TEST_CASE("an update neither waits for work nor disturbs it", "[U1][U2]") {
   CHECK(receive.get() == number(1));
 }
 
-TEST_CASE("a context may begin and end with no worker", "[U2][U3]") {
+TEST_CASE("a context may begin and end with no worker", "[update]") {
   Cluster c(0);
   c.wait(c.ctx.update(co::ClusterSpec::parse("worker=" + c.add_server().address())));
   const co::Handle kept = c.worker(0).run("Neg", number(1)).to(c.ctx.local());
@@ -55,7 +55,7 @@ TEST_CASE("a context may begin and end with no worker", "[U2][U3]") {
   CHECK(c.fetch(kept) == number(-1));
 }
 
-TEST_CASE("a removed task fails what depends on it, and leaves nothing", "[U3]") {
+TEST_CASE("a removed task fails what depends on it, and leaves nothing", "[update]") {
   const Gate gate;
   Cluster c(2, {.limits = {.peer_bytes = 1024}}, {.ops = gate.added_to()});
   const co::Device leaving = c.worker(1);
@@ -84,7 +84,7 @@ TEST_CASE("a removed task fails what depends on it, and leaves nothing", "[U3]")
   c.await_stats(client_task(), holds_nothing);
 }
 
-TEST_CASE("a new address or a new incarnation is a replacement", "[U4]") {
+TEST_CASE("a new address or a new incarnation is a replacement", "[update]") {
   Cluster c(2);
   const co::Device device = c.worker(1);
   const co::Handle kept = c.worker(0).put(number(1));
@@ -106,7 +106,7 @@ TEST_CASE("a new address or a new incarnation is a replacement", "[U4]") {
   CHECK(c.stats(1).contexts == 0);
 }
 
-TEST_CASE("a lost task that is still down does not fail an update", "[U4]") {
+TEST_CASE("a lost task that is still down does not fail an update", "[update]") {
   Cluster c(2);
   c.wait(c.servers[1].stop());
   const Socket down = Socket::reserve(c.servers[1].address());
@@ -118,7 +118,7 @@ TEST_CASE("a lost task that is still down does not fail an update", "[U4]") {
   check_error(c.error_of(c.worker(1).put(number(1)).to(c.worker(2)).fetch()), co::Code::unavailable, task(1));
 }
 
-TEST_CASE("an update that fails or is cancelled leaves the old view in force", "[U5][X8]") {
+TEST_CASE("an update that fails or is cancelled leaves the old view in force", "[update][cancel]") {
   const Socket down = Socket::reserve();
   const bool cancelled = GENERATE(false, true);
   Cluster c(2, {.connect_timeout = cancelled ? patience : 2s});
@@ -147,7 +147,7 @@ TEST_CASE("an update that fails or is cancelled leaves the old view in force", "
   check_all_links(c);
 }
 
-TEST_CASE("close ends an update that waits", "[U5][C7]") {
+TEST_CASE("close ends an update that waits", "[update][close]") {
   const Socket silent = Socket::listen();
   Cluster c(1, {.connect_timeout = 2 * patience});
   c.spec.set("worker", 1, c.add_server().address());
@@ -161,7 +161,7 @@ TEST_CASE("close ends an update that waits", "[U5][C7]") {
   c.await_stats(1, serves_nobody);
 }
 
-TEST_CASE("updates take turns, and a task's earlier membership cannot harm its present one", "[U5]") {
+TEST_CASE("updates take turns, and a task's earlier membership cannot harm its present one", "[update]") {
   Cluster c(2);
   co::ClusterSpec without = c.spec;
   without.erase("worker", 1);
@@ -177,7 +177,7 @@ TEST_CASE("updates take turns, and a task's earlier membership cannot harm its p
   c.await_stats(1, holds_nothing);
 }
 
-TEST_CASE("two servers may swap their tasks", "[U4][U5]") {
+TEST_CASE("two servers may swap their tasks", "[update]") {
   Cluster c(2);
   check_all_links(c);
   c.wait(c.ctx.update(co::ClusterSpec::parse("worker=" + c.servers[1].address() + "," + c.servers[0].address())));
@@ -185,7 +185,7 @@ TEST_CASE("two servers may swap their tasks", "[U4][U5]") {
   CHECK(c.stats(0).contexts == 1);
 }
 
-TEST_CASE("a worker that dies during an update leaves a view that a retry mends", "[U6]") {
+TEST_CASE("a worker that dies during an update leaves a view that a retry mends", "[update]") {
   const Socket late = Socket::reserve();
   Cluster c(2, {.connect_timeout = 5s});
   c.spec.set("worker", 2, c.add_server().address());

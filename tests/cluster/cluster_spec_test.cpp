@@ -34,7 +34,7 @@ void check_refused(const std::string& text, const Parts&... parts) {
 
 }  // namespace
 
-TEST_CASE("a cluster lists its tasks by job and index", "[spec][N4]") {
+TEST_CASE("a cluster lists its tasks by job and index", "[spec]") {
   ClusterSpec cluster;
   CHECK(cluster.empty());
   cluster.set("worker", 10, " h1:1 ");
@@ -54,7 +54,7 @@ TEST_CASE("a cluster lists its tasks by job and index", "[spec][N4]") {
   CHECK(cluster == ClusterSpec::parse("worker=2@h2:1,10@h1:1"));
 }
 
-TEST_CASE("a bad or unknown task is named, and changes nothing", "[spec][N5]") {
+TEST_CASE("a bad or unknown task is named, and changes nothing", "[spec][errors]") {
   ClusterSpec cluster = ClusterSpec::parse(short_form);
   check_error(error_of([&] { cluster.set("1st", 0, "h:1"); }), Code::invalid_argument, "job '1st'");
   check_error(error_of([&] { cluster.set("a", -1, "h:1"); }), Code::invalid_argument, "index -1");
@@ -65,7 +65,7 @@ TEST_CASE("a bad or unknown task is named, and changes nothing", "[spec][N5]") {
   CHECK(cluster.str() == short_form);
 }
 
-TEST_CASE("two tasks can swap addresses, but not share one", "[spec][N5]") {
+TEST_CASE("two tasks can swap addresses, but not share one", "[spec][errors]") {
   ClusterSpec cluster = ClusterSpec::parse("worker=a:1,b:1");
   cluster.set("worker", 0, "b:1");
   check_error(error_of([&] { cluster.validate(); }), Code::invalid_argument, "b:1", "task:0", "task:1");
@@ -76,7 +76,7 @@ TEST_CASE("two tasks can swap addresses, but not share one", "[spec][N5]") {
   check_refused(R"({"a":["[::1]:1","[0::0:1]:1"]})", "used twice");
 }
 
-TEST_CASE("both forms are printed as they are read", "[spec][N4]") {
+TEST_CASE("both forms are printed as they are read", "[spec]") {
   CHECK(ClusterSpec::parse(short_form).to_json() == json);
   CHECK(ClusterSpec::parse(json).str() == short_form);
 
@@ -86,13 +86,13 @@ TEST_CASE("both forms are printed as they are read", "[spec][N4]") {
   CHECK(ClusterSpec::parse(sparse.to_json()) == sparse);
 }
 
-TEST_CASE("a job may be called cluster or task", "[spec][N4]") {
+TEST_CASE("a job may be called cluster or task", "[spec]") {
   const ClusterSpec cluster = ClusterSpec::parse(GENERATE("cluster=a:1;task=b:1", "cluster=4@a:1;task=2@b:1"));
   CHECK(ClusterSpec::parse(cluster.to_json()) == cluster);
   CHECK(ClusterSpec::parse(R"({"cluster":)" + cluster.to_json() + "}") == cluster);
 }
 
-TEST_CASE("a cluster is read as editors and shells save it", "[spec][N4]") {
+TEST_CASE("a cluster is read as editors and shells save it", "[spec]") {
   const Scratch scratch;
   const std::vector<std::string> texts{
       " worker = h1:7070 , [::1]:7071 ; ps = h3:7070 ;",
@@ -110,7 +110,7 @@ TEST_CASE("a cluster is read as editors and shells save it", "[spec][N4]") {
   }
 }
 
-TEST_CASE("a mistake in the short form is named", "[spec][N5]") {
+TEST_CASE("a mistake in the short form is named", "[spec][errors]") {
   check_refused("", "no task");
   check_refused("# nothing\n", "no task");
   check_refused("h1:1,h2:1", "names no job");
@@ -124,7 +124,7 @@ TEST_CASE("a mistake in the short form is named", "[spec][N5]") {
   check_refused("worker=2147483647@h1:1,h2:1", "index of 'h2:1'");
 }
 
-TEST_CASE("a mistake in the JSON is named", "[spec][N5]") {
+TEST_CASE("a mistake in the JSON is named", "[spec][errors]") {
   check_refused("{}", "no task");
   check_refused(R"({"cluster":{}})", "no task");
   check_refused(R"({"clutser":{"worker":["h:1"]}})", "no field 'cluster'", "'clutser'");
@@ -142,7 +142,7 @@ TEST_CASE("a mistake in the JSON is named", "[spec][N5]") {
   check_refused("\xff\xfe{"s, "UTF-16");
 }
 
-TEST_CASE("a character that only looks right is named, with its place", "[spec][N5]") {
+TEST_CASE("a character that only looks right is named, with its place", "[spec][errors]") {
   check_refused("# caf\u00e9\r\nps=h:1\r\nworker=\u00a0h:2", "line 3", "non-breaking space", "after 'worker='");
   check_refused("ps=h:1\rworker=h:2,\u200bh:3", "line 2", "invisible");
   check_refused("ps=h:1\n\ufeffworker=h:2", "line 2", "byte-order mark", "at its start");
@@ -165,7 +165,7 @@ TEST_CASE("a character that only looks right is named, with its place", "[spec][
   check_refused("{\"worker\":[] // caf\u00e9\n x}", "not valid JSON", "line 2");
 }
 
-TEST_CASE("a cluster that was pasted with its wrapping, or in another syntax, is told so", "[spec][N5]") {
+TEST_CASE("a cluster that was pasted with its wrapping, or in another syntax, is told so", "[spec][errors]") {
   check_refused("```json\n"s + json + "\n```\n", "code fence");
   check_refused("export TF_CONFIG='"s + json + "'", "shell's assignment");
   check_refused("#!/bin/sh\nTF_CONFIG="s + json, "shell's assignment");
@@ -181,7 +181,7 @@ TEST_CASE("a cluster that was pasted with its wrapping, or in another syntax, is
   CHECK(ClusterSpec::parse("# once TF_CONFIG={}\n"s + short_form).str() == short_form);
 }
 
-TEST_CASE("the limits on a cluster's tasks and bytes can be moved", "[spec][G2]") {
+TEST_CASE("the limits on a cluster's tasks and bytes can be moved", "[spec][limits]") {
   const Scratch scratch;
   const std::string config = tf_config(R"({"type":"ps","index":0})");
   for (const std::string& text : {short_form + ""s, json + ""s, config}) {
@@ -197,7 +197,7 @@ TEST_CASE("the limits on a cluster's tasks and bytes can be moved", "[spec][G2]"
               "max_tasks");
 }
 
-TEST_CASE("a cluster has 65536 tasks at most, unless the caller allows more", "[spec][G2]") {
+TEST_CASE("a cluster has 65536 tasks at most, unless the caller allows more", "[spec][limits]") {
   std::string text = "w=";
   for (int task = 0; task <= 65'536; ++task) text += "h" + std::to_string(task) + ":1,";
   check_refused(text, "limit of 65536 tasks (max_tasks)");
@@ -208,7 +208,7 @@ TEST_CASE("a cluster has 65536 tasks at most, unless the caller allows more", "[
   check_refused(values + "0]}", "more values", "65536 tasks (max_tasks)");
 }
 
-TEST_CASE("deep, huge or damaged text is refused without a crash", "[spec][N5]") {
+TEST_CASE("deep, huge or damaged text is refused without a crash", "[spec][errors]") {
   check_refused(R"({"a":)" + std::string(1'000'000, '['), "nested");
   check_refused(std::string(std::size_t{17} << 20U, ' '), "limit");
 
@@ -227,7 +227,7 @@ TEST_CASE("deep, huge or damaged text is refused without a crash", "[spec][N5]")
   }
 }
 
-TEST_CASE("an error in a file names the file", "[spec][N5]") {
+TEST_CASE("an error in a file names the file", "[spec][errors]") {
   const Scratch scratch;
   const auto failure = [](const std::string& spec) { return error_of([&] { ClusterSpec::load(spec); }); };
   check_error(failure(scratch.path("missing.json")), Code::not_found, "missing.json", "No such file");
@@ -237,14 +237,14 @@ TEST_CASE("an error in a file names the file", "[spec][N5]") {
   check_error(failure("h:1"), Code::invalid_argument, "names no job");
 }
 
-TEST_CASE("TF_CONFIG gives a process its task", "[spec][N4]") {
+TEST_CASE("TF_CONFIG gives a process its task", "[spec]") {
   const std::string index = GENERATE("1", R"("1")", "1.0");
   const TfConfig config = TfConfig::parse(tf_config(R"({"type":"worker","trial":7,"index":)" + index + "}"));
   CHECK(config.cluster.str() == short_form);
   CHECK(config.task == ClusterSpec::Task{"worker", 1, "[::1]:7071"});
 }
 
-TEST_CASE("TF_CONFIG has no silent single-node mode", "[spec][N5]") {
+TEST_CASE("TF_CONFIG has no silent single-node mode", "[spec][errors]") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "not valid JSON"},
       {"{}", "no field 'cluster'"},

@@ -10,7 +10,7 @@ using co::DeviceName;
 using co::detail::Address;
 using namespace std::string_literals;
 
-TEST_CASE("a name is read in any order and printed in one", "[names][N1]") {
+TEST_CASE("a name is read in any order and printed in one", "[names]") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"/job:worker/replica:0/task:1/device:CPU:2", "/job:worker/replica:0/task:1/device:CPU:2"},
       {"/device:cpu:2/task:1/job:worker/replica:0", "/job:worker/replica:0/task:1/device:CPU:2"},
@@ -31,7 +31,7 @@ TEST_CASE("a name is read in any order and printed in one", "[names][N1]") {
   }
 }
 
-TEST_CASE("a name's fields can be read and replaced", "[names][N1]") {
+TEST_CASE("a name's fields can be read and replaced", "[names]") {
   const DeviceName name = DeviceName::of_task("worker", 4).with_device("cpu", 1);
   CHECK(name == "/job:worker/replica:0/task:4/device:CPU:1");
   CHECK(name.job().value_or("") == "worker");
@@ -50,7 +50,7 @@ TEST_CASE("a name's fields can be read and replaced", "[names][N1]") {
   check_error(error_of([&] { name.with_device("CPU", -2); }), co::Code::invalid_argument, "-2");
 }
 
-TEST_CASE("a malformed name is refused with the position", "[names][N2]") {
+TEST_CASE("a malformed name is refused with the position", "[names]") {
   struct Case {
     std::string text;
     int position;
@@ -79,7 +79,7 @@ TEST_CASE("a malformed name is refused with the position", "[names][N2]") {
   check_error(error_of([&] { return DeviceName(null); }), co::Code::invalid_argument, "null");
 }
 
-TEST_CASE("names match and sort by their fields", "[names][N3]") {
+TEST_CASE("names match and sort by their fields", "[names]") {
   const DeviceName device = "/job:worker/replica:0/task:10/device:CPU:0";
   CHECK(DeviceName().matches(device));
   CHECK(DeviceName("/task:10/cpu:*").matches(device));
@@ -94,7 +94,7 @@ TEST_CASE("names match and sort by their fields", "[names][N3]") {
   CHECK(device.task_name() < device);
 }
 
-TEST_CASE("merging unites fields, and a clash names its field", "[names][N3]") {
+TEST_CASE("merging unites fields, and a clash names its field", "[names]") {
   CHECK(DeviceName("/job:a/device:GPU").merged("/job:a/task:1/device:*:2") == "/job:a/task:1/device:GPU:2");
 
   const DeviceName full = "/job:a/replica:0/task:1/cpu:0";
@@ -106,7 +106,7 @@ TEST_CASE("merging unites fields, and a clash names its field", "[names][N3]") {
   check_error(clash("/cpu:1"), co::Code::invalid_argument, "the device index");
 }
 
-TEST_CASE("an address is a name, IPv4 or IPv6, with a port", "[address][N6]") {
+TEST_CASE("an address is a name, IPv4 or IPv6, with a port", "[address]") {
   CHECK(Address::parse(" node-1.example.:65535\r\n") == Address{"node-1.example.", 65535});
   CHECK(Address::parse("127.0.0.1:0") == Address{"127.0.0.1", 0});
   CHECK(Address::parse("[::1]:7070") == Address{"::1", 7070});
@@ -115,7 +115,7 @@ TEST_CASE("an address is a name, IPv4 or IPv6, with a port", "[address][N6]") {
   CHECK(Address::parse("Node:1").canonical() == "node:1");
 }
 
-TEST_CASE("a malformed address is refused with the cause", "[address][N5]") {
+TEST_CASE("a malformed address is refused with the cause", "[address][errors]") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "empty"},           {"host", "no port"},        {"host:", "no port"},     {"[::1]", "no port"},
       {":7070", "no host"},    {"7070", "no host"},        {"host:65536", "65535"},  {"host:-1", "'-1'"},

@@ -66,7 +66,7 @@ const Environment port_env{{"COTERIE_PORT", "7070"}};
 
 }  // namespace
 
-TEST_CASE("a Slurm host list keeps its order and its padding", "[place][N7]") {
+TEST_CASE("a Slurm host list keeps its order and its padding", "[place][slurm]") {
   const std::vector<std::pair<std::string, std::vector<std::string>>> cases{
       {"n[009-011]", {"n009", "n010", "n011"}},
       {"a[1,2]", {"a1", "a2"}},
@@ -81,7 +81,7 @@ TEST_CASE("a Slurm host list keeps its order and its padding", "[place][N7]") {
   CHECK(expand_host_list("r[1-256]n[1-256]").size() == 65536);
 }
 
-TEST_CASE("a reversed, unclosed or enormous host list is refused", "[place][N7]") {
+TEST_CASE("a reversed, unclosed or enormous host list is refused", "[place][slurm]") {
   const std::vector<std::pair<std::string, std::string>> cases{{"n[3-1]", "reversed"},
                                                                {"n[1-3", "no closing"},
                                                                {"n1]", "stray ']' at position 2"},
@@ -102,7 +102,7 @@ TEST_CASE("a reversed, unclosed or enormous host list is refused", "[place][N7]"
   }
 }
 
-TEST_CASE("Slurm's counts of tasks are expanded", "[place][N7]") {
+TEST_CASE("Slurm's counts of tasks are expanded", "[place][slurm]") {
   CHECK(expand_task_counts("3(x2),1") == std::vector{3, 3, 1});
   CHECK(expand_task_counts("12") == std::vector{12});
   for (const char* bad : {"", "3(x0)", "3(x)", "3(2)", "3(x2", "(x2)", "-1", "1,", "300(x300)", "0(x2000000000)"}) {
@@ -111,7 +111,7 @@ TEST_CASE("Slurm's counts of tasks are expanded", "[place][N7]") {
   }
 }
 
-TEST_CASE("Slurm gives the whole cluster, that of the step before that of the job", "[place][N7]") {
+TEST_CASE("Slurm gives the whole cluster, that of the step before that of the job", "[place][slurm]") {
   const Environment job = job_env + port_env;
   CHECK(summary(job) == "4 of worker=n09:7070,n09:7071,n10:7070,n10:7071,n11:7070");
   CHECK(place_of(job).listen == "0.0.0.0:7070");
@@ -128,7 +128,7 @@ TEST_CASE("Slurm gives the whole cluster, that of the step before that of the jo
   CHECK(summary(one_node + Environment{{"COTERIE_SECRET", "x"}}) == "1 of worker=n10:7070,n10:7071");
 }
 
-TEST_CASE("Slurm's tasks register unless they were dealt in blocks", "[place][N7]") {
+TEST_CASE("Slurm's tasks register unless they were dealt in blocks", "[place][slurm]") {
   const Environment job = job_env + port_env + Environment{{"SLURM_NODEID", "1"}};
   CHECK(summary(job + Environment{{"SLURM_DISTRIBUTION", "cyclic:block"}}) == "4 of 5 at n09:7070");
   CHECK(summary(job + Environment{{"COTERIE_MEET_AT", "n09-ib:1"}}) == "4 of 5 at n09-ib:1");
@@ -137,7 +137,7 @@ TEST_CASE("Slurm's tasks register unless they were dealt in blocks", "[place][N7
                  "SLURM_NODEID");
 }
 
-TEST_CASE("Slurm's jobs and steps that share a node get different ports", "[place][N7]") {
+TEST_CASE("Slurm's jobs and steps that share a node get different ports", "[place][slurm]") {
   const auto all_distinct = [](int jobs, int steps, int tasks) {
     std::set<int> ports;
     for (int i = 0; i < jobs * steps; ++i) {
@@ -190,7 +190,7 @@ TEST_CASE("an indexed job must be given its size and its meeting address", "[pla
         "5 of 7 at j-0.s:2");
 }
 
-TEST_CASE("TF_CONFIG gives any job's task, which listens everywhere only if it is guarded", "[place][N4][G1]") {
+TEST_CASE("TF_CONFIG gives any job's task, which listens everywhere only if it is guarded", "[place][spec][auth]") {
   CHECK(place_of(tf_env).task == co::DeviceName::of_task("chief", 0));
   CHECK(place_of(tf_env).listen.empty());
   CHECK(place_of(tf_env + Environment{{"COTERIE_SECRET_FILE", "key"}}).listen == "0.0.0.0:1");
@@ -210,7 +210,7 @@ TEST_CASE("the innermost launcher counts, and Coterie's own variables come first
   CHECK(summary(own_env + Environment{{"TF_CONFIG", "junk"}, {"SLURM_PROCID", "junk"}}) == "1 of 2 at own:1");
 }
 
-TEST_CASE("a missing or malformed variable is named", "[place][N5]") {
+TEST_CASE("a missing or malformed variable is named", "[place][errors]") {
   check_no_place({}, Code::failed_precondition, "no launcher", "coterie launch");
   check_no_place({{"SLURM_JOB_ID", "1"}}, Code::failed_precondition, "srun");
   CHECK_FALSE(co::detail::has_place(variables_of({{"RANK", "0"}, {"TF_CONFIG", " "}, {"COTERIE_SECRET", "x"}})));
@@ -242,7 +242,7 @@ TEST_CASE("a missing or malformed variable is named", "[place][N5]") {
   check_invalid({}, "TF_CONFIG", R"({"cluster":{"a":["h:1"]},"task":{"type":"a","index":1}})", "task.index");
 }
 
-TEST_CASE("the secret, insecure and the transport come from variables", "[place][G1]") {
+TEST_CASE("the secret, insecure and the transport come from variables", "[place][auth]") {
   const Scratch scratch;
   const Environment both{{"COTERIE_SECRET", "spoken\n"}, {"COTERIE_SECRET_FILE", scratch.write("key", "written\r\n")}};
   CHECK(variables_of({}).secret().empty());

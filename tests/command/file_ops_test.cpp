@@ -40,7 +40,7 @@ TEST_CASE("a worker saves and loads both formats under its data directory", "[co
   CHECK(shell.load("out.npy") == shell.load("m.npy"));
 }
 
-TEST_CASE("a wrong file op says why, and leaves nothing", "[command][files][G2]") {
+TEST_CASE("a wrong file op says why, and leaves nothing", "[command][files][limits]") {
   const Shell shell;
   fs::create_directory(shell.path("data"));
   const Worker worker(shell, "coterie worker --data-dir data");
@@ -56,7 +56,7 @@ TEST_CASE("a wrong file op says why, and leaves nothing", "[command][files][G2]"
   CHECK_FALSE(fs::exists(shell.path("out.npy")));
 }
 
-TEST_CASE("a load stays within the memory budget", "[command][files][X9]") {
+TEST_CASE("a load stays within the memory budget", "[command][files][budget]") {
   const Shell shell;
   co::save_npy(shell.path("big.npy"), Tensor::zeros(co::DType::u8, {2'000'000}));
   shell.write("short.npy", shell.read("big.npy").substr(0, 1000));

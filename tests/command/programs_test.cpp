@@ -43,7 +43,7 @@ TEST_CASE("a bad command line gives one line and exit code 2", "[command]") {
   shell.check_fails("coterie run --cluster c.json --on /task:0 Neg '[a,b]'", 2, "brackets");
 }
 
-TEST_CASE("a signal stops a worker cleanly, and its port is free at once", "[command][C8]") {
+TEST_CASE("a signal stops a worker cleanly, and its port is free at once", "[command][listen]") {
   const Shell shell;
   Worker first(shell, "coterie worker");
   CHECK(first.address.starts_with("127.0.0.1:"));
@@ -58,7 +58,7 @@ TEST_CASE("a signal stops a worker cleanly, and its port is free at once", "[com
   CHECK(shell.read("worker.log").empty());
 }
 
-TEST_CASE("a worker reports where it listens, and what it advertises", "[command][N6]") {
+TEST_CASE("a worker reports where it listens, and what it advertises", "[command][address]") {
   const Shell shell;
   const Worker worker(shell, "coterie worker --advertise localhost:0");
   CHECK(worker.address.starts_with("127.0.0.1:"));
@@ -66,7 +66,7 @@ TEST_CASE("a worker reports where it listens, and what it advertises", "[command
   shell.check_succeeds(worker.run("Neg m.npy -o out.npy"));
 }
 
-TEST_CASE("a worker stops even while a kernel never ends", "[command][C7]") {
+TEST_CASE("a worker stops even while a kernel never ends", "[command][close]") {
   const Shell shell;
   Worker worker(shell, "custom");
   Process client(shell.command(worker.run("Hang 2>errors")));
@@ -89,7 +89,7 @@ TEST_CASE("a worker serves though nobody reads its output", "[command]") {
   CHECK(worker.wait() == 0);
 }
 
-TEST_CASE("run takes inputs and attributes, and writes every output", "[command][X1]") {
+TEST_CASE("run takes inputs and attributes, and writes every output", "[command][ops]") {
   const Shell shell;
   const Worker worker(shell, "coterie worker --cpu-devices 2 --threads 1");
 
@@ -110,7 +110,7 @@ TEST_CASE("run takes inputs and attributes, and writes every output", "[command]
   CHECK(shell.load("m.npy") == Tensor::of<float>({2, 2}, {-1, -2, -3, -4}));
 }
 
-TEST_CASE("a run that fails says why in one line, and writes nothing", "[command][X3][X5][X9]") {
+TEST_CASE("a run that fails says why in one line, and writes nothing", "[command][errors][budget]") {
   const Shell shell;
   const Worker worker(shell, "coterie worker --max-memory 1M");
   co::save_npy(shell.path("three.npy"), Tensor::of<float>({3}, {1, 2, 3}));
@@ -135,7 +135,7 @@ TEST_CASE("a run that fails says why in one line, and writes nothing", "[command
   shell.check_succeeds(worker.run("Neg m.npy -o out.npy"));
 }
 
-TEST_CASE("run needs only the task that it runs on", "[command][C2]") {
+TEST_CASE("run needs only the task that it runs on", "[command][connect]") {
   const Shell shell;
   const Worker alive(shell, "coterie worker");
   const Worker frozen(shell, "coterie worker");
@@ -148,7 +148,7 @@ TEST_CASE("run needs only the task that it runs on", "[command][C2]") {
   shell.check_fails(run + " --on /job:worker", 1, "ambiguous");
 }
 
-TEST_CASE("worker_main serves a program's own ops, and only those", "[command][G2]") {
+TEST_CASE("worker_main serves a program's own ops, and only those", "[command][limits]") {
   const Shell shell;
   Worker worker(shell, GENERATE("custom --listen 127.0.0.1:0", "custom worker"));
   shell.check_succeeds(worker.run("Twice m.npy -o out.npy"));
@@ -160,7 +160,7 @@ TEST_CASE("worker_main serves a program's own ops, and only those", "[command][G
   CHECK(worker.stop() == 0);
 }
 
-TEST_CASE("the secret comes from a file or the environment, and must match", "[command][G1]") {
+TEST_CASE("the secret comes from a file or the environment, and must match", "[command][auth]") {
   const Shell shell;
   shell.write("key", "open-sesame\n");
   Worker worker(shell, "coterie worker --secret-file key --log-level debug");
@@ -175,6 +175,6 @@ TEST_CASE("the secret comes from a file or the environment, and must match", "[c
   CHECK_FALSE(has(shell.read("worker.log"), "sesame"));
 }
 
-TEST_CASE("a worker with no secret refuses to listen beyond loopback", "[command][G1]") {
+TEST_CASE("a worker with no secret refuses to listen beyond loopback", "[command][auth]") {
   Shell().check_fails("coterie worker --listen 0.0.0.0:0", 1, "insecure");
 }

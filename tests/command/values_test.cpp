@@ -72,7 +72,7 @@ TEST_CASE("an attribute's type follows from its text", "[command]") {
   check_error(failure("k=18446744073709551616"), Code::invalid_argument, "out of range");
 }
 
-TEST_CASE("every quota can be set by its name", "[command][G2]") {
+TEST_CASE("every quota can be set by its name", "[command][limits]") {
   co::Quotas quotas;
   for (const char* text : {"tensor_bytes=1.5G", "tensor_rank=2", "frame_bytes = 64M", "batch_ops=1K", "function_ops=5",
                            "contexts=6", "handles=7MB", "strangers=8", "trace_events=9"}) {
@@ -95,7 +95,7 @@ TEST_CASE("every quota can be set by its name", "[command][G2]") {
   check_error(failure("frame_bytes=2G"), Code::invalid_argument, "frame_bytes", "at most");
 }
 
-TEST_CASE("a secret loses its last line break, and is never empty", "[command][G1]") {
+TEST_CASE("a secret loses its last line break, and is never empty", "[command][auth]") {
   const Scratch scratch;
   const auto read_secret = [](const std::string& file) { return CredentialFlags{file, {}}.read_secret(); };
   CHECK(read_secret(scratch.write("key", " two\nlines \r\n")) == " two\nlines ");

@@ -96,7 +96,7 @@ bool same_but_for_nans(const co::Tensor& a, const co::Tensor& b) {
 
 }  // namespace
 
-TEST_CASE("combine takes its inputs in order, however the range is cut and wherever the result goes", "[S5]") {
+TEST_CASE("combine takes its inputs in order, however the range is cut and wherever the result goes", "[rank_order]") {
   for (const DType dtype : numeric_dtypes) {
     for (const std::size_t count : {1, 2, 3, 6}) {
       const std::size_t length = (4096 / size_of(dtype)) + 75;  // more than a block
@@ -114,7 +114,7 @@ TEST_CASE("combine takes its inputs in order, however the range is cut and where
   }
 }
 
-TEST_CASE("which of several NaNs combine passes on does not depend on the cuts", "[S5]") {
+TEST_CASE("which of several NaNs combine passes on does not depend on the cuts", "[rank_order]") {
   const DType dtype = GENERATE(DType::f16, DType::bf16, DType::f32, DType::f64);
   Inputs inputs;
   for (const int rank : {0, 1, 2}) {

@@ -173,7 +173,7 @@ TEST_CASE("a brief header says all that the long one does, and is used only wher
         56);
 }
 
-TEST_CASE("a brief header that is cut short is refused", "[frames][G2]") {
+TEST_CASE("a brief header that is cut short is refused", "[frames][limits]") {
   Codec codec;
   for (const DataMessage& message : every_brief_kind()) {
     const std::span<const std::byte> whole = codec.pack(message, FramePrefix::first_payload);
@@ -184,7 +184,7 @@ TEST_CASE("a brief header that is cut short is refused", "[frames][G2]") {
   }
 }
 
-TEST_CASE("chunks begin on a cache line, and are long only while nothing waits behind them", "[frames][C6]") {
+TEST_CASE("chunks begin on a cache line, and are long only while nothing waits behind them", "[frames][fairness]") {
   FrameWriter writer;
   writer.add_message(transfer(1, numbered(FrameWriter::long_chunk_size)));
   const auto write = [&](std::size_t goes) {
@@ -229,7 +229,7 @@ TEST_CASE("large tensors, long headers and RPC bytes survive random splits", "[f
   }
 }
 
-TEST_CASE("a small message waits for one chunk at most, and a channel keeps its order", "[frames][C6][R1]") {
+TEST_CASE("a small message waits for one chunk at most, and a channel keeps its order", "[frames][fairness][channel]") {
   FrameWriter writer;
   Receiver receiver;
   writer.add_message(Value{.serial = 1, .outcome = {numbered(FrameWriter::chunk_size)}});
@@ -246,7 +246,7 @@ TEST_CASE("a small message waits for one chunk at most, and a channel keeps its 
   CHECK(receiver.value(1).outcome.tensor == numbered(1));
 }
 
-TEST_CASE("a tensor that does not fit the budget is skipped, and fails alone", "[frames][X9]") {
+TEST_CASE("a tensor that does not fit the budget is skipped, and fails alone", "[frames][budget]") {
   Receiver receiver(1000);
   receiver.feed(wire_of({transfer(1, numbered(500)), transfer(2, numbered(100'000))}));
   receiver.feed(wire_of({transfer(3, numbered(3))}));
@@ -255,7 +255,7 @@ TEST_CASE("a tensor that does not fit the budget is skipped, and fails alone", "
   CHECK(receiver.value(2).outcome.tensor == numbered(3));
 }
 
-TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames][G2]") {
+TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames][limits]") {
   const co::Tensor tensor = numbered(77 * 91).reshaped({77, 91});
   Bytes wire = wire_of({transfer(1, tensor)});
   SECTION("dtype") {
@@ -286,7 +286,7 @@ TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames]
   }
 }
 
-TEST_CASE("a chunk must belong to a tensor, and fit it", "[frames][G2]") {
+TEST_CASE("a chunk must belong to a tensor, and fit it", "[frames][limits]") {
   Bytes wire = wire_of({transfer(1, numbered(2000))});
   const std::size_t place = wire.size() - 8000 - sizeof(FramePrefix);
   const FramePrefix prefix = GENERATE(FramePrefix{8001, FramePrefix::first_payload}, FramePrefix{8000, 77});
@@ -295,7 +295,7 @@ TEST_CASE("a chunk must belong to a tensor, and fit it", "[frames][G2]") {
   check_error(error_of([&] { receiver.feed(wire); }), co::Code::data_loss);
 }
 
-TEST_CASE("damage to any byte gives messages or a refusal, and nothing worse", "[frames][G2]") {
+TEST_CASE("damage to any byte gives messages or a refusal, and nothing worse", "[frames][limits]") {
   const Bytes good = GENERATE(false, true) ? wire_of(every_brief_kind(), true) : wire_of(every_kind());
   for (std::size_t place = 0; place < good.size() - 4400; ++place) {
     for (const std::byte flip : {std::byte{0x01}, std::byte{0x80}}) {

@@ -148,7 +148,7 @@ std::string contents_of(const std::string& path) {
 
 }  // namespace
 
-TEST_CASE("TLS files that cannot serve are refused at the start, by name and cause", "[tls][G1]") {
+TEST_CASE("TLS files that cannot serve are refused at the start, by name and cause", "[tls][auth]") {
   Authority authority;
   const Scratch scratch;
   const Cluster c;
@@ -194,7 +194,7 @@ TEST_CASE("TLS files that cannot serve are refused at the start, by name and cau
   refused(authority.issue({.from = 24h}), co::Code::failed_precondition, "not yet valid");
 }
 
-TEST_CASE("A bad certificate is refused with the reason at both ends, whichever has it", "[tls][G1]") {
+TEST_CASE("A bad certificate is refused with the reason at both ends, whichever has it", "[tls][auth]") {
   Authority authority("ours");
   Authority foreign("theirs");
   Authority impostor("ours");
@@ -257,7 +257,7 @@ TEST_CASE("Only the authorities in the file are trusted, be they roots or not", 
   unsetenv("SSL_CERT_FILE");
 }
 
-TEST_CASE("A dialler with no certificate, or with an older TLS, is refused", "[tls][G1]") {
+TEST_CASE("A dialler with no certificate, or with an older TLS, is refused", "[tls][auth]") {
   Authority authority;
   const LinkOptions odd = using_tls(authority.issue());
   // Its key is no RSA key, so it has nothing to offer.
@@ -270,7 +270,7 @@ TEST_CASE("A dialler with no certificate, or with an older TLS, is refused", "[t
   check_refused(Meeting(old, using_tls(authority.issue())).acceptor, "unsupported protocol");
 }
 
-TEST_CASE("Settings that differ never fall back, and a client does not wait for them to change", "[tls][G1]") {
+TEST_CASE("Settings that differ never fall back, and a client does not wait for them to change", "[tls][auth]") {
   Authority authority;
   Authority foreign("theirs");
   co::TlsOptions stranger = foreign.issue();
@@ -295,7 +295,7 @@ TEST_CASE("Settings that differ never fall back, and a client does not wait for 
   refused({.tls = authority.issue({.hosts = "DNS:other"})}, {.tls = tls}, "wrong name", "wrong name");
 }
 
-TEST_CASE("Links to a client and between workers show neither tensors nor the secret", "[tls][G1]") {
+TEST_CASE("Links to a client and between workers show neither tensors nor the secret", "[tls][auth]") {
   Authority authority;
   const bool encrypted = GENERATE(true, false);
   const auto tls = [&] { return encrypted ? authority.issue() : co::TlsOptions(); };
@@ -322,14 +322,14 @@ TEST_CASE("Links to a client and between workers show neither tensors nor the se
   CHECK(log.count(passphrase) + log.count(marker) == 0);
 }
 
-TEST_CASE("A link that is refused between two workers fails its transfers, with the reason", "[tls][G1]") {
+TEST_CASE("A link that is refused between two workers fails its transfers, with the reason", "[tls][auth]") {
   Authority authority;
   const Cluster c(2, {.tls = authority.issue()}, {.tls = authority.issue({.usage = "serverAuth"})});
   check_error(c.error_of(c.worker(0).put(number(1)).to(c.worker(1)).fetch()), co::Code::unavailable, "clientAuth");
   CHECK(c.fetch(c.worker(1).put(number(2))) == number(2));
 }
 
-TEST_CASE("Peers check each other's names, and hide what they send", "[tls][G1]") {
+TEST_CASE("Peers check each other's names, and hide what they send", "[tls][auth]") {
   Authority authority;
   const bool well_named = GENERATE(true, false);
   const std::array ports{Socket::reserve(), Socket::reserve()};
@@ -353,7 +353,7 @@ TEST_CASE("Peers check each other's names, and hide what they send", "[tls][G1]"
   CHECK_FALSE(shows(proxy, marker));
 }
 
-TEST_CASE("A recorded connection cannot be played again", "[tls][G1]") {
+TEST_CASE("A recorded connection cannot be played again", "[tls][auth]") {
   Authority authority;
   const bool encrypted = GENERATE(true, false);
   const co::TlsOptions tls = encrypted ? authority.issue() : co::TlsOptions();
@@ -373,7 +373,7 @@ TEST_CASE("A recorded connection cannot be played again", "[tls][G1]") {
   CHECK(log.count("this is") == 1);
 }
 
-TEST_CASE("A hello that was changed on its way is caught inside TLS", "[tls][G1]") {
+TEST_CASE("A hello that was changed on its way is caught inside TLS", "[tls][auth]") {
   Authority authority;
   const LinkOptions options = using_tls(authority.issue());
   const Log log;
@@ -384,7 +384,7 @@ TEST_CASE("A hello that was changed on its way is caught inside TLS", "[tls][G1]
   log.await("changed on the way");
 }
 
-TEST_CASE("A byte that is changed inside TLS breaks the link", "[tls][G1]") {
+TEST_CASE("A byte that is changed inside TLS breaks the link", "[tls][auth]") {
   Authority authority;
   const Log log;
   Cluster c;
@@ -397,7 +397,7 @@ TEST_CASE("A byte that is changed inside TLS breaks the link", "[tls][G1]") {
   c.await_stats(0, [](const co::Stats& stats) { return stats.contexts == 0 && holds_nothing(stats); });
 }
 
-TEST_CASE("A TLS handshake that is silent, half done or junk disturbs nobody", "[tls][G3]") {
+TEST_CASE("A TLS handshake that is silent, half done or junk disturbs nobody", "[tls][refusal]") {
   Authority authority;
   const co::TlsOptions tls = authority.issue();
   const Log log;
@@ -425,7 +425,7 @@ TEST_CASE("A TLS handshake that is silent, half done or junk disturbs nobody", "
   for (const Socket& idler : idlers) CHECK(idler.hung_up());
 }
 
-TEST_CASE("A stranger cannot attach to a context, nor anyone take a link that is in use", "[tls][G1]") {
+TEST_CASE("A stranger cannot attach to a context, nor anyone take a link that is in use", "[tls][auth]") {
   Authority authority;
   Authority foreign("theirs");
   const co::TlsOptions tls = authority.issue();
@@ -451,7 +451,7 @@ TEST_CASE("A stranger cannot attach to a context, nor anyone take a link that is
   CHECK(c.fetch(c.worker(1).put(number(2)).to(c.worker(0))) == number(2));
 }
 
-TEST_CASE("Rings are taken only from the caller that has the link's token", "[tls][G1]") {
+TEST_CASE("Rings are taken only from the caller that has the link's token", "[tls][auth]") {
   using namespace co::detail;
   asio::io_context io;
   Nonce name{}, token{};

@@ -36,7 +36,7 @@ co::Tensor value_number(int i) { return ramp(i % 3 == 0 ? mib : 8, i); }
 
 }  // namespace
 
-TEST_CASE("send and receive meet in either order, between any two devices", "[R1]") {
+TEST_CASE("send and receive meet in either order, between any two devices", "[channel]") {
   const Cluster c(2, {.ops = with_channel_ops()}, {.ops = with_channel_ops(), .cpu_devices = 2});
   std::vector<co::Device> devices = c.ctx.devices();
   devices.push_back(c.ctx.local());
@@ -55,7 +55,7 @@ TEST_CASE("send and receive meet in either order, between any two devices", "[R1
   }
 }
 
-TEST_CASE("a channel is first-in first-out for values and for waiters", "[R1]") {
+TEST_CASE("a channel is first-in first-out for values and for waiters", "[channel]") {
   const Channels c(1, {.peer_bytes = GENERATE(128 * mib, 2 * mib)});
   for (int i = 0; i < 12; ++i) c.wait(c.here.send(task(0), "values", value_number(i)));
   for (int i = 0; i < 12; ++i) CHECK(c.recv(0, client_task(), "values") == value_number(i));
@@ -69,7 +69,7 @@ TEST_CASE("a channel is first-in first-out for values and for waiters", "[R1]") 
   c.await_stats(client_task(), holds_nothing);
 }
 
-TEST_CASE("channels differ by source, destination, name and context", "[R1][C1]") {
+TEST_CASE("channels differ by source, destination, name and context", "[channel][context]") {
   const Channels c(1);
   const co::Context other = c.wait(co::Context::connect(c.spec));
   const std::string second = task(0) + "/cpu:1";
@@ -89,7 +89,7 @@ TEST_CASE("channels differ by source, destination, name and context", "[R1][C1]"
   check_error(c.error_of(c.here.send(task(0), "a", {})), co::Code::invalid_argument);
 }
 
-TEST_CASE("empty and scalar tensors go through a channel", "[R1][X7]") {
+TEST_CASE("empty and scalar tensors go through a channel", "[channel][shapes]") {
   const Channels c(2);
   for (const co::Shape& shape : {co::Shape(), co::Shape{0}, co::Shape{1, 0, 2}}) {
     const co::Tensor tensor = co::Tensor::zeros(co::DType::f32, shape);
@@ -98,7 +98,7 @@ TEST_CASE("empty and scalar tensors go through a channel", "[R1][X7]") {
   }
 }
 
-TEST_CASE("a send waits only while its own channel is over budget", "[R2]") {
+TEST_CASE("a send waits only while its own channel is over budget", "[flow]") {
   const Channels c(1, {.channel_bytes = mib});
   c.wait(c.here.send(task(0), "full", ramp(4 * mib)));
   CHECK_FALSE(c.here.try_send(task(0), "full", number(0)));
@@ -115,7 +115,7 @@ TEST_CASE("a send waits only while its own channel is over budget", "[R2]") {
   CHECK(c.recv(0, client_task(), "full") == number(2));
 }
 
-TEST_CASE("past a peer's cap tensors stay with their sender, until a receive is posted", "[R2][X7]") {
+TEST_CASE("past a peer's cap tensors stay with their sender, until a receive is posted", "[flow][shapes]") {
   const Channels c(1, {.peer_bytes = (2 * mib) + 1024, .peer_channels = 8});
   for (int i = 0; i < 7; ++i) c.wait(c.here.send(task(0), std::to_string(i), ramp(mib, i)));
   const co::Tensor large = ramp(64 * mib);
@@ -130,7 +130,7 @@ TEST_CASE("past a peer's cap tensors stay with their sender, until a receive is 
   c.wait(c.here.send(task(0), "ninth", number(1)));
 }
 
-TEST_CASE("recv_any takes the senders in turn", "[R2]") {
+TEST_CASE("recv_any takes the senders in turn", "[flow]") {
   const Channels c(3);
   for (int from = 0; from < 3; ++from) {
     for (int i = 0; i < 4; ++i) c.send(from, client_task(), "x", number(i));
@@ -147,7 +147,7 @@ TEST_CASE("recv_any takes the senders in turn", "[R2]") {
   }
 }
 
-TEST_CASE("a cancelled receive loses no value and disturbs no other waiter", "[R3][X8]") {
+TEST_CASE("a cancelled receive loses no value and disturbs no other waiter", "[cancel]") {
   const Channels c(1);
   Pending first = c.start(c.here.recv(task(0), "x"));
   Pending cancelled = c.start(c.here.recv(task(0), "x"));
@@ -162,7 +162,7 @@ TEST_CASE("a cancelled receive loses no value and disturbs no other waiter", "[R
   c.await_channels(client_task(), 0);
 }
 
-TEST_CASE("receives that time out as their values arrive lose none", "[R3]") {
+TEST_CASE("receives that time out as their values arrive lose none", "[cancel]") {
   const Channels c(1, {.peer_bytes = GENERATE(128 * mib, std::size_t{1})});
   for (int i = 0; i < 60; ++i) {
     send_from(c.worker(0), client_task(), "x", value_number(i));
@@ -175,7 +175,7 @@ TEST_CASE("receives that time out as their values arrive lose none", "[R3]") {
   }
 }
 
-TEST_CASE("the first abort reaches every present and later user, on every task", "[R4][R2]") {
+TEST_CASE("the first abort reaches every present and later user, on every task", "[abort][flow]") {
   Channels c(2, {.channel_bytes = mib, .peer_bytes = 2 * mib});
   c.send(0, task(1), "buffered", ramp(mib));
   c.send(0, task(1), "held", ramp(4 * mib));
@@ -198,7 +198,7 @@ TEST_CASE("the first abort reaches every present and later user, on every task",
   for (const std::string& name : {task(0), task(1), client_task()}) c.await_stats(name, holds_nothing);
 }
 
-TEST_CASE("a kernel's abort reaches the client and the other workers", "[R4]") {
+TEST_CASE("a kernel's abort reaches the client and the other workers", "[abort]") {
   co::Registry ops = with_channel_ops();
   ops.add("Abort", [](co::Call& call) { call.rendezvous().abort(co::Error(co::Code::aborted, "enough")); });
   const Cluster c(2, {}, {.ops = ops});
@@ -209,7 +209,7 @@ TEST_CASE("a kernel's abort reaches the client and the other workers", "[R4]") {
   check_error(there.error(), co::Code::aborted, "enough");
 }
 
-TEST_CASE("a worker that stops first sends what it had accepted", "[R6][C7]") {
+TEST_CASE("a worker that stops first sends what it had accepted", "[loss][close]") {
   const Channels c(2, {.peer_bytes = 64 * mib});
   Pending any = c.start(c.here.recv_any("never"));
   c.send(0, task(1), "last", ramp(2 * mib));
@@ -225,7 +225,7 @@ TEST_CASE("a worker that stops first sends what it had accepted", "[R6][C7]") {
   check_error(any.error(), co::Code::unavailable);
 }
 
-TEST_CASE("a receive from a task that is replaced fails, and its successor starts afresh", "[R6][U4][U1]") {
+TEST_CASE("a receive from a task that is replaced fails, and its successor starts afresh", "[loss][update]") {
   Channels c(2);
   Pending here = c.start(c.here.recv(task(1), "x"));
   Pending there = c.start(recv_on(c.worker(0), task(1), "x").fetch());
@@ -244,7 +244,7 @@ TEST_CASE("a receive from a task that is replaced fails, and its successor start
   c.await_stats(task(0), holds_nothing);
 }
 
-TEST_CASE("received tensors stay as they are, however many are kept", "[R7]") {
+TEST_CASE("received tensors stay as they are, however many are kept", "[channel]") {
   std::vector<co::Tensor> kept;
   {
     const Channels c(1);
@@ -260,7 +260,7 @@ TEST_CASE("received tensors stay as they are, however many are kept", "[R7]") {
   for (int i = 0; i < 50; ++i) CHECK(kept[i] == ramp(256U << 10U, i));
 }
 
-TEST_CASE("a send that times out has sent nothing", "[R7][X8]") {
+TEST_CASE("a send that times out has sent nothing", "[channel][cancel]") {
   const Channels c(1, {.channel_bytes = mib});
   c.wait(c.here.send(task(0), "x", ramp(mib, 1)));
   check_error(c.error_of(co::within(5ms, c.here.send(task(0), "x", ramp(mib, 2)))), co::Code::deadline_exceeded);
@@ -269,7 +269,7 @@ TEST_CASE("a send that times out has sent nothing", "[R7][X8]") {
   CHECK(c.recv(0, client_task(), "x") == number(3));
 }
 
-TEST_CASE("with one compute thread, 1,000 kernels that all wait in recv complete", "[X10]") {
+TEST_CASE("with one compute thread, 1,000 kernels that all wait in recv complete", "[kernel]") {
   const Cluster c(1, {}, {.ops = with_channel_ops(), .threads = 1});
   std::vector<co::Handle> waiting;
   waiting.reserve(1000);

@@ -134,14 +134,14 @@ TEST_CASE("a sink that throws is logged once, and harms nothing", "[metrics]") {
   CHECK(log.count("disk\\x0afull") == 1);
 }
 
-TEST_CASE("a bad quota or period stops a start", "[G2]") {
+TEST_CASE("a bad quota or period stops a start", "[limits]") {
   const Cluster c;
   check_error(c.error_of(co::Server::start({.quotas = {.contexts = 0}})), co::Code::invalid_argument, "contexts");
   check_error(c.error_of(co::Server::start({.quotas = {.strangers = 0}})), co::Code::invalid_argument, "strangers");
   check_error(c.error_of(co::Server::start({.metrics_period = 0s})), co::Code::invalid_argument, "metrics_period");
 }
 
-TEST_CASE("a context past the quota is refused at once, and leaves nothing on other tasks", "[G2]") {
+TEST_CASE("a context past the quota is refused at once, and leaves nothing on other tasks", "[limits]") {
   const Snapshots seen;
   co::ServerOptions options = seen.options();
   options.quotas.contexts = 1;
@@ -156,7 +156,7 @@ TEST_CASE("a context past the quota is refused at once, and leaves nothing on ot
   c.connect();
 }
 
-TEST_CASE("past the quota the oldest stranger goes, and no link that has shaken hands", "[G2]") {
+TEST_CASE("past the quota the oldest stranger goes, and no link that has shaken hands", "[limits]") {
   const Snapshots seen;
   const Log log;
   co::ServerOptions options = seen.options();
@@ -181,7 +181,7 @@ TEST_CASE("past the quota the oldest stranger goes, and no link that has shaken 
   CHECK(seen.faults().empty());
 }
 
-TEST_CASE("refused connections are counted by their reason", "[metrics][G3]") {
+TEST_CASE("refused connections are counted by their reason", "[metrics][refusal]") {
   const Snapshots seen;
   co::ServerOptions options = seen.options();
   options.secret = "ours";
@@ -195,7 +195,7 @@ TEST_CASE("refused connections are counted by their reason", "[metrics][G3]") {
   seen.await("refused_connections_total/unauthenticated", 1);
 }
 
-TEST_CASE("a budget of lines is renewed each period, and owns up to what it left out", "[G3]") {
+TEST_CASE("a budget of lines is renewed each period, and owns up to what it left out", "[refusal]") {
   const Log log;
   co::detail::LineBudget budget(2);
   const co::detail::Instant start;

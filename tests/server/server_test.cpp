@@ -87,14 +87,14 @@ Batch fetch_of(Id handle) {
 
 }  // namespace
 
-TEST_CASE("port 0 is reported, and a taken port is refused by number", "[C8]") {
+TEST_CASE("port 0 is reported, and a taken port is refused by number", "[listen]") {
   Cluster c;
   const std::string address = c.add_server().address();
   CHECK(port_of(address) != "0");
   check_error(c.error_of(co::Server::start({.listen = address})), co::Code::already_exists, port_of(address));
 }
 
-TEST_CASE("a child process inherits no socket", "[C8]") {
+TEST_CASE("a child process inherits no socket", "[listen]") {
   const std::set<std::string> before = sockets_of("self");
   const Cluster c(2);
   c.wait(c.worker(0).put(number(1)).to(c.worker(1)).ready());
@@ -104,7 +104,7 @@ TEST_CASE("a child process inherits no socket", "[C8]") {
   for (const std::string& socket : sockets_of(std::to_string(child.id()))) CHECK(before.contains(socket));
 }
 
-TEST_CASE("bad options name their field", "[N5]") {
+TEST_CASE("bad options name their field", "[errors]") {
   const Cluster c;
   const auto cluster = co::ClusterSpec::parse("worker=127.0.0.1:1");
   check_error(c.error_of(co::Server::start({.listen = "127.0.0.1"})), co::Code::invalid_argument, "port");
@@ -113,13 +113,13 @@ TEST_CASE("bad options name their field", "[N5]") {
   check_error(c.error_of(co::Context::connect({}, {.keep_alive = -1s})), co::Code::invalid_argument, "keep_alive");
 }
 
-TEST_CASE("dropping the last copy of a server stops it", "[C7]") {
+TEST_CASE("dropping the last copy of a server stops it", "[close]") {
   Cluster c(1);
   c.servers.clear();
   check_error(c.wait(c.ctx.next_event()).cause.value(), co::Code::unavailable, task(0), "stopped");
 }
 
-TEST_CASE("a retried create replaces the earlier one, and a late one is refused", "[C1]") {
+TEST_CASE("a retried create replaces the earlier one, and a late one is refused", "[context]") {
   Cluster c;
   const std::string address = c.add_server().address();
   Pending first = c.start(first_answer(address, 1, {}));
@@ -130,13 +130,13 @@ TEST_CASE("a retried create replaces the earlier one, and a late one is refused"
   CHECK(c.stats(0).contexts == 1);
 }
 
-TEST_CASE("a server says that a context never existed, or that it has restarted", "[C4]") {
+TEST_CASE("a server says that a context never existed, or that it has restarted", "[lease]") {
   Cluster c;
   check_error(c.error_of(explain(c.add_server().address(), true)), co::Code::aborted, "never existed");
   check_error(c.error_of(explain(c.add_server().address(), false)), co::Code::aborted, "restarted");
 }
 
-TEST_CASE("beyond loopback, a server needs a secret or to be told", "[G1]") {
+TEST_CASE("beyond loopback, a server needs a secret or to be told", "[auth]") {
   Cluster c;
   CHECK(c.add_server().address().starts_with("127.0.0.1:"));
   check_error(c.error_of(co::Server::start({.listen = "0.0.0.0:0"})), co::Code::permission_denied, "secret");
@@ -152,7 +152,7 @@ TEST_CASE("beyond loopback, a server needs a secret or to be told", "[G1]") {
   CHECK(network->allowed);
 }
 
-TEST_CASE("a secret guards every link, and never crosses one", "[G1]") {
+TEST_CASE("a secret guards every link, and never crosses one", "[auth]") {
   const std::string secret = "correct horse battery staple";
   Cluster c;
   const Proxy proxy(c.add_server({.secret = secret}).address());
@@ -164,7 +164,7 @@ TEST_CASE("a secret guards every link, and never crosses one", "[G1]") {
   CHECK(proxy.transcript().find("horse") == std::string::npos);
 }
 
-TEST_CASE("secrets that differ fail at once, and never fall back to none", "[G1][G3]") {
+TEST_CASE("secrets that differ fail at once, and never fall back to none", "[auth][refusal]") {
   const auto [ours, theirs] = GENERATE(table<std::string, std::string>({{"a", "b"}, {"", "b"}, {"a", ""}}));
   const Log log;
   Cluster c;
@@ -176,7 +176,7 @@ TEST_CASE("secrets that differ fail at once, and never fall back to none", "[G1]
   c.connect({.secret = theirs});
 }
 
-TEST_CASE("no op, device or handle from the wire is trusted", "[G2]") {
+TEST_CASE("no op, device or handle from the wire is trusted", "[limits]") {
   const Cluster c(1);
   const co::Handle theirs = c.worker(0).put(number(1));
   c.wait(theirs.ready());
@@ -203,7 +203,7 @@ TEST_CASE("no op, device or handle from the wire is trusted", "[G2]") {
   CHECK(c.fetch(theirs) == number(1));
 }
 
-TEST_CASE("a connection that breaks the protocol is dropped with a line, and disturbs nobody", "[G3]") {
+TEST_CASE("a connection that breaks the protocol is dropped with a line, and disturbs nobody", "[refusal]") {
   struct Case {
     std::string bytes;
     bool then_hangs_up;
@@ -234,7 +234,7 @@ TEST_CASE("a connection that breaks the protocol is dropped with a line, and dis
   CHECK(log.count("dropped a connection from 127.0.0.1:") >= cases.size());
 }
 
-TEST_CASE("a client names a worker that speaks another version", "[G3]") {
+TEST_CASE("a client names a worker that speaks another version", "[refusal]") {
   const Socket listener = Socket::listen();
   const Cluster c;
   Pending connecting = c.start(co::Context::connect(co::ClusterSpec::parse("worker=" + listener.address())));

@@ -38,7 +38,7 @@ std::ptrdiff_t entries_of(const char* folder) { return std::distance(std::filesy
 
 }  // namespace
 
-TEST_CASE("send and receive meet in either order, between any two peers", "[R1]") {
+TEST_CASE("send and receive meet in either order, between any two peers", "[channel]") {
   const PeerCluster c(3, {.transport = EACH_TRANSPORT});
   int next = 0;
   for (const int from : c.all()) {
@@ -61,7 +61,7 @@ TEST_CASE("send and receive meet in either order, between any two peers", "[R1]"
   check_error(c.error_of(c.rendezvous(0).recv(task(3), "x")), co::Code::not_found, "task:3");
 }
 
-TEST_CASE("send and receive may both come before the other peer has started", "[R1]") {
+TEST_CASE("send and receive may both come before the other peer has started", "[channel]") {
   PeerCluster c(workers({0, 1}), {.transport = EACH_TRANSPORT});
   c.launch({0});
   c.wait(c.rendezvous(0).send(task(1), "there", nth_value(0)));
@@ -73,7 +73,7 @@ TEST_CASE("send and receive may both come before the other peer has started", "[
   CHECK(back.get() == nth_value(1));
 }
 
-TEST_CASE("a peer's channel is first-in first-out for values and for waiters", "[R1]") {
+TEST_CASE("a peer's channel is first-in first-out for values and for waiters", "[channel]") {
   const co::Limits limits{.peer_bytes = GENERATE(co::Limits().peer_bytes, 1024 * kib)};
   const PeerCluster c(2, {.transport = EACH_TRANSPORT, .limits = limits});
   const std::vector<int> twelve = ranks_below(12);
@@ -86,7 +86,7 @@ TEST_CASE("a peer's channel is first-in first-out for values and for waiters", "
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("step, source and name each make another channel", "[R1]") {
+TEST_CASE("step, source and name each make another channel", "[channel]") {
   const PeerCluster c(3, {.transport = EACH_TRANSPORT});
   const auto in = [&](int index, int i) {
     return i % 3 == 0 ? c.rendezvous(index) : c.session(index).rendezvous(i % 3);
@@ -100,7 +100,7 @@ TEST_CASE("step, source and name each make another channel", "[R1]") {
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("a peer's receive that is given up loses no value and disturbs no other", "[R3]") {
+TEST_CASE("a peer's receive that is given up loses no value and disturbs no other", "[cancel]") {
   const PeerCluster c(2, {.transport = EACH_TRANSPORT});
   const auto receive = [&](int) { return c.rendezvous(1).recv(task(0), "x"); };
   check_error(c.error_of(co::within(10ms, receive(0))), co::Code::deadline_exceeded);
@@ -122,7 +122,7 @@ TEST_CASE("a peer's receive that is given up loses no value and disturbs no othe
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("an abort reaches every peer's present and later users, and the first wins", "[R4]") {
+TEST_CASE("an abort reaches every peer's present and later users, and the first wins", "[abort]") {
   PeerCluster c(workers({0, 1, 2, 3}), {.transport = EACH_TRANSPORT, .limits = {.channel_bytes = kib}});
   c.launch({0, 1, 2});
   const bool of_a_step = GENERATE(true, false);
@@ -148,7 +148,7 @@ TEST_CASE("an abort reaches every peer's present and later users, and the first 
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("a step that has ended on a peer stays ended, and its accepted sends still arrive", "[R5]") {
+TEST_CASE("a step that has ended on a peer stays ended, and its accepted sends still arrive", "[step]") {
   const co::Limits limits{.peer_bytes = GENERATE(co::Limits().peer_bytes, 100 * kib)};
   const PeerCluster c(2, {.transport = EACH_TRANSPORT, .limits = limits});
   const co::Rendezvous ended = c.session(0).rendezvous(5);
@@ -168,7 +168,7 @@ TEST_CASE("a step that has ended on a peer stays ended, and its accepted sends s
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("a receive from a lost peer fails, after the values that had arrived", "[R6][C5]") {
+TEST_CASE("a receive from a lost peer fails, after the values that had arrived", "[loss]") {
   PeerCluster c(3, {.transport = EACH_TRANSPORT}, GENERATE(std::set<int>(), std::set{1}));
   for (int i = 1; i < 3; ++i) c.wait(c.rendezvous(1).send(task(0), "x", nth_value(i)));
   pass_token(c, 1, 0);
@@ -189,7 +189,7 @@ TEST_CASE("a receive from a lost peer fails, after the values that had arrived",
   c.await_nothing_held({0});
 }
 
-TEST_CASE("a peer that restarts has new channels", "[R1][R6]") {
+TEST_CASE("a peer that restarts has new channels", "[channel][loss]") {
   PeerCluster c(2, {.transport = EACH_TRANSPORT}, {1});
   c.wait(c.rendezvous(0).send(task(1), "down", number(1)));
   pass_token(c, 0, 1);
@@ -209,13 +209,13 @@ TEST_CASE("a peer that restarts has new channels", "[R1][R6]") {
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("a receive from a peer that never starts ends at connect_timeout", "[R6]") {
+TEST_CASE("a receive from a peer that never starts ends at connect_timeout", "[loss]") {
   PeerCluster c(workers({0, 1}), {.connect_timeout = 50ms});
   c.launch({0});
   check_blames(c.error_of(c.rendezvous(0).recv(task(1), "x")), co::Code::unavailable, 1, c.ports[1].address());
 }
 
-TEST_CASE("a frozen peer is lost only where peer_timeout is set", "[C5]") {
+TEST_CASE("a frozen peer is lost only where peer_timeout is set", "[loss]") {
   const co::Transport transport = EACH_TRANSPORT;
   PeerCluster patient(3, {.transport = transport}, {1});
   PeerCluster strict(3, {.transport = transport, .peer_timeout = 2s}, {1});
@@ -241,7 +241,7 @@ TEST_CASE("a frozen peer is lost only where peer_timeout is set", "[C5]") {
   pass_token(strict, 0, 2);
 }
 
-TEST_CASE("a pause shorter than peer_timeout is harmless", "[C5]") {
+TEST_CASE("a pause shorter than peer_timeout is harmless", "[loss]") {
   PeerCluster c(2, {.transport = EACH_TRANSPORT, .peer_timeout = 20s}, {1});
   c.found();
   {
@@ -252,7 +252,7 @@ TEST_CASE("a pause shorter than peer_timeout is harmless", "[C5]") {
   c.check_sums(c.all());
 }
 
-TEST_CASE("a rank that finishes early fails only the receives that can no longer be met", "[C7]") {
+TEST_CASE("a rank that finishes early fails only the receives that can no longer be met", "[close]") {
   // Both share a loop, so that the bound on the flush is not spent waiting for the receiver's thread.
   const PeerCluster c(3, {.transport = EACH_TRANSPORT});
   if (GENERATE(false, true)) pass_token(c, 0, 1);
@@ -264,7 +264,7 @@ TEST_CASE("a rank that finishes early fails only the receives that can no longer
   CHECK(from_another.get() == number(2));
 }
 
-TEST_CASE("ranks that stop as soon as they have their result fail nobody's", "[C7]") {
+TEST_CASE("ranks that stop as soon as they have their result fail nobody's", "[close]") {
   const co::Transport transport = EACH_TRANSPORT;
   const bool broadcast = GENERATE(false, true);
   for (const int size : {2, 3, 5, 8}) {
@@ -278,7 +278,7 @@ TEST_CASE("ranks that stop as soon as they have their result fail nobody's", "[C
   }
 }
 
-TEST_CASE("stop ends every wait, beside a frozen peer, and frees the port", "[C7]") {
+TEST_CASE("stop ends every wait, beside a frozen peer, and frees the port", "[close]") {
   PeerCluster c(2, {.transport = EACH_TRANSPORT}, {1});
   c.found();
   const Freeze frozen = c.freeze(1);
@@ -302,7 +302,7 @@ TEST_CASE("stop ends every wait, beside a frozen peer, and frees the port", "[C7
   c.launch({0});
 }
 
-TEST_CASE("peers that stop with collectives in flight leave no thread or descriptor", "[C7]") {
+TEST_CASE("peers that stop with collectives in flight leave no thread or descriptor", "[close]") {
   const co::Transport transport = EACH_TRANSPORT;
   const auto run_once = [&] {
     PeerCluster c(3, {.transport = transport});

@@ -64,7 +64,7 @@ auto on_threads(const PeerCluster& c, int threads, Body body) {
 
 }  // namespace
 
-TEST_CASE("members rank by job and task, never by arrival or by the order of the list", "[S4]") {
+TEST_CASE("members rank by job and task, never by arrival or by the order of the list", "[collective]") {
   PeerCluster c({task(10), task(2), "/job:ps/replica:0/task:7", task(3)});
   c.launch(c.all());
   const std::vector<int> arrivals{0, 1, 2};
@@ -86,7 +86,7 @@ TEST_CASE("members rank by job and task, never by arrival or by the order of the
   }
 }
 
-TEST_CASE("founding waits for every member, and says who is missing", "[S4][S6]") {
+TEST_CASE("founding waits for every member, and says who is missing", "[collective][mismatch]") {
   PeerCluster c(workers({0, 1, 2}));
   const int late = GENERATE(0, 2);
   const std::vector<int> early = without(c.all(), late);
@@ -101,7 +101,7 @@ TEST_CASE("founding waits for every member, and says who is missing", "[S4][S6]"
   c.check_sums(c.all());
 }
 
-TEST_CASE("founding fails on every caller if a member never starts", "[S7]") {
+TEST_CASE("founding fails on every caller if a member never starts", "[loss]") {
   PeerCluster c(workers({0, 1, 2}), {.connect_timeout = 1s});
   const int absent = GENERATE(0, 2);
   const std::vector<int> present = without(c.all(), absent);
@@ -111,7 +111,7 @@ TEST_CASE("founding fails on every caller if a member never starts", "[S7]") {
   }
 }
 
-TEST_CASE("lists of members that differ, or leave the caller out, are refused", "[S4]") {
+TEST_CASE("lists of members that differ, or leave the caller out, are refused", "[collective]") {
   const PeerCluster c(3);
   check_error(c.error_of(c.session(0).group("g", workers({1, 2}))), co::Code::invalid_argument, task(0));
   check_error(c.error_of(c.session(0).group("g", workers({0, 5}))), co::Code::not_found, task(5));
@@ -123,7 +123,7 @@ TEST_CASE("lists of members that differ, or leave the caller out, are refused", 
   check_error(c.error_of(c.session(0).group("g", workers({0, 1}))), co::Code::invalid_argument, "members");
 }
 
-TEST_CASE("groups and steps do not mix each other's data", "[S4]") {
+TEST_CASE("groups and steps do not mix each other's data", "[collective]") {
   PeerCluster c(3, {.transport = EACH_TRANSPORT});
   const std::size_t bytes = GENERATE(as<std::size_t>(), small_bytes, large_bytes);
   c.found();
@@ -141,7 +141,7 @@ TEST_CASE("groups and steps do not mix each other's data", "[S4]") {
   for (auto& [place, sum] : sums) CHECK(sum.get() == sum_of_ramps(bytes, {300 * place.first, 1, 2}));
 }
 
-TEST_CASE("collectives match in the order of their calls, not of their waits, and overlap", "[S4]") {
+TEST_CASE("collectives match in the order of their calls, not of their waits, and overlap", "[collective]") {
   PeerCluster c(4, {.transport = EACH_TRANSPORT});
   c.found();
   const auto bytes = [](int turn) { return turn % 3 == 0 ? large_bytes : small_bytes; };
@@ -159,7 +159,7 @@ TEST_CASE("collectives match in the order of their calls, not of their waits, an
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("a barrier ends only once every member has called it", "[S4]") {
+TEST_CASE("a barrier ends only once every member has called it", "[collective]") {
   const co::Transport transport = EACH_TRANSPORT;
   PeerCluster c(GENERATE(1, 2, 3, 4, 5), {.transport = transport});
   c.found();
@@ -170,7 +170,7 @@ TEST_CASE("a barrier ends only once every member has called it", "[S4]") {
   for (Pending<>& barrier : early) barrier.get();
 }
 
-TEST_CASE("ending a step fails its collectives on every member, and no others", "[S3][S4][R5]") {
+TEST_CASE("ending a step fails its collectives on every member, and no others", "[step_ids][collective][step]") {
   PeerCluster c(5, {.transport = EACH_TRANSPORT});
   const std::size_t bytes = GENERATE(as<std::size_t>(), small_bytes, large_bytes);
   c.found();
@@ -192,7 +192,7 @@ TEST_CASE("ending a step fails its collectives on every member, and no others", 
   for (const int rank : c.all()) c.await_stats(rank, [](const co::Stats& stats) { return stats.steps == 0; });
 }
 
-TEST_CASE("a member that differs is named on every member, with the field", "[S6]") {
+TEST_CASE("a member that differs is named on every member, with the field", "[mismatch]") {
   const co::Transport transport = EACH_TRANSPORT;
   PeerCluster c(GENERATE(3, 5), {.transport = transport});
   c.found();
@@ -223,7 +223,7 @@ TEST_CASE("a member that differs is named on every member, with the field", "[S6
   c.await_nothing_held(c.all());
 }
 
-TEST_CASE("a collective that is wrong on every member is refused, and uses up its turn", "[S6]") {
+TEST_CASE("a collective that is wrong on every member is refused, and uses up its turn", "[mismatch]") {
   PeerCluster c(GENERATE(1, 3));
   c.found();
   const auto refuse = [&](const char* part, const Collective& wrong) {
@@ -239,7 +239,7 @@ TEST_CASE("a collective that is wrong on every member is refused, and uses up it
   c.check_sums(c.all());
 }
 
-TEST_CASE("a timeout says who is missing, on every member", "[S6]") {
+TEST_CASE("a timeout says who is missing, on every member", "[mismatch]") {
   PeerCluster c(GENERATE(2, 7));
   c.found();
   const std::vector<int> present = without(c.all(), 1);
@@ -262,7 +262,7 @@ TEST_CASE("a timeout says who is missing, on every member", "[S6]") {
   c.check_sums(c.all());
 }
 
-TEST_CASE("a call that is cancelled or dropped uses up its turn", "[S6]") {
+TEST_CASE("a call that is cancelled or dropped uses up its turn", "[mismatch]") {
   PeerCluster c(3, {.transport = EACH_TRANSPORT});
   const std::size_t bytes = GENERATE(as<std::size_t>(), small_bytes, large_bytes);
   c.found();
@@ -310,7 +310,7 @@ TEST_CASE("threads that share a group each take a turn of their own", "[threads]
   CHECK(pairs[0] == pairs[1]);
 }
 
-TEST_CASE("a stop from one thread ends the collectives of the others", "[threads][C7]") {
+TEST_CASE("a stop from one thread ends the collectives of the others", "[threads][close]") {
   PeerCluster c(3, {.transport = EACH_TRANSPORT}, {0, 1, 2});
   c.found();
   const auto until_it_fails = [&](int rank, int thread) {

@@ -92,7 +92,7 @@ TEST_CASE("the program of a child process", "[.][child]") {
                               .peer_timeout = std::chrono::seconds(std::stoi(given("PEER_TIMEOUT")))}));
 }
 
-TEST_CASE("every survivor, neighbour or not, hears which member was lost, and then idles", "[S7]") {
+TEST_CASE("every survivor, neighbour or not, hears which member was lost, and then idles", "[loss]") {
   const int lost = GENERATE(0, 5);
   // Among eight, ranks that are three apart exchange nothing in a small collective.
   PeerCluster c(8, {.transport = EACH_TRANSPORT}, {lost});
@@ -113,14 +113,14 @@ TEST_CASE("every survivor, neighbour or not, hears which member was lost, and th
   });
 }
 
-TEST_CASE("a survivor hears of a loss though no other survivor calls anything", "[S7]") {
+TEST_CASE("a survivor hears of a loss though no other survivor calls anything", "[loss]") {
   PeerCluster c(8, {.transport = EACH_TRANSPORT}, {0});
   c.found();
   c.kill(0);
   for (const int rank : {3, 5, 1}) check_blames(c.error_of(c.groups[rank].barrier()), co::Code::unavailable, 0);
 }
 
-TEST_CASE("a loss in the middle of a transfer gives each survivor the right sum or the loss", "[S7]") {
+TEST_CASE("a loss in the middle of a transfer gives each survivor the right sum or the loss", "[loss]") {
   const co::Transport transport = EACH_TRANSPORT;
   constexpr std::size_t bytes = 2000 * kib;
   const co::Tensor expected = sum_of_ramps(bytes, {0, 1, 2, 3});
@@ -145,7 +145,7 @@ TEST_CASE("a loss in the middle of a transfer gives each survivor the right sum 
   }
 }
 
-TEST_CASE("a loss leaves alone a group that the task was not in", "[S7]") {
+TEST_CASE("a loss leaves alone a group that the task was not in", "[loss]") {
   PeerCluster c(3, {}, {2});
   c.found();
   const auto pair = c.wait_on({0, 1}, [&](int rank) { return c.session(rank).group("pair", workers({0, 1})); });
@@ -156,7 +156,7 @@ TEST_CASE("a loss leaves alone a group that the task was not in", "[S7]") {
   CHECK(begun.get() == number(3));
 }
 
-TEST_CASE("survivors regroup, down to one, whoever is lost", "[S8]") {
+TEST_CASE("survivors regroup, down to one, whoever is lost", "[regroup]") {
   Regrouping c(5, {.transport = EACH_TRANSPORT}, {0, 3});
   c.found();
   std::vector<int> members = c.all();
@@ -173,7 +173,7 @@ TEST_CASE("survivors regroup, down to one, whoever is lost", "[S8]") {
   c.await_nothing_held(members);
 }
 
-TEST_CASE("one member's regroup brings the others, and waits for them", "[S8]") {
+TEST_CASE("one member's regroup brings the others, and waits for them", "[regroup]") {
   Regrouping c(5);
   const int first = GENERATE(0, 3);
   c.found();
@@ -187,7 +187,7 @@ TEST_CASE("one member's regroup brings the others, and waits for them", "[S8]") 
   c.check_group(c.all(), 1);
 }
 
-TEST_CASE("a task that restarts is taken in, at its old address or a new one", "[S8]") {
+TEST_CASE("a task that restarts is taken in, at its old address or a new one", "[regroup]") {
   const int restarted = GENERATE(0, 2);
   Regrouping c(4, {.transport = EACH_TRANSPORT}, {restarted});
   c.found();
@@ -217,7 +217,7 @@ TEST_CASE("a task that restarts is taken in, at its old address or a new one", "
   c.wait_on(c.all(), [&](int index) { return c.session(index).step_sequence(7).refresh(); });
 }
 
-TEST_CASE("a task that the members have never heard of joins", "[S8]") {
+TEST_CASE("a task that the members have never heard of joins", "[regroup]") {
   const int joiner = GENERATE(0, 4);
   Regrouping c(workers(ranks_below(5)), {.transport = EACH_TRANSPORT});
   const std::vector<int> founders = without(c.all(), joiner);
@@ -234,7 +234,7 @@ TEST_CASE("a task that the members have never heard of joins", "[S8]") {
   CHECK(c.session(1).size() == 4);
 }
 
-TEST_CASE("joiners_waiting changes only at a collective, and at the same one everywhere", "[S8]") {
+TEST_CASE("joiners_waiting changes only at a collective, and at the same one everywhere", "[regroup]") {
   Regrouping c(6);
   const std::vector<int> members = ranks_below(5);
   c.take(members, c.start_on(members, [&](int index) { return c.session(index).group("all", workers(members)); }));
@@ -252,7 +252,7 @@ TEST_CASE("joiners_waiting changes only at a collective, and at the same one eve
   c.check_group(members, 1);
 }
 
-TEST_CASE("regroup works when a second task dies meanwhile", "[S8]") {
+TEST_CASE("regroup works when a second task dies meanwhile", "[regroup]") {
   const auto [first, second] = GENERATE(std::pair(0, 1), std::pair(0, 3), std::pair(2, 0), std::pair(1, 3));
   Regrouping c(5, {}, {first, second});
   c.found();
@@ -268,7 +268,7 @@ TEST_CASE("regroup works when a second task dies meanwhile", "[S8]") {
   c.check_group({early[0], early[1], 4}, 1);
 }
 
-TEST_CASE("regroup waits for the largest min_size, and its timeout says for whom", "[S8]") {
+TEST_CASE("regroup waits for the largest min_size, and its timeout says for whom", "[regroup]") {
   Regrouping c(3);
   c.found();
   c.kill(2);
@@ -285,7 +285,7 @@ TEST_CASE("regroup waits for the largest min_size, and its timeout says for whom
   c.check_group(c.all(), 1);
 }
 
-TEST_CASE("a partition splits a group, unless min_size is a majority", "[S8]") {
+TEST_CASE("a partition splits a group, unless min_size is a majority", "[regroup]") {
   Regrouping c(workers({0, 1}), {.transport = co::Transport::tcp});
   std::array<Proxy, 2> proxies{Proxy(c.ports[0].address()), Proxy(c.ports[1].address())};
   for (const int index : c.all()) c.spec.set("worker", index, proxies[index].address());
@@ -315,7 +315,7 @@ TEST_CASE("a partition splits a group, unless min_size is a majority", "[S8]") {
   }
 }
 
-TEST_CASE("a process that is killed is named by all, and its replacement joins", "[S7][S8][processes]") {
+TEST_CASE("a process that is killed is named by all, and its replacement joins", "[loss][regroup][processes]") {
   Regrouping c(workers(ranks_below(4)), {.transport = EACH_TRANSPORT});
   const int lost = GENERATE(0, 3);
   const int witness = 3 - lost;
@@ -349,7 +349,7 @@ TEST_CASE("a process that is killed is named by all, and its replacement joins",
   c.sum_with_children(here, c.all());
 }
 
-TEST_CASE("a process that is stopped is only late, without peer_timeout", "[C5][S7][processes]") {
+TEST_CASE("a process that is stopped is only late, without peer_timeout", "[loss][processes]") {
   Regrouping c(workers({0, 1, 2}), {.transport = EACH_TRANSPORT});
   const Process child = c.spawn(0);
   c.launch({1, 2});
@@ -363,7 +363,8 @@ TEST_CASE("a process that is stopped is only late, without peer_timeout", "[C5][
   for (Pending<co::Tensor>& sum : sums) CHECK(sum.get() == sum_of_ramps(child_bytes, c.all()));
 }
 
-TEST_CASE("a process that is stopped past peer_timeout is lost, and rejoins when it wakes", "[C5][S7][S8][processes]") {
+TEST_CASE("a process that is stopped past peer_timeout is lost, and rejoins when it wakes",
+          "[loss][regroup][processes]") {
   const auto [lost, transport] = GENERATE(std::pair(0, co::Transport::tcp), std::pair(2, co::Transport::automatic));
   Regrouping c(workers({0, 1, 2}), {.transport = transport, .peer_timeout = 2s});
   const std::vector<int> here = without(c.all(), lost);

@@ -217,7 +217,7 @@ void check_results(co::Transport transport, int ranks, Thinning one_in) {
 
 }  // namespace
 
-TEST_CASE("collectives match the reference for every dtype and reduction", "[S4][S5][results]") {
+TEST_CASE("collectives match the reference for every dtype and reduction", "[collective][rank_order][results]") {
   const co::Transport transport = EACH_TRANSPORT;
   check_results(transport, GENERATE(1, 2, 3, 4, 5), {.largest_small = 8, .smallest_large = 8, .segments = 32});
 }
@@ -227,7 +227,7 @@ TEST_CASE("collectives match the reference in every combination", "[.][exhaustiv
   check_results(transport, GENERATE(1, 2, 3, 4, 5), {});
 }
 
-TEST_CASE("collectives take scalars, empty tensors, and fewer elements or rows than ranks", "[S4]") {
+TEST_CASE("collectives take scalars, empty tensors, and fewer elements or rows than ranks", "[collective]") {
   const co::Transport transport = EACH_TRANSPORT;
   PeerCluster c(GENERATE(1, 2, 5), {.transport = transport});
   c.found();
@@ -241,7 +241,7 @@ TEST_CASE("collectives take scalars, empty tensors, and fewer elements or rows t
   }
 }
 
-TEST_CASE("a share of more segments than may be on their way at once arrives whole", "[S4]") {
+TEST_CASE("a share of more segments than may be on their way at once arrives whole", "[collective]") {
   PeerCluster c(2, {.transport = EACH_TRANSPORT}, {1});
   c.found();
   Trial trial(c, co::DType::f64);
@@ -250,7 +250,7 @@ TEST_CASE("a share of more segments than may be on their way at once arrives who
   trial.check_movements(shape);
 }
 
-TEST_CASE("the bits are the same on every member and rerun, whoever comes first", "[S5]") {
+TEST_CASE("the bits are the same on every member and rerun, whoever comes first", "[rank_order]") {
   constexpr float infinity = std::numeric_limits<float>::infinity();
   const std::vector<float> awkward{1e30F, 1, -1e30F, 0.F, -0.F, std::nanf("1"), infinity, -infinity, 1e-40F, 3, -0.1F};
   std::vector<co::Tensor> patterns;
@@ -278,7 +278,7 @@ TEST_CASE("the bits are the same on every member and rerun, whoever comes first"
   }
 }
 
-TEST_CASE("a large tensor is reduced in place if it is moved in, and is otherwise untouched", "[S4][R7]") {
+TEST_CASE("a large tensor is reduced in place if it is moved in, and is otherwise untouched", "[collective][channel]") {
   const co::Transport transport = EACH_TRANSPORT;
   PeerCluster c(GENERATE(1, 2, 3), {.transport = transport});
   c.found();

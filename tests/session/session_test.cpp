@@ -42,7 +42,7 @@ co::Async<co::Group> group_of_one(co::ServerOptions options, co::Server* server)
 
 }  // namespace
 
-TEST_CASE("a session ranks the cluster's tasks by job and index", "[S4][C9]") {
+TEST_CASE("a session ranks the cluster's tasks by job and index", "[collective][links]") {
   PeerCluster c({task(10), "/job:ps/replica:0/task:3", task(2)});
   c.launch({0});
   const co::Session session = c.session(0);
@@ -60,7 +60,7 @@ TEST_CASE("a session ranks the cluster's tasks by job and index", "[S4][C9]") {
   check_error(error_of([&] { session.rank_of("/job:worker"); }), co::Code::invalid_argument, task(2), task(10));
 }
 
-TEST_CASE("there is no silent session of one task, and empty objects say so", "[N5]") {
+TEST_CASE("there is no silent session of one task, and empty objects say so", "[errors]") {
   Cluster c;
   check_error(error_of([&] { c.add_server().session(); }), co::Code::failed_precondition, "cluster");
   check_error(error_of([] { co::Session().rank(); }), co::Code::failed_precondition, "empty");
@@ -68,7 +68,7 @@ TEST_CASE("there is no silent session of one task, and empty objects say so", "[
   check_error(error_of([&] { c.wait(co::Group().barrier()); }), co::Code::failed_precondition, "empty");
 }
 
-TEST_CASE("a place that is not in the cluster is refused by its field", "[N5]") {
+TEST_CASE("a place that is not in the cluster is refused by its field", "[errors]") {
   const PeerCluster c(workers({0, 1}));
   const std::string meet_at = c.ports[0].address();
   const auto refuse = [&](const co::ServerOptions& options, const char* part) {
@@ -85,7 +85,7 @@ TEST_CASE("a place that is not in the cluster is refused by its field", "[N5]") 
   refuse({.task = task(0), .meet_at = "127.0.0.1:0", .cluster_size = 2}, "meet_at");
 }
 
-TEST_CASE("a second process that claims a task is refused, and disturbs nobody", "[N5]") {
+TEST_CASE("a second process that claims a task is refused, and disturbs nobody", "[errors]") {
   Meeting c(3);
   SECTION("when tasks register") {
     c.meet(c.all());
@@ -153,7 +153,7 @@ TEST_CASE("a task with another cluster_size is refused, and the right one still 
   c.check_sums(c.all());
 }
 
-TEST_CASE("a registration that is cancelled frees its port", "[registration][C7]") {
+TEST_CASE("a registration that is cancelled frees its port", "[registration][close]") {
   Meeting c(2);
   Pending<co::Server> alone = c.start(co::Server::start(c.place(0)));
   eventually([&] { return Socket::dial(c.ports[0].address()).write("?"); });
@@ -163,7 +163,7 @@ TEST_CASE("a registration that is cancelled frees its port", "[registration][C7]
   c.found();
 }
 
-TEST_CASE("a task that registered can restart and rejoin, task 0 too", "[registration][S8]") {
+TEST_CASE("a task that registered can restart and rejoin, task 0 too", "[registration][regroup]") {
   Meeting c(3);
   const int restarted = GENERATE(0, 2);
   c.meet(c.all());
@@ -178,7 +178,7 @@ TEST_CASE("a task that registered can restart and rejoin, task 0 too", "[registr
   c.check_sums(c.all());
 }
 
-TEST_CASE("a session whose loop has ended points to Runtime", "[C10]") {
+TEST_CASE("a session whose loop has ended points to Runtime", "[loop]") {
   const PeerCluster c(workers({0}));
   co::Server server;
   const co::Group group = co::sync_wait(group_of_one(c.options_of(0), &server));
@@ -196,7 +196,7 @@ TEST_CASE("a session whose loop has ended points to Runtime", "[C10]") {
   refuse(group.barrier());
 }
 
-TEST_CASE("the leader is the configured task, else the chief, else the first", "[S1]") {
+TEST_CASE("the leader is the configured task, else the chief, else the first", "[step_ids]") {
   const co::DeviceName actor = "/job:actor/replica:0/task:4";
   const co::DeviceName chief = "/job:chief/replica:0/task:0";
   const auto check_leader = [](Sequences&& c, int leader) {
@@ -214,7 +214,7 @@ TEST_CASE("the leader is the configured task, else the chief, else the first", "
   check_leader(Sequences(workers({10, 2, 3})), 1);
 }
 
-TEST_CASE("next needs a refresh, and then gives one id until that is retired", "[S1][S3]") {
+TEST_CASE("next needs a refresh, and then gives one id until that is retired", "[step_ids]") {
   const Sequences c(GENERATE(1, 2));
   check_error(error_of([&] { c.steps(0).next(); }), co::Code::failed_precondition, "refresh");
   const co::StepId id = c.refresh(c.all());
@@ -228,7 +228,7 @@ TEST_CASE("next needs a refresh, and then gives one id until that is retired", "
   }
 }
 
-TEST_CASE("one request draws a random id below 2^57 for each of its keys", "[S1][S2]") {
+TEST_CASE("one request draws a random id below 2^57 for each of its keys", "[step_ids]") {
   const Sequences c(2);
   std::vector<std::uint64_t> keys(200);
   std::iota(keys.begin(), keys.end(), ~std::uint64_t{0} - 100);
@@ -251,7 +251,7 @@ TEST_CASE("one request draws a random id below 2^57 for each of its keys", "[S1]
   check_error(error_of([&] { c.session(0).rendezvous(id_limit); }), co::Code::invalid_argument, "2^57");
 }
 
-TEST_CASE("refresh waits for every task, in any order, and draws afresh", "[S2]") {
+TEST_CASE("refresh waits for every task, in any order, and draws afresh", "[step_ids]") {
   const Sequences c(3);
   std::set<co::StepId> ids;
   std::vector<int> order{0, 1, 2};
@@ -266,7 +266,7 @@ TEST_CASE("refresh waits for every task, in any order, and draws afresh", "[S2]"
   } while (std::ranges::next_permutation(order).found);
 }
 
-TEST_CASE("refresh waits for a task that has yet to start, and not for a lost one", "[S2]") {
+TEST_CASE("refresh waits for a task that has yet to start, and not for a lost one", "[step_ids]") {
   Sequences c(workers({0, 1, 2}), {}, {2});
   const auto refresh = [&](int index) { return c.steps(index).refresh(); };
   c.launch({1});
@@ -294,7 +294,7 @@ TEST_CASE("refresh waits for a task that has yet to start, and not for a lost on
   CHECK(c.refresh(c.all()) != latest);
 }
 
-TEST_CASE("catch_up copies the leader's id without advancing it", "[S2]") {
+TEST_CASE("catch_up copies the leader's id without advancing it", "[step_ids]") {
   const Sequences c(3);
   check_blames(c.error_of(c.steps(1).catch_up()), co::Code::failed_precondition, 0);
   const co::StepId id = c.refresh(c.all());
@@ -307,7 +307,7 @@ TEST_CASE("catch_up copies the leader's id without advancing it", "[S2]") {
   }
 }
 
-TEST_CASE("a task that does not lead refuses to give ids", "[S2]") {
+TEST_CASE("a task that does not lead refuses to give ids", "[step_ids]") {
   Sequences c(workers({0, 1, 2}));
   c.launch({0, 1});
   c.options.leader = task(1);
@@ -316,7 +316,7 @@ TEST_CASE("a task that does not lead refuses to give ids", "[S2]") {
   check_blames(c.error_of(c.steps(2).catch_up()), co::Code::failed_precondition, 1, "lead");
 }
 
-TEST_CASE("a refresh that fails keeps the id and names the leader", "[S2]") {
+TEST_CASE("a refresh that fails keeps the id and names the leader", "[step_ids]") {
   Sequences c(3, {}, GENERATE(std::set<int>(), std::set{0}));
   const co::StepId id = c.refresh(c.all());
   check_blames(c.error_of(co::within(20ms, c.steps(1).refresh())), co::Code::deadline_exceeded, 0);
@@ -335,7 +335,7 @@ TEST_CASE("a refresh that fails keeps the id and names the leader", "[S2]") {
   CHECK(c.refresh({2, 1, 0}) != id);
 }
 
-TEST_CASE("a refresh that was given up does not count as asking", "[S2]") {
+TEST_CASE("a refresh that was given up does not count as asking", "[step_ids]") {
   const Sequences c(2);
   c.refresh(c.all());
   check_error(c.error_of(co::within(20ms, c.steps(1).refresh())), co::Code::deadline_exceeded);
@@ -347,7 +347,7 @@ TEST_CASE("a refresh that was given up does not count as asking", "[S2]") {
   CHECK(c.steps(0).next() == c.steps(1).next());
 }
 
-TEST_CASE("retiring ends the step on this task alone", "[S3]") {
+TEST_CASE("retiring ends the step on this task alone", "[step_ids]") {
   const Sequences c(2);
   const co::StepId id = c.refresh(c.all());
   auto receives = c.start_on(c.all(), [&](int index) { return c.session(index).rendezvous(id).recv(task(1), "x"); });
@@ -359,7 +359,7 @@ TEST_CASE("retiring ends the step on this task alone", "[S3]") {
   CHECK(receives[1].get() == number(4));
 }
 
-TEST_CASE("retiring another id invalidates the sequence until a refresh", "[S3]") {
+TEST_CASE("retiring another id invalidates the sequence until a refresh", "[step_ids]") {
   const Sequences c(2);
   const co::StepId id = c.refresh(c.all());
   c.steps(1).retire(id + GENERATE(co::StepId{1}, id_limit));
@@ -371,7 +371,7 @@ TEST_CASE("retiring another id invalidates the sequence until a refresh", "[S3]"
 }
 
 // No program can make the leader draw the last id.
-TEST_CASE("ids wrap at 2^57, and both ends name ordinary steps", "[S3]") {
+TEST_CASE("ids wrap at 2^57, and both ends name ordinary steps", "[step_ids]") {
   co::detail::StepIds ids;
   ids.set(7, id_limit - 1);
   ids.retire(7, id_limit - 1);

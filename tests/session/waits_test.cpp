@@ -182,7 +182,7 @@ TEST_CASE("the release of a tensor that was sent may send", "[loop]") {
   for (const int value : {7, 8}) CHECK(cluster.wait(cluster.rendezvous(1).recv(task(0), "x")) == number(value));
 }
 
-TEST_CASE("a worker starts on a full batch while its client is still issuing", "[loop][X4][threads]") {
+TEST_CASE("a worker starts on a full batch while its client is still issuing", "[loop][ops][threads]") {
   std::atomic<bool> begun{false};
   co::Registry ops = co::Registry::standard();
   ops.add("Begin", [&] { begun = true; });

@@ -70,7 +70,7 @@ TEST_CASE("dots and links that stay under the data directory are followed", "[da
   CHECK(folders.read("data/a/b/file") == "deep");
 }
 
-TEST_CASE("no path leaves the data directory", "[data_dir][G2]") {
+TEST_CASE("no path leaves the data directory", "[data_dir][limits]") {
   const Folders folders;
   folders.link("data/up", "..");
   folders.link("data/here", ".");
@@ -104,7 +104,7 @@ TEST_CASE("only regular files are read or replaced, and nothing blocks", "[data_
   check_error(error_of([&] { co::detail::DataDir(folders.path("none")).open("x"); }), Code::not_found, "none");
 }
 
-TEST_CASE("a name that keeps turning into a link is no way out", "[data_dir][G2]") {
+TEST_CASE("a name that keeps turning into a link is no way out", "[data_dir][limits]") {
   const Folders folders;
   const bool of_folder = GENERATE(true, false);
   const std::string real = folders.path(of_folder ? "data/sub" : "data/sub/file");

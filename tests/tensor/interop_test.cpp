@@ -137,7 +137,7 @@ TEST_CASE("a row-major DLPack tensor is borrowed, never written to, and deleted 
   CHECK(producer.deletions == 1);
 }
 
-TEST_CASE("strided and misaligned DLPack tensors arrive logically equal", "[dlpack][X7]") {
+TEST_CASE("strided and misaligned DLPack tensors arrive logically equal", "[dlpack][shapes]") {
   const auto imported = [](std::vector<std::int64_t> strides, std::uint64_t first) {
     Producer producer({2, 3}, std::move(strides), first);
     co::Tensor tensor = co::from_dlpack(&producer.managed);

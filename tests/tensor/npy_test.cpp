@@ -81,7 +81,7 @@ TEST_CASE("files hold the bytes that NumPy writes", "[npy]") {
   CHECK(saved(matrix(), {.version = 3}).substr(0, 13) == "\x93NUMPY\3\0\x74\0\0\0{"s);
 }
 
-TEST_CASE("every dtype and shape survives every layout", "[npy][X7]") {
+TEST_CASE("every dtype and shape survives every layout", "[npy][shapes]") {
   const Scratch scratch;
   const co::NpyOptions options{GENERATE(Order::row_major, Order::column_major),
                                GENERATE(std::endian::little, std::endian::big), GENERATE(1, 2, 3)};
@@ -107,7 +107,7 @@ TEST_CASE("headers of other writers are read", "[npy]") {
   CHECK(load(npy(dict("'<i2'", "(2, 3)"), little_rows) + npy(dict("'u1'", "()"), "x")) == matrix());
 }
 
-TEST_CASE("a truncated or lying file is data loss", "[npy][G2]") {
+TEST_CASE("a truncated or lying file is data loss", "[npy][limits]") {
   const std::string whole = npy(dict("'<i2'", "(2, 3)"), little_rows);
   for (std::size_t size = 1; size < whole.size(); ++size) {
     check_refused(whole.substr(0, size), Code::data_loss, "truncated");
@@ -137,7 +137,7 @@ TEST_CASE("what only NumPy supports is named", "[npy]") {
   check_refused("\x93NUMPY\4\0\0\0\0\0"s, Code::unimplemented, "version 4.0");
 }
 
-TEST_CASE("a damaged header is read or refused, and nothing else", "[npy][G2]") {
+TEST_CASE("a damaged header is read or refused, and nothing else", "[npy][limits]") {
   const std::string whole = npy(dict("'<i2'", "(2, 3)"));
   for (std::size_t at = 0; at < whole.size(); ++at) {
     for (const char c : "\0\1\xff'\"(){}[],: 09L"s) {
@@ -153,7 +153,7 @@ TEST_CASE("a damaged header is read or refused, and nothing else", "[npy][G2]") 
   }
 }
 
-TEST_CASE("a pipe is read within the allocator's budget, whatever it claims", "[npy][G2]") {
+TEST_CASE("a pipe is read within the allocator's budget, whatever it claims", "[npy][limits]") {
   const auto allocator = std::make_shared<co::detail::Allocator>(std::size_t{8} << 20U);
   const Tensor tensor = noise(DType::u8, {2'500'000});
   const std::string data(reinterpret_cast<const char*>(tensor.bytes().data()), tensor.size());

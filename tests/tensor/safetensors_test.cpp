@@ -83,7 +83,7 @@ TEST_CASE("metadata, unknown fields and other tensors' unknown dtypes are passed
   check_error(error_of([&] { parsed(two, "c"); }), Code::not_found, "'c'", "'a', 'b'");
 }
 
-TEST_CASE("a lying safetensors file is refused before any allocation", "[safetensors][G2]") {
+TEST_CASE("a lying safetensors file is refused before any allocation", "[safetensors][limits]") {
   const auto only = [](const std::string& shape, const std::string& offsets) {
     return framed("{" + entry("a", "I16", shape, offsets) + "}", "1234");
   };
@@ -114,7 +114,7 @@ TEST_CASE("a lying safetensors file is refused before any allocation", "[safeten
   check_lost(framed("{}", "", ~std::uint64_t{0}), "claims");
 }
 
-TEST_CASE("a safetensors file that is cut or damaged anywhere is read or refused", "[safetensors][G2]") {
+TEST_CASE("a safetensors file that is cut or damaged anywhere is read or refused", "[safetensors][limits]") {
   const std::string whole = written({"a", "b"}, {Tensor::of<float>({2}, {1, 2}), Tensor::scalar(true)});
   for (std::size_t at = 0; at < whole.size(); ++at) {
     check_lost(whole.substr(0, at), "truncated");
@@ -143,7 +143,7 @@ TEST_CASE("each tensor to save needs a name of its own", "[safetensors]") {
   check_error(refusal({"a", "\xff"}), Code::invalid_argument, "UTF-8");
 }
 
-TEST_CASE("a .npy file that is too short or too long is refused before any allocation", "[npy][G2]") {
+TEST_CASE("a .npy file that is too short or too long is refused before any allocation", "[npy][limits]") {
   const Scratch scratch;
   co::save_npy(scratch.path("f"), Tensor::of<float>({2}, {1, 2}));
   const std::string whole = scratch.read("f");

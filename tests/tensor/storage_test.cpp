@@ -100,7 +100,7 @@ TEST_CASE("an adopted buffer keeps its owner alive", "[buffer]") {
   CHECK(watch.expired());
 }
 
-TEST_CASE("past its budget an allocator refuses, and serves the next call", "[buffer][X9]") {
+TEST_CASE("past its budget an allocator refuses, and serves the next call", "[buffer][budget]") {
   const auto allocator = std::make_shared<Allocator>(1000);
   const Buffer held(600, allocator);
   check_error(error_of([&] { return Buffer(401, allocator); }), co::Code::resource_exhausted, "401", "1000", "600");
@@ -108,7 +108,7 @@ TEST_CASE("past its budget an allocator refuses, and serves the next call", "[bu
   CHECK(allocator->bytes_in_use() == 600);
 }
 
-TEST_CASE("memory that the system lacks is an error, and is not counted", "[buffer][X9]") {
+TEST_CASE("memory that the system lacks is an error, and is not counted", "[buffer][budget]") {
   const auto allocator = std::make_shared<Allocator>();
   check_error(error_of([&] { return Buffer(std::size_t{1} << 62U, allocator); }), co::Code::resource_exhausted);
   CHECK(allocator->bytes_in_use() == 0);

@@ -63,7 +63,7 @@ TEST_CASE("a shape takes any integers, and copies by value", "[shape]") {
   check_error(error_of([&] { return small[3]; }), Code::out_of_range, "[2,3,4]", "axis 3");
 }
 
-TEST_CASE("a shape whose size could overflow is refused", "[shape][G2]") {
+TEST_CASE("a shape whose size could overflow is refused", "[shape][limits]") {
   const auto failure = [](const std::vector<std::int64_t>& extents) {
     return error_of([&] { return Shape(extents); });
   };
@@ -96,7 +96,7 @@ TEST_CASE("a tensor holds what it was made of", "[tensor]") {
   check_error(error_of([&] { m.reshaped({3}); }), Code::invalid_argument, "[2,2]", "[3]");
 }
 
-TEST_CASE("no tensor differs from one with no elements", "[tensor][X7]") {
+TEST_CASE("no tensor differs from one with no elements", "[tensor][shapes]") {
   const Tensor none;
   const Tensor empty = Tensor::zeros(DType::f32, {1, 0, 2});
   CHECK_FALSE(none);
@@ -127,7 +127,7 @@ TEST_CASE("copies share their bytes until one is written to", "[tensor]") {
   CHECK(copy.mutable_values<int>().data() == values.data());
 }
 
-TEST_CASE("column-major values arrive logically equal", "[tensor][X7]") {
+TEST_CASE("column-major values arrive logically equal", "[tensor][shapes]") {
   const Shape shape = GENERATE(Shape{}, Shape{5}, Shape{1, 0, 2}, Shape{2, 3}, Shape{70, 33}, Shape{33, 2, 65},
                                Shape{2, 3, 4, 5}, Shape{3, 1, 2, 4, 3, 2});
   std::vector<int> given(shape.elements());

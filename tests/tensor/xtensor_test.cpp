@@ -27,7 +27,7 @@ co::Tensor two_by_three() { return co::Tensor::of<float>({2, 3}, {1, 2, 3, 4, 5,
 
 }  // namespace
 
-TEST_CASE("expressions of any layout arrive logically equal", "[xtensor][X7]") {
+TEST_CASE("expressions of any layout arrive logically equal", "[xtensor][shapes]") {
   const xt::xarray<float> a{{1, 2, 3}, {4, 5, 6}};
   CHECK(co::from_xtensor(a) == two_by_three());
   CHECK(co::from_xtensor(xt::transpose(a)) == co::Tensor::of<float>({3, 2}, {1, 4, 2, 5, 3, 6}));
@@ -73,7 +73,7 @@ TEST_CASE("an rvalue that does not own heap memory is copied", "[xtensor]") {
   CHECK(co::from_xtensor(xt::xtensor_fixed<float, xt::xshape<2, 3>>{{1, 2, 3}, {4, 5, 6}}) == two_by_three());
 }
 
-TEST_CASE("scalars and empty arrays cross both ways", "[xtensor][X7]") {
+TEST_CASE("scalars and empty arrays cross both ways", "[xtensor][shapes]") {
   const co::Shape shape = GENERATE(co::Shape{}, co::Shape{0}, co::Shape{1, 0, 2}, co::Shape{1, 2, 1, 2, 1, 2});
   co::Tensor tensor = co::Tensor::empty(co::DType::f32, shape);
   const std::span<float> values = tensor.mutable_values<float>();

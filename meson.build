@@ -74,6 +74,9 @@ if get_option('tests').allowed()
   subdir('tests')
 endif
 subdir('docs/examples')
+if get_option('tests').allowed()
+  subdir('tests/release')  # It runs old examples as docs/examples runs the present ones.
+endif
 subdir('bench')
 
 # Meson builds a program beside its meson.build, so they are copied to one place.

@@ -1,0 +1,67 @@
+# Child processes and local workers, which the benchmarks need too.
+example_support = declare_dependency(
+  link_with: static_library('example_support', 'support/process.cpp', 'support/workers.cpp', dependencies: coterie_dep),
+  include_directories: include_directories('.'),
+  dependencies: coterie_dep,
+)
+coterie_path = '-DCOTERIE_PROGRAM="@0@"'.format(coterie_program.full_path())
+
+zlib = dependency('zlib', include_type: 'system')
+example_data = static_library(
+  'example_data',
+  'nearest_neighbour/data.cpp',
+  'nearest_neighbour/idx.cpp',
+  dependencies: [coterie_dep, fmt, zlib],
+)
+
+nearest_neighbour = executable(
+  'nearest_neighbour',
+  'nearest_neighbour.cpp',
+  'nearest_neighbour/options.cpp',
+  cpp_args: coterie_path,
+  link_with: example_data,
+  dependencies: [example_support, fmt],
+)
+alias_target('demo', nearest_neighbour, coterie_program)
+
+# Its time goes into the library's kernels.
+training = executable(
+  'training',
+  'training.cpp',
+  link_with: example_data,
+  dependencies: [coterie_dep, fmt],
+  override_options: ['optimization=0'],
+)
+if get_option('tests').allowed()
+  training_test = find_program('../../tests/launch/training_test.sh')
+  test('training_small', training_test, args: [coterie_program, training, 'small'], timeout: 300)
+  if get_option('buildtype') == 'release' and get_option('b_sanitize') == 'none'
+    test('training', training_test, args: [coterie_program, training, 'full'], timeout: 300)
+  endif
+endif
+
+# These start processes of their own, and check their own results.
+foreach name : ['search_service', 'simulators']
+  example = executable(name, name + '.cpp', dependencies: example_support, override_options: ['optimization=0'])
+  if get_option('tests').allowed()
+    test(name, example, timeout: 300)
+  endif
+endforeach
+
+if get_option('tests').allowed()
+  nearest_neighbour_test = executable(
+    'nearest_neighbour_test',
+    'nearest_neighbour_test.cpp',
+    cpp_args: [coterie_path, '-DDEMO_PROGRAM="@0@"'.format(nearest_neighbour.full_path())],
+    dependencies: test_deps + [example_support],
+    override_options: test_options,
+  )
+  test('nearest_neighbour', nearest_neighbour_test, depends: [nearest_neighbour, coterie_program], timeout: 120)
+endif
+
+if get_option('tests').allowed()
+  test('tour', executable('tour', 'tour.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
+  test('peers', executable('peers', 'peers.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
+endif
+
+subdir('embedding')

@@ -25,6 +25,9 @@ if cpp.get_id() == 'gcc' and (get_option('unity') != 'off' or meson.is_subprojec
   add_project_arguments('-Wno-subobject-linkage', language: 'cpp')
 endif
 
+# The public headers declare themselves system headers, except to builds that define this.
+add_project_arguments('-DCOTERIE_WARN_IN_HEADERS', language: 'cpp')
+
 # Debian's Asio has no .pc file, and version 1.22 does not detect coroutines on Clang with libstdc++.
 asio = dependency('asio', required: false, include_type: 'system')
 cpp.has_header('asio/version.hpp', dependencies: asio, required: true)

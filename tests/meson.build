@@ -9,6 +9,13 @@ test_deps = [coterie_dep, catch2, declare_dependency(include_directories: includ
 # Test code is compiled without optimisation, which halves its build time; the library keeps the build's own level.
 test_options = ['optimization=0']
 
+# Some faults of the code in headers show only once it is optimised, so a release build does that for the tests that use
+# most of it.
+optimised_test_options = test_options
+if get_option('buildtype') == 'release' and get_option('b_sanitize') == 'none'
+  optimised_test_options = ['optimization=2']
+endif
+
 subdir('base')
 subdir('tensor')
 subdir('cluster')

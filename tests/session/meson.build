@@ -10,7 +10,7 @@ session_test = executable(
     'waits_test.cpp',
   ),
   dependencies: test_deps,
-  override_options: test_options,
+  override_options: optimised_test_options,
 )
 test('session', session_test, args: '~[threads]~[.]', timeout: 600)
 test('session_threads', session_test, args: '[threads]', suite: 'threads', timeout: 300)

@@ -22,7 +22,7 @@ simulation_test = executable(
   ),
   dependencies: test_deps,
   # As one unit, so that Asio's headers are compiled once.
-  override_options: test_options + ['unity=on', 'unity_size=32'],
+  override_options: optimised_test_options + ['unity=on', 'unity_size=32'],
 )
 
 # In parts, so that they run side by side.

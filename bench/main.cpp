@@ -62,7 +62,7 @@ void describe(CLI::App& app, Options& o) {
       ->transform(CLI::Validator([](const std::string& text) { return text.starts_with('-') ? size_rule : ""; }, ""))
       ->check(unless_whole_words)
       ->type_name("SIZE");
-  auto* const ranks = app.add_option("--ranks", o.ranks, "Numbers of processes in allreduce (default: 2,4)")
+  auto* const ranks = app.add_option("--ranks", o.ranks, "Numbers of members in an all-reduce (default: 2,4)")
                           ->delimiter(',')
                           ->check(CLI::Range(2, 64));
   auto* const cluster =

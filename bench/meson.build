@@ -1,6 +1,7 @@
 bench_program = executable(
   'coterie-bench',
   files(
+    'client_collectives.cpp',
     'footprint.cpp',
     'kernels.cpp',
     'main.cpp',
@@ -40,6 +41,7 @@ if get_option('tests').allowed()
     'pingpong_own_memory',
     'handover',
     'allreduce',
+    'client_allreduce',
     'put_fetch',
     'call_under_load',
     'kernels',

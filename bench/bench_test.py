@@ -77,7 +77,7 @@ class Bench(unittest.TestCase):
 
 
 class Comparison(unittest.TestCase):
-    def test_ratios_of_medians_meet_or_miss_their_targets(self) -> None:
+    def test_medians_of_ratios_meet_or_miss_their_targets(self) -> None:
         turns: dict[tuple[str, str, int, str], list[float]] = {
             ("coterie-tcp", "allreduce", 1 << 20, "us"): [100, 900, 110],
             ("openmpi-tcp", "allreduce", 1 << 20, "us"): [500, 500, 500],
@@ -87,6 +87,9 @@ class Comparison(unittest.TestCase):
             ("coterie-shm", "op_throughput", 16, "ops/s"): [4e6],
             ("torch-rpc", "op_throughput", 16, "ops/s"): [2000],
             ("coterie-shm", "op_roundtrip", 16, "us"): [3],
+            ("coterie-shm", "pingpong_own_memory", 1 << 20, "us"): [100],
+            ("openmpi-shm", "pingpong", 1 << 20, "us"): [300],
+            ("openmpi-default", "pingpong", 1 << 20, "us"): [150],
         }
         rows = [
             {"peer": peer, "workload": workload, "bytes": size, "ranks": 2, "value": value, "unit": unit, "turn": turn}
@@ -108,13 +111,14 @@ class Comparison(unittest.TestCase):
             [
                 ("op_roundtrip, shm", "", "", "", "no peer ran"),
                 ("op_throughput, shm", "torch-rpc 2,000 ops/s", "2,000× the speed", "", "met"),
+                ("pingpong_own_memory, shm, 1 MiB", "openmpi-default 150 µs", "1.5× the speed", "", "MISSED"),
                 ("allreduce, tcp, 2 ranks, 4 B", "openmpi-tcp 10 µs", "1.4× the time", "", "met"),
-                ("allreduce, tcp, 2 ranks, 1 MiB", "gloo 121 µs", "1.1× the speed", "0.1 to 3.64", "MISSED"),
+                ("allreduce, tcp, 2 ranks, 1 MiB", "gloo 121 µs", "1.21× the speed", "0.1 to 3.64", "met"),
             ],
         )
         self.assertEqual(sorted(drawn), ["allreduce.svg", "ratios.svg"])
         self.assertIn("110 µs", drawn["allreduce.svg"])
-        self.assertIn("1.1×", drawn["ratios.svg"])
+        self.assertIn("1.21×", drawn["ratios.svg"])
 
 
 unittest.main(argv=[sys.argv[0], *sys.argv[3:]])

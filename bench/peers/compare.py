@@ -87,7 +87,7 @@ def plan(arguments: argparse.Namespace) -> list[Job]:
         if arguments.against:
             raise ValueError(problem)
         say(problem)
-    other_transport = {"tcp": ("-shm",), "shm": ("-tcp",)}.get(arguments.transport, ())
+    other_transport = {"tcp": ("-shm", "openmpi-default"), "shm": ("-tcp",)}.get(arguments.transport, ())
     return [
         Job(workload, system, ranks)
         for workload, systems in WORKLOADS.items()

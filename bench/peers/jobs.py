@@ -15,15 +15,16 @@ HOME = Path(os.environ.get("PEERS_HOME") or Path.home() / ".cache/coterie-peers"
 CORES = len(os.sched_getaffinity(0))
 
 BOTH = ["coterie-shm", "coterie-tcp"]
+MPI_SHM = ["openmpi-shm", "openmpi-default"]
 # Who runs each workload, in an order that keeps those who are compared close in time.
 WORKLOADS = {
     "op_roundtrip": [*BOTH, "torch-rpc", "tensorflow"],
     "op_throughput": [*BOTH, "torch-rpc", "tensorflow"],
-    "pingpong": ["torch-rpc", "coterie-shm", "openmpi-shm", "raw-tcp", "coterie-tcp", "openmpi-tcp", "gloo"],
+    "pingpong": ["torch-rpc", "coterie-shm", *MPI_SHM, "raw-tcp", "coterie-tcp", "openmpi-tcp", "gloo"],
     "pingpong_own_memory": BOTH,
-    "pingpong_rewrite": ["coterie-shm", "openmpi-shm", "raw-tcp", "coterie-tcp", "openmpi-tcp"],
+    "pingpong_rewrite": ["coterie-shm", *MPI_SHM, "raw-tcp", "coterie-tcp", "openmpi-tcp"],
     "handover": ["coterie-shm"],
-    "allreduce": ["coterie-shm", "openmpi-shm", "gloo", "coterie-tcp", "openmpi-tcp"],
+    "allreduce": ["coterie-shm", *MPI_SHM, "gloo", "coterie-tcp", "openmpi-tcp"],
     "call_under_load": BOTH,
     "kernels": ["coterie-local", "numpy"],
     "costs": ["coterie-shm"],
@@ -34,6 +35,7 @@ WORKLOADS = {
 # The program that each peer needs, and for those that are driven from Python, the script.
 PEERS = {
     "openmpi-shm": (HOME / "mpi/bin/mpirun", ""),
+    "openmpi-default": (HOME / "mpi/bin/mpirun", ""),
     "openmpi-tcp": (HOME / "mpi/bin/mpirun", ""),
     "raw-tcp": (HERE / "raw_tcp.c", ""),
     "gloo": (HOME / "torch/bin/python", "torch_gloo.py"),
@@ -99,10 +101,11 @@ class Runner:
     def openmpi(self, job: Job) -> list[str]:
         mpi = HOME / "mpi"
         linking = [f"-L{mpi}/lib", f"-Wl,-rpath,{mpi}/lib", "-Wl,--allow-shlib-undefined", "-lmpi"]
-        crowded = job.ranks > CORES
-        options = f"""--allow-run-as-root --oversubscribe -n {job.ranks} --bind-to {"none" if crowded else "core"}
-            --prtemca prte_if_include lo --mca pml ob1 --mca btl self,{"sm" if job.system == "openmpi-shm" else "tcp"}
-            --mca btl_tcp_if_include lo --mca mpi_yield_when_idle {int(crowded)}"""
+        # Coterie's processes are not bound to cores either.
+        options = f"""--allow-run-as-root --oversubscribe -n {job.ranks} --bind-to none --prtemca prte_if_include lo
+            --mca btl_tcp_if_include lo --mca mpi_yield_when_idle {int(job.ranks > CORES)}"""
+        if job.system != "openmpi-default":
+            options += f" --mca pml ob1 --mca btl self,{'sm' if job.system == 'openmpi-shm' else 'tcp'}"
         program = self.built("openmpi", f"-I{mpi}/include", *linking)
         return [str(PEERS[job.system][0]), *options.split(), program, job.workload]
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include "../sweep.h"
@@ -13,6 +14,8 @@
 static int rank, ranks = 2;
 static size_t size;
 static void *input, *output;
+/// Whether large buffers ask for huge pages, as Coterie's tensors do.
+static int wants_huge_pages;
 
 // Each peer defines these.
 static void send_to_other(const void* data, size_t length);
@@ -77,13 +80,21 @@ static double time_batch(Workload workload, long count) {
   return elapsed;
 }
 
+static void* allocate(void) {
+  void* data = NULL;
+  REQUIRE(posix_memalign(&data, 4096, size) == 0);
+  if (wants_huge_pages && size >= 2 << 20) madvise(data, size, MADV_HUGEPAGE);
+  return data;
+}
+
 /// Prints the microseconds for a lap in each batch, as one line for each size.
 static void measure(Workload workload) {
   const double least = atof(setting("BENCH_BATCH_SECONDS"));
   const int batches = atoi(setting("BENCH_BATCHES"));
   char* rest = NULL;
   for (size = strtoul(setting("BENCH_BYTES"), &rest, 10); size != 0; size = strtoul(rest, &rest, 10)) {
-    REQUIRE(posix_memalign(&input, 4096, size) == 0 && posix_memalign(&output, 4096, size) == 0);
+    input = allocate();
+    output = allocate();
     time_batch(workload, 1);
     long count = 1;
     for (double elapsed; (elapsed = time_batch(workload, count)) < least;) {

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from rows import Row, by_turn, figure_text, number_text, select, shapes, size_text
-from targets import SHM, TCP, Outcome
+from targets import MPI_SHM, SHM, TCP, Outcome
 
 WIDTH, LINE = 880, 17
 OURS, THEIRS, MISSED, INK, FAINT = "#0072b2", "#a9b1ba", "#d55e00", "#1f2328", "#dde1e6"
@@ -14,6 +14,7 @@ NAMES = {
     SHM: "Coterie",
     TCP: "Coterie",
     "openmpi-shm": "Open MPI",
+    "openmpi-default": "MPI, default",
     "openmpi-tcp": "Open MPI",
     "gloo": "Gloo",
     "raw-tcp": "raw TCP",
@@ -22,7 +23,7 @@ NAMES = {
     "numpy": "NumPy",
     "asio": "Asio alone",
 }
-PATHS = {"shared memory": [SHM, "openmpi-shm", "torch-rpc"], "TCP": [TCP, "raw-tcp", "openmpi-tcp", "gloo"]}
+PATHS = {"shared memory": [SHM, *MPI_SHM, "torch-rpc"], "TCP": [TCP, "raw-tcp", "openmpi-tcp", "gloo"]}
 
 
 class Drawing:

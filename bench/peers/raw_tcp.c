@@ -1,10 +1,9 @@
-// What loopback TCP can do with no runtime in the way: two processes, each on a core of its own, poll a bare socket.
+// What loopback TCP can do with no runtime in the way: two processes poll a bare socket.
 // usage: raw_tcp pingpong|pingpong_rewrite
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netinet/tcp.h>
-#include <sched.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -34,6 +33,10 @@ static double slowest(double seconds) {
   return seconds > other ? seconds : other;
 }
 
+static void set_option(int level, int name, int value) {
+  REQUIRE(!setsockopt(connection, level, name, &value, sizeof value));
+}
+
 static void fork_and_connect(void) {
   struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
   struct sockaddr* const generic = (struct sockaddr*)&address;
@@ -46,24 +49,16 @@ static void fork_and_connect(void) {
   rank = child == 0;
   connection = rank == 1 ? accept(listener, NULL, NULL) : socket(AF_INET, SOCK_STREAM, 0);
   REQUIRE(rank == 1 || !connect(connection, generic, length));
-  const int on = 1;
-  REQUIRE(!setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on));
-}
-
-static void pin_to_core(int nth) {
-  cpu_set_t cores;
-  REQUIRE(!sched_getaffinity(0, sizeof cores, &cores) && nth < CPU_COUNT(&cores));
-  int core = 0;
-  while (!CPU_ISSET(core, &cores) || nth-- != 0) ++core;
-  CPU_ZERO(&cores);
-  CPU_SET(core, &cores);
-  REQUIRE(!sched_setaffinity(0, sizeof cores, &cores));
+  // Those of Coterie's settings for loopback that bear on speed.
+  set_option(IPPROTO_TCP, TCP_NODELAY, 1);
+  set_option(IPPROTO_TCP, TCP_NOTSENT_LOWAT, 128 << 10);
+  set_option(SOL_SOCKET, SO_RCVBUF, 512 << 10);
 }
 
 int main(int argc, char** argv) {
   REQUIRE(argc == 2);
   fork_and_connect();
-  pin_to_core(rank);
+  wants_huge_pages = 1;
   measure(strcmp(argv[1], pingpong.name) == 0 ? pingpong : pingpong_rewrite);
   int status = 0;
   if (rank == 0) wait(&status);

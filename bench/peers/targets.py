@@ -8,7 +8,7 @@ from rows import Row, by_turn, figure_text, number_text, select, shapes, size_te
 
 KIB, MIB = 1 << 10, 1 << 20
 SHM, TCP = "coterie-shm", "coterie-tcp"
-MPI_SHM, MPI_TCP = ("openmpi-shm",), ("openmpi-tcp",)
+MPI_SHM, MPI_TCP = ("openmpi-shm", "openmpi-default"), ("openmpi-tcp",)
 RPC = ("torch-rpc", "tensorflow")
 
 
@@ -43,18 +43,20 @@ class Target:
 TINY, LARGE = range(5), range(64 * KIB, 1 << 62)
 TARGETS = [
     Target("op_roundtrip", SHM, RPC, faster=150),
-    Target("op_roundtrip", TCP, RPC),
+    Target("op_roundtrip", TCP, RPC, faster=20),
     Target("op_throughput", SHM, RPC, faster=1000),
     Target("op_throughput", TCP, RPC),
     Target("pingpong", SHM, MPI_SHM, slower=2, sizes=TINY),
-    Target("pingpong", SHM, MPI_SHM, faster=2, sizes=LARGE),
+    # A large echo in shared memory copies nothing, so its target is on the two workloads that move the bytes.
     Target("pingpong", SHM, MPI_SHM),
     Target("pingpong", TCP, MPI_TCP, slower=1.15, sizes=TINY),
     Target("pingpong", TCP, ("raw-tcp",), faster=0.9, sizes=LARGE),
     Target("pingpong", TCP, (*MPI_TCP, "gloo"), faster=1, sizes=LARGE),
     Target("pingpong", TCP, MPI_TCP),
+    Target("pingpong_rewrite", SHM, MPI_SHM, faster=2, sizes=LARGE),
     Target("pingpong_rewrite", SHM, MPI_SHM),
     Target("pingpong_rewrite", TCP, (*MPI_TCP, "raw-tcp")),
+    Target("pingpong_own_memory", SHM, MPI_SHM, faster=2, sizes=LARGE, peer_workload="pingpong"),
     Target("pingpong_own_memory", SHM, MPI_SHM, peer_workload="pingpong"),
     Target("pingpong_own_memory", TCP, MPI_TCP, peer_workload="pingpong"),
     Target("handover", SHM),
@@ -73,7 +75,8 @@ TARGETS = [
     *(Target(f"{op}_syscalls", SHM, under=0.01) for op in ("op_roundtrip", "op_throughput", "pingpong", "allreduce")),
     *(Target(f"{op}_mallocs", SHM) for op in ("op_roundtrip", "op_throughput", "pingpong", "allreduce")),
     *(Target(f"compile_time_{level}", "coterie", ("asio",), slower=2.5) for level in ("O0", "O2")),
-    *(Target(workload, "coterie-auto", ("tensorflow",)) for workload in ("context_create", "cluster_update")),
+    Target("context_create", "coterie-auto", ("tensorflow",), faster=10),
+    Target("cluster_update", "coterie-auto", ("tensorflow",)),
 ]
 
 
@@ -85,9 +88,13 @@ class Outcome:
     ours: float
     peer: str = ""
     theirs: float = math.nan
-    # How many times as fast as the peer: from the medians over all turns, and in each turn.
-    speed: float = math.nan
+    # How many times as fast as the peer, in each turn that both ran.
     speeds: tuple[float, ...] = ()
+
+    @property
+    def speed(self) -> float:
+        """The machine's state drifts, so only figures of one turn are divided."""
+        return median(self.speeds) if self.speeds else math.nan
 
     @property
     def label(self) -> str:
@@ -118,10 +125,9 @@ def judge(rows: list[Row], target: Target, own_rows: list[Row], shape: tuple[int
     middle = median(ours.values())
     against = []
     for peer in target.peers:
-        if theirs := by_turn(select(rows, peer, target.peer_workload or target.workload), shape):
-            each = tuple(speed(ours[turn], theirs[turn]) for turn in ours if turn in theirs)
-            their_middle = median(theirs.values())
-            against.append(Outcome(target, shape, unit, middle, peer, their_middle, speed(middle, their_middle), each))
+        theirs = by_turn(select(rows, peer, target.peer_workload or target.workload), shape)
+        if each := tuple(speed(ours[turn], theirs[turn]) for turn in ours if turn in theirs):
+            against.append(Outcome(target, shape, unit, middle, peer, median(theirs.values()), each))
     return min(against, key=lambda outcome: outcome.speed, default=Outcome(target, shape, unit, middle))
 
 

@@ -22,10 +22,10 @@ class Children : public std::enable_shared_from_this<Children> {
     }
     // Posted, because co_spawn alone may start the child inside this call.
     asio::post(strand_, [self = shared_from_this(), body = std::move(body)]() mutable {
-      auto signal = std::make_shared<asio::cancellation_signal>();
-      auto on_ended = [self, signal](const std::exception_ptr&) { self->on_ended(); };
-      asio::co_spawn(self->strand_, supervise(self, std::move(body), signal),
-                     asio::bind_cancellation_slot(signal->slot(), std::move(on_ended)));
+      auto child = std::make_shared<Child>();
+      auto on_ended = [self, child](const std::exception_ptr&) { self->on_ended(); };
+      asio::co_spawn(self->strand_, supervise(self, std::move(body), child),
+                     asio::bind_cancellation_slot(child->signal.slot(), std::move(on_ended)));
     });
   }
 
@@ -34,7 +34,10 @@ class Children : public std::enable_shared_from_this<Children> {
       const std::lock_guard lock(mutex_);
       if (std::exchange(cancelled_, true) || running_ == 0) return;
     }
-    post_cancellation();
+    post([self = shared_from_this()] {
+      // Iterate over a copy, in case a signal makes its child end on the spot.
+      for (const auto& child : ChildList(self->started_)) child->cancel();
+    });
   }
 
   static Async<> join(std::shared_ptr<Children> self) {
@@ -61,18 +64,28 @@ class Children : public std::enable_shared_from_this<Children> {
   }
 
  private:
-  using Signals = std::list<std::shared_ptr<asio::cancellation_signal>>;
+  struct Child {
+    void cancel() {
+      if (!ended) signal.emit(asio::cancellation_type::terminal);
+    }
 
-  static Async<> supervise(std::shared_ptr<Children> self, Async<> body,
-                           std::shared_ptr<asio::cancellation_signal> signal) {
+    asio::cancellation_signal signal;
+    bool ended = false;
+  };
+  using ChildList = std::list<std::shared_ptr<Child>>;
+
+  static Async<> supervise(std::shared_ptr<Children> self, Async<> body, std::shared_ptr<Child> child) {
     // Only a child that has started is ever signalled.
-    const auto place = self->started_.insert(self->started_.end(), std::move(signal));
-    if (self->cancelled()) self->post_cancellation();
+    const auto place = self->started_.insert(self->started_.end(), child);
+    // `cancel` signals the children that started before it, so a late child needs only its own signal. The signal is
+    // posted so that `body` runs up to its first wait.
+    if (self->cancelled()) self->post([child] { child->cancel(); });
     try {
       co_await std::move(body);
     } catch (...) {
       self->on_thrown(translate(std::current_exception()));
     }
+    child->ended = true;
     self->started_.erase(place);
     co_await asio::this_coro::throw_if_cancelled(false);
   }
@@ -82,13 +95,9 @@ class Children : public std::enable_shared_from_this<Children> {
     return cancelled_;
   }
 
-  void post_cancellation() {
-    loop_->unless_ended([this](auto&) {
-      asio::post(strand_, [self = shared_from_this()] {
-        // A copy, in case a signal makes its child end on the spot.
-        for (const auto& signal : Signals(self->started_)) signal->emit(asio::cancellation_type::terminal);
-      });
-    });
+  template <class Handler>
+  void post(Handler handler) {
+    loop_->unless_ended([&](auto&) { asio::post(strand_, std::move(handler)); });
   }
 
   void on_thrown(std::exception_ptr thrown) {
@@ -123,7 +132,7 @@ class Children : public std::enable_shared_from_this<Children> {
 
   const std::shared_ptr<Loop> loop_;
   const asio::any_io_executor strand_;
-  Signals started_;  // on the strand
+  ChildList started_;  // on the strand
 
   std::mutex mutex_;
   std::size_t running_ = 0;

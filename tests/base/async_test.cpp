@@ -1,13 +1,14 @@
-#include "base/id_map.hpp"
+#include <coterie/base/promise.hpp>
 
 #include <atomic>
 #include <map>
 #include <random>
 #include <stdexcept>
 
-#include "support/cluster.hpp"
-
 #include <asio/steady_timer.hpp>
+
+#include "base/id_map.hpp"
+#include "support/cluster.hpp"
 
 namespace {
 
@@ -45,6 +46,12 @@ co::Async<int> ignore_cancellation() {
     co_return 7;
   }
   co_return 0;
+}
+
+/// Waits for `released` whatever happens, and counts the cancellation signals that arrive meanwhile.
+co::Async<> count_signals(co::detail::Future<> released, std::size_t* signals) {
+  std::function<void()> on_cancel = [signals] { ++*signals; };
+  co_await released.get(std::move(on_cancel));
 }
 
 co::Async<int> block_on(co::Runtime* runtime) { co_return runtime->wait(give(1)); }
@@ -154,6 +161,23 @@ TEST_CASE("a scope joins, cancels and reports its children", "[scope]") {
     check_error(c.error_of(co::within(1ms, scope.join())), co::Code::deadline_exceeded);
   }
   CHECK(counter == 11);
+}
+
+TEST_CASE("a cancelled scope signals each late child once", "[scope]") {
+  constexpr std::size_t children = 100;
+  std::size_t signals = 0;
+  asio::io_context io;
+  co::Scope scope(io.get_executor());
+  scope.cancel();
+  const std::vector<co::detail::Future<>> released(children);
+  for (const auto& future : released) {
+    scope.spawn(count_signals(future, &signals));
+    scope.spawn([]() -> co::Async<> { co_return; }());  // ends before its signal is due
+  }
+  io.poll();
+  CHECK(signals == children);
+  for (const auto& future : released) future.promise().set();
+  io.run();
 }
 
 TEST_CASE("destroying a scope cancels its children", "[scope]") {

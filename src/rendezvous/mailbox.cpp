@@ -13,52 +13,60 @@ namespace detail {
 class MailQueue {
  public:
   void resize(MailboxCapacity capacity) {
+    Removed removed;
     const std::lock_guard lock(mutex_);
     capacity_ = capacity;
-    settle();
+    settle(removed);
   }
 
   bool try_post(Message& message) {
+    Removed removed;
     const std::lock_guard lock(mutex_);
     if (closed_) throw Error(*closed_);
     if (full()) return false;
     accept(std::move(message));
-    settle();
+    settle(removed);
     return true;
   }
 
   static Async<> post(std::shared_ptr<MailQueue> self, Message message) {
     const Future<> accepted;
     {
+      Removed removed;
+      std::list<Post> entry;  // allocated before the lock, since a failure would drop the tensor
+      entry.push_back({std::move(message), accepted.promise()});
       const std::lock_guard lock(self->mutex_);
-      self->posts_.push_back({std::move(message), accepted.promise()});
-      self->settle();
+      self->posts_.splice(self->posts_.end(), entry);
+      self->settle(removed);
     }
     co_await self->sweeping(accepted);
   }
 
   std::optional<Message> try_receive() {
+    Removed removed;
     const std::lock_guard lock(mutex_);
     if (messages_.empty()) return std::nullopt;
     bytes_ -= messages_.front().tensor.size_bytes();
     Message message = std::move(messages_.front());
     messages_.pop_front();
-    settle();
+    settle(removed);
     return message;
   }
 
   Async<Message> receive() {
     const Future<Message> message;
+    Removed removed;
     const std::lock_guard lock(mutex_);
     receivers_.push_back({message.promise()});
-    settle();
+    settle(removed);
     return sweeping(message);
   }
 
   void close(const Error& reason) {
+    Removed removed;
     const std::lock_guard lock(mutex_);
     closed_ = reason;
-    settle();
+    settle(removed);
   }
 
   /// Messages and bytes.
@@ -82,6 +90,25 @@ class MailQueue {
     Message message;
     Promise<> accepted;
   };
+  /// Entries that left the queue under `mutex_`. An entry may hold the last copy of a tensor, whose `release` callback
+  /// is user code, so declare a `Removed` before the lock: it is then destroyed after the unlock.
+  struct Removed {
+    std::list<Post> posts;
+    std::list<Receiver> receivers;
+  };
+
+  template <class Entry>
+  static void move_front(std::list<Entry>& from, std::list<Entry>& to) noexcept {
+    to.splice(to.end(), from, from.begin());
+  }
+
+  template <class Entry, class Predicate>
+  static void move_if(std::list<Entry>& from, std::list<Entry>& to, Predicate predicate) {
+    for (auto next = from.begin(); next != from.end();) {
+      const auto entry = next++;
+      if (predicate(*entry)) to.splice(to.end(), from, entry);
+    }
+  }
 
   /// Awaits `future`, and takes its entry out of the queue if the wait is cancelled.
   template <class T>
@@ -89,22 +116,20 @@ class MailQueue {
     try {
       co_return co_await future.get();
     } catch (const Error&) {
+      Removed removed;
       const std::lock_guard lock(mutex_);
-      posts_.remove_if([](const Post& post) { return !post.accepted.wanted(); });
-      receivers_.remove_if([](const Receiver& receiver) { return !receiver.promise.wanted(); });
+      move_if(posts_, removed.posts, [](const Post& post) { return !post.accepted.wanted(); });
+      move_if(receivers_, removed.receivers, [](const Receiver& receiver) { return !receiver.promise.wanted(); });
       throw;
     }
   }
 
   bool full() const noexcept { return messages_.size() >= capacity_.messages || bytes_ >= capacity_.bytes; }
 
-  void accept(Message message) {
-    bytes_ += message.tensor.size_bytes();
-    messages_.push_back(std::move(message));
-  }
+  void accept(Message&& message) { bytes_ += messages_.emplace_back(std::move(message)).tensor.size_bytes(); }
 
   /// Afterwards posts wait only if it is full, and receivers only if it is empty.
-  void settle() {
+  void settle(Removed& removed) {
     for (;;) {
       if (!receivers_.empty() && !messages_.empty()) {
         const std::size_t bytes = messages_.front().tensor.size_bytes();
@@ -112,17 +137,19 @@ class MailQueue {
           bytes_ -= bytes;
           messages_.pop_front();
         }
-        receivers_.pop_front();
+        move_front(receivers_, removed.receivers);
       } else if (!posts_.empty() && !full() && !closed_) {
         if (posts_.front().accepted.set()) accept(std::move(posts_.front().message));
-        posts_.pop_front();
+        move_front(posts_, removed.posts);
       } else {
         break;
       }
     }
     if (!closed_) return;
-    for (const Post& post : std::exchange(posts_, {})) post.accepted.fail(*closed_);
-    for (const Receiver& receiver : std::exchange(receivers_, {})) receiver.promise.fail(*closed_);
+    for (const Post& post : posts_) post.accepted.fail(*closed_);
+    for (const Receiver& receiver : receivers_) receiver.promise.fail(*closed_);
+    removed.posts.splice(removed.posts.end(), posts_);
+    removed.receivers.splice(removed.receivers.end(), receivers_);
   }
 
   mutable std::mutex mutex_;
@@ -139,16 +166,18 @@ Mailbox Mailboxes::open(const std::string& name, std::optional<MailboxCapacity> 
   if (capacity && (capacity->messages == 0 || capacity->bytes == 0)) {
     throw Error(Code::invalid_argument, fmt::format("mailbox '{}' needs room for a message and a byte at least", name));
   }
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (queues_.size() >= most && !queues_.contains(name)) {
     throw Error(Code::resource_exhausted, fmt::format("no room for mailbox '{}': a server has at most {}", name, most));
   }
   std::shared_ptr<MailQueue>& queue = queues_[name];
   if (!queue) queue = std::make_shared<MailQueue>();
-  if (closed_) queue->close(*closed_);
-  if (capacity) queue->resize(*capacity);
   Mailbox mailbox;
   mailbox.queue_ = queue;
+  const std::optional<Error> closed = closed_;
+  lock.unlock();  // `close` and `resize` may drop tensors
+  if (closed) mailbox.queue_->close(*closed);
+  if (capacity) mailbox.queue_->resize(*capacity);
   return mailbox;
 }
 
@@ -159,10 +188,12 @@ Async<> Mailboxes::post(const std::string& name, Message message) {
 bool Mailboxes::try_post(const std::string& name, Message message) { return open(name).queue_->try_post(message); }
 
 void Mailboxes::close(const Error& reason) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (closed_) return;
   closed_ = reason;
-  for (const auto& [name, queue] : queues_) queue->close(reason);
+  const auto queues = queues_;
+  lock.unlock();  // closing a queue may drop tensors
+  for (const auto& [name, queue] : queues) queue->close(reason);
 }
 
 void Mailboxes::add_to(StatusBuilder& status_builder) const {

@@ -12,6 +12,8 @@ namespace detail {
 
 class MailQueue {
  public:
+  MailQueue(std::weak_ptr<Mailboxes> owner, std::string name) : owner_(std::move(owner)), name_(std::move(name)) {}
+
   void resize(MailboxCapacity capacity) {
     Removed removed;
     const std::lock_guard lock(mutex_);
@@ -65,8 +67,14 @@ class MailQueue {
   void close(const Error& reason) {
     Removed removed;
     const std::lock_guard lock(mutex_);
-    closed_ = reason;
+    if (!closed_) closed_ = reason;
     settle(removed);
+  }
+
+  /// Frees the name before it wakes the waiters, so that a waiter which opens the name again gets a new mailbox.
+  void close_and_free_name() {
+    if (const auto owner = owner_.lock()) owner->free_name(name_, *this);
+    close(Error(Code::aborted, fmt::format("mailbox '{}' was closed", name_)));
   }
 
   /// Messages and bytes.
@@ -152,6 +160,9 @@ class MailQueue {
     removed.receivers.splice(removed.receivers.end(), receivers_);
   }
 
+  const std::weak_ptr<Mailboxes> owner_;
+  const std::string name_;
+
   mutable std::mutex mutex_;
   MailboxCapacity capacity_;
   std::deque<Message> messages_;
@@ -171,7 +182,7 @@ Mailbox Mailboxes::open(const std::string& name, std::optional<MailboxCapacity> 
     throw Error(Code::resource_exhausted, fmt::format("no room for mailbox '{}': a server has at most {}", name, most));
   }
   std::shared_ptr<MailQueue>& queue = queues_[name];
-  if (!queue) queue = std::make_shared<MailQueue>();
+  if (!queue) queue = std::make_shared<MailQueue>(weak_from_this(), name);
   Mailbox mailbox;
   mailbox.queue_ = queue;
   const std::optional<Error> closed = closed_;
@@ -194,6 +205,13 @@ void Mailboxes::close(const Error& reason) {
   const auto queues = queues_;
   lock.unlock();  // closing a queue may drop tensors
   for (const auto& [name, queue] : queues) queue->close(reason);
+}
+
+void Mailboxes::free_name(const std::string& name, const MailQueue& queue) {
+  const std::lock_guard lock(mutex_);
+  // The caller holds `queue`, so erasing its entry drops no tensor.
+  const auto found = queues_.find(name);
+  if (found != queues_.end() && found->second.get() == &queue) queues_.erase(found);
 }
 
 void Mailboxes::add_to(StatusBuilder& status_builder) const {
@@ -226,5 +244,11 @@ Async<Message> Mailbox::recv() const { return detail::receive(queue_); }
 std::optional<Message> Mailbox::try_recv() const { return detail::checked(queue_).try_receive(); }
 
 std::size_t Mailbox::size() const { return detail::checked(queue_).load().first; }
+
+void Mailbox::close() const {
+  // A copy, because the `release` of a dropped tensor may destroy this object.
+  const std::shared_ptr<detail::MailQueue> queue = queue_;
+  detail::checked(queue).close_and_free_name();
+}
 
 }  // namespace coterie

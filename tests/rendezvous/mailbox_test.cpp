@@ -62,6 +62,7 @@ TEST_CASE("a mailbox releases a dropped tensor with no lock held", "[mailbox]") 
   REQUIRE_FALSE(probe.bytes.valid());
 
   SECTION("the server stops") { m.mailboxes->close({co::Code::aborted, "stopped"}); }
+  SECTION("the mailbox is closed") { mailbox.close(); }
   SECTION("the post is cancelled") { m.scope.cancel(); }
   SECTION("room appears for a post that has just been cancelled") {
     const bool by_resizing = GENERATE(false, true);
@@ -75,4 +76,52 @@ TEST_CASE("a mailbox releases a dropped tensor with no lock held", "[mailbox]") 
   m.poll();
   CHECK(probe.released_unlocked);
   CHECK(m.errors.size() == 1);
+}
+
+TEST_CASE("closing a mailbox makes room for another name", "[mailbox]") {
+  const Cluster c(1);
+  const co::Server& server = c.servers[0];
+  for (int i = 0; i < 1024; ++i) server.mailbox(std::to_string(i));
+  check_error(error_of([&] { server.mailbox("extra"); }), co::Code::resource_exhausted);
+  server.mailbox("7").close();
+  c.wait(c.worker(0).post("extra", number(1)));
+  CHECK(c.wait(server.mailbox("extra").recv()).tensor == number(1));
+  check_error(error_of([&] { server.mailbox("7"); }), co::Code::resource_exhausted);
+}
+
+TEST_CASE("closing a mailbox aborts its waiters, and keeps what it had accepted", "[mailbox]") {
+  PolledMailboxes m;
+  const co::Mailbox mailbox = m.mailboxes->open("in", co::MailboxCapacity{.messages = 1});
+  const bool full = GENERATE(false, true);
+  if (full) {
+    REQUIRE(m.mailboxes->try_post("in", {.tensor = number(1)}));
+    m.start(m.mailboxes->post("in", {.tensor = number(2)}));
+  } else {
+    m.start(mailbox.recv());
+  }
+  REQUIRE(m.errors.empty());
+  mailbox.close();
+  m.poll();
+  REQUIRE(m.errors.size() == 1);
+  check_error(m.errors[0], co::Code::aborted, "mailbox 'in' was closed");
+
+  if (full) CHECK(co::sync_wait(mailbox.recv()).tensor == number(1));
+  check_error(error_of([&] { co::sync_wait(mailbox.recv()); }), co::Code::aborted, "closed");
+}
+
+TEST_CASE("a closed mailbox's name opens a new mailbox, which the old copies do not touch", "[mailbox]") {
+  PolledMailboxes m;
+  const co::Mailbox old = m.mailboxes->open("in", co::MailboxCapacity{.messages = 1});
+  REQUIRE(m.mailboxes->try_post("in", {.tensor = number(1)}));
+  old.close();
+  for (const int value : {2, 3}) CHECK(m.mailboxes->try_post("in", {.tensor = number(value)}));
+  old.close();
+  const co::Mailbox fresh = m.mailboxes->open("in");
+  CHECK(old.size() == 1);
+  CHECK(fresh.size() == 2);
+
+  m.mailboxes.reset();
+  fresh.close();
+  CHECK(co::sync_wait(fresh.recv()).tensor == number(2));
+  check_error(error_of([] { co::Mailbox().close(); }), co::Code::failed_precondition);
 }

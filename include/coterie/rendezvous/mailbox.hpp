@@ -30,13 +30,17 @@ class Mailbox {
  public:
   Mailbox() = default;
 
-  /// The oldest message. A receive that is cancelled loses none. Once the server has stopped, the messages that it had
-  /// accepted can still be received, and then it throws `aborted`.
+  /// The oldest message. A receive that is cancelled loses none. Once the mailbox is closed or its server has stopped,
+  /// the messages that it had accepted can still be received, and then `recv` throws `aborted`.
   Async<Message> recv() const;
   /// The oldest message, if there is one.
   std::optional<Message> try_recv() const;
   /// How many messages it holds.
   std::size_t size() const;
+  /// Closes the mailbox for all its copies and frees its name; a server has room for 1,024 open mailboxes. Receives and
+  /// posts that are waiting throw `aborted`. Messages that were accepted can still be received through existing copies.
+  /// A later `Server::mailbox` or post with that name opens a new, empty mailbox. Closing twice does nothing.
+  void close() const;
 
   explicit operator bool() const noexcept { return queue_ != nullptr; }
 

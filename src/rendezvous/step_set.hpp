@@ -1,40 +1,35 @@
 #pragma once
 
-#include <algorithm>
-#include <iterator>
-#include <map>
+#include <coterie/cluster/step_id.hpp>
 
-#include "wire/messages.hpp"
+#include <cstddef>
+#include <vector>
 
 namespace coterie::detail {
 
-/// A set of steps, kept as ranges: steps are numbered consecutively, so it grows only with those still open.
+/// A set of step ids, stored as runs of consecutive ids. A run takes about 16 bytes however long it is, so consecutive
+/// ids need constant memory, and scattered ids such as hashes about 16 bytes each.
 class StepSet {
  public:
-  bool contains(StepId step) const noexcept {
-    const auto after = ranges_.upper_bound(step);
-    return after != ranges_.begin() && step <= std::prev(after)->second;
-  }
-
-  /// Both ends count.
-  void insert(StepId first, StepId last) {
-    auto next = ranges_.upper_bound(first);
-    if (next != ranges_.begin() && touches(std::prev(next)->second, first)) --next;
-    while (next != ranges_.end() && touches(last, next->first)) {
-      first = std::min(first, next->first);
-      last = std::max(last, next->second);
-      next = ranges_.erase(next);
-    }
-    ranges_.emplace_hint(next, first, last);
-  }
-
-  /// First to last.
-  const std::map<StepId, StepId>& ranges() const noexcept { return ranges_; }
+  bool contains(StepId step) const noexcept;
+  /// Adds the ids from `first` to `last`, both included. Requires `first <= last`.
+  void insert(StepId first, StepId last);
+  /// The number of runs, in constant time. Runs that overlap or adjoin are always merged.
+  std::size_t runs() const noexcept { return runs_; }
 
  private:
-  static bool touches(StepId last, StepId next_first) noexcept { return next_first <= last || next_first - last == 1; }
+  struct Run {
+    StepId first;
+    StepId last;
+  };
+  using Block = std::vector<Run>;
 
-  std::map<StepId, StepId> ranges_;
+  void add_run(std::size_t block_index, std::size_t run_index, Run run);
+  void absorb_following(std::size_t block_index, std::size_t run_index);
+
+  /// The runs in ascending order, cut into short blocks so that an insertion moves few of them. No block is empty.
+  std::vector<Block> blocks_;
+  std::size_t runs_ = 0;
 };
 
 }  // namespace coterie::detail

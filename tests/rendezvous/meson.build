@@ -4,6 +4,7 @@ test('rendezvous', rendezvous_test, timeout: 300)
 containers_test = executable(
   'containers_test',
   'mailbox_test.cpp',
+  'step_set_test.cpp',
   dependencies: test_deps,
   override_options: test_options,
 )

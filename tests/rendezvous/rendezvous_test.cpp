@@ -294,6 +294,6 @@ TEST_CASE("a set of steps keeps the fewest ranges", "[step_set]") {
       REQUIRE(steps.contains(base + i) == model[i]);
       if (model[i] && (i == 0 || !model[i - 1])) ++runs;
     }
-    REQUIRE(steps.ranges().size() == runs);
+    REQUIRE(steps.runs() == runs);
   }
 }

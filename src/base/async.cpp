@@ -8,40 +8,40 @@ namespace coterie {
 namespace detail {
 namespace {
 
-constexpr std::string_view cancelled_and = "the wait was cancelled; ";
+constexpr std::string_view cancelled_prefix = "the wait was cancelled; ";
 
 Async<> sleep_until(Instant when) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  const Future<> rung;
+  const Future<> fired;
   const Clock::Alarm alarm =
-      Loop::of(executor)->clock().set_alarm(executor, when, [promise = rung.promise()] { promise.set(); });
-  co_await rung.get();
+      Loop::of(executor)->clock().set_alarm(executor, when, [promise = fired.promise()] { promise.set(); });
+  co_await fired.get();
 }
 
 /// A body against its deadline. Both run on the scope's strand.
-struct Race {
-  explicit Race(const asio::any_io_executor& executor) : scope(executor) {}
+struct TimedCall {
+  explicit TimedCall(const asio::any_io_executor& executor) : scope(executor) {}
   Scope scope;
   bool finished = false;
   bool expired = false;
   std::optional<Error> explanation;
 };
 
-Async<> run_body(std::shared_ptr<Race> race, Async<> body) {
+Async<> run_body(std::shared_ptr<TimedCall> call, Async<> body) {
   try {
     co_await std::move(body);
   } catch (const Error& error) {
-    if (error.message().starts_with(cancelled_and)) race->explanation = error;
+    if (error.message().starts_with(cancelled_prefix)) call->explanation = error;
     throw;
   }
-  race->finished = true;
-  race->scope.cancel();
+  call->finished = true;
+  call->scope.cancel();
 }
 
-Async<> run_deadline(std::shared_ptr<Race> race, Instant deadline) {
+Async<> run_deadline(std::shared_ptr<TimedCall> call, Instant deadline) {
   co_await sleep_until(deadline);
-  race->expired = true;
-  race->scope.cancel();
+  call->expired = true;
+  call->scope.cancel();
 }
 
 Async<> report_to(Promise<> promise, Async<> body) {
@@ -68,25 +68,25 @@ std::exception_ptr translate(const std::exception_ptr& thrown) {
 
 Async<> run_within(Duration limit, Async<> body) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  const auto race = std::make_shared<Race>(executor);
-  race->scope.spawn(run_body(race, std::move(body)));
-  race->scope.spawn(run_deadline(race, later(Loop::of(executor)->clock().now(), limit)));
+  const auto call = std::make_shared<TimedCall>(executor);
+  call->scope.spawn(run_body(call, std::move(body)));
+  call->scope.spawn(run_deadline(call, later(Loop::of(executor)->clock().now(), limit)));
   try {
-    co_await race->scope.join();
+    co_await call->scope.join();
   } catch (const Error&) {
-    if (!race->finished) throw;
+    if (!call->finished) throw;
   }
-  if (race->finished) co_return;
-  const std::optional<Error>& why = race->explanation;
-  if (!race->expired) throw why.value_or(Error(Code::cancelled, "the wait was cancelled"));
+  if (call->finished) co_return;
+  const std::optional<Error>& why = call->explanation;
+  if (!call->expired) throw why.value_or(Error(Code::cancelled, "the wait was cancelled"));
   const std::string text = "no result within " + describe(std::max(limit, Duration::zero()));
   if (!why) throw Error(Code::deadline_exceeded, text);
-  throw Error(Code::deadline_exceeded, text + "; " + why->message().substr(cancelled_and.size()), why->task(),
+  throw Error(Code::deadline_exceeded, text + "; " + why->message().substr(cancelled_prefix.size()), why->task(),
               why->op());
 }
 
 Error cancelled_while(const std::string& state, std::string task, std::string op) {
-  return {Code::cancelled, std::string(cancelled_and) + state, std::move(task), std::move(op)};
+  return {Code::cancelled, std::string(cancelled_prefix) + state, std::move(task), std::move(op)};
 }
 
 Async<> run_all(std::vector<Async<>> bodies) {
@@ -110,8 +110,8 @@ Async<std::optional<Error>> run_attempt(Async<> body) {
 
 Async<> sheltered(Async<> body) {
   const Future<> ended;
-  Scope shelter(co_await asio::this_coro::executor);
-  shelter.spawn(report_to(ended.promise(), std::move(body)));
+  Scope scope(co_await asio::this_coro::executor);
+  scope.spawn(report_to(ended.promise(), std::move(body)));
   std::function<void()> ignore_cancellation = [] {};
   co_await ended.get(std::move(ignore_cancellation));
 }

@@ -11,17 +11,17 @@ namespace {
 using OnStop = std::stop_callback<std::function<void()>>;
 
 /// Sees to it that `done` is called once, even if the loop destroys the errand before or while it runs.
-class Errand {
+class SpawnedCall {
  public:
-  explicit Errand(std::function<void(std::exception_ptr)> done) : done_(std::move(done)) {}
-  Errand(const Errand&) = delete;
-  Errand& operator=(const Errand&) = delete;
-  ~Errand() {
+  explicit SpawnedCall(std::function<void(std::exception_ptr)> done) : done_(std::move(done)) {}
+  SpawnedCall(const SpawnedCall&) = delete;
+  SpawnedCall& operator=(const SpawnedCall&) = delete;
+  ~SpawnedCall() {
     if (done_) end(std::make_exception_ptr(Error(Code::cancelled, "the runtime was destroyed during the wait")));
   }
 
   /// On the strand.
-  static void begin(const std::shared_ptr<Errand>& self, const Strand& strand, Async<> body,
+  static void begin(const std::shared_ptr<SpawnedCall>& self, const Strand& strand, Async<> body,
                     const std::stop_token& stop) {
     if (stop.stop_requested()) {
       return self->end(std::make_exception_ptr(Error(Code::cancelled, "the wait was cancelled")));
@@ -32,7 +32,7 @@ class Errand {
   }
 
  private:
-  static Async<> run(std::shared_ptr<Errand> self, Async<> body) {
+  static Async<> run(std::shared_ptr<SpawnedCall> self, Async<> body) {
     std::exception_ptr thrown;
     try {
       co_await std::move(body);
@@ -56,18 +56,18 @@ class Errand {
 
 void start_on(const std::shared_ptr<Strand>& strand, Async<> body, std::stop_token stop,
               std::function<void(std::exception_ptr)> done) {
-  strand->post([errand = std::make_shared<Errand>(std::move(done)), strand, body = std::move(body),
-                stop = std::move(stop)]() mutable { Errand::begin(errand, *strand, std::move(body), stop); });
+  strand->post([call = std::make_shared<SpawnedCall>(std::move(done)), strand, body = std::move(body),
+                stop = std::move(stop)]() mutable { SpawnedCall::begin(call, *strand, std::move(body), stop); });
 }
 
 }  // namespace
 
-void start_errand(const asio::any_io_executor& executor, Async<> body, std::stop_token stop,
-                  std::function<void(std::exception_ptr)> done) {
+void spawn_with_callback(const asio::any_io_executor& executor, Async<> body, std::stop_token stop,
+                         std::function<void(std::exception_ptr)> done) {
   start_on(std::make_shared<Strand>(executor), std::move(body), std::move(stop), std::move(done));
 }
 
-struct Awaiting::State {
+struct ErasedAwaiter::State {
   State(const asio::any_io_executor& executor, Async<> work, Resume back, const std::stop_token& token)
       : strand(std::make_shared<Strand>(executor)),
         body(std::move(work)),
@@ -85,16 +85,16 @@ struct Awaiting::State {
   OnStop on_stop;
 };
 
-Awaiting::Awaiting(const asio::any_io_executor& executor, Async<> body, Resume resume, std::stop_token stop) {
+ErasedAwaiter::ErasedAwaiter(const asio::any_io_executor& executor, Async<> body, Resume resume, std::stop_token stop) {
   if (!resume) throw Error(Code::invalid_argument, "an awaiter needs a function that resumes its coroutine");
   state_ = std::make_shared<State>(executor, std::move(body), std::move(resume), stop);
 }
 
-Awaiting::~Awaiting() {
+ErasedAwaiter::~ErasedAwaiter() {
   if (state_ && state_->suspended.exchange(false)) state_->stop.request_stop();
 }
 
-void Awaiting::suspend(std::coroutine_handle<> waiter) {
+void ErasedAwaiter::suspend(std::coroutine_handle<> waiter) {
   // The coroutine may resume elsewhere, and destroy this object, before the call below returns.
   const std::shared_ptr<State> state = state_;
   if (!state || !state->body.valid()) throw Error(Code::failed_precondition, "an awaiter can be awaited only once");
@@ -105,7 +105,7 @@ void Awaiting::suspend(std::coroutine_handle<> waiter) {
   });
 }
 
-void Awaiting::check() {
+void ErasedAwaiter::check() {
   if (state_->thrown) std::rethrow_exception(std::exchange(state_->thrown, nullptr));
 }
 

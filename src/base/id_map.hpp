@@ -17,14 +17,14 @@ class IdMap {
 
   T* find(std::uint64_t id) noexcept {
     if (size_ == 0 || id == 0) return nullptr;
-    Entry& entry = entries_[place_of(id)];
+    Entry& entry = entries_[slot_of(id)];
     return entry.id == id ? &entry.value : nullptr;
   }
 
   /// False, with nothing changed, if the id is zero or taken.
   bool insert(std::uint64_t id, T value) {
     if (2 * (size_ + 1) > entries_.size()) resize(entries_.empty() ? smallest : 2 * entries_.size());
-    Entry& entry = entries_[place_of(id)];
+    Entry& entry = entries_[slot_of(id)];
     if (entry.id == id) return false;
     entry = {id, std::move(value)};
     ++size_;
@@ -34,12 +34,12 @@ class IdMap {
   /// Removes the entry and returns its value; `T{}` if there is none.
   T take(std::uint64_t id) {
     if (size_ == 0 || id == 0) return T{};
-    std::size_t hole = place_of(id);
+    std::size_t hole = slot_of(id);
     if (entries_[hole].id != id) return T{};
     T taken = std::move(entries_[hole].value);
     // Later entries of the run move back into the hole unless that would put them before their home.
     for (std::size_t next = (hole + 1) & mask(); entries_[next].id != 0; next = (next + 1) & mask()) {
-      if (((next - home_of(entries_[next].id)) & mask()) < ((next - hole) & mask())) continue;
+      if (((next - home_slot(entries_[next].id)) & mask()) < ((next - hole) & mask())) continue;
       entries_[hole] = std::move(entries_[next]);
       hole = next;
     }
@@ -66,18 +66,18 @@ class IdMap {
   };
 
   std::size_t mask() const noexcept { return entries_.size() - 1; }
-  std::size_t home_of(std::uint64_t id) const noexcept {
+  std::size_t home_slot(std::uint64_t id) const noexcept {
     return (id * 0x9e3779b97f4a7c15U) >> (64 - std::countr_zero(entries_.size()));
   }
   /// Where `id` is, or else the free place where it would go.
-  std::size_t place_of(std::uint64_t id) const noexcept {
-    std::size_t place = home_of(id);
-    while (entries_[place].id != id && entries_[place].id != 0) place = (place + 1) & mask();
-    return place;
+  std::size_t slot_of(std::uint64_t id) const noexcept {
+    std::size_t slot = home_slot(id);
+    while (entries_[slot].id != id && entries_[slot].id != 0) slot = (slot + 1) & mask();
+    return slot;
   }
-  void resize(std::size_t places) {
-    for (Entry& entry : std::exchange(entries_, std::vector<Entry>(places))) {
-      if (entry.id != 0) entries_[place_of(entry.id)] = std::move(entry);
+  void resize(std::size_t slots) {
+    for (Entry& entry : std::exchange(entries_, std::vector<Entry>(slots))) {
+      if (entry.id != 0) entries_[slot_of(entry.id)] = std::move(entry);
     }
   }
 

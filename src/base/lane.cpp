@@ -18,12 +18,12 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
   ~Queue() {
-    loop_->unless_ended([this](auto& owned) { owned.erase(place_); });
+    loop_->unless_ended([this](auto& owned) { owned.erase(registration_); });
   }
 
-  void move_in() {
-    auto seat = std::make_shared<Seat>(weak_from_this());
-    closed_ = !loop_->unless_ended([&](auto& owned) { place_ = owned.insert(owned.end(), seat); });
+  void register_with_loop() {
+    auto registration = std::make_shared<LoopRegistration>(weak_from_this());
+    closed_ = !loop_->unless_ended([&](auto& owned) { registration_ = owned.insert(owned.end(), registration); });
   }
 
   void push(std::unique_ptr<Handler> handler) {
@@ -39,9 +39,9 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   }
 
  private:
-  class Seat final : public LoopOwned {
+  class LoopRegistration final : public LoopOwned {
    public:
-    explicit Seat(std::weak_ptr<Queue> queue) : queue_(std::move(queue)) {}
+    explicit LoopRegistration(std::weak_ptr<Queue> queue) : queue_(std::move(queue)) {}
     void abandon() noexcept override {
       if (const auto queue = queue_.lock()) queue->close();
     }
@@ -50,29 +50,29 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
     std::weak_ptr<Queue> queue_;
   };
 
-  class Turn final : public Work {
+  class BatchJob final : public Work {
    public:
-    explicit Turn(std::shared_ptr<Queue> queue) : queue_(std::move(queue)) {}
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() override {
+    explicit BatchJob(std::shared_ptr<Queue> queue) : queue_(std::move(queue)) {}
+    BatchJob(const BatchJob&) = delete;
+    BatchJob& operator=(const BatchJob&) = delete;
+    ~BatchJob() override {
       if (!started()) queue_->drop_unrun();
     }
 
    private:
-    void run() noexcept override { queue_->take_turn(); }
+    void run() noexcept override { queue_->run_batch(); }
 
     std::shared_ptr<Queue> queue_;
   };
 
-  void schedule() noexcept { submit_(Job(std::make_shared<Turn>(shared_from_this()), label_)); }
+  void schedule() noexcept { submit_(Job(std::make_shared<BatchJob>(shared_from_this()), label_)); }
 
   /// Runs a few handlers and then queues again, so that one coroutine cannot keep a thread from the others.
-  void take_turn() noexcept {
-    constexpr int handlers_a_turn = 16;
+  void run_batch() noexcept {
+    constexpr int handlers_per_batch = 16;
     std::unique_lock lock(mutex_);
     running_ = true;
-    for (int i = 0; i < handlers_a_turn && !closed_ && !handlers_.empty(); ++i) {
+    for (int i = 0; i < handlers_per_batch && !closed_ && !handlers_.empty(); ++i) {
       std::unique_ptr<Handler> handler = std::move(handlers_.front());
       handlers_.pop_front();
       lock.unlock();
@@ -116,7 +116,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   const Compute submit_;
   const std::function<void()> on_dropped_;
   const JobLabelPtr label_;
-  Loop::Place place_;
+  Loop::Place registration_;
 
   std::mutex mutex_;
   std::condition_variable idle_;
@@ -129,7 +129,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
 Lane::Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped, JobLabelPtr label)
     : context_(&context),
       queue_(std::make_shared<Queue>(Loop::of(context), std::move(submit), std::move(on_dropped), std::move(label))) {
-  queue_->move_in();
+  queue_->register_with_loop();
 }
 
 void Lane::push(std::unique_ptr<Handler> handler) const {

@@ -15,38 +15,38 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool() {
-    while (spare_ != nullptr) ::operator delete(std::exchange(spare_, spare_->next));
+    while (free_list_ != nullptr) ::operator delete(std::exchange(free_list_, free_list_->next));
   }
 
   T* make() {
-    if (spare_ == nullptr) return new (::operator new(sizeof(T))) T;
-    --spares_;
-    return new (std::exchange(spare_, spare_->next)) T;
+    if (free_list_ == nullptr) return new (::operator new(sizeof(T))) T;
+    --free_count_;
+    return new (std::exchange(free_list_, free_list_->next)) T;
   }
 
   void destroy(T* object) noexcept {
     std::destroy_at(object);
-    if (spares_ == most_spares) return ::operator delete(object);
-    ++spares_;
-    spare_ = new (object) Spare{spare_};
+    if (free_count_ == max_free_blocks) return ::operator delete(object);
+    ++free_count_;
+    free_list_ = new (object) FreeBlock{free_list_};
   }
 
  private:
-  struct Spare {
-    Spare* next;
+  struct FreeBlock {
+    FreeBlock* next;
   };
 
   // Under AddressSanitizer nothing is kept, so that it still sees a use after `destroy`.
 #if defined(__SANITIZE_ADDRESS__)
-  static constexpr std::size_t most_spares = 0;
+  static constexpr std::size_t max_free_blocks = 0;
 #elif defined(__has_feature)
-  static constexpr std::size_t most_spares = __has_feature(address_sanitizer) ? 0 : 1024;
+  static constexpr std::size_t max_free_blocks = __has_feature(address_sanitizer) ? 0 : 1024;
 #else
-  static constexpr std::size_t most_spares = 1024;
+  static constexpr std::size_t max_free_blocks = 1024;
 #endif
 
-  Spare* spare_ = nullptr;
-  std::size_t spares_ = 0;
+  FreeBlock* free_list_ = nullptr;
+  std::size_t free_count_ = 0;
 };
 
 }  // namespace coterie::detail

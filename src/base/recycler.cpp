@@ -7,11 +7,11 @@ thread_local BlockCache* block_cache = nullptr;
 
 // Under AddressSanitizer nothing is kept, so that it still sees a use after `free_block`.
 #if defined(__SANITIZE_ADDRESS__)
-constexpr std::size_t most_on_shelf = 0;
+constexpr std::size_t max_free_blocks = 0;
 #elif defined(__has_feature)
-constexpr std::size_t most_on_shelf = __has_feature(address_sanitizer) ? 0 : 1024;
+constexpr std::size_t max_free_blocks = __has_feature(address_sanitizer) ? 0 : 1024;
 #else
-constexpr std::size_t most_on_shelf = 1024;
+constexpr std::size_t max_free_blocks = 1024;
 #endif
 
 }  // namespace
@@ -20,28 +20,28 @@ BlockCache::BlockCache() noexcept : outer_(std::exchange(block_cache, this)) {}
 
 BlockCache::~BlockCache() {
   block_cache = outer_;
-  for (Shelf& shelf : shelves_) {
-    while (shelf.first != nullptr) ::operator delete(std::exchange(shelf.first, shelf.first->next));
+  for (FreeList& list : free_lists_) {
+    while (list.first != nullptr) ::operator delete(std::exchange(list.first, list.first->next));
   }
 }
 
 void* allocate_block(std::size_t size) {
   if (size > BlockCache::largest) return ::operator new(size);
-  const std::size_t grains = (size + BlockCache::grain - 1) / BlockCache::grain;
-  if (block_cache == nullptr || block_cache->shelves_[grains].first == nullptr) {
-    return ::operator new(most_on_shelf == 0 ? size : grains * BlockCache::grain);
+  const std::size_t size_class = (size + BlockCache::size_step - 1) / BlockCache::size_step;
+  if (block_cache == nullptr || block_cache->free_lists_[size_class].first == nullptr) {
+    return ::operator new(max_free_blocks == 0 ? size : size_class * BlockCache::size_step);
   }
-  BlockCache::Shelf& shelf = block_cache->shelves_[grains];
-  --shelf.count;
-  return std::exchange(shelf.first, shelf.first->next);
+  BlockCache::FreeList& list = block_cache->free_lists_[size_class];
+  --list.count;
+  return std::exchange(list.first, list.first->next);
 }
 
 void free_block(void* block, std::size_t size) noexcept {
   if (size == 0 || size > BlockCache::largest || block_cache == nullptr) return ::operator delete(block);
-  BlockCache::Shelf& shelf = block_cache->shelves_[(size + BlockCache::grain - 1) / BlockCache::grain];
-  if (shelf.count == most_on_shelf) return ::operator delete(block);
-  ++shelf.count;
-  shelf.first = new (block) BlockCache::Spare{shelf.first};
+  BlockCache::FreeList& list = block_cache->free_lists_[(size + BlockCache::size_step - 1) / BlockCache::size_step];
+  if (list.count == max_free_blocks) return ::operator delete(block);
+  ++list.count;
+  list.first = new (block) BlockCache::FreeBlock{list.first};
 }
 
 }  // namespace coterie::detail

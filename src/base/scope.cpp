@@ -52,8 +52,8 @@ class Children : public std::enable_shared_from_this<Children> {
     if (state.cancelled() != asio::cancellation_type::none) self->cancel();
     const bool throws = co_await asio::this_coro::throw_if_cancelled();
     co_await asio::this_coro::throw_if_cancelled(false);
-    std::function<void()> pass_on = [children = self.get()] { children->cancel(); };
-    co_await ended.get(std::move(pass_on));
+    std::function<void()> cancel_children = [children = self.get()] { children->cancel(); };
+    co_await ended.get(std::move(cancel_children));
     co_await asio::this_coro::throw_if_cancelled(throws);
 
     const std::lock_guard lock(self->mutex_);

@@ -79,9 +79,9 @@ inline std::size_t plain_character(std::string_view text) noexcept {
     code = (code << 6U) | (static_cast<unsigned char>(c) & 0x3fU);
   }
   constexpr std::array<unsigned, 5> least{0, 0, 0xa0, 0x800, 0x10000};
-  const bool steers = code == 0x61c || code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
-                      (code >= 0x2066 && code <= 0x2069);
-  return code < least[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff) || steers ? 0 : length;
+  const bool changes_layout = code == 0x61c || code == 0x200e || code == 0x200f || (code >= 0x2028 && code <= 0x202e) ||
+                              (code >= 0x2066 && code <= 0x2069);
+  return code < least[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff) || changes_layout ? 0 : length;
 }
 
 /// A name that a user chose, fit for a terminal, a log or a label: every other byte is spelt out.

@@ -24,11 +24,11 @@ namespace coterie::detail {
 namespace {
 
 /// One `parallel_for`. Shares that start late find no piece left, and so never touch the caller's `body`.
-class Pieces {
+class ParallelFor {
  public:
   using Body = std::function<void(std::size_t, std::size_t)>;
 
-  Pieces(std::size_t size, std::size_t count, const Body& body) : size_(size), count_(count), body_(body) {}
+  ParallelFor(std::size_t size, std::size_t count, const Body& body) : size_(size), count_(count), body_(body) {}
 
   void work() noexcept {
     for (std::size_t piece = next_++; piece < count_; piece = next_++) {
@@ -63,14 +63,14 @@ class Pieces {
   std::exception_ptr first_thrown_;
 };
 
-class Share final : public Work {
+class ParallelForJob final : public Work {
  public:
-  explicit Share(std::shared_ptr<Pieces> pieces) : pieces_(std::move(pieces)) {}
+  explicit ParallelForJob(std::shared_ptr<ParallelFor> loop) : loop_(std::move(loop)) {}
 
  private:
-  void run() noexcept override { pieces_->work(); }
+  void run() noexcept override { loop_->work(); }
 
-  std::shared_ptr<Pieces> pieces_;
+  std::shared_ptr<ParallelFor> loop_;
 };
 
 }  // namespace
@@ -170,16 +170,17 @@ void Threads::submit(Job job) {
 void Threads::parallel_for(std::size_t size, std::size_t grain,
                            const std::function<void(std::size_t, std::size_t)>& body, const JobLabelPtr& label) {
   // More pieces than threads, so that a thread which starts late or loses its core delays the rest only a little.
-  constexpr std::size_t pieces_a_thread = 4;
+  constexpr std::size_t pieces_per_thread = 4;
   const std::size_t count =
-      std::clamp<std::size_t>(size / std::max<std::size_t>(grain, 1), 1, count_ * pieces_a_thread);
-  const auto pieces = std::make_shared<Pieces>(size, count, body);
+      std::clamp<std::size_t>(size / std::max<std::size_t>(grain, 1), 1, count_ * pieces_per_thread);
+  const auto loop = std::make_shared<ParallelFor>(size, count, body);
   try {
-    for (std::size_t i = 1; i < std::min(count, count_); ++i) submit(Job(std::make_shared<Share>(pieces), label));
+    for (std::size_t i = 1; i < std::min(count, count_); ++i)
+      submit(Job(std::make_shared<ParallelForJob>(loop), label));
   } catch (...) {  // NOLINT(bugprone-empty-catch): this thread does the pieces that no other could be asked to do.
   }
-  pieces->work();
-  pieces->wait();
+  loop->work();
+  loop->wait();
 }
 
 void Threads::stop() noexcept {

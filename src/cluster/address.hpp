@@ -28,10 +28,10 @@ struct Address {
     return host == "localhost" || host == "::1" ||
            (host.starts_with("127.") && host.find_first_not_of("0123456789.") == std::string::npos);
   }
-  /// What this address, given by the task at `teller`, means here: a wildcard, or another host's loopback, is that
+  /// What this address, given by the task at `reporter`, means here: a wildcard, or another host's loopback, is that
   /// host.
-  Address seen_through(const Address& teller) const {
-    return is_wildcard() || (is_loopback() && !teller.is_loopback()) ? Address{teller.host, port} : *this;
+  Address seen_through(const Address& reporter) const {
+    return is_wildcard() || (is_loopback() && !reporter.is_loopback()) ? Address{reporter.host, port} : *this;
   }
 
   friend bool operator==(const Address&, const Address&) = default;

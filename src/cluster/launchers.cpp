@@ -1,8 +1,5 @@
 #include "cluster/launchers.hpp"
 
-#include "base/text.hpp"
-#include "cluster/slurm_lists.hpp"
-
 #include <algorithm>
 #include <limits>
 #include <numeric>
@@ -11,6 +8,9 @@
 #include <vector>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "cluster/slurm_lists.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -41,7 +41,7 @@ Address address_at(const std::string& host, int port) {
 }
 
 /// Whether the two variables say that every rank is on this host.
-bool all_here(const Variables& variables, const std::string& local_size, const std::string& size) {
+bool all_ranks_local(const Variables& variables, const std::string& local_size, const std::string& size) {
   return variables.has(local_size) && variables.has(size) &&
          size_in(variables, local_size).value == size_in(variables, size).value;
 }
@@ -59,20 +59,20 @@ int master_port(const Variables& variables) {
 
 Address master_address(const Variables& variables) {
   const int port = master_port(variables);
-  if (all_here(variables, "LOCAL_WORLD_SIZE", "WORLD_SIZE") && !variables.guarded()) {
+  if (all_ranks_local(variables, "LOCAL_WORLD_SIZE", "WORLD_SIZE") && !variables.guarded()) {
     return address_at(loopback_host, port);
   }
   return variables.parse("MASTER_ADDR", [&](const std::string& host) { return address_at(host, port); });
 }
 
-Sourced torchrun_size(const Variables& variables) { return size_in(variables, "WORLD_SIZE"); }
+ValueWithSource torchrun_size(const Variables& variables) { return size_in(variables, "WORLD_SIZE"); }
 
 // Open MPI
 
-Sourced open_mpi_size(const Variables& variables) { return size_in(variables, "OMPI_COMM_WORLD_SIZE"); }
+ValueWithSource open_mpi_size(const Variables& variables) { return size_in(variables, "OMPI_COMM_WORLD_SIZE"); }
 
 Address open_mpi_meeting(const Variables& variables) {
-  if (!all_here(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")) {
+  if (!all_ranks_local(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")) {
     if (variables.has("MASTER_ADDR")) return master_address(variables);
     throw Error(Code::failed_precondition,
                 "COTERIE_MEET_AT is not set, and mpirun does not tell ranks on several hosts where rank 0 is: "
@@ -105,7 +105,7 @@ SlurmNames slurm_names(const Variables& variables) {
   return {old_name ? "SLURM_NODELIST" : "SLURM_JOB_NODELIST", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS"};
 }
 
-Sourced slurm_size(const Variables& variables) {
+ValueWithSource slurm_size(const Variables& variables) {
   const SlurmNames names = slurm_names(variables);
   if (variables.has(names.size) || !variables.has(names.counts)) return size_in(variables, names.size);
   const std::vector<int> counts = variables.parse(names.counts, expand_task_counts);
@@ -159,8 +159,8 @@ ClusterSpec slurm_cluster(const Variables& variables) {
   const SlurmNames names = slurm_names(variables);
   const std::vector<std::string> hosts = slurm_hosts(variables);
   // Which node has which task is known only if they were dealt in blocks.
-  const std::string dealt = variables.has("SLURM_DISTRIBUTION") ? variables.text("SLURM_DISTRIBUTION") : "block";
-  if (hosts.size() > 1 && !dealt.starts_with("block")) return {};
+  const std::string distribution = variables.has("SLURM_DISTRIBUTION") ? variables.text("SLURM_DISTRIBUTION") : "block";
+  if (hosts.size() > 1 && !distribution.starts_with("block")) return {};
 
   const std::vector<int> counts = variables.parse(names.counts, expand_task_counts);
   if (counts.size() != hosts.size()) {
@@ -169,7 +169,7 @@ ClusterSpec slurm_cluster(const Variables& variables) {
   }
   const int total = std::accumulate(counts.begin(), counts.end(), 0);
   if (total == 0) throw Error(Code::invalid_argument, names.counts + " counts no task");
-  if (const Sourced size = slurm_size(variables); size.value != total) {
+  if (const ValueWithSource size = slurm_size(variables); size.value != total) {
     throw Error(Code::invalid_argument,
                 fmt::format("{} adds up to {} tasks, but {} is {}", names.counts, total, size.variable, size.value));
   }
@@ -189,7 +189,7 @@ ClusterSpec slurm_cluster(const Variables& variables) {
 
 // A Kubernetes indexed job, which tells a pod nothing but its index
 
-Sourced kubernetes_size(const Variables& variables) {
+ValueWithSource kubernetes_size(const Variables& variables) {
   if (variables.has("WORLD_SIZE")) return torchrun_size(variables);
   throw Error(Code::failed_precondition,
               "COTERIE_SIZE is not set, and an indexed job gives only JOB_COMPLETION_INDEX: set it to the job's "
@@ -219,7 +219,7 @@ const Launcher* find_launcher(const Variables& variables) {
   return nullptr;
 }
 
-Sourced size_in(const Variables& variables, const std::string& name) {
+ValueWithSource size_in(const Variables& variables, const std::string& name) {
   return {static_cast<int>(variables.number(name, 1, most_tasks)), name};
 }
 

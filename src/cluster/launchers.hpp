@@ -11,7 +11,7 @@
 namespace coterie::detail {
 
 /// A number, and the variable that it came from.
-struct Sourced {
+struct ValueWithSource {
   int value = 0;
   std::string variable;
 };
@@ -20,7 +20,7 @@ struct Sourced {
 struct Launcher {
   /// The variable that holds the rank.
   const char* rank;
-  Sourced (*size)(const Variables&);
+  ValueWithSource (*size)(const Variables&);
   /// Where rank 0 listens.
   Address (*meeting)(const Variables&);
   /// Every task's address, or an empty cluster if they have to register. May be null.
@@ -31,6 +31,6 @@ struct Launcher {
 const Launcher* find_launcher(const Variables& variables);
 
 /// The number of tasks in that variable.
-Sourced size_in(const Variables& variables, const std::string& name);
+ValueWithSource size_in(const Variables& variables, const std::string& name);
 
 }  // namespace coterie::detail

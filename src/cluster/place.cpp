@@ -1,15 +1,15 @@
 #include "cluster/place.hpp"
 
-#include "base/text.hpp"
-#include "cluster/launchers.hpp"
-#include "cluster/slurm_lists.hpp"
-
 #include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "cluster/launchers.hpp"
+#include "cluster/slurm_lists.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -76,7 +76,7 @@ TaskPlace find_place(const Variables& variables) {
   const auto is_own = [&](const char* name) { return launcher == nullptr || variables.has(name); };
   const std::string rank_variable = is_own("COTERIE_RANK") ? "COTERIE_RANK" : launcher->rank;
   const auto rank = static_cast<int>(variables.number(rank_variable, 0, most_tasks - 1));
-  const Sourced size = is_own("COTERIE_SIZE") ? size_in(variables, "COTERIE_SIZE") : launcher->size(variables);
+  const ValueWithSource size = is_own("COTERIE_SIZE") ? size_in(variables, "COTERIE_SIZE") : launcher->size(variables);
   if (rank >= size.value) {
     throw Error(Code::invalid_argument, fmt::format("{} is {}, but ranks count from 0, and {} gives {} of them",
                                                     rank_variable, rank, size.variable, size.value));

@@ -15,8 +15,8 @@ namespace {
 
 constexpr std::size_t smallest_private_mapping = std::size_t{128} << 10U;
 constexpr std::size_t smallest_shared_mapping = std::size_t{32} << 10U;
-constexpr std::size_t most_spare_bytes = std::size_t{1} << 30U;
-constexpr std::size_t most_spares = 256;
+constexpr std::size_t max_pooled_bytes = std::size_t{1} << 30U;
+constexpr std::size_t max_pooled_mappings = 256;
 constexpr std::size_t cache_line = 64;
 
 /// Eight lengths to each doubling, so that tensors of nearly the same size can use each other's mappings.
@@ -52,22 +52,22 @@ Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
   const bool mapped = size >= (shared ? smallest_shared_mapping : smallest_private_mapping);
   // Small bytes follow their block in one allocation; those long enough for vector loops start on a cache line.
   const std::size_t slack = size >= 4 * cache_line ? cache_line : 0;
-  std::size_t room = mapped ? 0 : size + slack;
+  std::size_t inline_bytes = mapped ? 0 : size + slack;
   if (allocator) allocator->charge(size);
   std::shared_ptr<Mapping> mapping;
   try {
     if (mapped)
       mapping = allocator ? allocator->take_mapping(mapping_length(size))
                           : std::make_shared<Mapping>(mapping_length(size), false);
-    block_ = new (allocate_block(sizeof(Block) + room)) Block;
+    block_ = new (allocate_block(sizeof(Block) + inline_bytes)) Block;
   } catch (...) {
     if (allocator) allocator->refund(size);
     const Error cause = to_error(std::current_exception());
     throw Error(cause.code(), fmt::format("the system has no memory for a tensor of {} bytes", size));
   }
-  block_->room = static_cast<std::uint32_t>(room);
+  block_->inline_bytes = static_cast<std::uint32_t>(inline_bytes);
   void* data = mapped ? static_cast<void*>(mapping->data) : block_ + 1;
-  if (!mapped && slack != 0) std::align(cache_line, size, data, room);
+  if (!mapped && slack != 0) std::align(cache_line, size, data, inline_bytes);
   block_->data = static_cast<std::byte*>(data);
   block_->size = size;
   block_->allocator = std::move(allocator);
@@ -108,8 +108,8 @@ void Buffer::release(Block* block) noexcept {
     return;
   if (block->allocator) block->allocator->refund(block->size);
   if (block->mapped && block->allocator)
-    block->allocator->keep_mapping(std::static_pointer_cast<Mapping>(std::move(block->owner)));
-  const std::size_t size = sizeof(Block) + block->room;
+    block->allocator->recycle_mapping(std::static_pointer_cast<Mapping>(std::move(block->owner)));
+  const std::size_t size = sizeof(Block) + block->inline_bytes;
   block->~Block();
   free_block(block, size);
 }
@@ -133,52 +133,52 @@ void Allocator::charge(std::size_t size) {
 void Allocator::share() noexcept {
   const std::lock_guard lock(mutex_);
   if (budget_ != 0 || sharing_.exchange(true)) return;
-  while (!spares_.empty()) drop_oldest_spare();
+  while (!pool_.empty()) evict_oldest();
 }
 
 std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
   {
     const std::lock_guard lock(mutex_);
-    spares_.reserve(most_spares + 1);  // so that `keep_mapping` cannot throw
+    pool_.reserve(max_pooled_mappings + 1);  // so that `recycle_mapping` cannot throw
     // The newest is the likeliest to be in cache still.
-    const auto spare =
-        std::find_if(spares_.rbegin(), spares_.rend(), [&](const Spare& s) { return s.mapping->length == length; });
-    if (spare != spares_.rend()) {
-      std::shared_ptr<Mapping> mapping = std::move(spare->mapping);
-      spares_.erase(std::next(spare).base());
-      spare_bytes_ -= length;
+    const auto pooled =
+        std::find_if(pool_.rbegin(), pool_.rend(), [&](const PooledMapping& s) { return s.mapping->length == length; });
+    if (pooled != pool_.rend()) {
+      std::shared_ptr<Mapping> mapping = std::move(pooled->mapping);
+      pool_.erase(std::next(pooled).base());
+      pooled_bytes_ -= length;
       return mapping;
     }
-    while (budget_ != 0 && !spares_.empty() && bytes_in_use() + spare_bytes_ > budget_) drop_oldest_spare();
+    while (budget_ != 0 && !pool_.empty() && bytes_in_use() + pooled_bytes_ > budget_) evict_oldest();
   }
   return std::make_shared<Mapping>(length, sharing_);
 }
 
-void Allocator::keep_mapping(std::shared_ptr<Mapping> mapping) noexcept {
+void Allocator::recycle_mapping(std::shared_ptr<Mapping> mapping) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!pooling_ || mapping->length > most_spare_bytes || mapping->exposed || mapping->wished_shareable() != sharing_)
+  if (!pooling_ || mapping->length > max_pooled_bytes || mapping->exposed || mapping->requested_shareable() != sharing_)
     return;
-  spare_bytes_ += mapping->length;
-  spares_.push_back({std::move(mapping), false});
-  while (spare_bytes_ > most_spare_bytes || spares_.size() > most_spares) drop_oldest_spare();
+  pooled_bytes_ += mapping->length;
+  pool_.push_back({std::move(mapping), false});
+  while (pooled_bytes_ > max_pooled_bytes || pool_.size() > max_pooled_mappings) evict_oldest();
 }
 
-void Allocator::drop_oldest_spare() noexcept {
-  spare_bytes_ -= spares_.front().mapping->length;
-  spares_.erase(spares_.begin());
+void Allocator::evict_oldest() noexcept {
+  pooled_bytes_ -= pool_.front().mapping->length;
+  pool_.erase(pool_.begin());
 }
 
 bool Allocator::trim() noexcept {
   const std::lock_guard lock(mutex_);
-  while (!spares_.empty() && spares_.front().stale) drop_oldest_spare();
-  for (Spare& spare : spares_) spare.stale = true;
-  return !spares_.empty();
+  while (!pool_.empty() && pool_.front().stale) evict_oldest();
+  for (PooledMapping& pooled : pool_) pooled.stale = true;
+  return !pool_.empty();
 }
 
 void Allocator::stop_pooling() noexcept {
   const std::lock_guard lock(mutex_);
   pooling_ = false;
-  while (!spares_.empty()) drop_oldest_spare();
+  while (!pool_.empty()) evict_oldest();
 }
 
 }  // namespace coterie::detail

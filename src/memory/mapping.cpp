@@ -32,7 +32,7 @@ std::byte* map_private(std::size_t length) {
 }
 
 /// A new descriptor has the lowest free number, so this leaves the program three quarters of its limit.
-bool is_plentiful(int descriptor) noexcept {
+bool leaves_enough_descriptors(int descriptor) noexcept {
   constexpr rlim_t most = 4096;
   rlimit limit{};
   return getrlimit(RLIMIT_NOFILE, &limit) == 0 && std::cmp_less(descriptor, std::min(limit.rlim_cur / 4, most));
@@ -66,7 +66,7 @@ bool is_safe_to_map(int descriptor, std::size_t length) noexcept {
          system.f_type == TMPFS_MAGIC;
 }
 
-Mapping::Mapping(std::size_t bytes, bool shareable) : wished_shareable_(shareable) {
+Mapping::Mapping(std::size_t bytes, bool shareable) : requested_shareable_(shareable) {
   own = true;
   length = bytes;
   // Private pages first in any case: only for those does the kernel refuse a size that it could never provide.
@@ -77,7 +77,8 @@ Mapping::Mapping(std::size_t bytes, bool shareable) : wished_shareable_(shareabl
 void Mapping::make_shareable() {
   const int file = make_memory_file(length);
   if (file < 0) return;
-  void* shared = is_plentiful(file) ? mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
+  void* shared =
+      leaves_enough_descriptors(file) ? mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : MAP_FAILED;
   if (shared != MAP_FAILED && fcntl(file, F_ADD_SEALS, seal_future_write | F_SEAL_SEAL) == 0) {
     munmap(std::exchange(data, static_cast<std::byte*>(shared)), length);
     descriptor_ = file;

@@ -18,7 +18,7 @@ class MailQueue {
     Removed removed;
     const std::lock_guard lock(mutex_);
     capacity_ = capacity;
-    settle(removed);
+    match_waiters(removed);
   }
 
   bool try_post(Message& message) {
@@ -27,7 +27,7 @@ class MailQueue {
     if (closed_) throw Error(*closed_);
     if (full()) return false;
     accept(std::move(message));
-    settle(removed);
+    match_waiters(removed);
     return true;
   }
 
@@ -39,9 +39,9 @@ class MailQueue {
       entry.push_back({std::move(message), accepted.promise()});
       const std::lock_guard lock(self->mutex_);
       self->posts_.splice(self->posts_.end(), entry);
-      self->settle(removed);
+      self->match_waiters(removed);
     }
-    co_await self->sweeping(accepted);
+    co_await self->await_or_dequeue(accepted);
   }
 
   std::optional<Message> try_receive() {
@@ -51,7 +51,7 @@ class MailQueue {
     bytes_ -= messages_.front().tensor.size_bytes();
     Message message = std::move(messages_.front());
     messages_.pop_front();
-    settle(removed);
+    match_waiters(removed);
     return message;
   }
 
@@ -60,15 +60,15 @@ class MailQueue {
     Removed removed;
     const std::lock_guard lock(mutex_);
     receivers_.push_back({message.promise()});
-    settle(removed);
-    return sweeping(message);
+    match_waiters(removed);
+    return await_or_dequeue(message);
   }
 
   void close(const Error& reason) {
     Removed removed;
     const std::lock_guard lock(mutex_);
     if (!closed_) closed_ = reason;
-    settle(removed);
+    match_waiters(removed);
   }
 
   /// Frees the name before it wakes the waiters, so that a waiter which opens the name again gets a new mailbox.
@@ -120,7 +120,7 @@ class MailQueue {
 
   /// Awaits `future`, and takes its entry out of the queue if the wait is cancelled.
   template <class T>
-  Async<T> sweeping(Future<T> future) {
+  Async<T> await_or_dequeue(Future<T> future) {
     try {
       co_return co_await future.get();
     } catch (const Error&) {
@@ -137,7 +137,7 @@ class MailQueue {
   void accept(Message&& message) { bytes_ += messages_.emplace_back(std::move(message)).tensor.size_bytes(); }
 
   /// Afterwards posts wait only if it is full, and receivers only if it is empty.
-  void settle(Removed& removed) {
+  void match_waiters(Removed& removed) {
     for (;;) {
       if (!receivers_.empty() && !messages_.empty()) {
         const std::size_t bytes = messages_.front().tensor.size_bytes();

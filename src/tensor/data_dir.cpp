@@ -19,7 +19,7 @@ constexpr int folder_flags = O_PATH | O_DIRECTORY;
 
 enum class MissingFolders : bool { refuse, make };
 
-[[noreturn]] void refuse_exit(std::string_view how) {
+[[noreturn]] void refuse_escape(std::string_view how) {
   throw Error(Code::permission_denied, "only files under the data directory can be reached, and " + std::string(how));
 }
 
@@ -36,17 +36,17 @@ class PathWalk {
   PathWalk(int root, const std::string& path, MissingFolders missing) : root_(root) {
     if (path.size() >= PATH_MAX) throw file_error("open the file", ENAMETOOLONG);
     if (path.find('\0') != std::string::npos) throw Error(Code::invalid_argument, "a path cannot hold a null byte");
-    if (path.starts_with('/')) refuse_exit("the path must be relative to it");
+    if (path.starts_with('/')) refuse_escape("the path must be relative to it");
     insert(path);
-    while (!ahead_.empty()) {
-      std::string name = std::move(ahead_.back());
-      ahead_.pop_back();
+    while (!remaining_.empty()) {
+      std::string name = std::move(remaining_.back());
+      remaining_.pop_back();
       if (name.empty() || name == ".") continue;
       if (name == "..") {
         go_up();
       } else if (const std::optional<std::string> target = link_target(folder(), name)) {
         follow(*target);
-      } else if (!ahead_.empty()) {
+      } else if (!remaining_.empty()) {
         go_down(name, missing);
       } else {
         name_ = std::move(name);
@@ -62,27 +62,27 @@ class PathWalk {
  private:
   void insert(std::string_view path) {
     for (std::size_t slash = path.rfind('/'); slash != std::string_view::npos; slash = path.rfind('/')) {
-      ahead_.emplace_back(path.substr(slash + 1));
+      remaining_.emplace_back(path.substr(slash + 1));
       path = path.substr(0, slash);
     }
-    ahead_.emplace_back(path);
+    remaining_.emplace_back(path);
   }
 
   void follow(const std::string& target) {
     constexpr int most_links = 40;
     if (++links_ > most_links) throw file_error("open the file", ELOOP);
-    if (target.starts_with('/')) refuse_exit("a link on the way is absolute");
+    if (target.starts_with('/')) refuse_escape("a link on the way is absolute");
     insert(target);
   }
 
   void go_up() {
-    if (entered_.empty()) refuse_exit(links_ == 0 ? "'..' leads out of it" : "a link on the way leads out of it");
+    if (entered_.empty()) refuse_escape(links_ == 0 ? "'..' leads out of it" : "a link on the way leads out of it");
     entered_.pop_back();
   }
 
   void go_down(const std::string& name, MissingFolders missing) {
     // A path with a `..` still to come may yet be refused, and should then leave nothing behind.
-    if (missing == MissingFolders::make && std::ranges::find(ahead_, "..") == ahead_.end()) {
+    if (missing == MissingFolders::make && std::ranges::find(remaining_, "..") == remaining_.end()) {
       if (mkdirat(folder(), name.c_str(), 0777) == 0) {
         sync_folder(folder());
       } else if (errno != EEXIST) {
@@ -94,7 +94,7 @@ class PathWalk {
 
   int root_;
   std::vector<File> entered_;
-  std::vector<std::string> ahead_;  // the next name is the last
+  std::vector<std::string> remaining_;  // the next name is the last
   int links_ = 0;
   std::string name_;
 };

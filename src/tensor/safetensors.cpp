@@ -1,9 +1,6 @@
 // A safetensors file is the length of its header in eight bytes, that header in JSON, and then the tensors' bytes with
 // nothing between them. All of it is little-endian.
 
-#include "base/text.hpp"
-#include "tensor/formats.hpp"
-
 #include <sys/stat.h>
 
 #include <array>
@@ -17,6 +14,9 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
+
+#include "base/text.hpp"
+#include "tensor/formats.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -60,9 +60,9 @@ struct Entry {
 using Entries = std::map<std::string, Entry>;
 
 /// The next `length` bytes of a file, a piece at a time, so that a false length costs no memory.
-class Excerpt final : public std::streambuf {
+class BoundedFileBuffer final : public std::streambuf {
  public:
-  Excerpt(int descriptor, std::size_t length) : descriptor_(descriptor), left_(length) {}
+  BoundedFileBuffer(int descriptor, std::size_t length) : descriptor_(descriptor), left_(length) {}
 
  private:
   int_type underflow() override {
@@ -249,7 +249,7 @@ Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, 
   const auto file_size = static_cast<std::uint64_t>(status.st_size);
   if (data_begin > file_size) cut_short("its header", data_begin, file_size);
 
-  Excerpt text(descriptor, length);
+  BoundedFileBuffer text(descriptor, length);
   std::istream stream(&text);
   EntryReader reader;
   Json::sax_parse(stream, &reader);

@@ -27,16 +27,16 @@ Async<T> valid(Async<T> body) {
 }
 
 /// Starts `body` on `executor`, and calls `done` exactly once, with what it threw: also if the loop ends first.
-void start_errand(const asio::any_io_executor& executor, Async<> body, std::stop_token stop,
-                  std::function<void(std::exception_ptr)> done);
+void spawn_with_callback(const asio::any_io_executor& executor, Async<> body, std::stop_token stop,
+                         std::function<void(std::exception_ptr)> done);
 
 /// An `Awaiter`, less its type.
-class Awaiting {
+class ErasedAwaiter {
  public:
-  Awaiting(const asio::any_io_executor& executor, Async<> body, Resume resume, std::stop_token stop);
-  Awaiting(Awaiting&&) noexcept = default;
-  Awaiting& operator=(Awaiting&&) = delete;
-  ~Awaiting();
+  ErasedAwaiter(const asio::any_io_executor& executor, Async<> body, Resume resume, std::stop_token stop);
+  ErasedAwaiter(ErasedAwaiter&&) noexcept = default;
+  ErasedAwaiter& operator=(ErasedAwaiter&&) = delete;
+  ~ErasedAwaiter();
 
   void suspend(std::coroutine_handle<> waiter);
   /// Throws what the body threw.
@@ -57,9 +57,9 @@ class [[nodiscard]] Awaiter {
  public:
   /// These three are for `co_await` to call.
   bool await_ready() const noexcept { return false; }
-  void await_suspend(std::coroutine_handle<> waiter) { awaiting_.suspend(waiter); }
+  void await_suspend(std::coroutine_handle<> waiter) { erased_.suspend(waiter); }
   T await_resume() {
-    awaiting_.check();
+    erased_.check();
     if constexpr (!std::is_void_v<T>) return detail::take_result<T>(keep_);
   }
 
@@ -67,11 +67,11 @@ class [[nodiscard]] Awaiter {
   friend class Runtime;
 
   Awaiter(const asio::any_io_executor& executor, Async<T> body, Resume resume, std::stop_token stop)
-      : awaiting_(executor, detail::keep_result(detail::valid(std::move(body)), keep_), std::move(resume),
-                  std::move(stop)) {}
+      : erased_(executor, detail::keep_result(detail::valid(std::move(body)), keep_), std::move(resume),
+                std::move(stop)) {}
 
   detail::Keep<T> keep_ = detail::make_keep<T>();
-  detail::Awaiting awaiting_;
+  detail::ErasedAwaiter erased_;
 };
 
 }  // namespace coterie

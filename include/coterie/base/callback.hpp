@@ -15,11 +15,11 @@ template <class T = void>
 class Callback {
  public:
   /// For the library: `from_callback` gives you one.
-  explicit Callback(detail::Promise<T> promise) : caller_(std::make_shared<const Caller>(std::move(promise))) {}
+  explicit Callback(detail::Promise<T> promise) : completion_(std::make_shared<const Completion>(std::move(promise))) {}
 
   /// Ends the wait with `value`.
   void operator()(detail::Stored<T> value) const {
-    if (const auto caller = caller_) caller->promise.set(std::move(value));
+    if (const auto completion = completion_) completion->promise.set(std::move(value));
   }
   /// Ends a wait that gives nothing.
   void operator()() const
@@ -29,21 +29,21 @@ class Callback {
   }
   /// Makes the wait throw `error`.
   void fail(const Error& error) const {
-    if (const auto caller = caller_) caller->promise.fail(error);
+    if (const auto completion = completion_) completion->promise.fail(error);
   }
 
  private:
-  struct Caller {
-    explicit Caller(detail::Promise<T> given) : promise(std::move(given)) {}
-    Caller(const Caller&) = delete;
-    Caller& operator=(const Caller&) = delete;
-    ~Caller() {
+  struct Completion {
+    explicit Completion(detail::Promise<T> given) : promise(std::move(given)) {}
+    Completion(const Completion&) = delete;
+    Completion& operator=(const Completion&) = delete;
+    ~Completion() {
       if (promise.wanted()) promise.fail(Error(Code::aborted, "the callback was dropped without being called"));
     }
     detail::Promise<T> promise;
   };
 
-  std::shared_ptr<const Caller> caller_;
+  std::shared_ptr<const Completion> completion_;
 };
 
 namespace detail {

@@ -27,18 +27,18 @@ class BlockCache {
   friend void* allocate_block(std::size_t size);
   friend void free_block(void* block, std::size_t size) noexcept;
 
-  struct Spare {
-    Spare* next;
+  struct FreeBlock {
+    FreeBlock* next;
   };
-  struct Shelf {
-    Spare* first = nullptr;
+  struct FreeList {
+    FreeBlock* first = nullptr;
     std::size_t count = 0;
   };
 
-  static constexpr std::size_t grain = 32;
+  static constexpr std::size_t size_step = 32;
   static constexpr std::size_t largest = 1024;
 
-  std::array<Shelf, (largest / grain) + 1> shelves_{};
+  std::array<FreeList, (largest / size_step) + 1> free_lists_{};
   BlockCache* outer_;
 };
 

@@ -51,16 +51,16 @@ class Runtime {
     const auto keep = detail::make_keep<T>();
     const auto promise = std::make_shared<std::promise<T>>();
     std::future<T> result = promise->get_future();
-    detail::start_errand(executor(), detail::keep_result(detail::valid(std::move(body)), keep), std::move(stop),
-                         [keep, promise](std::exception_ptr thrown) {
-                           if (thrown) {
-                             promise->set_exception(std::move(thrown));
-                           } else if constexpr (std::is_void_v<T>) {
-                             promise->set_value();
-                           } else {
-                             promise->set_value(detail::take_result<T>(keep));
-                           }
-                         });
+    detail::spawn_with_callback(executor(), detail::keep_result(detail::valid(std::move(body)), keep), std::move(stop),
+                                [keep, promise](std::exception_ptr thrown) {
+                                  if (thrown) {
+                                    promise->set_exception(std::move(thrown));
+                                  } else if constexpr (std::is_void_v<T>) {
+                                    promise->set_value();
+                                  } else {
+                                    promise->set_value(detail::take_result<T>(keep));
+                                  }
+                                });
     return result;
   }
 

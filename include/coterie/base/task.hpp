@@ -14,29 +14,29 @@ class Task {
  public:
   template <class F>
   explicit Task(F f) {
-    if constexpr (sizeof(F) <= sizeof room_ && alignof(F) <= alignof(void*) && std::is_move_constructible_v<F>) {
+    if constexpr (sizeof(F) <= sizeof storage_ && alignof(F) <= alignof(void*) && std::is_move_constructible_v<F>) {
       hold(std::move(f));
     } else {
       hold([boxed = std::make_unique<F>(std::move(f))] { std::move (*boxed)(); });
     }
   }
-  Task(Task&& other) noexcept : act_(std::exchange(other.act_, nullptr)) {
-    if (act_ != nullptr) act_(Action::move, other.room_.data(), room_.data());
+  Task(Task&& other) noexcept : dispatch_(std::exchange(other.dispatch_, nullptr)) {
+    if (dispatch_ != nullptr) dispatch_(Action::move, other.storage_.data(), storage_.data());
   }
   Task& operator=(Task&&) = delete;
   ~Task() {
-    if (act_ != nullptr) act_(Action::destroy, room_.data(), nullptr);
+    if (dispatch_ != nullptr) dispatch_(Action::destroy, storage_.data(), nullptr);
   }
 
-  void operator()() { act_(Action::call, room_.data(), nullptr); }
+  void operator()() { dispatch_(Action::call, storage_.data(), nullptr); }
 
  private:
   enum class Action : unsigned char { call, move, destroy };
 
   template <class F>
   void hold(F f) {
-    new (room_.data()) F(std::move(f));
-    act_ = [](Action action, void* held, void* to) {
+    new (storage_.data()) F(std::move(f));
+    dispatch_ = [](Action action, void* held, void* to) {
       F& function = *std::launder(static_cast<F*>(held));
       if (action == Action::call) return static_cast<void>(std::move(function)());
       if (action == Action::move) new (to) F(std::move(function));
@@ -44,8 +44,8 @@ class Task {
     };
   }
 
-  alignas(void*) std::array<std::byte, 56> room_;
-  void (*act_)(Action, void*, void*) = nullptr;
+  alignas(void*) std::array<std::byte, 56> storage_;
+  void (*dispatch_)(Action, void*, void*) = nullptr;
 };
 
 }  // namespace coterie::detail

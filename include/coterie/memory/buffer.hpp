@@ -63,7 +63,7 @@ class Buffer {
     std::atomic<std::uint32_t> references{1};
     bool mapped = false;
     bool read_only = false;
-    std::uint32_t room = 0;  // allocated behind this block
+    std::uint32_t inline_bytes = 0;  // allocated behind this block
     const Pages* pages = nullptr;
     std::byte* data = nullptr;
     std::size_t size = 0;
@@ -101,7 +101,7 @@ class Allocator {
  private:
   friend class Buffer;
 
-  struct Spare {
+  struct PooledMapping {
     std::shared_ptr<Mapping> mapping;
     bool stale;
   };
@@ -109,16 +109,16 @@ class Allocator {
   void charge(std::size_t size);
   void refund(std::size_t size) noexcept { in_use_.fetch_sub(size, std::memory_order_relaxed); }
   std::shared_ptr<Mapping> take_mapping(std::size_t length);
-  void keep_mapping(std::shared_ptr<Mapping> mapping) noexcept;
-  void drop_oldest_spare() noexcept;
+  void recycle_mapping(std::shared_ptr<Mapping> mapping) noexcept;
+  void evict_oldest() noexcept;
 
   const std::size_t budget_;
   const std::size_t largest_;
   std::atomic<std::size_t> in_use_{0};
   std::atomic<bool> sharing_{false};
   std::mutex mutex_;
-  std::vector<Spare> spares_;  // oldest first
-  std::size_t spare_bytes_ = 0;
+  std::vector<PooledMapping> pool_;  // oldest first
+  std::size_t pooled_bytes_ = 0;
   bool pooling_ = true;
 };
 

@@ -27,13 +27,13 @@ class Mapping : public Pages, public std::enable_shared_from_this<Mapping> {
 
   /// Of a sealed file with no name, which others can map only to read; negative for private pages.
   int descriptor() const noexcept { return descriptor_; }
-  bool wished_shareable() const noexcept { return wished_shareable_; }
+  bool requested_shareable() const noexcept { return requested_shareable_; }
 
  private:
   void make_shareable();
 
   int descriptor_ = -1;
-  bool wished_shareable_;
+  bool requested_shareable_;
 };
 
 /// A file of that length with no name, whose length can be sealed. Negative, with `errno` set, if there can be none.

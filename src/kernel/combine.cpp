@@ -19,7 +19,7 @@ struct alignas(64) Partial : std::array<std::byte, 4096> {};
 MapLoop pairwise_loop(Reduce reduce, DType dtype) {
   constexpr std::array maps{Map::add, Map::mul, Map::minimum, Map::maximum, Map::add};
   const Map map = maps[static_cast<std::size_t>(reduce)];
-  return dtype == DType::f32 || dtype == DType::f64 ? vector_steady_loop(map, dtype) : map_loop(map, dtype);
+  return dtype == DType::f32 || dtype == DType::f64 ? vector_deterministic_loop(map, dtype) : map_loop(map, dtype);
 }
 
 /// Turns sums of `f32` or `f64` into means, where they lie.

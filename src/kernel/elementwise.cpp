@@ -1,8 +1,8 @@
 #include "kernel/elementwise.hpp"
 
-#include "kernel/walk.hpp"
-
 #include <cstring>
+
+#include "kernel/walk.hpp"
 
 namespace coterie::detail::kernels {
 namespace {
@@ -37,21 +37,21 @@ Shape broadcast_shape(ConstTensors inputs) {
 }
 
 /// Runs an f32 loop on f16 or bf16 operands.
-void run_widened(MapLoop loop, const Strip& strip, ConstTensors inputs, DType out_dtype) {
+void run_widened(MapLoop loop, const LoopArgs& args, ConstTensors inputs, DType out_dtype) {
   const CastLoop widen = cast_loop(inputs[0].dtype(), DType::f32);
   const CastLoop narrow = is_half(out_dtype) ? cast_loop(DType::f32, out_dtype) : nullptr;
   std::array<std::array<float, stage_length>, 2> stages;
   std::array<float, stage_length> results;
 
-  Strip part = strip;
-  for (std::size_t done = 0; done < strip.count; done += stage_length) {
-    part.count = std::min(stage_length, strip.count - done);
+  LoopArgs part = args;
+  for (std::size_t done = 0; done < args.count; done += stage_length) {
+    part.count = std::min(stage_length, args.count - done);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
       auto* stage = reinterpret_cast<std::byte*>(stages[i].data());
-      widen(strip.in[i] + (done * strip.step[i] * sizeof(Float16)), strip.step[i] == 0 ? 1 : part.count, stage);
+      widen(args.in[i] + (done * args.step[i] * sizeof(Float16)), args.step[i] == 0 ? 1 : part.count, stage);
       part.in[i] = stage;
     }
-    std::byte* out = strip.out + (done * size_of(out_dtype));
+    std::byte* out = args.out + (done * size_of(out_dtype));
     part.out = narrow != nullptr ? reinterpret_cast<std::byte*>(results.data()) : out;
     loop(part);
     if (narrow != nullptr) narrow(part.out, part.count, out);
@@ -73,16 +73,16 @@ Tensor run(const Call& call, const Plan& plan, ConstTensors inputs) {
   if (size == 0) return result;
 
   Offsets steps{1, 1, 1};
-  const auto run_strip = [&](std::size_t position, const Offsets& offsets, std::size_t count) {
-    Strip strip{.out = data(result) + (position * size_of(plan.dtype)), .count = count};
+  const auto run_loop = [&](std::size_t position, const Offsets& offsets, std::size_t count) {
+    LoopArgs args{.out = data(result) + (position * size_of(plan.dtype)), .count = count};
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      strip.in[i] = data(inputs[i]) + (offsets[i] * size_of(inputs[i].dtype()));
-      strip.step[i] = steps[i];
+      args.in[i] = data(inputs[i]) + (offsets[i] * size_of(inputs[i].dtype()));
+      args.step[i] = steps[i];
     }
     if (plan.widen) {
-      run_widened(plan.loop, strip, inputs, plan.dtype);
+      run_widened(plan.loop, args, inputs, plan.dtype);
     } else {
-      plan.loop(strip);
+      plan.loop(args);
     }
   };
 
@@ -90,7 +90,7 @@ Tensor run(const Call& call, const Plan& plan, ConstTensors inputs) {
   const std::size_t chunk = chunk_of(plan.weight * stage_length) * stage_length;
   if (aligned) {
     for_each_chunk(call, size, chunk,
-                   [&](std::size_t begin, std::size_t end) { run_strip(begin, {begin, begin, begin}, end - begin); });
+                   [&](std::size_t begin, std::size_t end) { run_loop(begin, {begin, begin, begin}, end - begin); });
     return result;
   }
 
@@ -99,7 +99,7 @@ Tensor run(const Call& call, const Plan& plan, ConstTensors inputs) {
   const Walk walk = broadcast_walk(result.shape(), std::span(shapes).first(inputs.size()));
   steps = walk.innermost().strides;
   for_each_chunk(call, size, chunk,
-                 [&](std::size_t begin, std::size_t end) { walk.for_each_run(begin, end, run_strip); });
+                 [&](std::size_t begin, std::size_t end) { walk.for_each_run(begin, end, run_loop); });
   return result;
 }
 

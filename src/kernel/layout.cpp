@@ -1,13 +1,13 @@
 // The ops that move elements without looking at them.
 
-#include "kernel/indices.hpp"
-#include "kernel/standard.hpp"
-#include "kernel/walk.hpp"
-
 #include <bitset>
 #include <cstring>
 
 #include <fmt/ranges.h>
+
+#include "kernel/indices.hpp"
+#include "kernel/standard.hpp"
+#include "kernel/walk.hpp"
 
 namespace coterie::detail::kernels {
 namespace {
@@ -206,7 +206,7 @@ void concat(Call& call, Tensors inputs, Tensors outputs) {
     const std::byte* data;
     std::size_t length, end;
   };
-  const std::size_t rows = around(result.shape(), axis).outer;
+  const std::size_t rows = split_at_axis(result.shape(), axis).outer;
   std::vector<Part> parts;
   std::size_t row_length = 0;
   for (const Tensor& input : inputs) {
@@ -231,9 +231,9 @@ void concat(Call& call, Tensors inputs, Tensors outputs) {
 }
 
 bool concat_is_small(const Call& /*call*/, ConstTensors inputs) {
-  constexpr std::size_t steps_an_input = 16;
+  constexpr std::size_t steps_per_input = 16;
   std::size_t steps = 0;
-  for (const Tensor& input : inputs) steps += input.size() + steps_an_input;
+  for (const Tensor& input : inputs) steps += input.size() + steps_per_input;
   return is_little(steps, 4);
 }
 
@@ -248,7 +248,7 @@ void gather(Call& call, Tensors inputs, Tensors outputs) {
   outputs[0] = call.allocate(x.dtype(), spliced(x.shape(), axis, indices.shape()));
   if (outputs[0].size() == 0) return;
 
-  const Around parts = around(x.shape(), axis);
+  const AxisSplit parts = split_at_axis(x.shape(), axis);
   const std::size_t count = indices.size();
   const auto copy_slices = [&](auto bytes) {
     for_each_chunk(call, parts.outer * count, chunk_of(parts.inner + 4), [&](std::size_t begin, std::size_t end) {

@@ -19,24 +19,24 @@ struct Widths {
 
 /// Runs a loop that knows neither repeated inputs nor an output that is an input, the two things that would stop the
 /// compiler from vectorising it. Such operands pass through small buffers.
-void run_dense(MapLoop loop, const Widths& widths, const Strip& strip) {
-  const bool in_place = std::ranges::find(strip.in, strip.out) != strip.in.end();
-  if (!in_place && std::ranges::find(strip.step, 0U) == strip.step.end()) {
-    loop(strip);
+void run_dense(MapLoop loop, const Widths& widths, const LoopArgs& args) {
+  const bool in_place = std::ranges::find(args.in, args.out) != args.in.end();
+  if (!in_place && std::ranges::find(args.step, 0U) == args.step.end()) {
+    loop(args);
     return;
   }
 
   constexpr std::size_t block = 512;
   struct alignas(std::uint64_t) Stage : std::array<std::byte, block * sizeof(std::uint64_t)> {};
   std::array<Stage, most_operands + 1> stages;
-  Strip part;
-  for (std::size_t done = 0; done < strip.count; done += block) {
-    part.count = std::min(block, strip.count - done);
+  LoopArgs part;
+  for (std::size_t done = 0; done < args.count; done += block) {
+    part.count = std::min(block, args.count - done);
     for (std::size_t i = 0; i < most_operands && widths.in[i] != 0; ++i) {
-      if (strip.step[i] == 0 && done == 0) repeat(strip.in[i], widths.in[i], part.count, stages[i].data());
-      part.in[i] = strip.step[i] == 0 ? stages[i].data() : strip.in[i] + (done * widths.in[i]);
+      if (args.step[i] == 0 && done == 0) repeat(args.in[i], widths.in[i], part.count, stages[i].data());
+      part.in[i] = args.step[i] == 0 ? stages[i].data() : args.in[i] + (done * widths.in[i]);
     }
-    std::byte* out = strip.out + (done * widths.out);
+    std::byte* out = args.out + (done * widths.out);
     part.out = in_place ? stages.back().data() : out;
     loop(part);
     if (in_place) std::memcpy(out, part.out, part.count * widths.out);
@@ -101,30 +101,30 @@ auto combine(T a, T b) {
 }
 
 template <Map M, class T>
-void unary(const Strip& strip) {
-  const auto loop = [](const Strip& dense) {
+void unary(const LoopArgs& args) {
+  const auto loop = [](const LoopArgs& dense) {
     const auto* in = reinterpret_cast<const T*>(dense.in[0]);
     auto* out = reinterpret_cast<T*>(dense.out);
     for (std::size_t i = 0, count = dense.count; i < count; ++i) out[i] = apply<M>(in[i]);
   };
-  run_dense(loop, {{sizeof(T)}, sizeof(T)}, strip);
+  run_dense(loop, {{sizeof(T)}, sizeof(T)}, args);
 }
 
 template <Map M, class T>
-void binary(const Strip& strip) {
+void binary(const LoopArgs& args) {
   using Out = decltype(combine<M>(T{}, T{}));
-  const auto loop = [](const Strip& dense) {
+  const auto loop = [](const LoopArgs& dense) {
     const auto* a = reinterpret_cast<const T*>(dense.in[0]);
     const auto* b = reinterpret_cast<const T*>(dense.in[1]);
     auto* out = reinterpret_cast<Out*>(dense.out);
     for (std::size_t i = 0, count = dense.count; i < count; ++i) out[i] = combine<M>(a[i], b[i]);
   };
-  run_dense(loop, {{sizeof(T), sizeof(T)}, sizeof(Out)}, strip);
+  run_dense(loop, {{sizeof(T), sizeof(T)}, sizeof(Out)}, args);
 }
 
 template <class T>
-void select(const Strip& strip) {
-  const auto loop = [](const Strip& dense) {
+void select(const LoopArgs& args) {
+  const auto loop = [](const LoopArgs& dense) {
     const auto* condition = reinterpret_cast<const std::uint8_t*>(dense.in[0]);
     const auto* a = reinterpret_cast<const T*>(dense.in[1]);
     const auto* b = reinterpret_cast<const T*>(dense.in[2]);
@@ -136,7 +136,7 @@ void select(const Strip& strip) {
       out[i] = condition[i] != 0 ? yes : no;
     }
   };
-  run_dense(loop, {{1, sizeof(T), sizeof(T)}, sizeof(T)}, strip);
+  run_dense(loop, {{1, sizeof(T), sizeof(T)}, sizeof(T)}, args);
 }
 
 template <Map M, class T>

@@ -14,7 +14,7 @@ inline constexpr std::size_t most_operands = 3;
 
 /// Elements that lie side by side. An input's step is 1, or 0 to repeat its first element. The output is either
 /// disjoint from an input or exactly that input.
-struct Strip {
+struct LoopArgs {
   std::array<const std::byte*, most_operands> in{};
   std::byte* out = nullptr;
   std::size_t count = 0;
@@ -30,7 +30,7 @@ enum class Map : std::uint8_t {
 // clang-format on
 enum class Fold : std::uint8_t { sum, max, min };
 
-using MapLoop = void (*)(const Strip& strip);
+using MapLoop = void (*)(const LoopArgs& args);
 /// Folds `count` elements, at least one, into `out`.
 using FoldLoop = void (*)(const std::byte* in, std::size_t count, std::byte* out);
 /// The place of the first element that equals `value`, where a NaN equals any other. There must be one.
@@ -46,7 +46,7 @@ MapLoop vector_map_loop(Map map, DType dtype);
 FoldLoop vector_fold_loop(Fold fold, DType dtype);
 FindLoop vector_find_loop(DType dtype);
 /// As `vector_map_loop`, but not even the bits of a NaN depend on where in its strip it lies.
-MapLoop vector_steady_loop(Map map, DType dtype);
+MapLoop vector_deterministic_loop(Map map, DType dtype);
 
 /// The inputs are the condition, then the elements for true and for false.
 MapLoop select_loop(DType dtype);

@@ -6,7 +6,7 @@ namespace coterie::detail::kernels {
 namespace {
 
 /// One input, as a stack of matrices with their extents as they are after transposing.
-struct Factor {
+struct Operand {
   Shape batch;
   std::size_t rows = 1, columns = 1;
   bool transposed = false;
@@ -15,7 +15,7 @@ struct Factor {
 };
 
 /// A vector is one row on the left and one column on the right.
-Factor factor_of(const Shape& shape, bool transposed, bool left) {
+Operand operand_of(const Shape& shape, bool transposed, bool left) {
   const std::size_t rank = shape.rank();
   if (rank == 1) return {.batch{}, .rows = left ? 1 : extent(shape, 0), .columns = left ? extent(shape, 0) : 1};
   return {.batch = Shape(std::span(shape.begin(), rank - 2)),
@@ -25,7 +25,7 @@ Factor factor_of(const Shape& shape, bool transposed, bool left) {
 }
 
 struct Problem {
-  Factor a, b;
+  Operand a, b;
   Shape batch, result;
 
   /// The multiplications for one matrix of the result, which can pass 2^64.
@@ -38,7 +38,7 @@ Problem problem_of(const Call& call, const Shape& a, const Shape& b) {
   const bool transpose_a = call.attr("transpose_a", false);
   const bool transpose_b = call.attr("transpose_b", false);
   if (a.rank() != 0 && b.rank() != 0) {
-    Problem problem{factor_of(a, transpose_a, true), factor_of(b, transpose_b, false), {}, {}};
+    Problem problem{operand_of(a, transpose_a, true), operand_of(b, transpose_b, false), {}, {}};
     const std::optional<Shape> batch = broadcast(problem.a.batch, problem.b.batch);
     if (batch && problem.a.columns == problem.b.rows) {
       problem.result = problem.batch = *batch;

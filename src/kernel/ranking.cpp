@@ -1,18 +1,18 @@
 // The ops that say where the greatest or least elements are. Each first folds blocks of its input at vector speed, and
 // then looks closely only at the blocks that can hold an answer.
 
-#include "kernel/elementwise.hpp"
-#include "kernel/reducing.hpp"
-
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
 
+#include "kernel/elementwise.hpp"
+#include "kernel/reducing.hpp"
+
 namespace coterie::detail::kernels {
 namespace {
 
-void locate_in_rows(const Call& call, Fold fold, const Tensor& x, Around parts, std::int64_t* places) {
+void locate_in_rows(const Call& call, Fold fold, const Tensor& x, AxisSplit parts, std::int64_t* places) {
   const std::size_t width = size_of(x.dtype());
   const FoldLoop extreme = fold_loop(fold, x.dtype());
   const FindLoop find = find_loop(x.dtype());
@@ -53,7 +53,7 @@ MarkLoop mark_loop(DType dtype) {
   return visit_width(size_of(dtype), []<class T>(std::type_identity<T>) -> MarkLoop { return mark<T>; });
 }
 
-void locate_in_columns(const Call& call, Fold fold, const Tensor& x, Around parts, std::int64_t* places) {
+void locate_in_columns(const Call& call, Fold fold, const Tensor& x, AxisSplit parts, std::int64_t* places) {
   const std::size_t width = size_of(x.dtype());
   const MarkLoop loop = mark_loop(x.dtype());
   const Tensor extremes = fold_axis(call, fold, x, parts);
@@ -77,11 +77,11 @@ template <Fold F>
 void locate_extreme(Call& call, Tensors inputs, Tensors outputs) {
   const Shape shape = inputs[0].shape();
   Axes axes;
-  Around parts{.length = shape.elements()};
+  AxisSplit parts{.length = shape.elements()};
   if (call.has_attr("axis")) {
     const std::size_t axis = resolve_axis(call.attr<std::int64_t>("axis"), shape);
     axes.set(axis);
-    parts = around(shape, axis);
+    parts = split_at_axis(shape, axis);
   } else {
     axes.set();
   }
@@ -121,9 +121,9 @@ std::uint64_t key_of(T value) {
 
 /// Keeps the `k` best of the elements that it is offered, which must come in order of index. It gathers more than `k`
 /// before it throws the worst away, so that an element costs constant time whatever the order of the values.
-class Shortlist {
+class TopKSelector {
  public:
-  Shortlist(const Call& call, DType dtype, std::size_t k);
+  TopKSelector(const Call& call, DType dtype, std::size_t k);
 
   /// Starts again, given that at least `k` elements will have a key of `floor` or more.
   void reset(std::uint64_t floor) {
@@ -140,7 +140,7 @@ class Shortlist {
   }
 
  private:
-  using Offer = void (Shortlist::*)(const std::byte*, std::size_t, std::size_t);
+  using Offer = void (TopKSelector::*)(const std::byte*, std::size_t, std::size_t);
 
   template <class T>
   void offer_as(const std::byte* row, std::size_t begin, std::size_t end) {
@@ -166,14 +166,14 @@ class Shortlist {
   std::uint64_t floor_ = 0;
 };
 
-Shortlist::Shortlist(const Call& call, DType dtype, std::size_t k)
+TopKSelector::TopKSelector(const Call& call, DType dtype, std::size_t k)
     : k_(k),
       storage_(call.allocate(DType::u8, {k + std::max<std::size_t>(k, 16), sizeof(Entry)})),
       entries_(data_as<Entry>(storage_), storage_.size() / sizeof(Entry)),
-      offer_(visit_dtype(dtype, []<class T>(std::type_identity<T>) -> Offer { return &Shortlist::offer_as<T>; })) {}
+      offer_(visit_dtype(dtype, []<class T>(std::type_identity<T>) -> Offer { return &TopKSelector::offer_as<T>; })) {}
 
 /// Writes the places of the `k` greatest elements of each row, the greatest first.
-void rank_rows(const Call& call, const Tensor& x, Around parts, std::size_t k, std::int64_t* places) {
+void rank_rows(const Call& call, const Tensor& x, AxisSplit parts, std::size_t k, std::int64_t* places) {
   // The `k` blocks with the greatest maxima hold the `k` greatest elements. This length about balances the time to
   // choose among the blocks against the time to search the chosen ones.
   const auto balanced =
@@ -185,7 +185,7 @@ void rank_rows(const Call& call, const Tensor& x, Around parts, std::size_t k, s
   const std::size_t steps = (maxima ? (8 * blocks) + (k * block) : 4 * parts.length) + (64 * k);
 
   for_each_chunk(call, parts.outer, chunk_of(steps), [&](std::size_t begin, std::size_t end) {
-    Shortlist list(call, x.dtype(), k);
+    TopKSelector list(call, x.dtype(), k);
     std::vector<std::size_t> starts;
     for (std::size_t row = begin; row < end; ++row) {
       const std::byte* in = data(x) + (row * parts.length * width);
@@ -211,7 +211,7 @@ void rank_rows(const Call& call, const Tensor& x, Around parts, std::size_t k, s
 void top_k(Call& call, Tensors inputs, Tensors outputs) {
   const Tensor& x = inputs[0];
   const std::size_t last = resolve_axis(-1, x.shape());
-  const Around parts = around(x.shape(), last);
+  const AxisSplit parts = split_at_axis(x.shape(), last);
   const auto k = call.attr<std::size_t>("k", 1);
   if (k > parts.length)
     refuse("k is {}, but the rows of shape {} have {} elements", k, to_string(x.shape()), parts.length);

@@ -1,9 +1,9 @@
 #include "kernel/reducing.hpp"
 
+#include <cstring>
+
 #include "kernel/elementwise.hpp"
 #include "kernel/walk.hpp"
-
-#include <cstring>
 
 namespace coterie::detail::kernels {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 /// What `row_block` is to a row, for an axis whose elements are not neighbours.
 constexpr std::size_t column_block = 64;
 
-void fold_rows(const Call& call, FoldLoop loop, const Tensor& x, Around parts, std::size_t block,
+void fold_rows(const Call& call, FoldLoop loop, const Tensor& x, AxisSplit parts, std::size_t block,
                const Tensor& result) {
   const std::size_t width = size_of(x.dtype());
   const std::size_t blocks = divide_up(parts.length, block);
@@ -28,7 +28,7 @@ void fold_rows(const Call& call, FoldLoop loop, const Tensor& x, Around parts, s
   });
 }
 
-void fold_columns(const Call& call, MapLoop loop, const Tensor& x, Around parts, std::size_t block,
+void fold_columns(const Call& call, MapLoop loop, const Tensor& x, AxisSplit parts, std::size_t block,
                   const Tensor& result) {
   const std::size_t width = size_of(x.dtype());
   const std::size_t blocks = divide_up(parts.length, block);
@@ -65,7 +65,7 @@ Axes chosen_axes(const Call& call, const Shape& shape) {
 /// Folds each run of neighbouring axes in turn, the innermost first.
 Tensor fold_axes(const Call& call, Fold fold, Tensor x, Axes axes) {
   const Shape shape = x.shape();
-  Around parts{.outer = x.size()};
+  AxisSplit parts{.outer = x.size()};
   for (std::size_t axis = shape.rank(); axis-- > 0;) {
     const std::size_t length = extent(shape, axis);
     if (axes[axis]) {
@@ -187,7 +187,7 @@ Tensor softmax_of_short_rows(const Call& call, const Tensor& x, std::size_t leng
 /// One pass after another, so that threads can share even a single row.
 Tensor softmax_of_long_rows(const Call& call, Tensor x, std::size_t length) {
   const Shape shape = x.shape();
-  const Around parts{.outer = x.size() / length, .length = length};
+  const AxisSplit parts{.outer = x.size() / length, .length = length};
   x = x.reshaped({parts.outer, length});
   const auto against_own = [&](Map map, Fold fold) {
     Tensor folded = fold_axis(call, fold, x, parts).reshaped({parts.outer, 1});
@@ -224,7 +224,7 @@ Shape reduced_shape(const Call& call, const Shape& shape, Axes axes) {
   return result;
 }
 
-Tensor fold_blocks(const Call& call, Fold fold, const Tensor& x, Around parts, std::size_t block) {
+Tensor fold_blocks(const Call& call, Fold fold, const Tensor& x, AxisSplit parts, std::size_t block) {
   Tensor result = call.allocate(x.dtype(), {parts.outer, divide_up(parts.length, block), parts.inner});
   if (parts.inner == 1) {
     fold_rows(call, fold_loop(fold, x.dtype()), x, parts, block, result);
@@ -235,7 +235,7 @@ Tensor fold_blocks(const Call& call, Fold fold, const Tensor& x, Around parts, s
   return result;
 }
 
-Tensor fold_axis(const Call& call, Fold fold, Tensor x, Around parts) {
+Tensor fold_axis(const Call& call, Fold fold, Tensor x, AxisSplit parts) {
   const std::size_t block = parts.inner == 1 ? row_block : column_block;
   for (; parts.length > 1; parts.length = divide_up(parts.length, block)) x = fold_blocks(call, fold, x, parts, block);
   return x;

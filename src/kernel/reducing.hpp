@@ -1,9 +1,9 @@
 #pragma once
 
+#include <bitset>
+
 #include "kernel/loops.hpp"
 #include "kernel/standard.hpp"
-
-#include <bitset>
 
 namespace coterie::detail::kernels {
 
@@ -19,8 +19,8 @@ Shape reduced_shape(const Call& call, const Shape& shape, Axes axes);
 // Both take a tensor that is not empty and whose dtype has the fold, seen as `parts`.
 
 /// Folds each `block` along the middle axis. The result is `[outer, blocks, inner]`.
-Tensor fold_blocks(const Call& call, Fold fold, const Tensor& x, Around parts, std::size_t block);
+Tensor fold_blocks(const Call& call, Fold fold, const Tensor& x, AxisSplit parts, std::size_t block);
 /// Folds all of the middle axis. The result has `outer * inner` elements, in no particular shape.
-Tensor fold_axis(const Call& call, Fold fold, Tensor x, Around parts);
+Tensor fold_axis(const Call& call, Fold fold, Tensor x, AxisSplit parts);
 
 }  // namespace coterie::detail::kernels

@@ -46,8 +46,8 @@ std::size_t resolve_axis(std::int64_t axis, const Shape& shape) {
   return static_cast<std::size_t>(axis < 0 ? axis + rank : axis);
 }
 
-Around around(const Shape& shape, std::size_t axis) {
-  Around parts{.length = extent(shape, axis)};
+AxisSplit split_at_axis(const Shape& shape, std::size_t axis) {
+  AxisSplit parts{.length = extent(shape, axis)};
   for (std::size_t i = 0; i < axis; ++i) parts.outer *= extent(shape, i);
   for (std::size_t i = axis + 1; i < shape.rank(); ++i) parts.inner *= extent(shape, i);
   return parts;

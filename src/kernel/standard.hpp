@@ -67,10 +67,10 @@ inline std::size_t extent(const Shape& shape, std::size_t axis) { return static_
 constexpr std::size_t divide_up(std::size_t size, std::size_t piece) { return (size + piece - 1) / piece; }
 
 /// A shape seen as three axes: all before one axis, that axis, and all after it.
-struct Around {
+struct AxisSplit {
   std::size_t outer = 1, length = 1, inner = 1;
 };
-Around around(const Shape& shape, std::size_t axis);
+AxisSplit split_at_axis(const Shape& shape, std::size_t axis);
 
 /// Whether `count` steps, each costing as much as `weight` plain ones, take only microseconds.
 constexpr bool is_little(std::size_t count, std::size_t weight = 1) { return count <= 16384 / weight; }

@@ -32,7 +32,7 @@ constexpr T not_a_number = std::numeric_limits<T>::quiet_NaN();
 
 /// `x` brought into `[-bound, bound]`; a NaN becomes `bound`.
 template <class D, class V>
-HWY_INLINE V confine(D d, V x, hn::TFromD<D> bound) {
+HWY_INLINE V clamp_to(D d, V x, hn::TFromD<D> bound) {
   return hn::Max(hn::IfThenElse(hn::Lt(x, hn::Set(d, bound)), x, hn::Set(d, bound)), hn::Set(d, -bound));
 }
 
@@ -40,7 +40,7 @@ template <class D, class V>
 HWY_INLINE V exp_of(D d, V x) {
   // Beyond this the result is zero or infinite already.
   constexpr hn::TFromD<D> bound = sizeof(hn::TFromD<D>) == 4 ? 105 : 750;
-  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(d, confine(d, x, bound)));
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(d, clamp_to(d, x, bound)));
 }
 
 template <class D, class V>
@@ -69,7 +69,7 @@ HWY_INLINE V apply([[maybe_unused]] D d, V x) {
   if constexpr (M == Map::sqrt) return hn::Sqrt(x);
   if constexpr (M == Map::exp) return exp_of(d, x);
   if constexpr (M == Map::log) return log_of(d, x);
-  if constexpr (M == Map::tanh) return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, confine(d, x, 20)));
+  if constexpr (M == Map::tanh) return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(d, clamp_to(d, x, 20)));
   if constexpr (M == Map::sigmoid) return sigmoid_of(d, x);
   if constexpr (M == Map::relu) return hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x);
 }
@@ -85,20 +85,20 @@ HWY_INLINE V combine(V a, V b) {
 }
 
 /// Which of two NaNs a sum or a product passes on depends on the order of the instruction's operands, which a compiler
-/// may choose anew in each loop. With `Steady` it is always the first.
-template <Map M, bool Steady, class V>
-HWY_INLINE V settled(V a, V b) {
-  if constexpr (Steady) return hn::IfThenElse(hn::IsNaN(a), a, combine<M>(a, b));
+/// may choose anew in each loop. With `Deterministic` it is always the first.
+template <Map M, bool Deterministic, class V>
+HWY_INLINE V combine_in_order(V a, V b) {
+  if constexpr (Deterministic) return hn::IfThenElse(hn::IsNaN(a), a, combine<M>(a, b));
   return combine<M>(a, b);
 }
 
 template <Map M, class T>
-void unary(const Strip& strip) {
+void unary(const LoopArgs& args) {
   const hn::ScalableTag<T> d;
   const std::size_t lanes = hn::Lanes(d);
-  const std::size_t count = strip.count;
-  const auto* in = reinterpret_cast<const T*>(strip.in[0]);
-  auto* out = reinterpret_cast<T*>(strip.out);
+  const std::size_t count = args.count;
+  const auto* in = reinterpret_cast<const T*>(args.in[0]);
+  auto* out = reinterpret_cast<T*>(args.out);
 
   std::size_t i = 0;
   for (; i + lanes <= count; i += lanes) hn::StoreU(apply<M>(d, hn::LoadU(d, in + i)), d, out + i);
@@ -109,31 +109,33 @@ void unary(const Strip& strip) {
   std::copy_n(tail.data(), count - i, out + i);
 }
 
-template <Map M, class T, bool Steady = false>
-void binary(const Strip& strip) {
+template <Map M, class T, bool Deterministic = false>
+void binary(const LoopArgs& args) {
   const hn::ScalableTag<T> d;
   const std::size_t lanes = hn::Lanes(d);
-  const std::size_t count = strip.count;
-  const auto* a = reinterpret_cast<const T*>(strip.in[0]);
-  const auto* b = reinterpret_cast<const T*>(strip.in[1]);
-  const std::size_t a_step = strip.step[0];
-  const std::size_t b_step = strip.step[1];
-  auto* out = reinterpret_cast<T*>(strip.out);
+  const std::size_t count = args.count;
+  const auto* a = reinterpret_cast<const T*>(args.in[0]);
+  const auto* b = reinterpret_cast<const T*>(args.in[1]);
+  const std::size_t a_step = args.step[0];
+  const std::size_t b_step = args.step[1];
+  auto* out = reinterpret_cast<T*>(args.out);
 
   std::size_t i = 0;
   if (a_step == 1 && b_step == 1) {
     for (; i + lanes <= count; i += lanes)
-      hn::StoreU(settled<M, Steady>(hn::LoadU(d, a + i), hn::LoadU(d, b + i)), d, out + i);
+      hn::StoreU(combine_in_order<M, Deterministic>(hn::LoadU(d, a + i), hn::LoadU(d, b + i)), d, out + i);
   } else if (a_step == 1) {
     const auto repeated = hn::Set(d, *b);
-    for (; i + lanes <= count; i += lanes) hn::StoreU(settled<M, Steady>(hn::LoadU(d, a + i), repeated), d, out + i);
+    for (; i + lanes <= count; i += lanes)
+      hn::StoreU(combine_in_order<M, Deterministic>(hn::LoadU(d, a + i), repeated), d, out + i);
   } else if (b_step == 1) {
     const auto repeated = hn::Set(d, *a);
-    for (; i + lanes <= count; i += lanes) hn::StoreU(settled<M, Steady>(repeated, hn::LoadU(d, b + i)), d, out + i);
+    for (; i + lanes <= count; i += lanes)
+      hn::StoreU(combine_in_order<M, Deterministic>(repeated, hn::LoadU(d, b + i)), d, out + i);
   }
   const hn::CappedTag<T, 1> one;
   for (; i < count; ++i)
-    out[i] = hn::GetLane(settled<M, Steady>(hn::Set(one, a[i * a_step]), hn::Set(one, b[i * b_step])));
+    out[i] = hn::GetLane(combine_in_order<M, Deterministic>(hn::Set(one, a[i * a_step]), hn::Set(one, b[i * b_step])));
 }
 
 template <class T>
@@ -316,7 +318,7 @@ MapLoop map_loop_of(Map map) {
 }
 
 template <class T>
-MapLoop steady_loop_of(Map map) {
+MapLoop deterministic_loop_of(Map map) {
   if (map == Map::add) return binary<Map::add, T, true>;
   return map == Map::mul ? binary<Map::mul, T, true> : map_loop_of<T>(map);
 }
@@ -330,8 +332,8 @@ FoldLoop fold_loop_of(Fold fold) {
 MapLoop choose_map(Map map, DType dtype) {
   return dtype == DType::f32 ? map_loop_of<float>(map) : map_loop_of<double>(map);
 }
-MapLoop choose_steady(Map map, DType dtype) {
-  return dtype == DType::f32 ? steady_loop_of<float>(map) : steady_loop_of<double>(map);
+MapLoop choose_deterministic(Map map, DType dtype) {
+  return dtype == DType::f32 ? deterministic_loop_of<float>(map) : deterministic_loop_of<double>(map);
 }
 FoldLoop choose_fold(Fold fold, DType dtype) {
   return dtype == DType::f32 ? fold_loop_of<float>(fold) : fold_loop_of<double>(fold);
@@ -350,13 +352,15 @@ HWY_AFTER_NAMESPACE();
 namespace coterie::detail::kernels {
 
 HWY_EXPORT(choose_map);
-HWY_EXPORT(choose_steady);
+HWY_EXPORT(choose_deterministic);
 HWY_EXPORT(choose_cast);
 HWY_EXPORT(choose_fold);
 HWY_EXPORT(choose_find);
 
 MapLoop vector_map_loop(Map map, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_map)(map, dtype); }
-MapLoop vector_steady_loop(Map map, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_steady)(map, dtype); }
+MapLoop vector_deterministic_loop(Map map, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(choose_deterministic)(map, dtype);
+}
 CastLoop vector_cast_loop(DType from, DType to) { return HWY_DYNAMIC_DISPATCH(choose_cast)(from, to); }
 FoldLoop vector_fold_loop(Fold fold, DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_fold)(fold, dtype); }
 FindLoop vector_find_loop(DType dtype) { return HWY_DYNAMIC_DISPATCH(choose_find)(dtype); }

@@ -122,8 +122,8 @@ class RingReader {
 
   /// Tells the writer of the room that reading has made, once that is worth telling. True if it did.
   bool make_room() noexcept {
-    if (position_ - told_ < Ring::capacity / 8) return false;
-    ring_.consumed.store(told_ = position_);
+    if (position_ - published_ < Ring::capacity / 8) return false;
+    ring_.consumed.store(published_ = position_);
     return true;
   }
 
@@ -138,7 +138,7 @@ class RingReader {
 
   Ring& ring_;
   std::uint64_t position_ = 0;
-  std::uint64_t told_ = 0;
+  std::uint64_t published_ = 0;
   std::size_t length_ = 0;  // of the record at `position_`, once it is known
   std::size_t offset_ = 0;
   bool broken_ = false;

@@ -30,17 +30,17 @@ using MappedRings = std::unique_ptr<Rings, Unmap>;
 }
 
 /// Bytes and perhaps a descriptor, as `sendmsg` and `recvmsg` want them.
-class Envelope {
+class DescriptorMessage {
  public:
-  explicit Envelope(std::span<std::byte> bytes) : bytes_{bytes.data(), bytes.size()} {
+  explicit DescriptorMessage(std::span<std::byte> bytes) : bytes_{bytes.data(), bytes.size()} {
     message_.msg_iov = &bytes_;
     message_.msg_iovlen = 1;
     message_.msg_control = control_.data();
     message_.msg_controllen = CMSG_LEN(sizeof(int));  // with no padding, into which a second descriptor would fit
   }
-  Envelope(const Envelope&) = delete;
-  Envelope& operator=(const Envelope&) = delete;
-  ~Envelope() = default;
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
+  ~DescriptorMessage() = default;
 
   bool send(int socket, int descriptor) {
     cmsghdr* header = CMSG_FIRSTHDR(&message_);
@@ -89,7 +89,7 @@ class RingStream final : public PolledStream {
   void read(std::span<std::byte> first, std::span<std::byte> /*second*/, std::shared_ptr<Observer> observer) override {
     waiting_->first = first;
     waiting_->reader = std::move(observer);
-    attend();
+    schedule_poll();
   }
 
   std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
@@ -105,7 +105,7 @@ class RingStream final : public PolledStream {
 
   void await_writable(std::shared_ptr<Observer> observer) override {
     waiting_->writer = std::move(observer);
-    attend();
+    schedule_poll();
   }
 
   void end_writing() override { ::shutdown(socket_.native_handle(), SHUT_WR); }
@@ -115,7 +115,7 @@ class RingStream final : public PolledStream {
     asio::error_code ignored;
     std::ignore = socket_.close(ignored);
     descriptors_.clear();
-    attend();
+    schedule_poll();
   }
 
   std::string peer() const override { return peer_; }
@@ -124,7 +124,7 @@ class RingStream final : public PolledStream {
 
   bool send_descriptor(int descriptor) override {
     std::array bytes{with_descriptor};
-    return Envelope(bytes).send(socket_.native_handle(), descriptor);
+    return DescriptorMessage(bytes).send(socket_.native_handle(), descriptor);
   }
 
   int take_descriptor() override {
@@ -136,14 +136,14 @@ class RingStream final : public PolledStream {
   }
 
  private:
-  static constexpr std::byte bell{0};
+  static constexpr std::byte wake_byte{0};
   static constexpr std::byte with_descriptor{1};
 
   void wake(std::atomic<std::uint8_t>& asleep) {
     // A full barrier between what was written and this look, as there is between the sleeper's flag and its last look.
     if (asleep.fetch_or(0) == 0 || asleep.exchange(0) == 0) return;
     // If the socket is full, bells enough are on their way.
-    ::send(socket_.native_handle(), &bell, 1, MSG_NOSIGNAL);
+    ::send(socket_.native_handle(), &wake_byte, 1, MSG_NOSIGNAL);
   }
 
   void listen() {
@@ -158,7 +158,7 @@ class RingStream final : public PolledStream {
     constexpr std::size_t most_unclaimed = 1U << 16U;
     std::array<std::byte, 256> bytes{};
     for (bool more = !closed_; more && !peer_gone_;) {
-      auto [count, file] = Envelope(bytes).receive(socket_.native_handle());
+      auto [count, file] = DescriptorMessage(bytes).receive(socket_.native_handle());
       // A read ends with the byte that has a descriptor.
       const bool has_file = count > 0 && bytes[static_cast<std::size_t>(count) - 1] == with_descriptor;
       peer_gone_ =
@@ -166,11 +166,11 @@ class RingStream final : public PolledStream {
       more = has_file || std::cmp_equal(count, bytes.size()) || (count < 0 && errno == EINTR);
       if (has_file) descriptors_.push_back(std::move(file));
     }
-    attend();
+    schedule_poll();
   }
 
   /// Sees to it that `poll` is called soon.
-  void attend() {
+  void schedule_poll() {
     if (hot_ || posted_) return;
     if (std::exchange(resting_, false)) in_.reader_asleep = out_.writer_asleep = 0;
     if (heat(false)) return;
@@ -209,7 +209,7 @@ class RingStream final : public PolledStream {
     resting_ = true;
     if (waiting_->reader) in_.reader_asleep = 1;
     if (waiting_->writer) out_.writer_asleep = 1;
-    if (can_read() || can_write()) attend();
+    if (can_read() || can_write()) schedule_poll();
   }
 
   asio::posix::stream_descriptor socket_;
@@ -279,7 +279,7 @@ std::unique_ptr<Stream> offer_rings(const asio::any_io_executor& executor, const
   if (file.descriptor() < 0) cannot("make the rings");
   MappedRings rings = map_rings(file);
   Nonce bytes = token;
-  if (!Envelope(bytes).send(socket.descriptor(), file.descriptor())) cannot("send the rings");
+  if (!DescriptorMessage(bytes).send(socket.descriptor(), file.descriptor())) cannot("send the rings");
   return std::make_unique<RingStream>(executor, std::move(socket), std::move(rings), Side::dialler, std::move(peer));
 }
 
@@ -291,7 +291,7 @@ std::unique_ptr<Stream> take_rings(const asio::any_io_executor& executor, const 
     if (socket.descriptor() < 0) cannot("accept the peer on a Unix socket");
     if (!is_same_user(socket)) continue;
     Nonce bytes{};
-    const auto [count, file] = Envelope(bytes).receive(socket.descriptor());
+    const auto [count, file] = DescriptorMessage(bytes).receive(socket.descriptor());
     if (std::cmp_not_equal(count, bytes.size()) || bytes != token) continue;
     if (!is_safe_to_map(file.descriptor(), sizeof(Rings))) break;
     return std::make_unique<RingStream>(executor, std::move(socket), map_rings(file), Side::acceptor, std::move(peer));

@@ -205,10 +205,10 @@ class TcpNetwork final : public Network {
  public:
   Async<std::unique_ptr<Stream>> dial(Address address) override {
     // An address that drops packets must not keep the name's other addresses from their turn.
-    constexpr Duration turn{2.0};
+    constexpr Duration timeout_per_endpoint{2.0};
     const std::vector<tcp::endpoint> endpoints = co_await resolve(address);
     for (std::size_t i = 0; i + 1 < endpoints.size(); ++i) {
-      Result<std::unique_ptr<Stream>> stream = co_await attempt(within(turn, connect_to(endpoints[i])));
+      Result<std::unique_ptr<Stream>> stream = co_await attempt(within(timeout_per_endpoint, connect_to(endpoints[i])));
       if (stream) co_return std::move(stream).value();
     }
     co_return co_await connect_to(endpoints.back());

@@ -32,8 +32,8 @@ TlsEngine::TlsEngine(std::shared_ptr<const Credentials> credentials, const std::
   BIO_set_data(bio, this);
   SSL_set_bio(ssl_.get(), bio, bio);
   SSL_set_app_data(ssl_.get(), this);
-  SSL_set_info_callback(ssl_.get(), note_alert);
-  SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, judge);
+  SSL_set_info_callback(ssl_.get(), on_alert);
+  SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, verify_callback);
   (dialled_host ? SSL_set_connect_state : SSL_set_accept_state)(ssl_.get());
   if (!credentials_->peer_name().empty()) {
     expect_name(credentials_->peer_name());
@@ -63,20 +63,20 @@ const BIO_METHOD* TlsEngine::method() {
   static const BIO_METHOD* const table = [] {
     BIO_METHOD* const made = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "coterie");
     if (made == nullptr) cannot_start_tls();
-    BIO_meth_set_read_ex(made, give_input);
-    BIO_meth_set_write_ex(made, take_output);
+    BIO_meth_set_read_ex(made, bio_read);
+    BIO_meth_set_write_ex(made, bio_write);
     BIO_meth_set_ctrl(made, [](BIO*, int request, long, void*) { return request == BIO_CTRL_FLUSH ? 1L : 0L; });
     return made;
   }();
   return table;
 }
 
-int TlsEngine::give_input(BIO* bio, char* into, std::size_t size, std::size_t* given) {
+int TlsEngine::bio_read(BIO* bio, char* into, std::size_t size, std::size_t* given) {
   TlsEngine& self = *static_cast<TlsEngine*>(BIO_get_data(bio));
   BIO_clear_retry_flags(bio);
   *given = std::min(size, self.unread_.size());
   if (self.unread_.empty()) {
-    self.starved_ = true;
+    self.needs_input_ = true;
     BIO_set_retry_read(bio);
     return 0;
   }
@@ -85,12 +85,12 @@ int TlsEngine::give_input(BIO* bio, char* into, std::size_t size, std::size_t* g
   return 1;
 }
 
-int TlsEngine::take_output(BIO* bio, const char* bytes, std::size_t size, std::size_t* taken) try {
+int TlsEngine::bio_write(BIO* bio, const char* bytes, std::size_t size, std::size_t* taken) try {
   TlsEngine& self = *static_cast<TlsEngine*>(BIO_get_data(bio));
   BIO_clear_retry_flags(bio);
-  if (self.output_.size() < self.made_ + size) self.output_.resize(self.made_ + size);
-  std::memcpy(self.output_.data() + self.made_, bytes, size);
-  self.made_ += size;
+  if (self.output_.size() < self.output_end_ + size) self.output_.resize(self.output_end_ + size);
+  std::memcpy(self.output_.data() + self.output_end_, bytes, size);
+  self.output_end_ += size;
   *taken = size;
   return 1;
 } catch (const std::bad_alloc&) {
@@ -99,15 +99,15 @@ int TlsEngine::take_output(BIO* bio, const char* bytes, std::size_t size, std::s
 
 void TlsEngine::sent(std::size_t bytes) noexcept {
   sent_ += bytes;
-  if (sent_ == made_) sent_ = made_ = 0;
+  if (sent_ == output_end_) sent_ = output_end_ = 0;
 }
 
 bool TlsEngine::input_left() const noexcept { return !unread_.empty() || SSL_pending(ssl_.get()) > 0; }
 
 bool TlsEngine::shake() {
-  starved_ = false;
+  needs_input_ = false;
   if (SSL_do_handshake(ssl_.get()) == 1) return true;
-  find_cause();
+  record_failure();
   if (input_ended_ && !failure_) failure_ = Error(Code::unavailable, "the connection ended during the handshake");
   return false;
 }
@@ -124,10 +124,10 @@ TlsEngine::Seal TlsEngine::seal(std::span<const std::byte> context) const {
 
 std::size_t TlsEngine::encrypt(std::span<const std::byte> bytes) {
   if (failure_) return 0;
-  starved_ = false;
-  const bool worn = ++records_ % records_per_key == 0;
+  needs_input_ = false;
+  const bool rekey = ++records_ % records_per_key == 0;
   std::size_t taken = 0;
-  if ((!worn || SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1) &&
+  if ((!rekey || SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1) &&
       SSL_write_ex(ssl_.get(), bytes.data(), std::min(bytes.size(), longest_record), &taken) == 1) {
     return taken;
   }
@@ -138,10 +138,10 @@ std::size_t TlsEngine::encrypt(std::span<const std::byte> bytes) {
 std::size_t TlsEngine::decrypt(std::span<std::byte> into) {
   std::size_t filled = 0;
   while (filled < into.size() && !failure_ && !input_ended_ && input_left()) {
-    starved_ = false;
+    needs_input_ = false;
     std::size_t more = 0;
     if (SSL_read_ex(ssl_.get(), &into[filled], into.size() - filled, &more) != 1) {
-      find_cause();
+      record_failure();
       break;
     }
     filled += more;
@@ -154,8 +154,8 @@ void TlsEngine::end_output() {
 }
 
 // `SSL_get_error` would need the thread's list of errors emptied before every record.
-void TlsEngine::find_cause() {
-  if (starved_ || input_ended_) return;
+void TlsEngine::record_failure() {
+  if (needs_input_ || input_ended_) return;
   const bool anonymous = ERR_GET_REASON(ERR_peek_last_error()) == SSL_R_PEER_DID_NOT_RETURN_A_CERTIFICATE;
   std::string cause = "TLS failed: " + take_openssl_reason();
   if (anonymous) cause = "the peer sent no certificate";
@@ -163,7 +163,7 @@ void TlsEngine::find_cause() {
   failure_ = Error(Code::unauthenticated, refusal_.empty() ? cause : refusal_);
 }
 
-void TlsEngine::note_alert(const SSL* ssl, int event, int alert) {
+void TlsEngine::on_alert(const SSL* ssl, int event, int alert) {
   if (event != SSL_CB_READ_ALERT) return;
   TlsEngine& self = *static_cast<TlsEngine*>(SSL_get_app_data(ssl));
   const auto description = static_cast<std::uint8_t>(alert);  // above it is the level
@@ -174,13 +174,13 @@ void TlsEngine::note_alert(const SSL* ssl, int event, int alert) {
   }
 }
 
-int TlsEngine::judge(int passed, X509_STORE_CTX* check) try {
+int TlsEngine::verify_callback(int passed, X509_STORE_CTX* check) try {
   if (passed == 1) return 1;
   const auto* ssl = static_cast<const SSL*>(X509_STORE_CTX_get_ex_data(check, SSL_get_ex_data_X509_STORE_CTX_idx()));
   TlsEngine& self = *static_cast<TlsEngine*>(SSL_get_app_data(ssl));
   const X509* culprit = X509_STORE_CTX_get_current_cert(check);
   if (culprit == nullptr) culprit = X509_STORE_CTX_get0_cert(check);
-  X509_STORE_CTX_set_error(check, self.refuse(X509_STORE_CTX_get_error(check), *culprit));
+  X509_STORE_CTX_set_error(check, self.record_refusal(X509_STORE_CTX_get_error(check), *culprit));
   return 0;
 } catch (const std::bad_alloc&) {
   return 0;
@@ -188,7 +188,7 @@ int TlsEngine::judge(int passed, X509_STORE_CTX* check) try {
 
 /// OpenSSL picks its alert by the fault that this returns. Left to itself it sends `bad_certificate` for many, and the
 /// peer could not tell which. That alert is kept for a wrong name.
-int TlsEngine::refuse(int fault, const X509& certificate) {
+int TlsEngine::record_refusal(int fault, const X509& certificate) {
   const auto because = [&](const std::string& why, int reported) {
     refusal_ = fmt::format("the peer's certificate {} {}", subject_of(certificate), why);
     return reported;

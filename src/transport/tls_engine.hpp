@@ -37,7 +37,7 @@ class TlsEngine {
   bool input_left() const noexcept;
 
   /// The ciphertext that is still to be sent.
-  std::span<const std::byte> output() const noexcept { return std::span(output_).subspan(sent_, made_ - sent_); }
+  std::span<const std::byte> output() const noexcept { return std::span(output_).subspan(sent_, output_end_ - sent_); }
   void sent(std::size_t bytes) noexcept;
 
   /// Goes as far as the input allows. True once the handshake is over, and the peer's certificate has passed.
@@ -62,16 +62,16 @@ class TlsEngine {
   using Input = std::array<std::byte, 8 * longest_record>;
 
   static const BIO_METHOD* method();
-  static int give_input(BIO* bio, char* into, std::size_t size, std::size_t* given);
-  static int take_output(BIO* bio, const char* bytes, std::size_t size, std::size_t* taken);
-  static int judge(int passed, X509_STORE_CTX* check);
-  static void note_alert(const SSL* ssl, int event, int alert);
+  static int bio_read(BIO* bio, char* into, std::size_t size, std::size_t* given);
+  static int bio_write(BIO* bio, const char* bytes, std::size_t size, std::size_t* taken);
+  static int verify_callback(int passed, X509_STORE_CTX* check);
+  static void on_alert(const SSL* ssl, int event, int alert);
 
   void expect_name(std::string name);
-  int refuse(int fault, const X509& certificate);
+  int record_refusal(int fault, const X509& certificate);
   std::string explain_alert() const;
   /// After a call that did not succeed.
-  void find_cause();
+  void record_failure();
 
   const std::shared_ptr<const Credentials> credentials_;
   const OpenSslPtr<SSL> ssl_;
@@ -81,10 +81,10 @@ class TlsEngine {
   std::span<const std::byte> unread_;
   std::vector<std::byte> output_;
   std::size_t sent_ = 0;
-  std::size_t made_ = 0;
+  std::size_t output_end_ = 0;
   std::uint32_t records_ = 0;
 
-  bool starved_ = false;
+  bool needs_input_ = false;
   bool input_ended_ = false;
   std::optional<int> alert_;  // from the peer
   std::string refusal_;       // of the peer's certificate

@@ -5,19 +5,20 @@
 namespace coterie::detail {
 namespace {
 
-class TlsFaults final : public std::error_category {
+class TlsErrorCategory final : public std::error_category {
  public:
-  static std::error_code cut() noexcept { return code(1); }
+  static std::error_code truncated() noexcept { return code(1); }
   static std::error_code damaged() noexcept { return code(2); }
 
   const char* name() const noexcept override { return "coterie.tls"; }
   std::string message(int value) const override {
-    return value == cut().value() ? "it ended without TLS's closing message" : "a TLS record was damaged or forged";
+    return value == truncated().value() ? "it ended without TLS's closing message"
+                                        : "a TLS record was damaged or forged";
   }
 
  private:
   static std::error_code code(int value) noexcept {
-    static const TlsFaults category;
+    static const TlsErrorCategory category;
     return {value, category};
   }
 };
@@ -25,8 +26,8 @@ class TlsFaults final : public std::error_category {
 /// Observers own their stream, so it must not own them: whatever it waits for does, which belongs to the loop.
 class TlsStream final : public Stream, private Stream::Observer {
  public:
-  TlsStream(asio::any_io_executor executor, std::unique_ptr<Stream> carrier, std::unique_ptr<TlsEngine> engine)
-      : executor_(std::move(executor)), engine_(std::move(engine)), carrier_(std::move(carrier)) {}
+  TlsStream(asio::any_io_executor executor, std::unique_ptr<Stream> inner, std::unique_ptr<TlsEngine> engine)
+      : executor_(std::move(executor)), engine_(std::move(engine)), inner_(std::move(inner)) {}
   TlsStream(const TlsStream&) = delete;
   TlsStream& operator=(const TlsStream&) = delete;
   ~TlsStream() override {
@@ -56,7 +57,7 @@ class TlsStream final : public Stream, private Stream::Observer {
         taken += count;
       }
       send();
-      if (engine_->failure()) write_error_ = TlsFaults::damaged();
+      if (engine_->failure()) write_error_ = TlsErrorCategory::damaged();
     }
     error = write_error_;
     return error ? 0 : taken;
@@ -76,11 +77,11 @@ class TlsStream final : public Stream, private Stream::Observer {
   void close() override {
     read_error_ = write_error_ = std::make_error_code(std::errc::operation_canceled);
     closed_ = true;
-    carrier_->close();
+    inner_->close();
   }
 
-  std::string peer() const override { return carrier_->peer(); }
-  std::pair<std::uint16_t, std::uint16_t> ports() const override { return carrier_->ports(); }
+  std::string peer() const override { return inner_->peer(); }
+  std::pair<std::uint16_t, std::uint16_t> ports() const override { return inner_->ports(); }
   bool encrypts() const noexcept override { return true; }
 
  private:
@@ -99,13 +100,12 @@ class TlsStream final : public Stream, private Stream::Observer {
   };
 
   void fetch(const std::shared_ptr<Stream::Observer>& reader) {
-    carrier_->read(engine_->room(), {},
-                   std::shared_ptr<Stream::Observer>(reader, static_cast<Stream::Observer*>(this)));
+    inner_->read(engine_->room(), {}, std::shared_ptr<Stream::Observer>(reader, static_cast<Stream::Observer*>(this)));
   }
 
   void on_read(std::size_t bytes, std::error_code error) override {
     engine_->received(bytes);
-    if (bytes == 0 && !read_error_) read_error_ = error ? error : TlsFaults::cut();
+    if (bytes == 0 && !read_error_) read_error_ = error ? error : TlsErrorCategory::truncated();
     deliver();
   }
   void on_writable() override {}
@@ -117,17 +117,17 @@ class TlsStream final : public Stream, private Stream::Observer {
     if (count == first_.size()) count += engine_->decrypt(second_);
     if (!engine_->output().empty()) send();  // an alert
     if (count != 0 || engine_->input_ended()) return reader->on_read(count, {});
-    if (engine_->failure()) return reader->on_read(0, TlsFaults::damaged());
+    if (engine_->failure()) return reader->on_read(0, TlsErrorCategory::damaged());
     if (read_error_) return reader->on_read(0, read_error_);
     fetch(reader);
   }
 
   void send() {
     if (blocked_ || write_error_) return;
-    if (!engine_->output().empty()) engine_->sent(carrier_->write(engine_->output(), {}, write_error_));
+    if (!engine_->output().empty()) engine_->sent(inner_->write(engine_->output(), {}, write_error_));
     if (write_error_) return;
     if (!engine_->output().empty()) return block();
-    if (ending_) carrier_->end_writing();
+    if (ending_) inner_->end_writing();
   }
 
   void block() {
@@ -135,7 +135,7 @@ class TlsStream final : public Stream, private Stream::Observer {
     wait->stream = this;
     wait_ = wait;
     blocked_ = true;
-    carrier_->await_writable(wait);
+    inner_->await_writable(wait);
   }
 
   void unblock(std::shared_ptr<Stream::Observer> writer) {
@@ -147,7 +147,7 @@ class TlsStream final : public Stream, private Stream::Observer {
 
   const asio::any_io_executor executor_;
   const std::unique_ptr<TlsEngine> engine_;
-  const std::unique_ptr<Stream> carrier_;
+  const std::unique_ptr<Stream> inner_;
 
   std::weak_ptr<Stream::Observer> reader_;
   std::span<std::byte> first_;
@@ -163,9 +163,9 @@ class TlsStream final : public Stream, private Stream::Observer {
 
 }  // namespace
 
-std::unique_ptr<Stream> make_tls_stream(asio::any_io_executor executor, std::unique_ptr<Stream> carrier,
+std::unique_ptr<Stream> make_tls_stream(asio::any_io_executor executor, std::unique_ptr<Stream> inner,
                                         std::unique_ptr<TlsEngine> engine) {
-  return std::make_unique<TlsStream>(std::move(executor), std::move(carrier), std::move(engine));
+  return std::make_unique<TlsStream>(std::move(executor), std::move(inner), std::move(engine));
 }
 
 }  // namespace coterie::detail

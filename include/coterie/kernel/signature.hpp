@@ -88,9 +88,9 @@ concept FittingKernel =
 
 /// The arguments of one run. They outlive a coroutine kernel, so it may take them by reference.
 template <class S>
-class Bound {
+class BoundArguments {
  public:
-  Bound(Call& call, std::span<Tensor> inputs) : call_(call), inputs_(inputs) {
+  BoundArguments(Call& call, std::span<Tensor> inputs) : call_(call), inputs_(inputs) {
     if constexpr (S::open_ended) {
       rest_.assign(std::make_move_iterator(inputs.begin() + S::fixed), std::make_move_iterator(inputs.end()));
     }
@@ -139,7 +139,7 @@ void store(Result result, std::span<Tensor> outputs) {
 
 template <class S, class F>
 Async<> await_kernel(F& kernel, Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs) {
-  Bound<S> arguments(call, inputs);
+  BoundArguments<S> arguments(call, inputs);
   if constexpr (std::is_void_v<typename S::Result>) {
     co_await arguments.apply(kernel);
   } else {
@@ -159,9 +159,9 @@ Op make_op(std::string name, F kernel) {
     if constexpr (S::awaited) {
       return await_kernel<S>(kernel, call, inputs, outputs);
     } else if constexpr (std::is_void_v<typename S::Result>) {
-      Bound<S>(call, inputs).apply(kernel);
+      BoundArguments<S>(call, inputs).apply(kernel);
     } else {
-      store(Bound<S>(call, inputs).apply(kernel), outputs);
+      store(BoundArguments<S>(call, inputs).apply(kernel), outputs);
     }
   };
   if constexpr (S::awaited) {

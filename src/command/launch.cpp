@@ -1,12 +1,6 @@
 // `coterie launch` is two processes, so that either can clean up after the other is killed. This one, the launcher,
 // only passes signals on and waits. Its child, the keeper, is the ranks' parent.
 
-#include "base/file.hpp"
-#include "command/commands.hpp"
-#include "command/descendants.hpp"
-#include "command/keeper.hpp"
-#include "command/terminal.hpp"
-
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -19,6 +13,12 @@
 #include <vector>
 
 #include <fmt/format.h>
+
+#include "base/file.hpp"
+#include "command/commands.hpp"
+#include "command/descendants.hpp"
+#include "command/supervisor.hpp"
+#include "command/terminal.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -35,7 +35,7 @@ sigset_t signals_to_forward() {
   return signals;
 }
 
-[[noreturn]] void become_keeper(const LaunchCommand& command, int orders, const sigset_t& mask) {
+[[noreturn]] void become_supervisor(const LaunchCommand& command, int signal_socket, const sigset_t& mask) {
   // What is aimed at the launcher, by its process group or by its name, must miss the keeper.
   setpgid(0, 0);
   prctl(PR_SET_NAME, "rank-keeper");
@@ -43,7 +43,7 @@ sigset_t signals_to_forward() {
   sigfillset(&all);
   sigprocmask(SIG_SETMASK, &all, nullptr);
   try {
-    _exit(keep_ranks(command, orders, mask));
+    _exit(supervise_ranks(command, signal_socket, mask));
   } catch (...) {
     print_line(STDERR_FILENO, fmt::format("coterie launch: {}", to_error(std::current_exception()).what()));
   }
@@ -51,13 +51,13 @@ sigset_t signals_to_forward() {
 }
 
 /// Returns the keeper's status.
-int forward_signals(const sigset_t& signals, pid_t keeper, int orders) {
+int forward_signals(const sigset_t& signals, pid_t supervisor, int signal_socket) {
   for (int status = 0;;) {
     const int signal = sigwaitinfo(&signals, nullptr);
-    if (signal == SIGCHLD && waitpid(keeper, &status, WNOHANG) == keeper) return status;
+    if (signal == SIGCHLD && waitpid(supervisor, &status, WNOHANG) == supervisor) return status;
     if (signal < 0 || signal == SIGCHLD) continue;
-    const auto order = static_cast<unsigned char>(signal);
-    send(orders, &order, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    const auto signal_byte = static_cast<unsigned char>(signal);
+    send(signal_socket, &signal_byte, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
     if (signal == SIGTSTP) raise(SIGSTOP);
   }
 }
@@ -77,16 +77,16 @@ int execute(const LaunchCommand& command) {
 
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) throw file_error("make a socket");
-  const File orders(ends[0]);
-  const File keepers_end(ends[1]);
-  const pid_t keeper = fork();
-  if (keeper < 0) throw file_error("start a process");
-  if (keeper == 0) {
-    close(orders.descriptor());
-    become_keeper(command, keepers_end.descriptor(), mask);
+  const File signal_socket(ends[0]);
+  const File supervisor_end(ends[1]);
+  const pid_t supervisor = fork();
+  if (supervisor < 0) throw file_error("start a process");
+  if (supervisor == 0) {
+    close(signal_socket.descriptor());
+    become_supervisor(command, supervisor_end.descriptor(), mask);
   }
 
-  const int status = forward_signals(signals, keeper, orders.descriptor());
+  const int status = forward_signals(signals, supervisor, signal_socket.descriptor());
   if (WIFSIGNALED(status)) {
     kill_descendants(inherited);
     print_line(STDERR_FILENO,

@@ -47,23 +47,23 @@ Async<Exporter> export_metrics(Address address) {
   }
 }
 
-struct Serving {
+struct RunningWorker {
   std::optional<Exporter> exporter;
   Server server;
 };
 
-Async<> start_and_greet(ServerOptions options, std::optional<Address> metrics, Serving* serving) {
+Async<> start_and_announce(ServerOptions options, std::optional<Address> metrics, RunningWorker* worker) {
   if (metrics) {
-    serving->exporter = co_await export_metrics(*metrics);
-    options.metrics = serving->exporter->sink();
+    worker->exporter = co_await export_metrics(*metrics);
+    options.metrics = worker->exporter->sink();
   }
   const DeviceName task = options.task;
-  serving->server = co_await Server::start(std::move(options));
-  const Server& server = serving->server;
+  worker->server = co_await Server::start(std::move(options));
+  const Server& server = worker->server;
   print_line(STDOUT_FILENO, "listening on " + server.bound_address());
   if (server.address() != server.bound_address()) print_line(STDOUT_FILENO, "advertised as " + server.address());
   if (task != DeviceName()) print_line(STDOUT_FILENO, task.str() + " of " + server.session().cluster().str());
-  if (metrics) print_line(STDOUT_FILENO, "metrics on " + serving->exporter->address().str());
+  if (metrics) print_line(STDOUT_FILENO, "metrics on " + worker->exporter->address().str());
 }
 
 /// Throws, so as to cancel a start that is still waiting for the other tasks.
@@ -80,13 +80,13 @@ Async<> serve_until_signalled(ServerOptions options, std::optional<Address> metr
   const asio::signal_set broken_pipe(executor, SIGPIPE);
 
   const LogSink sink = options.log;
-  Serving serving;
+  RunningWorker worker;
   int signal = 0;
-  const auto ended = co_await attempt(
-      all(start_and_greet(std::move(options), std::move(metrics), &serving), throw_on_signal(&stop_signals, &signal)));
+  const auto ended = co_await attempt(all(start_and_announce(std::move(options), std::move(metrics), &worker),
+                                          throw_on_signal(&stop_signals, &signal)));
   if (signal == 0) throw Error(ended.error());
   log(sink, LogLevel::info, signal == SIGTERM ? "stopping on SIGTERM" : "stopping on SIGINT");
-  if (serving.server) co_await serving.server.stop();
+  if (worker.server) co_await worker.server.stop();
 }
 
 ServerOptions options_for(const WorkerCommand& command, Registry ops) {
@@ -123,7 +123,7 @@ int execute(const WorkerCommand& command, Registry ops, const std::string& name)
     sync_wait(serve_until_signalled(std::move(options), command.metrics));
     return 0;
   } catch (...) {
-    lines.say_last(name + ": " + to_error(std::current_exception()).what());
+    lines.log_fatal(name + ": " + to_error(std::current_exception()).what());
     return 1;
   }
 }

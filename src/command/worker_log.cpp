@@ -1,8 +1,5 @@
 #include "command/worker_log.hpp"
 
-#include "base/text.hpp"
-#include "command/terminal.hpp"
-
 #include <poll.h>
 
 #include <chrono>
@@ -15,6 +12,9 @@
 #include <utility>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "command/terminal.hpp"
 
 namespace coterie::detail {
 
@@ -139,7 +139,7 @@ LogSink WorkerLog::sink() const {
   };
 }
 
-void WorkerLog::say_last(std::string_view line) const {
+void WorkerLog::log_fatal(std::string_view line) const {
   const bool json = backlog_->format() == LogFormat::json;
   backlog_->add(json ? log_line(LogFormat::json, LogLevel::error, line) : plain_text(line) + '\n');
 }

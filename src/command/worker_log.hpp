@@ -2,11 +2,11 @@
 
 #include <coterie/base/log.hpp>
 
-#include "command/values.hpp"
-
 #include <memory>
 #include <string_view>
 #include <thread>
+
+#include "command/values.hpp"
 
 namespace coterie::detail {
 
@@ -23,7 +23,7 @@ class WorkerLog {
   /// It may outlive this object, and then drops what it is given.
   LogSink sink() const;
   /// Why the program ends: in JSON an `error` line, and in text just `line`, as from any other command.
-  void say_last(std::string_view line) const;
+  void log_fatal(std::string_view line) const;
 
  private:
   class Backlog;

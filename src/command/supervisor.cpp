@@ -1,9 +1,4 @@
-#include "command/keeper.hpp"
-
-#include "base/file.hpp"
-#include "base/text.hpp"
-#include "command/descendants.hpp"
-#include "command/relay.hpp"
+#include "command/supervisor.hpp"
 
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -28,6 +23,11 @@
 
 #include <fmt/format.h>
 
+#include "base/file.hpp"
+#include "base/text.hpp"
+#include "command/descendants.hpp"
+#include "command/output_forwarder.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -35,9 +35,9 @@ using SteadyClock = std::chrono::steady_clock;
 
 /// Holds a free port of the loopback address for the whole run, so that it is still free when rank 0 starts or
 /// restarts. Linux lets rank 0 listen there, because both sockets allow reuse and this one does not listen.
-class HeldPort {
+class ReservedPort {
  public:
-  HeldPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
+  ReservedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
     const int yes = 1;
     address_.sin_family = AF_INET;
     address_.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
@@ -71,26 +71,26 @@ std::string describe_end(int status) {
   return fmt::format("was ended by signal {} ({})", WTERMSIG(status), strsignal(WTERMSIG(status)));
 }
 
-class Keeper {
+class Supervisor {
  public:
-  Keeper(const LaunchCommand& command, int orders, const sigset_t& mask)
-      : command_(command), orders_(orders), mask_(mask), ranks_(command.ranks) {}
+  Supervisor(const LaunchCommand& command, int signal_socket, const sigset_t& mask)
+      : command_(command), signal_socket_(signal_socket), mask_(mask), ranks_(command.ranks) {}
 
   int run() {
     adopt_orphans();
     for (int rank = 0; rank < command_.ranks && !ending_; ++rank) start(rank);
-    while (has_children_ && !abandoned_) {
+    while (has_children_ && !launcher_dead_) {
       if (ending_ && SteadyClock::now() >= deadline_) break;
-      turn(/*timed=*/ending_);
+      poll_once(/*timed=*/ending_);
       // Only what the ranks left behind is still there.
       if (has_children_ && std::ranges::none_of(ranks_, &Rank::process)) end_all(SIGTERM);
     }
     kill_all();
-    relay_.close();
+    forwarder_.close();
     // Output waits for a slow reader, unless someone has asked for the end.
-    while (relay_.has_queued() && !abandoned_ && turn(/*timed=*/interrupted_)) {
+    while (forwarder_.has_queued() && !launcher_dead_ && poll_once(/*timed=*/interrupted_)) {
     }
-    return exit_code_ == 0 && relay_.failed() ? 1 : exit_code_;
+    return exit_code_ == 0 && forwarder_.failed() ? 1 : exit_code_;
   }
 
  private:
@@ -101,8 +101,8 @@ class Keeper {
 
   void start(int rank) {
     const std::string prefix = fmt::format("[{}] ", rank);
-    const File output = relay_.open(STDOUT_FILENO, prefix);
-    const File errors = relay_.open(STDERR_FILENO, prefix);
+    const File output = forwarder_.open(STDOUT_FILENO, prefix);
+    const File errors = forwarder_.open(STDERR_FILENO, prefix);
     // Outside the terminal's foreground group, reading from it would stop the rank.
     const File nothing("/dev/null", O_RDONLY);
     const int input = rank == 0 && isatty(STDIN_FILENO) == 0 ? STDIN_FILENO : nothing.descriptor();
@@ -112,7 +112,7 @@ class Keeper {
     setenv("COTERIE_RESTART_COUNT", std::to_string(ranks_[rank].restarts).c_str(), 1);
 
     if (const int cause = spawn({input, output.descriptor(), errors.descriptor()}, ranks_[rank].process); cause != 0) {
-      relay_.say(file_error("run " + quote(command_.program.front()), cause).what());
+      forwarder_.print(file_error("run " + quote(command_.program.front()), cause).what());
       fail(cause == ENOENT ? 127 : 126);
     }
   }
@@ -126,13 +126,13 @@ class Keeper {
     if (pipe2(ends.data(), O_CLOEXEC) != 0) return errno;
     const File report(ends[0]);
 
-    const pid_t keeper = getpid();
+    const pid_t supervisor = getpid();
     const pid_t child = fork();
     int cause = child < 0 ? errno : 0;
     if (child == 0) {
       setpgid(0, 0);
       prctl(PR_SET_PDEATHSIG, SIGKILL);
-      if (getppid() != keeper) _exit(1);
+      if (getppid() != supervisor) _exit(1);
       for (int stream = 0; stream < 3; ++stream) dup2(streams[stream], stream);
       sigprocmask(SIG_SETMASK, &mask_, nullptr);
       execvp(arguments[0], arguments.data());
@@ -147,26 +147,26 @@ class Keeper {
   }
 
   /// Waits for something to happen, and deals with it. False if the deadline came first.
-  bool turn(bool timed) {
-    std::vector<pollfd> watched = relay_.interests();
+  bool poll_once(bool timed) {
+    std::vector<pollfd> watched = forwarder_.poll_fds();
     const std::size_t own = watched.size();
-    watched.push_back({orders_, POLLIN, 0});
+    watched.push_back({signal_socket_, POLLIN, 0});
     watched.push_back({children_.descriptor(), POLLIN, 0});
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_ - SteadyClock::now()).count();
     const int timeout = timed ? static_cast<int>(std::clamp<std::int64_t>(left, 0, 86'400'000)) : -1;
     const int ready = poll(watched.data(), watched.size(), timeout);
     if (ready < 0 && errno != EINTR) throw file_error("watch the ranks");
 
-    relay_.serve(std::span(watched).first(own));
-    if (watched[own].revents != 0) obey();
+    forwarder_.handle_events(std::span(watched).first(own));
+    if (watched[own].revents != 0) on_forwarded_signal();
     if (watched[own + 1].revents != 0) reap_all();
     return ready != 0;
   }
 
-  void obey() {
+  void on_forwarded_signal() {
     unsigned char signal = 0;
-    if (read(orders_, &signal, 1) != 1) {
-      abandoned_ = true;
+    if (read(signal_socket_, &signal, 1) != 1) {
+      launcher_dead_ = true;
     } else if (signal == SIGUSR1 || signal == SIGUSR2) {
       // They mean what the program says, and would end whatever else is in its group.
       for (const Rank& rank : ranks_) {
@@ -206,11 +206,11 @@ class Keeper {
     const auto number = static_cast<int>(rank - ranks_.begin());
     if (again) {
       ++rank->restarts;
-      relay_.say(
+      forwarder_.print(
           fmt::format("rank {} {}; restart {} of {}", number, describe_end(status), rank->restarts, command_.restarts));
       start(number);
     } else if (failed && exit_code_ == 0) {
-      relay_.say(fmt::format("rank {} {}", number, describe_end(status)));
+      forwarder_.print(fmt::format("rank {} {}", number, describe_end(status)));
       fail(exit_code_of(status));
     }
     return true;
@@ -245,34 +245,34 @@ class Keeper {
     for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
       if (ranks_[rank].process == 0) continue;
       kill(-std::exchange(ranks_[rank].process, 0), SIGKILL);
-      relay_.say(fmt::format("rank {} did not end in time, and was killed", rank));
+      forwarder_.print(fmt::format("rank {} did not end in time, and was killed", rank));
       if (exit_code_ == 0) exit_code_ = 128 + SIGKILL;
     }
     kill_descendants();
   }
 
   const LaunchCommand& command_;
-  const int orders_;
+  const int signal_socket_;
   const sigset_t mask_;
   const File children_ = watch_children();
-  const HeldPort port_;
-  Relay relay_;
+  const ReservedPort port_;
+  OutputForwarder forwarder_;
   std::vector<Rank> ranks_;
   SteadyClock::time_point deadline_;
   int exit_code_ = 0;
   bool has_children_ = false;
-  bool ending_ = false;       // all have been asked to end by `deadline_`, and none is restarted
-  bool interrupted_ = false;  // the launcher got a signal to end
-  bool abandoned_ = false;    // the launcher is dead
+  bool ending_ = false;         // all have been asked to end by `deadline_`, and none is restarted
+  bool interrupted_ = false;    // the launcher got a signal to end
+  bool launcher_dead_ = false;  // the launcher is dead
 };
 
 }  // namespace
 
 int exit_code_of(int status) noexcept { return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status); }
 
-int keep_ranks(const LaunchCommand& command, int orders, const sigset_t& mask) {
+int supervise_ranks(const LaunchCommand& command, int signal_socket, const sigset_t& mask) {
   try {
-    return Keeper(command, orders, mask).run();
+    return Supervisor(command, signal_socket, mask).run();
   } catch (...) {
     kill_descendants();
     throw;

@@ -1,6 +1,4 @@
-#include "command/relay.hpp"
-
-#include "base/text.hpp"
+#include "command/output_forwarder.hpp"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
@@ -12,6 +10,8 @@
 #include <climits>
 #include <utility>
 
+#include "base/text.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -20,7 +20,7 @@ constexpr std::size_t most_queued = std::size_t{1} << 20U;
 
 }  // namespace
 
-File Relay::open(int stream, std::string prefix) {
+File OutputForwarder::open(int stream, std::string prefix) {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) throw file_error("make a pipe");
   File reading(ends[0]);
@@ -30,36 +30,36 @@ File Relay::open(int stream, std::string prefix) {
   return writing;
 }
 
-void Relay::say(std::string_view line) {
+void OutputForwarder::print(std::string_view line) {
   drain();
   enqueue(STDERR_FILENO, "coterie launch: " + plain_text(line) + '\n');
 }
 
-std::vector<pollfd> Relay::interests() const {
+std::vector<pollfd> OutputForwarder::poll_fds() const {
   std::vector<pollfd> wanted{{queue_.empty() ? -1 : queue_.front().stream, POLLOUT, 0}};
   if (queued_bytes_ >= most_queued) return wanted;
   for (const Source& source : sources_) wanted.push_back({source.pipe.descriptor(), POLLIN, 0});
   return wanted;
 }
 
-void Relay::serve(std::span<const pollfd> answers) {
+void OutputForwarder::handle_events(std::span<const pollfd> polled) {
   auto source = sources_.begin();
-  for (const pollfd& answer : answers.subspan(1)) {
-    if (answer.revents != 0) read_from(*source);
+  for (const pollfd& entry : polled.subspan(1)) {
+    if (entry.revents != 0) read_from(*source);
     ++source;
   }
-  if (answers.front().revents != 0) write_one();
+  if (polled.front().revents != 0) write_one();
   // Closing the pipes of a broken stream gives their writers the SIGPIPE that they would get without a launcher.
   sources_.remove_if([&](const Source& each) { return each.ended || broken_.contains(each.stream); });
 }
 
-void Relay::close() {
+void OutputForwarder::close() {
   drain();
   for (Source& source : sources_) finish_line(source);
   sources_.clear();
 }
 
-std::size_t Relay::read_from(Source& source) {
+std::size_t OutputForwarder::read_from(Source& source) {
   std::array<char, 16384> buffer;
   const ssize_t count = read(source.pipe.descriptor(), buffer.data(), buffer.size());
   if (count <= 0) {
@@ -78,7 +78,7 @@ std::size_t Relay::read_from(Source& source) {
   return static_cast<std::size_t>(count);
 }
 
-void Relay::drain() {
+void OutputForwarder::drain() {
   for (Source& source : sources_) {
     // One read more than what is there now finds the end; a writer that goes on cannot keep this loop going.
     int held = 0;
@@ -89,11 +89,11 @@ void Relay::drain() {
   }
 }
 
-void Relay::finish_line(Source& source) {
+void OutputForwarder::finish_line(Source& source) {
   if (!source.unfinished.empty()) enqueue(source.stream, source.prefix + std::exchange(source.unfinished, {}) + '\n');
 }
 
-void Relay::enqueue(int stream, std::string_view line) {
+void OutputForwarder::enqueue(int stream, std::string_view line) {
   if (broken_.contains(stream)) return;
   queued_bytes_ += line.size();
   // A pipe that polls as writable takes PIPE_BUF bytes without waiting, and in one piece.
@@ -106,7 +106,7 @@ void Relay::enqueue(int stream, std::string_view line) {
   }
 }
 
-void Relay::write_one() {
+void OutputForwarder::write_one() {
   const int stream = queue_.front().stream;
   std::string& text = queue_.front().text;
   const ssize_t count = write(stream, text.data(), text.size());
@@ -123,7 +123,7 @@ void Relay::write_one() {
   std::erase_if(queue_, [&](const Piece& piece) { return piece.stream == stream; });
   if (cause == EPIPE) return;
   failed_ = true;
-  say(file_error("write the ranks' output", cause).what());
+  print(file_error("write the ranks' output", cause).what());
 }
 
 }  // namespace coterie::detail

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "base/file.hpp"
-
 #include <poll.h>
 
 #include <cstddef>
@@ -13,20 +11,22 @@
 #include <string_view>
 #include <vector>
 
+#include "base/file.hpp"
+
 namespace coterie::detail {
 
 /// Copies whole lines from pipes to this process's own streams, each after its pipe's prefix. It never waits, so that
 /// a reader who stalls holds up only the writers, and not the loop that watches them.
-class Relay {
+class OutputForwarder {
  public:
   /// Returns the writing end of a new pipe, whose lines go to `stream`.
   File open(int stream, std::string prefix);
   /// Queues a line of the launcher's own for standard error, behind what the pipes hold now.
-  void say(std::string_view line);
+  void print(std::string_view line);
 
-  /// What to poll for. `serve` takes the answers, and no other call may come between the two.
-  std::vector<pollfd> interests() const;
-  void serve(std::span<const pollfd> answers);
+  /// What to poll for. `handle_events` takes the answers, and no other call may come between the two.
+  std::vector<pollfd> poll_fds() const;
+  void handle_events(std::span<const pollfd> polled);
 
   /// Queues what the pipes still hold, and closes them.
   void close();

@@ -1,6 +1,7 @@
 #pragma once
 
-// Between tensors and DLPack's. The only header of Coterie's that includes DLPack's, which may be 0.6 or later.
+// Converts between Coterie's tensors and DLPack's. The only header of Coterie's that includes DLPack's, which may be
+// 0.6 or later.
 
 #include <coterie/tensor/tensor.hpp>
 
@@ -39,7 +40,7 @@ inline DType dtype_for(DLDataType type) {
                                           " lanes");
 }
 
-/// In elements.
+/// The strides of a dense row-major tensor, in elements.
 inline std::vector<std::int64_t> row_major_strides(const Shape& shape) {
   std::vector<std::int64_t> strides(shape.rank(), 1);
   for (std::size_t axis = shape.rank(); axis > 1; --axis) {
@@ -141,15 +142,16 @@ inline Tensor from_dlpack(DLManagedTensor* managed) {
   return detail::import_dlpack(owner->dl_tensor, owner);
 }
 
-/// The tensor's elements, with no copy. They stay valid until the consumer calls the deleter, as it must. It may write
-/// to them only if `tensor` was their sole owner, as it is if you call `mutable_bytes` and then move it here.
+/// Exports the tensor's elements, with no copy. They stay valid until the consumer calls the deleter, as it must. The
+/// consumer may write to them only if `tensor` was their sole owner, as it is if you call `mutable_bytes` and then move
+/// it here.
 [[nodiscard]] inline DLManagedTensor* to_dlpack(Tensor tensor) {
   return detail::export_dlpack<DLManagedTensor>(std::move(tensor));
 }
 
 #ifdef DLPACK_FLAG_BITMASK_READ_ONLY
 
-/// As above, for DLPack 1. Another major version throws `invalid_argument`.
+/// `from_dlpack` for DLPack 1. Another major version throws `invalid_argument`.
 inline Tensor from_dlpack(DLManagedTensorVersioned* managed) {
   const auto owner = detail::own_dlpack(managed);
   if (owner->version.major != DLPACK_MAJOR_VERSION) {

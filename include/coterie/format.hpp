@@ -22,7 +22,8 @@
 
 namespace coterie::detail {
 
-/// Not derived from the formatter of strings, because fmt would then quote its values inside a range.
+/// `TextFormatter` is not derived from the formatter of strings, because fmt would then quote its values inside a
+/// range.
 template <class T>
 class TextFormatter {
  public:

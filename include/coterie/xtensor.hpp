@@ -1,6 +1,6 @@
 #pragma once
 
-// Between tensors and xtensor's arrays. The only header of Coterie's that includes xtensor.
+// Converts between tensors and xtensor's arrays. The only header of Coterie's that includes xtensor.
 
 #include <coterie/tensor/tensor.hpp>
 
@@ -21,7 +21,8 @@
 #include <xtensor/xstorage.hpp>
 
 // Where a template with defaulted parameters may stand for one with fewer (Clang 19), the older releases' own
-// specialisations are ambiguous for `svector`. This one is more specific than both, and must precede its first use.
+// specialisations are ambiguous for `svector`. The specialisation below is more specific than both, and must precede
+// its first use.
 template <class X, class T, std::size_t N>
 struct xt::rebind_container<X, xt::svector<T, N, std::allocator<T>, true>> {
   using type = xt::svector<X, N, std::allocator<X>, true>;
@@ -36,7 +37,8 @@ struct xt::rebind_container<X, xt::svector<T, N, std::allocator<T>, true>> {
 namespace coterie {
 namespace detail {
 
-/// Storage that owns its elements on the heap. An adaptor or a view may point into memory that dies before the tensor.
+/// Whether `Storage` owns its elements on the heap. An adaptor or a view may point into memory that dies before the
+/// tensor.
 template <class Storage>
 inline constexpr bool owns_elements = false;
 template <class T, class A>
@@ -59,8 +61,8 @@ auto adapt_elements(std::span<T> elements, const Shape& shape) {
 
 }  // namespace detail
 
-/// A tensor with the shape and the values of any xtensor expression, whatever its layout or strides. It takes over the
-/// memory of a row-major `xt::xarray` or `xt::xtensor` that is an rvalue, and copies everything else.
+/// A tensor with the shape and the values of any xtensor expression, whatever its layout or strides. The tensor takes
+/// over the memory of a row-major `xt::xarray` or `xt::xtensor` that is an rvalue, and copies everything else.
 template <class E>
   requires xt::is_xexpression<std::remove_cvref_t<E>>::value
 Tensor from_xtensor(E&& expression) {

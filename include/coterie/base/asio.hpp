@@ -9,7 +9,7 @@
 
 #include <asio/version.hpp>
 
-// The build writes this header, so a bare checkout has none.
+// The build generates asio_version.hpp, so a bare checkout has none.
 #if __has_include(<coterie/base/asio_version.hpp>)
 #include <coterie/base/asio_version.hpp>
 #endif
@@ -39,7 +39,7 @@
 
 namespace coterie {
 
-/// What every waiting call returns. It is lazy: nothing happens until it is awaited.
+/// The return type of every call that waits. An `Async` is lazy: nothing happens until it is awaited.
 template <class T = void>
 using Async = asio::awaitable<T>;
 

@@ -18,7 +18,8 @@
 namespace coterie {
 namespace detail {
 
-/// Shared, because a child can outlive its parent's frame when their loop is destroyed.
+/// Holds a coroutine's result. The slot is shared, because a child can outlive its parent's frame when their loop is
+/// destroyed.
 template <class T>
 using Keep = std::shared_ptr<std::optional<Stored<T>>>;
 
@@ -27,7 +28,7 @@ Keep<T> make_keep() {
   return std::make_shared<std::optional<Stored<T>>>();
 }
 
-/// Erases the type of `body`, so that the machinery behind the calls below is compiled once.
+/// Stores the result of `body` in `keep`. This erases `T`, so that the `run_` functions below are compiled once.
 template <class T>
 Async<> keep_result(Async<T> body, Keep<T> keep) {
   if constexpr (std::is_void_v<T>) {
@@ -43,13 +44,14 @@ Stored<T> take_result(const Keep<T>& keep) {
   return std::move(keep->value());  // NOLINT(bugprone-unchecked-optional-access)
 }
 
-/// `thrown`, but with Asio's own exception for cancellation turned into an `Error`.
+/// Returns `thrown`, with Asio's own exception for cancellation turned into an `Error`.
 std::exception_ptr translate(const std::exception_ptr& thrown);
 
 Async<> run_within(Duration limit, Async<> body);
 Async<> run_all(std::vector<Async<>> bodies);
 Async<std::optional<Error>> run_attempt(Async<> body);
-/// Runs `body` where no cancellation reaches it. A caller that may be cancelled already must not throw on that.
+/// Runs `body` shielded from cancellation. A caller that may be cancelled already must first turn `throw_if_cancelled`
+/// off.
 Async<> sheltered(Async<> body);
 Async<> run_finally(Async<> body, Async<> cleanup);
 
@@ -62,7 +64,8 @@ Async<std::tuple<Stored<T>...>> all_of(std::index_sequence<I...> /*places*/, Asy
   co_return std::tuple<Stored<T>...>(take_result<T>(std::get<I>(keeps))...);
 }
 
-/// Paces a periodic job. After a stall it does not catch up, so that the loop reads its sockets between any two beats.
+/// Paces a periodic job. After a stall `beat` does not catch up, so that the loop reads its sockets between any two
+/// beats.
 class Ticker {
  public:
   explicit Ticker(Duration period) : period_(period) {}
@@ -87,7 +90,7 @@ Async<T> within(Duration limit, Async<T> body) {
   if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(keep);
 }
 
-/// The same, with a deadline. It is turned into a length of time when the wait begins.
+/// `within` with a deadline, which is turned into a duration when the wait begins.
 template <class Clock, class Unit, class T>
 Async<T> within(std::chrono::time_point<Clock, Unit> deadline, Async<T> body) {
   const Duration left = Duration(deadline.time_since_epoch()) - Duration(Clock::now().time_since_epoch());
@@ -101,7 +104,7 @@ Async<std::tuple<detail::Stored<T>...>> all(Async<T>... bodies) {
   return detail::all_of<T...>(std::index_sequence_for<T...>(), std::move(bodies)...);
 }
 
-/// The same for any number of bodies of one type, whose results keep their order.
+/// `all` for any number of bodies of one type, whose results keep their order.
 template <class T>
 Async<std::vector<T>> all(std::vector<Async<T>> bodies) {
   std::vector<detail::Keep<T>> keeps;
@@ -117,10 +120,10 @@ Async<std::vector<T>> all(std::vector<Async<T>> bodies) {
   co_return results;
 }
 
-/// The same for bodies that give nothing.
+/// `all` for any number of bodies that return nothing.
 inline Async<> all(std::vector<Async<>> bodies) { return detail::run_all(std::move(bodies)); }
 
-/// The value of `body`, or what it threw as an `Error`. Cancellation of the awaiting coroutine is still thrown.
+/// Returns the value of `body`, or what it threw as an `Error`. Cancellation of the awaiting coroutine is still thrown.
 template <class T>
 Async<Result<T>> attempt(Async<T> body) {
   const auto keep = detail::make_keep<T>();

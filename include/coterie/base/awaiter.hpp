@@ -1,6 +1,6 @@
 #pragma once
 
-// How code outside Asio starts a coroutine on a loop, and hears of its end.
+// Lets code outside Asio start a coroutine on a loop, and learn when the coroutine ends.
 
 #include <coterie/base/async.hpp>
 
@@ -14,8 +14,8 @@
 
 namespace coterie {
 
-/// Puts a suspended coroutine back on your scheduler. It is called once, usually on the I/O thread, so it should only
-/// queue the handle. It must not throw.
+/// Puts a suspended coroutine back on your scheduler. The function is called once, usually on the I/O thread, so it
+/// should only queue the handle. It must not throw.
 using Resume = std::function<void(std::coroutine_handle<>)>;
 
 namespace detail {
@@ -26,11 +26,12 @@ Async<T> valid(Async<T> body) {
   return body;
 }
 
-/// Starts `body` on `executor`, and calls `done` exactly once, with what it threw: also if the loop ends first.
+/// Starts `body` on `executor`. Calls `done` exactly once with what `body` threw, if anything, even if the loop ends
+/// first.
 void spawn_with_callback(const asio::any_io_executor& executor, Async<> body, std::stop_token stop,
                          std::function<void(std::exception_ptr)> done);
 
-/// An `Awaiter`, less its type.
+/// The part of `Awaiter` that does not depend on the result's type.
 class ErasedAwaiter {
  public:
   ErasedAwaiter(const asio::any_io_executor& executor, Async<> body, Resume resume, std::stop_token stop);
@@ -50,12 +51,12 @@ class ErasedAwaiter {
 
 }  // namespace detail
 
-/// What `Runtime::awaiter` gives: a standard awaiter, for one `co_await` in any coroutine type. Nothing starts until
+/// The standard awaiter that `Runtime::awaiter` returns, for one `co_await` in any coroutine type. Nothing starts until
 /// then. Destroying a coroutine that is suspended in it cancels the body.
 template <class T>
 class [[nodiscard]] Awaiter {
  public:
-  /// These three are for `co_await` to call.
+  /// The awaiter interface, which `co_await` calls.
   bool await_ready() const noexcept { return false; }
   void await_suspend(std::coroutine_handle<> waiter) { erased_.suspend(waiter); }
   T await_resume() {

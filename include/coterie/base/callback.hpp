@@ -14,7 +14,7 @@ namespace coterie {
 template <class T = void>
 class Callback {
  public:
-  /// For the library: `from_callback` gives you one.
+  /// Only the library constructs a `Callback`; `from_callback` gives you one.
   explicit Callback(detail::Promise<T> promise) : completion_(std::make_shared<const Completion>(std::move(promise))) {}
 
   /// Ends the wait with `value`.
@@ -48,7 +48,8 @@ class Callback {
 
 namespace detail {
 
-/// Not a template of the caller's lambda, since GCC warns of a coroutine whose frame holds a type with no linkage.
+/// Takes a `std::function` and not the caller's lambda type, because GCC warns about a coroutine whose frame holds a
+/// type with no linkage.
 template <class T>
 Async<T> await_callback(std::function<void(Callback<T>)> start) {
   const Future<T> result;
@@ -59,7 +60,7 @@ Async<T> await_callback(std::function<void(Callback<T>)> start) {
 }  // namespace detail
 
 /// Awaits an operation that reports by callback: calls `start(done)` with a `Callback<T>`, and gives what `done` is
-/// called with. The coroutine goes on on its own executor. Cancellation ends the wait, not the operation.
+/// called with. The coroutine resumes on its own executor. Cancellation ends the wait, not the operation.
 template <class T = void, class Start>
 Async<T> from_callback(Start start) {
   return detail::await_callback<T>(

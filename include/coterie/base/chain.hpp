@@ -10,8 +10,8 @@ struct Hook {
   T* next = nullptr;
 };
 
-/// A doubly linked list that runs through its elements' own hooks, so that one element can be in several and leave
-/// each in constant time. It owns nothing.
+/// An intrusive doubly linked list that does not own its elements. An element with several `Hook`s can be in several
+/// lists, and can leave each in constant time.
 template <class T, Hook<T> T::* Member>
 class Chain {
  public:

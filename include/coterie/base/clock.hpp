@@ -18,24 +18,24 @@ namespace detail {
 
 using Instant = std::chrono::steady_clock::time_point;
 
-/// `start + wait`, with a negative wait taken as none and an endless one as a century.
+/// Returns `start + wait`, with a negative wait taken as none and an endless one as a century.
 inline Instant later(Instant start, Duration wait) {
   constexpr Duration century = std::chrono::hours(24 * 365 * 100);
   if (!(wait > Duration::zero())) return start;
   return start + std::chrono::ceil<Instant::duration>(wait < century ? wait : century);
 }
 
-/// The system's steady clock, a few milliseconds behind at most and several times cheaper. Only for showing people how
-/// long something has waited.
+/// Reads a coarse steady clock, which lags by a few milliseconds at most and is several times cheaper. Use it only to
+/// show people how long something has waited.
 Instant rough_now() noexcept;
 
-/// As in `250 ms` or `1.5 s`.
+/// Formats `duration`, as in `250 ms` or `1.5 s`.
 std::string describe(Duration duration);
 
-/// Time, as everything on one loop sees it. The tests replace it with virtual time.
+/// The source of time for everything on one loop. The tests replace it with virtual time.
 class Clock {
  public:
-  /// Destroying it takes the alarm back, unless it is already on its way to the executor.
+  /// Destroying an `Alarm` cancels it, unless its callback is already on the way to the executor.
   using Alarm = std::shared_ptr<void>;
 
   virtual ~Clock() = default;
@@ -43,13 +43,13 @@ class Clock {
   virtual Alarm set_alarm(const asio::any_io_executor& executor, Instant when, std::function<void()> ring) = 0;
 };
 
-/// Randomness, as everything on one loop sees it. The system's is fit for secrets; the tests' comes from a seed.
+/// The source of randomness for everything on one loop. `system_random` is fit for secrets; the tests use a seeded one.
 class Random {
  public:
   virtual ~Random() = default;
   virtual void fill(std::span<std::byte> bytes) = 0;
 
-  /// Never zero, which stands for "none" wherever these are used as names.
+  /// Returns a random id. The id is never zero, because zero means "none" wherever ids are used.
   std::uint64_t identifier() {
     std::uint64_t value = 0;
     while (value == 0) fill(std::as_writable_bytes(std::span(&value, 1)));

@@ -1,7 +1,7 @@
 #pragma once
 
 // GCC 12 double-frees in `co_await f({.name = "a long string"})` and frees a lambda's captures early in
-// `co_await f([p] {...})`. It would do so in users' code, so no workaround inside the library is enough.
+// `co_await f([p] {...})`. The same bugs would hit users' code, so no workaround inside the library is enough.
 #if defined(__clang__)
 #if __clang_major__ < 17
 #error "Coterie needs Clang 17 or later, or GCC 13 or later. On Debian 12: apt install clang-19, then CXX=clang++-19."

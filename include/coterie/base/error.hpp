@@ -33,10 +33,10 @@ enum class Code : std::uint8_t {
 /// The enumerator's own spelling, such as `not_found`.
 std::string_view to_string(Code code) noexcept;
 
-/// All that Coterie throws. Immutable, and cheap to copy between threads.
+/// The only exception type that Coterie throws. Immutable, and cheap to copy between threads.
 class Error : public std::exception {
  public:
-  /// A kernel that throws one may leave `task` and `op` empty, and they are filled in.
+  /// A kernel that throws an `Error` may leave `task` and `op` empty; the library fills them in.
   Error(Code code, std::string message, std::string task = {}, std::string op = {});
   // Declaring the copies makes a move copy too, so an error is never left without its text.
   Error(const Error&) noexcept = default;
@@ -64,13 +64,15 @@ class Error : public std::exception {
 
 namespace detail {
 
-/// Any exception as an `Error`: Asio's cancellation becomes `cancelled`, `std::bad_alloc` `resource_exhausted`.
+/// Converts any exception to an `Error`: Asio's cancellation becomes `cancelled`, `std::bad_alloc`
+/// `resource_exhausted`.
 Error to_error(const std::exception_ptr& thrown);
 
-/// `error`, with `task` and `op` filled in where it names none.
+/// Returns `error`, with `task` and `op` filled in where it names none.
 Error blame(const Error& error, std::string_view task, std::string_view op = {});
 
-/// The cancellation of a wait that can say what it was waiting for. `within` passes that on.
+/// Makes a `cancelled` error whose `state` says what the wait was waiting for. `within` copies `state` into its
+/// `deadline_exceeded` error.
 Error cancelled_while(const std::string& state, std::string task, std::string op);
 
 }  // namespace detail

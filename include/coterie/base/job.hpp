@@ -10,7 +10,7 @@
 namespace coterie {
 namespace detail {
 
-/// What a job tells a scheduler. It owns its text, so a job that is kept holds nothing of its session.
+/// Describes a job to a scheduler. The label owns its strings, so keeping a job keeps nothing of its session alive.
 struct JobLabel {
   std::string op{};
   std::string device{};
@@ -18,7 +18,7 @@ struct JobLabel {
 };
 using JobLabelPtr = std::shared_ptr<const JobLabel>;
 
-/// The work behind a `Job`. Its destructor deals with work that never ran.
+/// The work behind a `Job`. A subclass's destructor deals with work that never ran.
 class Work {
  public:
   Work() = default;
@@ -46,7 +46,7 @@ class Work {
 class Job {
  public:
   Job() = default;
-  /// For the library: a `Compute` is given jobs.
+  /// Only the library constructs jobs, and passes them to a `Compute`.
   explicit Job(std::shared_ptr<detail::Work> work, detail::JobLabelPtr label = {})
       : work_(std::move(work)), label_(std::move(label)) {}
 
@@ -57,8 +57,8 @@ class Job {
   /// False for an empty job, which does nothing.
   explicit operator bool() const noexcept { return work_ != nullptr; }
 
-  /// The op that it works for. A copy into or out of a device of your own is `coterie.CopyToDevice` or
-  /// `coterie.CopyToHost`, and a function's run of standard ops has the name of the last.
+  /// The op that this job works for. A copy into or out of a device of your own is `coterie.CopyToDevice` or
+  /// `coterie.CopyToHost`, and a function's run of standard ops has the name of its last op.
   const std::string& op() const& noexcept { return label().op; }
   std::string op() const&& { return op(); }
   /// The full name of the op's device, as `Call::device` gives it.
@@ -74,7 +74,7 @@ class Job {
   detail::JobLabelPtr label_;
 };
 
-/// Takes jobs to run on the host's own threads. It is called from any thread, and should not block.
+/// Takes jobs to run on the host's own threads. The function is called from any thread, and should not block.
 using Compute = std::function<void(Job)>;
 
 }  // namespace coterie

@@ -8,7 +8,7 @@
 
 namespace coterie {
 
-/// One series, at one moment. Its words are those of Prometheus; docs/operations.md lists the series of a server.
+/// One series, at one moment. The terms are those of Prometheus; docs/operations.md lists the series of a server.
 struct Metric {
   /// How `value` is to be read.
   enum class Kind : std::uint8_t {
@@ -22,20 +22,20 @@ struct Metric {
     std::uint64_t count = 0;
   };
 
-  /// Such as `coterie_ops_total`.
+  /// The metric's name, such as `coterie_ops_total`.
   std::string name{};
-  /// One sentence, the same for all series of a name.
+  /// A description in one sentence, the same for all series of a name.
   std::string help{};
   Kind kind = Kind::gauge;
   /// Names and values, which tell the series of one name apart. A value is UTF-8 with no control character.
   std::vector<std::pair<std::string, std::string>> labels{};
   double value = 0;
-  /// A histogram's, by rising bound. The last bound is infinite.
+  /// A histogram's buckets, by rising bound. The last bound is infinite.
   std::vector<Bucket> buckets{};
 };
 
-/// Receives all the series at once, those of one name side by side. It is called on the server's loop, which it must
-/// not block. What it throws is logged, and changes nothing else.
+/// Receives all the series at once, those of one name side by side. The sink is called on the server's loop, which it
+/// must not block. What the sink throws is logged, and changes nothing else.
 using MetricSink = std::function<void(const std::vector<Metric>&)>;
 
 }  // namespace coterie

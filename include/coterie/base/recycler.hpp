@@ -10,12 +10,12 @@
 
 namespace coterie::detail {
 
-/// Small blocks for hot paths. A thread that runs one of Coterie's own loops keeps some of those that it frees, so a
-/// steady stream of messages never reaches `malloc`. Any thread may free any block.
+/// Allocates small blocks for hot paths. A thread that runs one of Coterie's own loops caches some of the blocks that
+/// it frees, so a steady stream of messages never reaches `malloc`. Any thread may free any block.
 void* allocate_block(std::size_t size);
 void free_block(void* block, std::size_t size) noexcept;
 
-/// While one exists, its thread keeps freed blocks.
+/// While a `BlockCache` exists, the thread that made it caches freed blocks.
 class BlockCache {
  public:
   BlockCache() noexcept;
@@ -42,7 +42,7 @@ class BlockCache {
   BlockCache* outer_;
 };
 
-/// The same, for the standard containers.
+/// An allocator for the standard containers that uses `allocate_block`.
 template <class T>
 struct Recycled {
   using value_type = T;

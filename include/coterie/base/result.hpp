@@ -9,7 +9,7 @@
 namespace coterie {
 namespace detail {
 
-/// What stands for `T` where `void` cannot.
+/// `T`, or `std::monostate` if `T` is `void`, which cannot be stored.
 template <class T>
 using Stored = std::conditional_t<std::is_void_v<T>, std::monostate, T>;
 
@@ -29,7 +29,7 @@ class Result {
   /// Holds an error.
   Result(const Error& error) : state_(std::in_place_index<1>, error) {}
 
-  /// Whether it holds a value, as the conversion to `bool` also tells.
+  /// Whether the result holds a value. The conversion to `bool` tells the same.
   bool has_value() const noexcept { return state_.index() == 0; }
   explicit operator bool() const noexcept { return has_value(); }
 
@@ -43,7 +43,7 @@ class Result {
   Value* operator->() { return &value(); }
   const Value* operator->() const { return &value(); }
 
-  /// Throws `failed_precondition` if there is a value.
+  /// The error. Throws `failed_precondition` if there is a value.
   const Error& error() const& {
     if (has_value()) throw Error(Code::failed_precondition, "the result holds a value, not an error");
     return std::get<1>(state_);

@@ -24,8 +24,8 @@ T sync_wait(Async<T> body) {
   if constexpr (!std::is_void_v<T>) return detail::take_result<T>(keep);
 }
 
-/// Owns one I/O thread, for programs with no Asio loop of their own. Leases stay alive between its calls.
-/// Destroying it ends the contexts and servers that were started on it.
+/// Owns one I/O thread, for programs with no Asio loop of their own. Leases stay alive between its calls. Destroying
+/// the runtime ends the contexts and servers that were started on it.
 class Runtime {
  public:
   /// Starts the thread.
@@ -45,7 +45,7 @@ class Runtime {
 
   /// Starts `body` on the I/O thread at once. Dropping the future neither waits nor cancels. A request on `stop`
   /// cancels `body`, and the future then holds `cancelled`, as it does if the runtime is destroyed first. Do not block
-  /// on it on the I/O thread.
+  /// on the future on the I/O thread.
   template <class T>
   std::future<T> future(Async<T> body, std::stop_token stop = {}) {
     const auto keep = detail::make_keep<T>();
@@ -64,15 +64,15 @@ class Runtime {
     return result;
   }
 
-  /// Lets a coroutine of your own type await `body`, which runs on the I/O thread. When it has ended, `resume` is given
-  /// the waiting coroutine. A request on `stop` cancels `body`, and the `co_await` then throws `cancelled`, as it does
-  /// if the runtime is destroyed first.
+  /// Lets a coroutine of your own type await `body`, which runs on the I/O thread. When `body` has ended, `resume` is
+  /// given the waiting coroutine. A request on `stop` cancels `body`, and the `co_await` then throws `cancelled`, as it
+  /// does if the runtime is destroyed first.
   template <class T>
   Awaiter<T> awaiter(Async<T> body, Resume resume, std::stop_token stop = {}) {
     return {executor(), std::move(body), std::move(resume), std::move(stop)};
   }
 
-  /// For a `Scope`, or Asio objects of your own. They must not outlive the runtime.
+  /// The I/O thread's executor, for a `Scope` or for Asio objects of your own. Those must not outlive the runtime.
   asio::any_io_executor executor() const;
 
  private:

@@ -20,7 +20,8 @@ class Scope {
   Scope& operator=(const Scope&) = delete;
   ~Scope();
 
-  /// Starts `child` soon. Even in a cancelled scope it runs up to its first wait, so that its clean-up is in place.
+  /// Starts `child` soon. Even in a cancelled scope the child runs up to its first wait, so that its clean-up is in
+  /// place.
   void spawn(Async<> child);
   /// Cancels the children, present and later. A child that ends by being cancelled has not failed.
   void cancel();

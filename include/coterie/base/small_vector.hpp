@@ -62,7 +62,7 @@ class SmallVector {
   const T& operator[](std::size_t i) const noexcept { return data()[i]; }
 
   friend bool operator==(const SmallVector& a, const SmallVector& b) noexcept {
-    // With a predicate it calls no `memcmp`, which takes longer than so few elements.
+    // The predicate keeps `std::equal` from calling `memcmp`, which is slower for so few elements.
     return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const T& x, const T& y) { return x == y; });
   }
 

@@ -9,7 +9,7 @@
 
 namespace coterie::detail {
 
-/// A handler that need not be copyable, and that is kept without allocating if it is small.
+/// A move-only, type-erased handler. A small one is stored inline, without an allocation.
 class Task {
  public:
   template <class F>

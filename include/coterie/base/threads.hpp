@@ -9,7 +9,7 @@
 
 namespace coterie::detail {
 
-/// The cores that this process may run on.
+/// The number of cores that this process may run on.
 std::size_t usable_cores() noexcept;
 
 /// Where kernels run: the host's scheduler if it gave one, else a pool that starts threads as it needs them.
@@ -26,8 +26,8 @@ class Threads {
   void submit(Job job);
 
   /// Calls `body(begin, end)` for disjoint pieces of `[0, size)`, none shorter than `grain` unless `size` is, and
-  /// rethrows what the first of them threw. The caller takes part and waits only for pieces that have started, so a
-  /// pool that is busy cannot deadlock it.
+  /// rethrows what the first of them threw. The caller runs pieces too and waits only for pieces that have started, so
+  /// a busy pool cannot cause a deadlock.
   void parallel_for(std::size_t size, std::size_t grain, const std::function<void(std::size_t, std::size_t)>& body,
                     const JobLabelPtr& label = {});
 

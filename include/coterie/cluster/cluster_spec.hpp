@@ -44,7 +44,7 @@ class ClusterSpec {
 
   /// Whether there is such a task.
   bool contains(std::string_view job, int index) const noexcept;
-  /// Throws `not_found`, saying whether the job or the index is unknown.
+  /// The task's address. Throws `not_found`, saying whether the job or the index is unknown.
   std::string address(std::string_view job, int index) const;
   /// The jobs' names, sorted.
   std::vector<std::string> jobs() const;
@@ -72,9 +72,9 @@ class ClusterSpec {
 
 /// What TensorFlow's `TF_CONFIG` variable tells a process: the cluster, and its own place in it.
 struct TfConfig {
-  /// Every task.
+  /// Every task of the cluster.
   ClusterSpec cluster;
-  /// This process.
+  /// This process's task.
   ClusterSpec::Task task;
 
   /// Reads `cluster`, `task.type` and `task.index` (a number or a numeric string), and ignores other keys. Throws
@@ -82,8 +82,8 @@ struct TfConfig {
   static TfConfig parse(std::string_view json);
 };
 
-/// Reads clusters within limits of your choice. `ClusterSpec::parse`, `ClusterSpec::load` and `TfConfig::parse` use its
-/// defaults. Past a limit it throws `invalid_argument`, which names the limit.
+/// Reads clusters within limits of your choice. `ClusterSpec::parse`, `ClusterSpec::load` and `TfConfig::parse` use the
+/// default limits. Past a limit the reader throws `invalid_argument`, which names the limit.
 struct SpecReader {
   /// The most tasks in a cluster.
   std::size_t max_tasks = 65'536;

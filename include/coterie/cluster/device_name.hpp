@@ -16,7 +16,7 @@ namespace coterie {
 /// any field may be left open. Names compare by their fields, in that order, so task 2 sorts before task 10.
 class DeviceName {
  public:
-  /// Every field open: the pattern that matches all names.
+  /// Leaves every field open, which makes the pattern that matches all names.
   DeviceName() = default;
   /// As `parse`, so that a string serves wherever a name is wanted.
   DeviceName(std::string_view text) : DeviceName(parse(text)) {}
@@ -30,7 +30,7 @@ class DeviceName {
   /// `/job:JOB/replica:0/task:TASK`. Throws `invalid_argument` for a job or a number that `parse` would refuse.
   static DeviceName of_task(std::string job, int task);
 
-  /// Like each field below, it is empty if it is left open.
+  /// The job. Each of the accessors `job` to `index` is empty if its field is left open.
   const std::optional<std::string>& job() const& noexcept { return fields().job; }
   std::optional<std::string> job() const&& { return fields().job; }
   std::optional<int> replica() const noexcept { return fields().replica; }
@@ -78,7 +78,7 @@ class DeviceName {
   static const Fields& all_open() noexcept;
   const Fields& fields() const noexcept { return fields_ ? *fields_ : all_open(); }
 
-  /// Shared, since each send and receive copies a name and compares it with the last.
+  /// The fields are shared, because each send and receive copies a name and compares it with the previous one.
   std::shared_ptr<const Fields> fields_;
 };
 
@@ -87,7 +87,7 @@ inline std::string to_string(const DeviceName& name) { return name.str(); }
 
 namespace detail {
 
-/// For an error's text: the first few of `names`, and how many more there are.
+/// Lists, for an error's text, the first few of `names`, and how many more there are.
 std::string list_names(std::span<const DeviceName> names);
 
 }  // namespace detail

@@ -6,11 +6,13 @@ namespace coterie {
 
 /// The bounds on a context's queues. They hold on every task of the context.
 struct Limits {
-  /// `throttle` waits while one task has this many unfinished ops and transfers...
+  /// `throttle` waits while one task has this many unfinished ops and transfers.
   std::size_t throttle_ops = 16'384;
-  /// ...or this many bytes that are on their way to it, or that only its unfinished ops still hold.
+  /// `throttle` also waits while one task has this many bytes that are on their way to it, or that only its unfinished
+  /// ops still hold.
   std::size_t throttle_bytes = std::size_t{64} << 20U;
-  /// Past these, `put`, `run` and `to` throw `resource_exhausted`. One tensor alone may always be larger.
+  /// Past this many unfinished ops and transfers, or past `pending_bytes`, `put`, `run` and `to` throw
+  /// `resource_exhausted`. One tensor alone may always be larger.
   std::size_t pending_ops = 2'000'000;
   /// The bound on bytes that goes with `pending_ops`.
   std::size_t pending_bytes = std::size_t{16} << 30U;
@@ -25,7 +27,7 @@ struct Limits {
   /// Past this many values in a function, with those of the functions that it calls, `trace` throws
   /// `resource_exhausted`.
   std::size_t function_values = 100'000;
-  /// The same for calls of `trace` inside one another, so that a runaway recursion ends in an error.
+  /// Past this many nested calls, `trace` throws `resource_exhausted`, so that a runaway recursion ends in an error.
   std::size_t function_nesting = 256;
 };
 

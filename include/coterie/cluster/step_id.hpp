@@ -7,14 +7,15 @@
 
 namespace coterie {
 
-/// Names a step. Those of a server's own session lie in [0, 2^57).
+/// Names a step. The ids of a server's own session lie in [0, 2^57).
 using StepId = std::uint64_t;
 
 namespace detail {
 
 inline constexpr StepId step_id_count = StepId{1} << 57U;
 
-/// Inside the library, step zero is a session's own scope. So a peer program's steps, which may be zero, are marked.
+/// Sets bit 57 in a peer program's step id. Such an id may be zero, which inside the library means the session's own
+/// scope.
 inline StepId marked(StepId step) {
   if (step < step_id_count) return step | step_id_count;
   throw Error(Code::invalid_argument, "a step's id must be below 2^57, but is " + std::to_string(step));

@@ -8,9 +8,10 @@ namespace coterie {
 struct TlsOptions {
   /// This side's certificate, and then any intermediate ones.
   std::string certificate{};
-  /// Its private key, which must not be encrypted.
+  /// The certificate's private key, which must not be encrypted.
   std::string key{};
-  /// The authorities, one of which must have signed the other side's. The system's own are never trusted.
+  /// The authorities, one of which must have signed the other side's certificate. The system's own authorities are
+  /// never trusted.
   std::string authority{};
   /// If given, every other side's certificate must have this name. Otherwise a server's must name the host that was
   /// dialled, and a dialler's may name anything.

@@ -14,7 +14,7 @@ enum class Transport : std::uint8_t {
 
 /// `auto`, `tcp` or `shm`.
 std::string_view to_string(Transport transport) noexcept;
-/// Reads those. Throws `invalid_argument` for anything else.
+/// Reads `auto`, `tcp` or `shm`. Throws `invalid_argument` for anything else.
 Transport parse_transport(std::string_view text);
 
 }  // namespace coterie

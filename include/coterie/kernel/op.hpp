@@ -30,11 +30,12 @@ struct Op {
   std::uint32_t outputs = 1;
   Kernel kernel{};
   IsSmall is_small = nullptr;
-  /// If given, any other attribute is refused, so that a misspelt one cannot be silently ignored.
+  /// The names of the op's attributes. If they are given, any other attribute is refused, so that a misspelt one cannot
+  /// be silently ignored.
   std::optional<std::vector<std::string>> attributes{};
-  /// In place of `kernel`.
+  /// Set in place of `kernel` if the kernel is a coroutine.
   std::shared_ptr<const CoroutineKernel> coroutine{};
-  /// Whether the kernel is plain, has `is_small`, and does nothing but compute its outputs.
+  /// Whether the kernel is no coroutine, has `is_small`, and does nothing but compute its outputs.
   bool pure = false;
   /// The number of the user's device that has this op; zero if the CPU devices do.
   std::uint16_t device = 0;
@@ -42,7 +43,7 @@ struct Op {
 
 /// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.
 void invoke(const Op& op, const DeviceContext& device_context, Invocation invocation);
-/// Throws `internal` if a kernel left one unset.
+/// Throws `internal` if a kernel left one of `outputs` unset.
 void check_outputs(std::span<const Tensor> outputs);
 
 }  // namespace coterie::detail

@@ -20,7 +20,7 @@ struct KernelOptions {
   bool run_inline = false;
 };
 
-/// The ops that a task can run. A value: a server or a context keeps a copy of the one that it is given.
+/// The ops that a task can run. A registry is a value: a server or a context keeps a copy of the one that it is given.
 class Registry {
  public:
   /// No ops at all.
@@ -28,11 +28,11 @@ class Registry {
   /// The standard ops.
   static Registry standard();
 
-  /// Adds an op, whose inputs and outputs come from the kernel's signature. It takes an optional `Call&`, then a
-  /// `Tensor` for each input, and last perhaps a `std::vector` or `std::span` of any further ones. It returns nothing,
-  /// a `Tensor` or a `std::tuple` of them, or is a coroutine that gives one of those as an `Async`. It runs on the
-  /// device's compute threads, perhaps on several at once, and what it throws fails its op. Throws `already_exists` if
-  /// the name is taken.
+  /// Adds an op, whose inputs and outputs come from the kernel's signature. The kernel takes an optional `Call&`, then
+  /// a `Tensor` for each input, and last perhaps a `std::vector` or `std::span` of any further ones. It returns
+  /// nothing, a `Tensor` or a `std::tuple` of them, or is a coroutine that gives one of those as an `Async`. It runs on
+  /// the device's compute threads, perhaps on several at once, and what it throws fails its op. Throws `already_exists`
+  /// if the name is taken.
   template <class Kernel>
   Registry& add(std::string name, Kernel kernel, KernelOptions options = {}) {
     static_assert(
@@ -46,7 +46,7 @@ class Registry {
 
   /// Whether there is an op of that name.
   bool contains(std::string_view name) const noexcept { return find(name) != nullptr; }
-  /// In the order in which they were added.
+  /// The ops' names, in the order in which they were added.
   std::vector<std::string> names() const;
 
  private:
@@ -64,7 +64,7 @@ namespace detail {
 struct RegistryAccess {
   static void insert(Registry& registry, Op op) { registry.insert(std::move(op)); }
   static const Op* find(const Registry& registry, std::string_view name) noexcept { return registry.find(name); }
-  /// An op's place here is its number on the wire.
+  /// An op's index in this vector is its number on the wire.
   static const std::vector<std::shared_ptr<const Op>>& ops(const Registry& registry) noexcept { return registry.ops_; }
 };
 

@@ -29,7 +29,7 @@ struct CoroutineKernel {
 template <class T>
 inline constexpr bool is_input = std::is_same_v<T, Tensor> || std::is_same_v<T, const Tensor&>;
 
-/// A last parameter that takes all the remaining inputs.
+/// Whether `T` is a last parameter that takes all the remaining inputs.
 template <class T>
 inline constexpr bool is_input_list =
     std::is_same_v<T, std::vector<Tensor>> || std::is_same_v<T, const std::vector<Tensor>&> ||
@@ -43,7 +43,7 @@ struct InputsOf {
   static constexpr bool fit = (std::size_t{is_input<Parameters>} + ... + 0) == fixed;
 };
 
-/// How many outputs a result stands for; -1 if it stands for none of ours.
+/// How many outputs a kernel's result type stands for; -1 if a kernel cannot return that type.
 template <class Result>
 inline constexpr int output_count = std::is_void_v<Result> ? 0 : (std::is_same_v<Result, Tensor> ? 1 : -1);
 template <class... T>

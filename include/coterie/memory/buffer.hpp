@@ -14,7 +14,8 @@ namespace coterie::detail {
 
 class Allocator;
 
-/// A counted reference to uninitialised bytes that are aligned for any element. Copies may live on different threads.
+/// A reference-counted pointer to uninitialised bytes that are aligned for any element. Copies may live on different
+/// threads.
 class Buffer {
  public:
   Buffer() = default;
@@ -35,27 +36,28 @@ class Buffer {
 
   /// Takes over memory that `owner` keeps alive.
   static Buffer adopt(void* data, std::size_t size, std::shared_ptr<void> owner);
-  /// The same, for memory that must not be written to: the buffer is never `unique`.
+  /// Like `adopt`, for memory that must not be written to: the buffer is never `unique`.
   static Buffer borrow(const void* data, std::size_t size, std::shared_ptr<void> owner) {
     Buffer buffer = adopt(const_cast<void*>(data), size, std::move(owner));
     buffer.block_->read_only = true;
     return buffer;
   }
 
-  /// Some of the bytes, which are never `unique`. An `owner` that is given must hold this buffer.
+  /// A view of `size` bytes from `offset`, which is never `unique`. If `owner` is given, it must keep this buffer
+  /// alive.
   Buffer view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner = {}) const;
-  /// All of another process's `pages`, which count against the allocator's budget as its own would.
+  /// Wraps all of `pages`, which another process lends. They count against the budget of `allocator` like local memory.
   static Buffer on_loan(std::shared_ptr<Pages> pages, std::shared_ptr<Allocator> allocator);
 
   explicit operator bool() const noexcept { return block_ != nullptr; }
   std::byte* data() const noexcept { return block_ != nullptr ? block_->data : nullptr; }
   std::size_t size() const noexcept { return block_ != nullptr ? block_->size : 0; }
-  /// Whether writing to the bytes can surprise nobody.
+  /// Whether the bytes may be written in place: they are not read-only, and no other copy or process can see them.
   bool unique() const noexcept {
     return block_ != nullptr && !block_->read_only && block_->references.load(std::memory_order_acquire) == 1 &&
            (block_->pages == nullptr || !block_->pages->exposed);
   }
-  /// Null for a small buffer, and for memory that was adopted.
+  /// The pages behind the buffer. Null for a small buffer, and for memory that was adopted.
   const Pages* pages() const noexcept { return block_ != nullptr ? block_->pages : nullptr; }
 
  private:
@@ -63,7 +65,7 @@ class Buffer {
     std::atomic<std::uint32_t> references{1};
     bool mapped = false;
     bool read_only = false;
-    std::uint32_t inline_bytes = 0;  // allocated behind this block
+    std::uint32_t inline_bytes = 0;  // bytes allocated right after this block
     const Pages* pages = nullptr;
     std::byte* data = nullptr;
     std::size_t size = 0;
@@ -88,14 +90,14 @@ class Allocator {
 
   std::size_t bytes_in_use() const noexcept { return in_use_.load(std::memory_order_relaxed); }
 
-  /// Gives the system the spare mappings that nobody has wanted since the call before. True if any are left.
+  /// Unmaps the pooled mappings that were not reused since the previous `trim`. Returns whether any remain.
   bool trim() noexcept;
-  /// From now on large buffers can cross to other processes by reference: unless there is a budget, which a borrower
-  /// could use up.
+  /// Makes later large buffers shareable with other processes by reference. Does nothing if there is a budget, because
+  /// a borrowing process could use the budget up.
   void share() noexcept;
-  /// The one of the loop that this thread is running, if Coterie owns that.
+  /// The allocator of the loop that this thread is running; null unless Coterie owns that loop.
   static std::shared_ptr<Allocator> of_this_loop();
-  /// Gives the system every spare mapping, now and from now on: for when nobody is left to call `trim`.
+  /// Unmaps every pooled mapping, and pools no more. For when nobody is left to call `trim`.
   void stop_pooling() noexcept;
 
  private:

@@ -17,7 +17,8 @@ class DeviceMemory {
   DeviceMemory& operator=(const DeviceMemory&) = delete;
   virtual ~DeviceMemory() = default;
 
-  /// `size` is never zero. Null means that the device is full, which becomes `resource_exhausted`.
+  /// Allocates `size` bytes, which is never zero. A null result means that the device is full, which becomes
+  /// `resource_exhausted`.
   virtual void* allocate(std::size_t size) = 0;
   /// Called wherever the last copy of a tensor is dropped, often on the I/O strand, so it should not block.
   virtual void deallocate(void* address, std::size_t size) noexcept = 0;

@@ -12,20 +12,22 @@ struct Pages {
   std::size_t length = 0;
   /// Whether this is a `Mapping`; if not, the pages are on loan from another process.
   bool own = false;
-  /// Another process may still read them, and will never say that it has stopped. They are not written to again.
+  /// Set if another process may still read the pages and will never report that it has stopped. Exposed pages are never
+  /// written again.
   mutable std::atomic<bool> exposed{false};
 };
 
-/// Pages of this process's own.
+/// Pages that this process has mapped and owns.
 class Mapping : public Pages, public std::enable_shared_from_this<Mapping> {
  public:
-  /// Throws `resource_exhausted`. A wish for `shareable` pages is met only while descriptors are plentiful.
+  /// Throws `resource_exhausted`. A request for `shareable` pages is met only while the process has descriptors to
+  /// spare.
   Mapping(std::size_t bytes, bool shareable);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
-  /// Of a sealed file with no name, which others can map only to read; negative for private pages.
+  /// The descriptor of a sealed file with no name, which others can map only to read; negative for private pages.
   int descriptor() const noexcept { return descriptor_; }
   bool requested_shareable() const noexcept { return requested_shareable_; }
 
@@ -36,9 +38,9 @@ class Mapping : public Pages, public std::enable_shared_from_this<Mapping> {
   bool requested_shareable_;
 };
 
-/// A file of that length with no name, whose length can be sealed. Negative, with `errno` set, if there can be none.
+/// Makes a sealable memory file of `length` bytes with no name. Returns its descriptor, or -1 with `errno` set.
 int make_memory_file(std::size_t length) noexcept;
-/// Whether the file has that many bytes and can never shrink, so that a mapping of it cannot fault.
+/// Whether the file has at least `length` bytes and can never shrink, so that a mapping of it cannot fault.
 bool is_safe_to_map(int descriptor, std::size_t length) noexcept;
 
 }  // namespace coterie::detail

@@ -25,7 +25,7 @@ class Mailboxes;
 }  // namespace detail
 
 /// A bounded queue that belongs to a server. Any client may post to it, with `Device::post`, and come and go. Copies
-/// share it, and may be used from any thread.
+/// share the queue, and may be used from any thread.
 class Mailbox {
  public:
   Mailbox() = default;
@@ -35,7 +35,7 @@ class Mailbox {
   Async<Message> recv() const;
   /// The oldest message, if there is one.
   std::optional<Message> try_recv() const;
-  /// How many messages it holds.
+  /// How many messages the mailbox holds.
   std::size_t size() const;
   /// Closes the mailbox for all its copies and frees its name; a server has room for 1,024 open mailboxes. Receives and
   /// posts that are waiting throw `aborted`. Messages that were accepted can still be received through existing copies.

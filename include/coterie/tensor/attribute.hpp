@@ -62,7 +62,7 @@ Attribute attr(std::string name, const T& value) {
   }
 }
 
-/// A list, as in `attr("perm", {1, 0})`. It holds integers unless one of its numbers is none.
+/// A list attribute, as in `attr("perm", {1, 0})`. The list holds integers if all its numbers are integers, else reals.
 inline Attribute attr(std::string name, std::initializer_list<detail::Number> list) {
   std::vector<std::int64_t> integers;
   std::vector<double> reals;
@@ -76,7 +76,7 @@ inline Attribute attr(std::string name, std::initializer_list<detail::Number> li
 
 namespace detail {
 
-// Each throws `invalid_argument`, naming the attribute, what it holds and what was wanted.
+// Each `read_` function throws `invalid_argument`, naming the attribute, what it holds and what was wanted.
 bool read_bool(const Attribute& attribute);
 std::int64_t read_signed(const Attribute& attribute, std::int64_t min, std::int64_t max);
 std::uint64_t read_unsigned(const Attribute& attribute, std::uint64_t max);

@@ -27,7 +27,7 @@ constexpr std::size_t size_of(DType dtype) noexcept {
 /// The enumerator's own spelling, such as `f32`.
 std::string_view to_string(DType dtype) noexcept;
 
-/// Reads that spelling or NumPy's (`float32`, `bool`). Throws `invalid_argument` for anything else.
+/// Reads the spelling of `to_string` or NumPy's (`float32`, `bool`). Throws `invalid_argument` for anything else.
 DType parse_dtype(std::string_view text);
 
 /// A C++ type that a tensor can hold.

@@ -34,7 +34,7 @@ struct Float16 {
     } else if (rest >= std::bit_cast<std::uint32_t>(0x1p-14F)) {
       magnitude = (rest - rebias + 0x0fffU + ((rest >> 13U) & 1U)) >> 13U;
     } else {
-      // Beside 0.5 a float's last bit is worth 2^-24, so the addition itself rounds to a subnormal's precision.
+      // The last bit of a float near 0.5 is worth 2^-24, so the addition itself rounds to a subnormal's precision.
       magnitude = std::bit_cast<std::uint32_t>(std::bit_cast<float>(rest) + 0.5F) - std::bit_cast<std::uint32_t>(0.5F);
     }
     return static_cast<std::uint16_t>(sign | magnitude);

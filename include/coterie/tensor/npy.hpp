@@ -30,7 +30,7 @@ void save_npy(const std::filesystem::path& path, const Tensor& tensor, NpyOption
 
 namespace detail {
 
-/// Reads one array from the descriptor's position, and leaves it just after that array.
+/// Reads one array from the descriptor's position, and leaves the position just after that array.
 Tensor read_npy(int descriptor, const std::shared_ptr<Allocator>& allocator = {});
 void write_npy(int descriptor, const Tensor& tensor, NpyOptions options = {});
 

@@ -36,7 +36,7 @@ class Shape {
   static constexpr std::size_t max_rank = 32;
 
   Shape() = default;
-  /// From a braced list, or any range, of integers.
+  /// Makes a shape from a braced list, or any range, of integers.
   Shape(std::initializer_list<detail::Extent> extents) {
     for (const detail::Extent extent : extents) push_back(extent.value);
   }
@@ -65,12 +65,12 @@ class Shape {
     for (const std::int64_t extent : extents_) product *= static_cast<std::size_t>(extent);
     return product;
   }
-  /// Throws `out_of_range` unless `axis < rank()`.
+  /// The extent of `axis`. Throws `out_of_range` unless `axis < rank()`.
   std::int64_t operator[](std::size_t axis) const {
     if (axis >= rank()) no_such_axis(axis);
     return extents_[axis];
   }
-  /// With `end`, the extents as a range.
+  /// `begin` and `end` give the extents as a range.
   const std::int64_t* begin() const noexcept { return extents_.begin(); }
   const std::int64_t* end() const noexcept { return extents_.end(); }
 
@@ -85,7 +85,7 @@ class Shape {
   detail::SmallVector<std::int64_t, 4> extents_;
 };
 
-/// As in `[2,3]`.
+/// Formats a shape, as in `[2,3]`.
 std::string to_string(const Shape& shape);
 
 }  // namespace coterie

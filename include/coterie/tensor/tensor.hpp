@@ -31,9 +31,10 @@ class Tensor {
  public:
   Tensor() = default;
 
-  /// Uninitialised elements. Like every factory, it throws `resource_exhausted` when the memory cannot be had.
+  /// A tensor with uninitialised elements. Like every factory, it throws `resource_exhausted` when the memory cannot be
+  /// had.
   static Tensor empty(DType dtype, Shape shape);
-  /// Every element is zero, or false.
+  /// A tensor whose elements are all zero, or false.
   static Tensor zeros(DType dtype, Shape shape);
 
   /// Copies `values`. Throws `invalid_argument` unless they fill `shape` exactly.
@@ -61,7 +62,8 @@ class Tensor {
   static Tensor wrap(Shape shape, std::span<const T> values, std::function<void()> release) {
     return wrap(dtype_of<T>, std::move(shape), std::as_bytes(values), std::move(release));
   }
-  /// The same, for a dtype that is known only at run time. The bytes must be aligned for it, and booleans be 0 or 1.
+  /// `wrap`, for a dtype that is known only at run time. The bytes must be aligned for `dtype`, and booleans must be 0
+  /// or 1.
   static Tensor wrap(DType dtype, Shape shape, std::span<const std::byte> bytes, std::function<void()> release);
 
   explicit operator bool() const noexcept { return static_cast<bool>(buffer_); }
@@ -82,7 +84,7 @@ class Tensor {
   template <Element T>
   std::span<const T> values() const&& = delete;
 
-  /// The same, to write to. It copies first if the bytes are shared; copying or sending the tensor ends the span.
+  /// Like `values`, but writable. Shared bytes are copied first. Copying or sending the tensor invalidates the span.
   template <Element T>
   std::span<T> mutable_values() & {
     expect(dtype_of<T>);
@@ -109,7 +111,7 @@ class Tensor {
     return values<T>()[0];
   }
 
-  /// The same bytes under another shape of as many elements; otherwise `invalid_argument`.
+  /// A tensor that shares these bytes under `shape`. Throws `invalid_argument` unless `shape` has as many elements.
   Tensor reshaped(Shape shape) const;
 
   /// Whether the elements are in a `DeviceMemory`. A tensor with no elements never is, and serves on any device.
@@ -118,12 +120,12 @@ class Tensor {
   /// `failed_precondition` if they are in the host's memory.
   const void* device_address() const&;
   const void* device_address() const&& = delete;
-  /// The same, to write to. If the elements are shared it copies them first, by way of the host.
+  /// Like `device_address`, but writable. Shared elements are copied first, by way of the host.
   void* mutable_device_address() &;
   /// A copy in the host's memory, made on this thread; the tensor itself if it is there already.
   Tensor to_host() const;
 
-  /// The same dtype, shape and bytes: a NaN equals itself, and 0.0 differs from -0.0.
+  /// Whether dtype, shape and bytes are all equal: a NaN equals itself, and 0.0 differs from -0.0.
   friend bool operator==(const Tensor& a, const Tensor& b);
 
  private:
@@ -150,7 +152,8 @@ class Tensor {
   bool on_device_ = false;
 };
 
-/// As in `f32[2,2] [[1, 2], [3, 4]]`. A large tensor shows only the ends of each axis, and one on a device no elements.
+/// Formats a tensor, as in `f32[2,2] [[1, 2], [3, 4]]`. A large tensor shows only the ends of each axis, and one on a
+/// device no elements.
 std::string to_string(const Tensor& tensor);
 
 namespace detail {
@@ -170,9 +173,9 @@ struct TensorAccess {
   static bool share_bytes(const Tensor& a, const Tensor& b) noexcept { return a.buffer_.data() == b.buffer_.data(); }
 
   static Tensor allocate_on(const std::shared_ptr<DeviceMemory>& memory, DType dtype, Shape shape);
-  /// Null for a tensor in the host's memory.
+  /// The device memory that holds `tensor`; null for a tensor in the host's memory.
   static const DeviceMemory* memory(const Tensor& tensor) noexcept;
-  // Neither copies a tensor that is there already.
+  // `to_device` and `to_host` do not copy a tensor that is in the right memory already.
   static Tensor to_device(const Tensor& tensor, const std::shared_ptr<DeviceMemory>& memory);
   static Tensor to_host(const Tensor& tensor, std::shared_ptr<Allocator> allocator);
 };

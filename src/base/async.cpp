@@ -18,7 +18,7 @@ Async<> sleep_until(Instant when) {
   co_await fired.get();
 }
 
-/// A body against its deadline. Both run on the scope's strand.
+/// The state that the body and the deadline of a `within` share. Both run on the strand of `scope`.
 struct TimedCall {
   explicit TimedCall(const asio::any_io_executor& executor) : scope(executor) {}
   Scope scope;

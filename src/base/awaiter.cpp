@@ -10,7 +10,8 @@ namespace {
 
 using OnStop = std::stop_callback<std::function<void()>>;
 
-/// Sees to it that `done` is called once, even if the loop destroys the errand before or while it runs.
+/// One call of `spawn_with_callback`. Calls `done` exactly once, even if the loop destroys the call before or while it
+/// runs.
 class SpawnedCall {
  public:
   explicit SpawnedCall(std::function<void(std::exception_ptr)> done) : done_(std::move(done)) {}
@@ -20,7 +21,7 @@ class SpawnedCall {
     if (done_) end(std::make_exception_ptr(Error(Code::cancelled, "the runtime was destroyed during the wait")));
   }
 
-  /// On the strand.
+  /// Must be called on `strand`.
   static void begin(const std::shared_ptr<SpawnedCall>& self, const Strand& strand, Async<> body,
                     const std::stop_token& stop) {
     if (stop.stop_requested()) {
@@ -45,7 +46,7 @@ class SpawnedCall {
   void end(std::exception_ptr thrown) noexcept {
     try {
       std::exchange(done_, nullptr)(std::move(thrown));
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the one who could be told is the one who threw.
+    } catch (...) {  // NOLINT(bugprone-empty-catch): `done_` threw, so there is nobody left to tell.
     }
   }
 
@@ -74,12 +75,13 @@ struct ErasedAwaiter::State {
         resume(std::move(back)),
         on_stop(token, [this] { stop.request_stop(); }) {}
 
-  /// Unlike an executor, it may outlive the runtime.
+  /// Unlike an executor, a `Strand` may outlive the runtime.
   const std::shared_ptr<Strand> strand;
   Async<> body;
   Resume resume;
   std::exception_ptr thrown;
-  /// Whoever clears it decides whether the coroutine is resumed or has been destroyed.
+  /// Cleared by the first of two events: the body's end, which then resumes the coroutine, or the awaiter's
+  /// destruction.
   std::atomic<bool> suspended{false};
   std::stop_source stop;
   OnStop on_stop;

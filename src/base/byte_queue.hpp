@@ -30,21 +30,21 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t size) n
   }
 }
 
-/// Bytes that are only ever appended, at a fraction of what a vector's `insert` costs.
+/// An append-only byte buffer. Appending costs a fraction of a vector's `insert`.
 class ByteQueue {
  public:
   bool empty() const noexcept { return size_ == 0; }
   std::size_t size() const noexcept { return size_; }
   std::span<const std::byte> bytes() const noexcept { return {data_.get(), size_}; }
 
-  /// For the caller to fill.
+  /// Appends `count` uninitialised bytes, and returns them for the caller to fill.
   std::byte* extend(std::size_t count) {
     if (count > capacity_ - size_) grow(count);
     return data_.get() + std::exchange(size_, size_ + count);
   }
   void append(std::span<const std::byte> more) { copy_bytes(extend(more.size()), more.data(), more.size()); }
 
-  /// Keeps its memory, unless that is more than `kept` bytes.
+  /// Empties the queue. Keeps the memory, unless that is more than `kept` bytes.
   void clear(std::size_t kept) noexcept {
     size_ = 0;
     if (capacity_ > kept) *this = {};

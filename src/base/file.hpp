@@ -16,7 +16,7 @@
 
 namespace coterie::detail {
 
-/// What a failed file call means to the caller, as `cannot ACTION: REASON`.
+/// Turns the `errno` of a failed file call into an `Error` that reads `cannot ACTION: REASON`.
 inline Error file_error(std::string_view action, int number = errno) {
   Code code = Code::unknown;
   if (number == ENOENT || number == ENOTDIR) code = Code::not_found;
@@ -28,7 +28,7 @@ inline Error file_error(std::string_view action, int number = errno) {
   return {code, "cannot " + std::string(action) + ": " + std::generic_category().message(number)};
 }
 
-/// `error`, as having been met in the file at `path`.
+/// Returns `error` with `path` put before its text.
 inline Error in_file(const std::string& path, const Error& error) { return {error.code(), path + ": " + error.what()}; }
 
 /// An open file that no child process inherits.
@@ -40,7 +40,7 @@ class File {
     if (descriptor_ < 0) throw file_error((flags & O_CREAT) != 0 ? "create the file" : "open the file");
   }
   File(const std::string& path, int flags, mode_t mode = 0) : File(AT_FDCWD, path, flags, mode) {}
-  /// Takes `descriptor` over.
+  /// Takes ownership of `descriptor`.
   explicit File(int descriptor) noexcept : descriptor_(descriptor) {}
   File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
   File& operator=(File&&) = delete;
@@ -75,7 +75,7 @@ inline void write_fully(int descriptor, std::span<const std::byte> bytes) {
   }
 }
 
-/// All of a file or a pipe, or else a little more than `most` bytes of it.
+/// Reads a file or a pipe to its end, but stops soon after `most` bytes.
 inline std::string read_start_of_file(const std::string& path, std::size_t most) {
   constexpr std::size_t chunk = 4096;
   const File file(path, O_RDONLY);
@@ -89,7 +89,7 @@ inline std::string read_start_of_file(const std::string& path, std::size_t most)
   return text;
 }
 
-/// All of a file or a pipe. Throws `invalid_argument` if that is more than `most` bytes.
+/// Reads all of a file or a pipe. Throws `invalid_argument` if that is more than `most` bytes.
 inline std::string read_small_file(const std::string& path, std::size_t most) {
   std::string text = read_start_of_file(path, most);
   if (text.size() <= most) return text;

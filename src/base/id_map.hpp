@@ -21,7 +21,7 @@ class IdMap {
     return entry.id == id ? &entry.value : nullptr;
   }
 
-  /// False, with nothing changed, if the id is zero or taken.
+  /// Returns false, with nothing changed, if the id is zero or taken.
   bool insert(std::uint64_t id, T value) {
     if (2 * (size_ + 1) > entries_.size()) resize(entries_.empty() ? smallest : 2 * entries_.size());
     Entry& entry = entries_[slot_of(id)];
@@ -37,7 +37,7 @@ class IdMap {
     std::size_t hole = slot_of(id);
     if (entries_[hole].id != id) return T{};
     T taken = std::move(entries_[hole].value);
-    // Later entries of the run move back into the hole unless that would put them before their home.
+    // Backward-shift deletion: later entries move into the hole, unless that would put them before their `home_slot`.
     for (std::size_t next = (hole + 1) & mask(); entries_[next].id != 0; next = (next + 1) & mask()) {
       if (((next - home_slot(entries_[next].id)) & mask()) < ((next - hole) & mask())) continue;
       entries_[hole] = std::move(entries_[next]);
@@ -69,7 +69,7 @@ class IdMap {
   std::size_t home_slot(std::uint64_t id) const noexcept {
     return (id * 0x9e3779b97f4a7c15U) >> (64 - std::countr_zero(entries_.size()));
   }
-  /// Where `id` is, or else the free place where it would go.
+  /// The slot that holds `id`, or else the free slot where `id` would go.
   std::size_t slot_of(std::uint64_t id) const noexcept {
     std::size_t slot = home_slot(id);
     while (entries_[slot].id != id && entries_[slot].id != 0) slot = (slot + 1) & mask();

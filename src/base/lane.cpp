@@ -67,7 +67,7 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
 
   void schedule() noexcept { submit_(Job(std::make_shared<BatchJob>(shared_from_this()), label_)); }
 
-  /// Runs a few handlers and then queues again, so that one coroutine cannot keep a thread from the others.
+  /// Runs a few handlers and then submits a new job, so that one coroutine cannot keep a thread from the others.
   void run_batch() noexcept {
     constexpr int handlers_per_batch = 16;
     std::unique_lock lock(mutex_);

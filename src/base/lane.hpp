@@ -13,8 +13,8 @@ namespace coterie::detail {
 /// it belong to `context`, whose destruction waits for the running handler and drops the rest.
 class Lane {
  public:
-  /// `submit` must neither throw nor run the job on the spot. If a job is dropped unrun, the lane runs nothing more,
-  /// and calls `on_dropped`.
+  /// `submit` must neither throw nor run the job inline. If a job is dropped unrun, the lane runs nothing more, and
+  /// calls `on_dropped`.
   Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped, JobLabelPtr label = {});
 
   asio::execution_context& query(asio::execution::context_t /*property*/) const noexcept { return *context_; }

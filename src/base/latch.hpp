@@ -7,7 +7,7 @@
 
 namespace coterie::detail {
 
-/// Opens once, for any number of waiters. On one strand.
+/// A one-shot event for any number of waiters. Use it on one strand only.
 class Latch {
  public:
   bool is_open() const noexcept { return open_; }

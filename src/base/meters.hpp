@@ -12,7 +12,7 @@
 
 namespace coterie::detail {
 
-/// Lengths of time, in buckets whose bounds are 1 µs, 4 µs, 16 µs and so on up to 67 s. The last has no bound.
+/// A histogram of durations, whose bounds are 1 µs, 4 µs, 16 µs and so on up to 67 s. The last bucket has no bound.
 struct Histogram {
   static constexpr std::size_t bounds = 14;
 
@@ -27,26 +27,26 @@ struct Histogram {
     sum += length;
   }
 
-  /// Not cumulative.
+  /// The count of each bucket alone, not cumulative.
   std::array<std::uint64_t, bounds + 1> counts{};
   std::chrono::duration<double> sum{};
 };
 
-/// What a server's sessions count and time for its metrics, on its strand. Nothing here ever falls.
+/// What a server's sessions count and time for its metrics, on its strand. No value here ever decreases.
 struct Meters {
   struct OfOp {
     std::uint64_t ran = 0;
-    /// Those of `ran` that threw.
+    /// How many of the runs in `ran` threw.
     std::uint64_t failed = 0;
-    /// A function's run of small ops is timed as one, under its last op.
+    /// The kernel's running time. A function's run of small ops is timed as one, under its last op.
     Histogram running{};
   };
 
-  /// By the op's place in `DeviceSet::ops`; it grows as they are met.
+  /// Indexed like `DeviceSet::ops`. The vector grows as ops are first run.
   std::vector<OfOp> ops{};
-  /// From an op's arrival until its kernel starts.
+  /// The time from an op's arrival until its kernel starts.
   Histogram waiting{};
-  /// From the call to the result, by the kind of collective, in the server's own session.
+  /// The time from the call to the result, by the kind of collective, in the server's own session.
   std::map<std::string_view, Histogram> collectives{};
 };
 

@@ -7,7 +7,7 @@
 
 namespace coterie::detail {
 
-/// Makes and destroys objects of one type on one thread, and keeps some of their memory for the next.
+/// Makes and destroys objects of one type on one thread, and keeps some of their memory for reuse.
 template <class T>
 class Pool {
  public:
@@ -36,7 +36,7 @@ class Pool {
     FreeBlock* next;
   };
 
-  // Under AddressSanitizer nothing is kept, so that it still sees a use after `destroy`.
+  // Under AddressSanitizer no block is cached, so that the sanitizer still sees a use after `destroy`.
 #if defined(__SANITIZE_ADDRESS__)
   static constexpr std::size_t max_free_blocks = 0;
 #elif defined(__has_feature)

@@ -5,7 +5,7 @@ namespace {
 
 thread_local BlockCache* block_cache = nullptr;
 
-// Under AddressSanitizer nothing is kept, so that it still sees a use after `free_block`.
+// Under AddressSanitizer no block is cached, so that the sanitizer still sees a use after `free_block`.
 #if defined(__SANITIZE_ADDRESS__)
 constexpr std::size_t max_free_blocks = 0;
 #elif defined(__has_feature)

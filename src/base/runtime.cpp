@@ -49,7 +49,7 @@ class Runtime::Thread {
     while (!loop.stopped()) {
       try {
         loop.run();
-      } catch (...) {  // NOLINT(bugprone-empty-catch): a handler of the host's threw; everyone else's must go on.
+      } catch (...) {  // NOLINT(bugprone-empty-catch): a host's handler threw; other handlers must go on.
       }
     }
   }

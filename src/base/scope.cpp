@@ -20,7 +20,7 @@ class Children : public std::enable_shared_from_this<Children> {
       const std::lock_guard lock(mutex_);
       ++running_;
     }
-    // Posted, because co_spawn alone may start the child inside this call.
+    // The start is posted, because co_spawn alone may start the child inside this call.
     asio::post(strand_, [self = shared_from_this(), body = std::move(body)]() mutable {
       auto child = std::make_shared<Child>();
       auto on_ended = [self, child](const std::exception_ptr&) { self->on_ended(); };
@@ -132,7 +132,7 @@ class Children : public std::enable_shared_from_this<Children> {
 
   const std::shared_ptr<Loop> loop_;
   const asio::any_io_executor strand_;
-  ChildList started_;  // on the strand
+  ChildList started_;  // used only on `strand_`
 
   std::mutex mutex_;
   std::size_t running_ = 0;

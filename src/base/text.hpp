@@ -1,6 +1,6 @@
 #pragma once
 
-// What the parsers of names, specs and file headers share. ASCII only: none of it depends on the locale.
+// Text functions for the parsers of names, specs and file headers. ASCII only: none of it depends on the locale.
 
 #include <algorithm>
 #include <array>
@@ -51,7 +51,7 @@ inline void append_escaped(std::string& out, char c) {
   out += {'\\', 'x', hex[byte >> 4U], hex[byte & 0xfU]};
 }
 
-/// Untrusted text as part of a message: cut short, and with what is not printable ASCII spelt out.
+/// Makes untrusted text fit for a message: cuts it at `most` bytes, and escapes whatever is not printable ASCII.
 inline std::string printable(std::string_view text, std::size_t most = 100) {
   std::string out;
   for (const char c : text.substr(0, most)) {
@@ -84,7 +84,7 @@ inline std::size_t plain_character(std::string_view text) noexcept {
   return code < least[length] || code > 0x10ffff || (code >= 0xd800 && code <= 0xdfff) || changes_layout ? 0 : length;
 }
 
-/// A name that a user chose, fit for a terminal, a log or a label: every other byte is spelt out.
+/// Makes a user's name safe for a terminal, a log or a label, by escaping each byte that is not in a `plain_character`.
 inline std::string plain_text(std::string_view text) {
   std::string out;
   while (!text.empty()) {

@@ -23,7 +23,8 @@ const detail::JobLabel& Job::label() const noexcept {
 namespace coterie::detail {
 namespace {
 
-/// One `parallel_for`. Shares that start late find no piece left, and so never touch the caller's `body`.
+/// The state of one `parallel_for`. A job that starts late finds no piece left, and so never touches the caller's
+/// `body`.
 class ParallelFor {
  public:
   using Body = std::function<void(std::size_t, std::size_t)>;
@@ -169,7 +170,8 @@ void Threads::submit(Job job) {
 
 void Threads::parallel_for(std::size_t size, std::size_t grain,
                            const std::function<void(std::size_t, std::size_t)>& body, const JobLabelPtr& label) {
-  // More pieces than threads, so that a thread which starts late or loses its core delays the rest only a little.
+  // Cut more pieces than there are threads, so that a thread which starts late or loses its core delays the rest only a
+  // little.
   constexpr std::size_t pieces_per_thread = 4;
   const std::size_t count =
       std::clamp<std::size_t>(size / std::max<std::size_t>(grain, 1), 1, count_ * pieces_per_thread);
@@ -177,7 +179,7 @@ void Threads::parallel_for(std::size_t size, std::size_t grain,
   try {
     for (std::size_t i = 1; i < std::min(count, count_); ++i)
       submit(Job(std::make_shared<ParallelForJob>(loop), label));
-  } catch (...) {  // NOLINT(bugprone-empty-catch): this thread does the pieces that no other could be asked to do.
+  } catch (...) {  // NOLINT(bugprone-empty-catch): if `submit` fails, this thread runs the remaining pieces.
   }
   loop->work();
   loop->wait();

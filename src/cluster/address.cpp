@@ -22,7 +22,7 @@ bool is_name(std::string_view text) {
   });
 }
 
-/// The shortest spelling of an IPv6 address, with its zone (`%eth0`) if it has one; nothing if `host` is none.
+/// The shortest spelling of an IPv6 address, with its zone (`%eth0`) if it has one; nothing if `host` is not IPv6.
 std::optional<std::string> shortest_ipv6(std::string_view host) {
   const std::string digits(host.substr(0, host.find('%')));
   const std::string_view zone = host.substr(digits.size());
@@ -34,7 +34,8 @@ std::optional<std::string> shortest_ipv6(std::string_view host) {
   return std::string(text.data()).append(zone);
 }
 
-/// A resolver would take `10.1` or `010.0.0.1` for some other address, and look `1.2.3.456` up as a name.
+/// Whether `host` is numeric but malformed. A resolver would take `10.1` or `010.0.0.1` for some other address, and
+/// look `1.2.3.456` up as a name.
 bool is_bad_ipv4(const std::string& host) {
   in_addr bytes{};
   return host.find_first_not_of("0123456789.") == std::string::npos && inet_pton(AF_INET, host.c_str(), &bytes) != 1;

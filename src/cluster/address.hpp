@@ -18,18 +18,18 @@ struct Address {
 
   /// The form that `parse` reads.
   std::string str() const;
-  /// The same for all spellings of one address: names in lower case, IPv6 addresses in their shortest form.
+  /// A form that is equal for all spellings of one address: names in lower case, IPv6 addresses in their shortest form.
   std::string canonical() const;
 
-  /// `0.0.0.0` or `::`.
+  /// Whether the host is `0.0.0.0` or `::`.
   bool is_wildcard() const noexcept { return host == "0.0.0.0" || host == "::"; }
-  /// By its spelling alone.
+  /// Whether the host is spelt like a loopback address. No name is resolved.
   bool is_loopback() const noexcept {
     return host == "localhost" || host == "::1" ||
            (host.starts_with("127.") && host.find_first_not_of("0123456789.") == std::string::npos);
   }
-  /// What this address, given by the task at `reporter`, means here: a wildcard, or another host's loopback, is that
-  /// host.
+  /// This address as reported by the task at `reporter`, made usable here. A wildcard host, or a loopback host that
+  /// another machine reports, is replaced by the host of `reporter`.
   Address seen_through(const Address& reporter) const {
     return is_wildcard() || (is_loopback() && !reporter.is_loopback()) ? Address{reporter.host, port} : *this;
   }

@@ -1,7 +1,5 @@
 #include <coterie/cluster/device_name.hpp>
 
-#include "base/text.hpp"
-
 #include <algorithm>
 #include <limits>
 #include <ostream>
@@ -9,6 +7,8 @@
 #include <vector>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
 
 namespace coterie {
 namespace {
@@ -31,7 +31,7 @@ void check_number(std::string_view what, int number) {
   if (number < 0) throw Error(Code::invalid_argument, fmt::format("{} {} is negative", what, number));
 }
 
-/// Walks through a name token by token, and remembers where the last one began, for the error.
+/// Reads a device name token by token, and remembers where the last token began, for error messages.
 class Reader {
  public:
   explicit Reader(std::string_view text) : text_(text) {}

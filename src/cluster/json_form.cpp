@@ -21,7 +21,7 @@ using Json = nlohmann::json;
 
 [[noreturn]] void refuse(std::string why) { throw Error(Code::invalid_argument, std::move(why)); }
 
-/// For the commonest slips, what to do. The parser stopped at the last character of `read`.
+/// A hint for the commonest JSON mistakes, or nothing. The parser stopped at the last character of `read`.
 std::string_view advice(std::string_view read) {
   if (read.empty()) return "";
   const char last = read.back();
@@ -67,10 +67,11 @@ class StrictPass final : public Json::json_sax_t {
  private:
   static constexpr std::size_t deepest = 64;
 
-  /// What a `TF_CONFIG` may hold in the keys that are passed over.
+  /// How many values a `TF_CONFIG` may hold under the keys that are ignored.
   static constexpr std::size_t other_values = 65'536;
 
-  /// The parser may have stopped inside a character that is not plain, or have read on past a curly closing quote.
+  /// Throws if a character that is not plain ASCII caused the parse error. The parser may have stopped inside that
+  /// character, or have read on past a curly closing quote.
   void check_last_token(std::string_view read, std::size_t length) const {
     if (read.empty()) return;
     const std::size_t token = read.size() - std::min(read.size(), length);
@@ -115,7 +116,8 @@ Json read_object(std::string_view text, std::size_t max_tasks) {
   return root;
 }
 
-/// The member that `path` ends in. The error lists the keys that are there, which shows a misspelt one.
+/// The member of `object` named by the last part of `path`. The error lists the keys that are there, which shows a
+/// misspelt one.
 const Json& member(const Json& object, std::string_view path) {
   const auto found = object.find(path.substr(path.rfind('.') + 1));
   if (found != object.end()) return *found;
@@ -173,7 +175,7 @@ ClusterSpec read_jobs(const Json& jobs, std::size_t max_tasks) {
   return cluster;
 }
 
-/// Goes by shape, not by the key `cluster` alone: that may be misspelt, or be the name of a job.
+/// Decides by the structure of `root`, not by the key `cluster` alone, which may be misspelt or be a job's name.
 bool is_tf_config(const Json& root) {
   const auto holds_jobs = [](const Json& value) {
     return value.is_object() && std::any_of(value.begin(), value.end(), [](const Json& job) { return job.is_array(); });

@@ -27,8 +27,9 @@ std::optional<int> chosen_port(const Variables& variables) {
   return port_in(variables, "COTERIE_PORT");
 }
 
-/// The first of a job's ports. They lie below those that the kernel hands out, and below torchrun's 29400 and 29500.
-/// Any 70 jobs in a row are at least 257 ports apart, and so are the first 8 steps of any 8.
+/// Derives the first port of a job from its id. The ports lie below those that the kernel hands out, and below
+/// torchrun's 29400 and 29500. Any 70 jobs in a row are at least 257 ports apart, and so are the first 8 steps of any 8
+/// jobs in a row.
 int port_of_job(std::uint64_t job, std::uint64_t step = 0) {
   constexpr std::uint64_t lowest = 10'000;
   constexpr std::uint64_t span = 18'149;
@@ -52,7 +53,8 @@ int master_port(const Variables& variables) {
   if (const auto chosen = chosen_port(variables)) return *chosen;
   const int port = port_in(variables, "MASTER_PORT");
   if (!variables.has("TORCHELASTIC_RUN_ID") && !variables.has("TORCHELASTIC_USE_AGENT_STORE")) return port;
-  // torchrun's own store is there. The next port is no good either: it is what a second torchrun is usually given.
+  // torchrun's own store listens on MASTER_PORT. The next port is no good either: it is the one that a second torchrun
+  // is usually given.
   const int other = port_of_job(port);
   return other == port ? other + 1 : other;
 }
@@ -92,7 +94,8 @@ Address open_mpi_meeting(const Variables& variables) {
 
 // Slurm
 
-/// A step's variables are never mixed with those of its job, which may be larger.
+/// The names of the Slurm variables to read. A step's variables are never mixed with those of its job, which may be
+/// larger.
 struct SlurmNames {
   std::string nodes, counts, size;
 };
@@ -124,7 +127,8 @@ std::vector<std::string> slurm_hosts(const Variables& variables) {
 
 /// The first of `count` ports in a row, one for each of a node's tasks.
 int slurm_port(const Variables& variables, int count) {
-  // The batch script and the interactive shell have ids from here up, or none. They see the first step's cluster.
+  // The batch script and the interactive shell have step ids from `special_steps` up, or none. They see the first
+  // step's cluster.
   constexpr std::int64_t special_steps = 0xfffffff0;
   const auto id = [&](const char* name) {
     return variables.has(name) ? variables.number(name, 0, std::numeric_limits<std::int64_t>::max()) : 0;
@@ -138,7 +142,7 @@ int slurm_port(const Variables& variables, int count) {
                           chosen ? "COTERIE_PORT" : slurm_names(variables).counts, count, first));
 }
 
-/// Fails at once where the tasks would otherwise look for this one on the wrong node.
+/// Throws if this process is task `rank` but is not on `node`, where the other tasks would look for it.
 void check_slurm_node(const Variables& variables, std::int64_t rank, std::size_t node) {
   if (!variables.has("SLURM_NODEID") || !variables.has("SLURM_PROCID")) return;
   if (variables.number("SLURM_PROCID", 0, most_tasks - 1) != rank) return;
@@ -158,7 +162,7 @@ Address slurm_meeting(const Variables& variables) {
 ClusterSpec slurm_cluster(const Variables& variables) {
   const SlurmNames names = slurm_names(variables);
   const std::vector<std::string> hosts = slurm_hosts(variables);
-  // Which node has which task is known only if they were dealt in blocks.
+  // The node of each task is known only if Slurm distributed the tasks in blocks.
   const std::string distribution = variables.has("SLURM_DISTRIBUTION") ? variables.text("SLURM_DISTRIBUTION") : "block";
   if (hosts.size() > 1 && !distribution.starts_with("block")) return {};
 

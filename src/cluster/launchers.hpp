@@ -16,7 +16,7 @@ struct ValueWithSource {
   std::string variable;
 };
 
-/// How to read one launcher's variables. Each part is asked for only if Coterie's own variables leave it open.
+/// How to read one launcher's variables. Each member is used only if Coterie's own variables do not give that value.
 struct Launcher {
   /// The variable that holds the rank.
   const char* rank;
@@ -27,10 +27,10 @@ struct Launcher {
   ClusterSpec (*cluster)(const Variables&);
 };
 
-/// The innermost launcher that has left its variables, or null.
+/// The innermost launcher that has set its variables, or null.
 const Launcher* find_launcher(const Variables& variables);
 
-/// The number of tasks in that variable.
+/// Reads a number of tasks from the variable `name`.
 ValueWithSource size_in(const Variables& variables, const std::string& name);
 
 }  // namespace coterie::detail

@@ -1,6 +1,7 @@
 #pragma once
 
-// What editors, word processors and pasting do to a cluster's text. The readers refuse it all; this names the cause.
+// Diagnoses the damage that editors, word processors and pasting do to a cluster's text. The readers would refuse such
+// text anyway; these functions name the cause.
 
 #include <cstddef>
 #include <string_view>
@@ -10,12 +11,13 @@ namespace coterie::detail {
 /// Throws `invalid_argument` if the text is inside something else: a code fence, quotes, a shell's assignment or RTF.
 void check_unwrapped(std::string_view text);
 
-/// Of the line on which `part`, which lies in `text`, begins.
+/// The number of the line on which `part`, which lies in `text`, begins.
 std::size_t line_number(std::string_view text, std::string_view part);
 
-/// Whether it is all printable ASCII, tabs and line breaks.
+/// Whether `text` is all printable ASCII, tabs and line breaks.
 bool is_plain(std::string_view text);
-/// Throws `invalid_argument`: `where` has the first character of `text`, from `from` on, that is not plain.
+/// Throws `invalid_argument`, saying that `where` has a bad character: the first in `text`, from index `from` on, that
+/// `is_plain` refuses.
 [[noreturn]] void refuse_character(std::string_view where, std::string_view text, std::size_t from = 0);
 
 }  // namespace coterie::detail

@@ -22,7 +22,8 @@ std::vector<std::string> own_variables_set(const Variables& variables) {
   return names;
 }
 
-/// On the host itself its name often stands for a loopback address, where no other host would find the server.
+/// Listens on `0.0.0.0` if the task's address is a host name. On the host itself that name often resolves to a loopback
+/// address, where no other host would find the server.
 void listen_everywhere_if_named(TaskPlace& place) {
   const Address own = Address::parse(place.cluster.address(*place.task.job(), *place.task.task()));
   const bool numeric =

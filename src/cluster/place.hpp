@@ -1,16 +1,16 @@
 #pragma once
 
-// From what a launcher leaves in the environment to a process's place in its cluster; docs/launching.md has the rules.
+// Finds a process's place in its cluster from a launcher's environment variables; docs/launching.md has the rules.
 
 #include <coterie/cluster/cluster_spec.hpp>
 
-#include "cluster/variables.hpp"
-
 #include <string>
+
+#include "cluster/variables.hpp"
 
 namespace coterie::detail {
 
-/// Either `cluster`, or else `meet_at` and `size`. The fields are those of `ServerOptions`.
+/// A process's task, with either `cluster`, or else `meet_at` and `size`. The fields are those of `ServerOptions`.
 struct TaskPlace {
   DeviceName task{};
   ClusterSpec cluster{};

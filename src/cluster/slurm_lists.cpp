@@ -2,14 +2,14 @@
 
 #include <coterie/base/error.hpp>
 
-#include "base/text.hpp"
-
 #include <algorithm>
 #include <cstdint>
 #include <iterator>
 #include <utility>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -45,7 +45,7 @@ std::vector<std::string_view> entries_of(std::string_view list) {
   return entries;
 }
 
-/// What stands between brackets, as in `001,003-004`.
+/// Expands the text between square brackets, as in `001,003-004`.
 Names expand_ranges(std::string_view ranges) {
   Names numbers;
   for (const std::string_view range : entries_of(ranges)) {
@@ -61,7 +61,7 @@ Names expand_ranges(std::string_view ranges) {
   return numbers;
 }
 
-/// One entry, whose last brackets vary fastest.
+/// Expands one entry of a host list. The last brackets vary fastest.
 Names expand_pattern(std::string_view pattern) {
   Names names(1);
   for (std::string_view rest = pattern; !rest.empty();) {

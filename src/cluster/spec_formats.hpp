@@ -28,7 +28,7 @@ class TaskCount {
 };
 
 ClusterSpec read_short_form(std::string_view text, std::size_t max_tasks);
-/// An object of jobs, or a whole `TF_CONFIG`.
+/// Reads an object of jobs, or a whole `TF_CONFIG`.
 ClusterSpec read_json_cluster(std::string_view text, std::size_t max_tasks);
 TfConfig read_tf_config(std::string_view text, std::size_t max_tasks);
 

@@ -1,4 +1,4 @@
-// From bytes, as an editor or a shell left them, to the reader for their format.
+// Decodes a cluster's bytes, as an editor or a shell left them, and passes the text to the reader for its format.
 
 #include <filesystem>
 #include <string>
@@ -14,7 +14,8 @@
 namespace coterie {
 namespace {
 
-/// Every field that is read is ASCII, so others need only be named in an error: surrogates become `?`.
+/// Converts UTF-16 to UTF-8. Surrogates become `?`: every valid field is ASCII, so other characters matter only in
+/// error messages.
 std::string from_utf16(std::string_view bytes, bool little_endian) {
   if (bytes.size() % 2 != 0) throw Error(Code::invalid_argument, "the cluster is UTF-16, but ends in half a character");
   std::string text;
@@ -49,7 +50,7 @@ std::string decode(std::string_view bytes, std::size_t max_bytes) {
   } else {
     text = bytes.substr(bytes.starts_with("\xef\xbb\xbf") ? 3 : 0);
   }
-  // The JSON library would take it for the end, and ignore the rest.
+  // The JSON library would take a zero byte for the end of the text, and ignore the rest.
   if (text.find('\0') != std::string::npos) {
     throw Error(Code::invalid_argument, "the cluster holds a zero byte, so it is neither UTF-8 nor UTF-16 text");
   }

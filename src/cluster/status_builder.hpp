@@ -19,16 +19,16 @@ class StatusBuilder {
   explicit StatusBuilder(bool with_waits) : with_waits_(with_waits) {}
 
   bool with_waits() const noexcept { return with_waits_; }
-  /// What follows belongs to this session.
+  /// Sets the session that later calls of `add_link`, `add_wait` and `task_of` refer to.
   void enter(std::uint64_t context, ViewPtr view);
   DeviceName task_of(MemberId member) const;
 
   void add_link(MemberId peer, LinkStatus link);
-  /// `step` is as the library numbers it, and `since` is by `rough_now`.
+  /// `step` is the internal id (see `marked`), and `since` comes from `rough_now`.
   void add_wait(Wait::Kind kind, std::string what, StepId step, Instant since, std::vector<DeviceName> awaited = {});
   void count_unlisted(std::size_t waits) noexcept { status_.unlisted_waits += waits; }
 
-  /// With the version filled in.
+  /// Returns the status, with the longest waits first and the version filled in.
   TaskStatus finish() &&;
 
  private:

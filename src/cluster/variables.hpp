@@ -21,14 +21,14 @@ class Variables {
   explicit Variables(Lookup lookup) : lookup_(std::move(lookup)) {}
   static Variables of_process();
 
-  /// Here and below, a variable that is blank counts as not set.
+  /// Whether the variable is set. In this class a variable that is blank counts as not set.
   bool has(const std::string& name) const;
-  /// Without spaces round it. Throws `failed_precondition` if it is not set.
+  /// The variable's value, trimmed. Throws `failed_precondition` if the variable is not set.
   std::string text(const std::string& name) const;
-  /// Throws `invalid_argument` unless it is a whole number from `least` to `most`.
+  /// Throws `invalid_argument` unless the variable is a whole number from `least` to `most`.
   std::int64_t number(const std::string& name, std::int64_t least, std::int64_t most) const;
 
-  /// `read(text(name))`, with the variable's name put before what that throws.
+  /// Returns `read(text(name))`, and puts the variable's name before the text of any error that `read` throws.
   template <class Read>
   auto parse(const std::string& name, Read read) const {
     const std::string value = text(name);
@@ -40,16 +40,18 @@ class Variables {
     }
   }
 
-  /// What `file` holds, else the file `COTERIE_SECRET_FILE`, else `COTERIE_SECRET`, without line breaks at its end;
-  /// empty if there is none. One that is given but empty is refused, since it would turn authentication off.
+  /// The shared secret: what `file` holds, else the file `COTERIE_SECRET_FILE`, else `COTERIE_SECRET`, without line
+  /// breaks at its end; empty if there is none. A secret that is given but empty is refused, since it would turn
+  /// authentication off.
   std::string secret(const std::optional<std::string>& file = {}) const;
-  /// `given`, with its empty fields taken from `COTERIE_TLS_CERTIFICATE` and its like. A blank one is refused too.
+  /// `given`, with its empty fields taken from `COTERIE_TLS_CERTIFICATE` and the other `COTERIE_TLS_` variables. A
+  /// variable that is set but blank is refused.
   TlsOptions tls(TlsOptions given = {}) const;
-  /// `COTERIE_INSECURE`.
+  /// Reads `COTERIE_INSECURE`.
   bool insecure() const;
-  /// Whether they let a server listen beyond loopback.
+  /// Whether the variables let a server listen beyond loopback: they give a secret, TLS or `COTERIE_INSECURE`.
   bool guarded() const;
-  /// `COTERIE_TRANSPORT`.
+  /// Reads `COTERIE_TRANSPORT`.
   Transport transport() const;
 
  private:

@@ -36,7 +36,7 @@ constexpr std::chrono::hours longest_grace{24};
 using Words = std::vector<std::string>;
 using Take = std::function<void(const std::string&)>;
 
-/// An option with one value. What `take` throws is reported as a mistake in the command line.
+/// Adds an option with one value. What `take` throws is reported as a mistake in the command line.
 CLI::Option* add_option(CLI::App& app, const std::string& name, const std::string& value, const std::string& help,
                         Take take) {
   const auto take_each = [name, take = std::move(take)](const CLI::results_t& texts) {
@@ -118,7 +118,8 @@ void add_attribute(std::vector<Attribute>& attributes, Attribute attribute) {
   attributes.push_back(std::move(attribute));
 }
 
-/// Shares the files out: those after an `-o` that follows the inputs are outputs too, as in `IN -o OUT1 OUT2`.
+/// Splits the files into inputs and outputs. Files after an `-o` that follows the inputs are outputs too, as in
+/// `IN -o OUT1 OUT2`.
 void assign_files(const CLI::App& app, const CLI::Option& inputs, const CLI::Option& outputs, RunCommand& command) {
   // CLI11 takes a word in square brackets for a list, and splits it.
   if (std::cmp_not_equal(std::ranges::count(app.parse_order(), &inputs), inputs.results().size())) {
@@ -243,7 +244,7 @@ int run_program(CLI::App& app, Words words, const std::function<int()>& act) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ExtrasError& error) {
-    // Only the first word, without its value: the rest could be a secret, given to a flag that does not exist.
+    // Show only the first word, without its value: the rest could be a secret, given to a flag that does not exist.
     const Words extras = app.remaining(/*recurse=*/true);
     if (extras.empty()) return misused(error.what());
     return misused(quote(extras.front().substr(0, extras.front().find('='))) + " is not expected here");

@@ -1,6 +1,7 @@
 #pragma once
 
-// What a command line asks for, and the commands that do it. An empty optional leaves the library's default in force.
+// The parsed options of each command, and the `execute` functions that run them. An empty optional leaves the library's
+// default in force.
 
 #include <coterie/base/log.hpp>
 #include <coterie/cluster/device_name.hpp>
@@ -72,7 +73,7 @@ struct ClusterCommand {
 
 struct LaunchCommand {
   int ranks = 0;
-  int restarts = 0;  // of each rank
+  int restarts = 0;  // the most restarts of each rank
   std::chrono::duration<double> grace = std::chrono::seconds(10);
   std::vector<std::string> program;
 };
@@ -80,7 +81,7 @@ struct LaunchCommand {
 /// Serves until SIGTERM or SIGINT, and returns the exit code. A failure goes to the log, after the program's `name`.
 int execute(const WorkerCommand& command, Registry ops, const std::string& name);
 void execute(const RunCommand& command);
-/// Returns 3 if a task gave no answer, and otherwise zero, as a watch always does.
+/// Returns 3 if a task gave no answer, and otherwise zero. With `--watch` it always returns zero.
 int execute(const StatusCommand& command);
 void execute(const ClusterCommand& command);
 /// Returns the exit code of the first rank that failed for good, or zero. The process must have one thread.

@@ -11,7 +11,7 @@ TlsOptions CredentialFlags::read_tls() const { return Variables::of_process().tl
 void add_credential_options(CredentialFlags& flags, const AddOption& add) {
   const auto into = [](std::string& field) {
     return [&field](const std::string& text) {
-      // A script's variable that was never set must not turn TLS off.
+      // Refuse an empty value, so that an unset variable in a script cannot turn TLS off.
       if (text.empty()) throw Error(Code::invalid_argument, "it is empty");
       field = text;
     };

@@ -8,12 +8,12 @@
 
 namespace coterie::detail {
 
-/// The flags by which a command proves who it is. They name files: a secret on a command line is anyone's to read.
+/// The flags that give a command its credentials. They name files, because anyone can read a secret on a command line.
 struct CredentialFlags {
   std::optional<std::string> secret_file;
   TlsOptions tls;
 
-  /// Each is what the flags say, completed from the environment.
+  /// `read_secret` and `read_tls` use the flags, and fall back on the environment.
   std::string read_secret() const;
   TlsOptions read_tls() const;
 };

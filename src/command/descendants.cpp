@@ -1,8 +1,5 @@
 #include "command/descendants.hpp"
 
-#include "base/file.hpp"
-#include "base/text.hpp"
-
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -15,6 +12,9 @@
 #include <string>
 #include <system_error>
 
+#include "base/file.hpp"
+#include "base/text.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -22,7 +22,7 @@ std::multimap<pid_t, Descendant> processes_by_parent() {
   namespace fs = std::filesystem;
   std::multimap<pid_t, Descendant> found;
   std::error_code error;
-  // Another namespace's numbers would name other processes here.
+  // If /proc belongs to another PID namespace, its ids would name the wrong processes.
   if (fs::read_symlink("/proc/self", error) != std::to_string(getpid())) return found;
   for (fs::directory_iterator entry("/proc", error); !error && entry != fs::directory_iterator();
        entry.increment(error)) {
@@ -35,7 +35,7 @@ std::multimap<pid_t, Descendant> processes_by_parent() {
       Descendant process{.id = *id};
       char state = 0;
       if (fields >> state >> process.parent >> process.group) found.emplace(process.parent, process);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it has just ended.
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the process has just ended.
     }
   }
   return found;
@@ -59,7 +59,7 @@ std::vector<Descendant> descendants(std::span<const Descendant> spared) {
 }
 
 void kill_descendants(std::span<const Descendant> spared) {
-  // Whatever one round misses, because it was only just forked, is a child of this process by the next.
+  // A process that one round misses, because it was only just forked, is a child of this process by the next round.
   for (bool any = true; any;) {
     std::vector<pid_t> children;
     for (const Descendant& process : descendants(spared)) {

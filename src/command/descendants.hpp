@@ -1,6 +1,6 @@
 #pragma once
 
-// The processes below this one. They stay below it, even if their parents end, once it has called `adopt_orphans`.
+// Lists and kills this process's descendants. After `adopt_orphans` they remain descendants even if their parents end.
 
 #include <sys/types.h>
 
@@ -17,10 +17,10 @@ struct Descendant {
 
 void adopt_orphans();
 
-/// All but `spared` and what is below those. None are found without a `/proc` of this PID namespace.
+/// Lists all descendants except `spared` and their descendants. Finds none without a `/proc` of this PID namespace.
 std::vector<Descendant> descendants(std::span<const Descendant> spared = {});
 
-/// Kills those, and returns once they have ended and are reaped.
+/// Kills `descendants(spared)`, and returns once they have ended and are reaped.
 void kill_descendants(std::span<const Descendant> spared = {});
 
 }  // namespace coterie::detail

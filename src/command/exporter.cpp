@@ -27,7 +27,7 @@ prometheus::MetricType type_of(Metric::Kind kind) {
   return kind == Metric::Kind::counter ? prometheus::MetricType::Counter : prometheus::MetricType::Gauge;
 }
 
-/// The family's type says which of the values is read.
+/// Sets the value for every kind of metric. The family's type decides which of them prometheus-cpp reads.
 prometheus::ClientMetric series_of(const Metric& metric) {
   prometheus::ClientMetric series;
   for (const auto& [name, value] : metric.labels) series.label.push_back({name, value});
@@ -75,7 +75,7 @@ void Exporter::require() {}
 
 Exporter::Exporter(Address address) : address_(std::move(address)) {
   // Each thread of the HTTP server sets SIGPIPE to be ignored as it starts, which a process that a kernel starts would
-  // inherit. Nothing tells when they have all started, so every snapshot undoes it.
+  // inherit. Nothing tells when they have all started, so every snapshot restores the old handler.
   struct sigaction on_broken_pipe{};
   sigaction(SIGPIPE, nullptr, &on_broken_pipe);
   const auto latest = std::make_shared<LatestSnapshot>();
@@ -84,7 +84,7 @@ Exporter::Exporter(Address address) : address_(std::move(address)) {
     latest->set(metrics);
   };
 
-  // A connection that says nothing holds a thread until it times out.
+  // A connection that sends nothing holds a thread until it times out.
   std::vector<std::string> options{"listening_ports", address_.str(), "num_threads", "4", "request_timeout_ms", "3000"};
   try {
     const BlockedSignals inherited;

@@ -18,9 +18,9 @@ class Exporter {
   /// The host must be an IP address. Throws `unavailable` if it cannot listen there.
   explicit Exporter(Address address);
 
-  /// With the port that it really got.
+  /// The listening address, with the port that was really bound.
   const Address& address() const noexcept { return address_; }
-  /// It may outlive this object.
+  /// The sink that takes each snapshot. The sink may outlive this object.
   const MetricSink& sink() const noexcept { return sink_; }
 
  private:

@@ -1,5 +1,5 @@
 // `coterie launch` is two processes, so that either can clean up after the other is killed. This one, the launcher,
-// only passes signals on and waits. Its child, the keeper, is the ranks' parent.
+// only passes signals on and waits. Its child, the supervisor, is the ranks' parent.
 
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -23,7 +23,7 @@
 namespace coterie::detail {
 namespace {
 
-/// Those that are ignored, as under `nohup`, stay ignored.
+/// The signals that the launcher forwards. A signal that is ignored, as under `nohup`, is left out and stays ignored.
 sigset_t signals_to_forward() {
   sigset_t signals;
   sigemptyset(&signals);
@@ -36,7 +36,7 @@ sigset_t signals_to_forward() {
 }
 
 [[noreturn]] void become_supervisor(const LaunchCommand& command, int signal_socket, const sigset_t& mask) {
-  // What is aimed at the launcher, by its process group or by its name, must miss the keeper.
+  // A signal sent to the launcher by process group or by name must not reach the supervisor.
   setpgid(0, 0);
   prctl(PR_SET_NAME, "rank-keeper");
   sigset_t all;
@@ -50,7 +50,7 @@ sigset_t signals_to_forward() {
   _exit(1);
 }
 
-/// Returns the keeper's status.
+/// Forwards `signals` until the supervisor ends, and returns its `waitpid` status.
 int forward_signals(const sigset_t& signals, pid_t supervisor, int signal_socket) {
   for (int status = 0;;) {
     const int signal = sigwaitinfo(&signals, nullptr);
@@ -65,13 +65,13 @@ int forward_signals(const sigset_t& signals, pid_t supervisor, int signal_socket
 }  // namespace
 
 int execute(const LaunchCommand& command) {
-  std::signal(SIGCHLD, SIG_DFL);  // were it ignored, exit codes would be thrown away
+  std::signal(SIGCHLD, SIG_DFL);  // if SIGCHLD were ignored, exit codes would be thrown away
   sigset_t signals = signals_to_forward();
   sigaddset(&signals, SIGCHLD);
   sigset_t mask;
   sigprocmask(SIG_BLOCK, &signals, &mask);
 
-  // A shell that became this process may have left it children, such as the reader of its output.
+  // A shell that started this program with `exec` may have left it children, such as the reader of its output.
   const std::vector<Descendant> inherited = descendants();
   adopt_orphans();
 

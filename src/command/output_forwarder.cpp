@@ -80,7 +80,8 @@ std::size_t OutputForwarder::read_from(Source& source) {
 
 void OutputForwarder::drain() {
   for (Source& source : sources_) {
-    // One read more than what is there now finds the end; a writer that goes on cannot keep this loop going.
+    // Read the bytes that are in the pipe now, and once more to detect its end. A writer that goes on writing cannot
+    // keep this loop running.
     int held = 0;
     ioctl(source.pipe.descriptor(), FIONREAD, &held);
     for (std::size_t done = 0, count = 1; count != 0 && std::cmp_less_equal(done, held); done += count) {

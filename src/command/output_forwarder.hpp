@@ -15,8 +15,8 @@
 
 namespace coterie::detail {
 
-/// Copies whole lines from pipes to this process's own streams, each after its pipe's prefix. It never waits, so that
-/// a reader who stalls holds up only the writers, and not the loop that watches them.
+/// Copies whole lines from pipes to this process's own streams, each after its pipe's prefix. The forwarder never
+/// blocks, so a stalled reader holds up only the ranks that write, and not the supervisor's loop.
 class OutputForwarder {
  public:
   /// Returns the writing end of a new pipe, whose lines go to `stream`.
@@ -24,14 +24,14 @@ class OutputForwarder {
   /// Queues a line of the launcher's own for standard error, behind what the pipes hold now.
   void print(std::string_view line);
 
-  /// What to poll for. `handle_events` takes the answers, and no other call may come between the two.
+  /// The descriptors to poll. Pass the polled entries to `handle_events`, with no other call in between.
   std::vector<pollfd> poll_fds() const;
   void handle_events(std::span<const pollfd> polled);
 
   /// Queues what the pipes still hold, and closes them.
   void close();
   bool has_queued() const noexcept { return !queue_.empty(); }
-  /// Whether output was lost for another reason than that its reader had left.
+  /// Whether output was lost for any reason other than its reader closing the pipe.
   bool failed() const noexcept { return failed_; }
 
  private:
@@ -54,7 +54,7 @@ class OutputForwarder {
   void write_one();
 
   std::list<Source> sources_;
-  std::deque<Piece> queue_;  // one for both streams, which may be the same file
+  std::deque<Piece> queue_;  // one queue for both streams, which may be the same file
   std::size_t queued_bytes_ = 0;
   std::set<int> broken_;
   bool failed_ = false;

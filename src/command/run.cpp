@@ -1,10 +1,5 @@
 #include <coterie/coterie.hpp>
 
-#include "client/state.hpp"
-#include "cluster/variables.hpp"
-#include "command/commands.hpp"
-#include "command/terminal.hpp"
-
 #include <filesystem>
 #include <set>
 #include <system_error>
@@ -13,10 +8,16 @@
 
 #include <fmt/format.h>
 
+#include "client/state.hpp"
+#include "cluster/variables.hpp"
+#include "command/commands.hpp"
+#include "command/terminal.hpp"
+
 namespace coterie::detail {
 namespace {
 
-/// The one task that `device` can be on. Only it is dialled, so that another which is down cannot fail the run.
+/// The one task that `device` can be on. Only that task is dialled, so that another task that is down cannot fail the
+/// run.
 ClusterSpec::Task choose_task(const ClusterSpec& cluster, const DeviceName& device) {
   std::vector<ClusterSpec::Task> matches = cluster.tasks();
   std::erase_if(matches, [&](const ClusterSpec::Task& task) { return !device.task_name().matches(task.name()); });
@@ -31,7 +32,7 @@ ClusterSpec::Task choose_task(const ClusterSpec& cluster, const DeviceName& devi
   return matches.front();
 }
 
-/// Finds the usual mistakes before the op has run, rather than after.
+/// Finds the usual mistakes in the output paths before the op has run, rather than after.
 void check_outputs(const std::vector<std::string>& outputs) {
   namespace fs = std::filesystem;
   std::set<fs::path> seen;
@@ -49,7 +50,8 @@ void check_outputs(const std::vector<std::string>& outputs) {
   }
 }
 
-/// Asks the task's table of ops, because handles come only by running the op, and one comes even for no output.
+/// Checks the number of `-o` files against the task's op table. Counting handles would mean running the op first, and
+/// an op with no output still returns one handle.
 void check_output_count(const Device& device, const RunCommand& command) {
   const DeviceState& state = *state_of(device);
   const Outbox::Writer locked(*state.context->outbox);

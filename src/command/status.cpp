@@ -1,12 +1,6 @@
 #include <coterie/base/runtime.hpp>
 #include <coterie/client/status.hpp>
 
-#include "base/file.hpp"
-#include "cluster/place.hpp"
-#include "command/commands.hpp"
-#include "command/status_report.hpp"
-#include "command/terminal.hpp"
-
 #include <poll.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -18,12 +12,18 @@
 #include <string>
 #include <vector>
 
+#include "base/file.hpp"
+#include "cluster/place.hpp"
+#include "command/commands.hpp"
+#include "command/status_report.hpp"
+#include "command/terminal.hpp"
+
 namespace coterie::detail {
 namespace {
 
 ClusterSpec cluster_to_ask(const StatusCommand& command, const Variables& variables) {
   if (command.cluster) return ClusterSpec::load(*command.cluster);
-  // Whoever asks needs no task of their own in it.
+  // Read only the cluster from TF_CONFIG, because `status` needs no task of its own.
   if (variables.has("TF_CONFIG")) return variables.parse("TF_CONFIG", ClusterSpec::parse);
   if (!has_place(variables)) {
     throw Error(Code::failed_precondition, "the environment has no cluster: give --cluster SPEC, or set TF_CONFIG");
@@ -33,7 +33,7 @@ ClusterSpec cluster_to_ask(const StatusCommand& command, const Variables& variab
   throw Error(Code::failed_precondition, "the launcher gives ranks, but not their addresses: give --cluster SPEC");
 }
 
-/// Every task is dialled at once, and none must seem down for want of a descriptor here.
+/// Raises the limit on descriptors. All tasks are dialled at once, and none must look down because descriptors ran out.
 void allow_many_connections() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
@@ -41,14 +41,14 @@ void allow_many_connections() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/// False if the reader has left.
+/// Writes `text` to standard output. Returns false if the reader has closed the pipe.
 bool show(std::string_view text) {
   const int error = write_text(STDOUT_FILENO, text);
   if (error != 0 && error != EPIPE) throw file_error("write to standard output", error);
   return error == 0;
 }
 
-/// False, and at once, if the reader leaves meanwhile.
+/// Sleeps until `due`. Returns false at once if the reader of standard output closes the pipe meanwhile.
 bool pause_until(std::chrono::steady_clock::time_point due) {
   using namespace std::chrono;
   for (auto now = steady_clock::now(); now < due; now = steady_clock::now()) {
@@ -60,7 +60,8 @@ bool pause_until(std::chrono::steady_clock::time_point due) {
 }
 
 void watch(const StatusCommand& command, const ClusterSpec& cluster, const StatusOptions& options, bool redraws) {
-  // Nothing needs undoing, and this also ends a wait for a frozen task, or for a reader who has stalled.
+  // Exit from the handler: there is nothing to clean up, and exiting also ends a wait for a frozen task or a stalled
+  // reader.
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int /*signal*/) { _exit(0); });
   for (std::string_view gap; true; gap = "\n") {
     const auto due = later(std::chrono::steady_clock::now(), *command.watch);

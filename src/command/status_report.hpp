@@ -1,6 +1,6 @@
 #pragma once
 
-// What `coterie status` prints. All that a task says is untrusted, and comes out as plain text.
+// What `coterie status` prints. Text from a task is untrusted, and is escaped with `plain_text`.
 
 #include <coterie/cluster/status.hpp>
 
@@ -10,10 +10,10 @@
 
 namespace coterie::detail {
 
-/// The table of tasks, and then that of their links, or else that of their waits and a summary.
+/// The table of tasks, followed by the table of links or, with `waits`, by the table of waits and a summary.
 std::string status_as_text(std::span<const TaskStatus> statuses, bool waits);
 
-/// One line, in the shape that docs/operations.md promises.
+/// One line of JSON, in the shape that docs/operations.md promises.
 std::string status_as_json(std::span<const TaskStatus> statuses, bool waits, std::string_view time);
 
 inline std::string_view liveness_of(const TaskStatus& status) noexcept {

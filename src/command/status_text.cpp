@@ -1,7 +1,3 @@
-#include "base/text.hpp"
-#include "command/status_report.hpp"
-#include "command/wait_graph.hpp"
-
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -13,12 +9,16 @@
 
 #include <fmt/format.h>
 
+#include "base/text.hpp"
+#include "command/status_report.hpp"
+#include "command/wait_graph.hpp"
+
 namespace coterie::detail {
 namespace {
 
 using Row = std::vector<std::string>;
 
-/// A row's last cell may be of any length, and widens no column.
+/// Formats `rows` as aligned columns. A row's last cell may be of any length, and widens no column.
 std::string lay_out(const std::vector<Row>& rows) {
   std::vector<std::size_t> widths(rows.front().size());
   for (const Row& row : rows) {
@@ -56,14 +56,14 @@ std::string time_for_people(Duration duration) {
   return fmt::format("{}d{:02}h", whole / 86'400, whole / 3600 % 24);
 }
 
-/// Without the replica, which is always zero.
+/// A task's name without the replica, which is always zero.
 std::string short_name(const DeviceName& task) {
   if (task == DeviceName()) return "?";
   if (!task.job() || !task.task() || task.replica() != 0) return plain_text(task.str());
   return fmt::format("/job:{}/task:{}", plain_text(*task.job()), *task.task());
 }
 
-/// As in `/job:ps/task:0 /job:worker/task:1,2,5`.
+/// Lists tasks compactly, as in `/job:ps/task:0 /job:worker/task:1,2,5`.
 std::string short_names(std::span<const DeviceName> tasks) {
   constexpr std::size_t most = 16;
   std::string text;
@@ -171,7 +171,8 @@ std::string summary_of(std::span<const TaskStatus> statuses) {
   return holdups.size() > most ? fmt::format("{}--json has {} more.\n", text, holdups.size() - most) : text;
 }
 
-/// Said again at the end, since a long table hides the first, and a chain of waits may go on unseen behind them.
+/// Repeats at the end which tasks gave no answer, because a long table of waits hides the table of tasks, and a chain
+/// of waits may continue unseen through those tasks.
 std::string note_on_unanswered(std::span<const TaskStatus> statuses) {
   std::vector<DeviceName> tasks;
   for (const TaskStatus& status : statuses) {

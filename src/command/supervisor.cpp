@@ -82,12 +82,12 @@ class Supervisor {
     while (has_children_ && !launcher_dead_) {
       if (ending_ && SteadyClock::now() >= deadline_) break;
       poll_once(/*timed=*/ending_);
-      // Only what the ranks left behind is still there.
+      // If every rank has ended, the remaining children are processes that the ranks left behind.
       if (has_children_ && std::ranges::none_of(ranks_, &Rank::process)) end_all(SIGTERM);
     }
     kill_all();
     forwarder_.close();
-    // Output waits for a slow reader, unless someone has asked for the end.
+    // Wait for a slow reader to take the output. After an interrupt, wait only until `deadline_`.
     while (forwarder_.has_queued() && !launcher_dead_ && poll_once(/*timed=*/interrupted_)) {
     }
     return exit_code_ == 0 && forwarder_.failed() ? 1 : exit_code_;
@@ -95,7 +95,7 @@ class Supervisor {
 
  private:
   struct Rank {
-    pid_t process = 0;  // and its process group; zero once it is reaped
+    pid_t process = 0;  // also the id of the rank's process group; zero once the rank is reaped
     int restarts = 0;
   };
 
@@ -103,7 +103,7 @@ class Supervisor {
     const std::string prefix = fmt::format("[{}] ", rank);
     const File output = forwarder_.open(STDOUT_FILENO, prefix);
     const File errors = forwarder_.open(STDERR_FILENO, prefix);
-    // Outside the terminal's foreground group, reading from it would stop the rank.
+    // Outside the terminal's foreground group, reading from the terminal would stop the rank.
     const File nothing("/dev/null", O_RDONLY);
     const int input = rank == 0 && isatty(STDIN_FILENO) == 0 ? STDIN_FILENO : nothing.descriptor();
     setenv("COTERIE_RANK", std::to_string(rank).c_str(), 1);
@@ -117,7 +117,7 @@ class Supervisor {
     }
   }
 
-  /// Returns zero once the program is running, and otherwise why it is not.
+  /// Returns zero once the program is running, and otherwise the `errno` of the failure.
   int spawn(const std::array<int, 3>& streams, pid_t& process) {
     std::vector<std::string> words = command_.program;
     std::vector<char*> arguments(words.size() + 1);
@@ -146,7 +146,7 @@ class Supervisor {
     return cause;
   }
 
-  /// Waits for something to happen, and deals with it. False if the deadline came first.
+  /// Waits for output, a forwarded signal or a child's end, and handles it. Returns false if `deadline_` came first.
   bool poll_once(bool timed) {
     std::vector<pollfd> watched = forwarder_.poll_fds();
     const std::size_t own = watched.size();
@@ -168,7 +168,7 @@ class Supervisor {
     if (read(signal_socket_, &signal, 1) != 1) {
       launcher_dead_ = true;
     } else if (signal == SIGUSR1 || signal == SIGUSR2) {
-      // They mean what the program says, and would end whatever else is in its group.
+      // Signal only the rank itself: the program defines these signals, and they would end the rest of its group.
       for (const Rank& rank : ranks_) {
         if (rank.process != 0) kill(rank.process, signal);
       }
@@ -182,7 +182,7 @@ class Supervisor {
   }
 
   void reap_all() {
-    // Signals that come together are merged into the first, which is all that tells who failed first.
+    // Simultaneous SIGCHLDs are merged into the first, whose pid is the only record of which rank failed first.
     signalfd_siginfo first{};
     if (read(children_.descriptor(), &first, sizeof first) > 0 && first.ssi_pid != 0) reap(P_PID, first.ssi_pid);
     while (reap(P_ALL, 0)) {
@@ -190,7 +190,7 @@ class Supervisor {
   }
 
   bool reap(idtype_t kind, id_t id) {
-    // It stays a zombie for now, so that its number still means its group.
+    // WNOWAIT leaves the process a zombie for now, so that its pid cannot be reused and still names its group.
     siginfo_t ended{};
     if (waitid(kind, id, &ended, WEXITED | WNOHANG | WNOWAIT) != 0 && kind == P_ALL) has_children_ = false;
     const pid_t process = ended.si_pid;
@@ -225,10 +225,10 @@ class Supervisor {
     if (std::exchange(ending_, true)) return;
     deadline_ = SteadyClock::now() + std::chrono::duration_cast<SteadyClock::duration>(command_.grace);
     signal_all(signal);
-    signal_all(SIGCONT);  // a stopped process could not act on it
+    signal_all(SIGCONT);  // a stopped process could not act on `signal`
   }
 
-  /// Each process gets it once: with its rank's group, or alone if it is in none.
+  /// Sends `signal` once to each descendant: through its rank's process group, or directly if it is in no rank's group.
   void signal_all(int signal) const {
     const std::vector<Descendant> all = descendants();
     for (const Rank& rank : ranks_) {
@@ -261,7 +261,7 @@ class Supervisor {
   SteadyClock::time_point deadline_;
   int exit_code_ = 0;
   bool has_children_ = false;
-  bool ending_ = false;         // all have been asked to end by `deadline_`, and none is restarted
+  bool ending_ = false;         // all ranks were asked to end by `deadline_`, and none is restarted
   bool interrupted_ = false;    // the launcher got a signal to end
   bool launcher_dead_ = false;  // the launcher is dead
 };

@@ -1,8 +1,5 @@
 #include "command/terminal.hpp"
 
-#include "base/text.hpp"
-#include "command/values.hpp"
-
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
@@ -16,6 +13,9 @@
 #include <mutex>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "command/values.hpp"
 
 namespace coterie::detail {
 
@@ -67,7 +67,7 @@ LogSink log_to_stderr(LogLevel least) {
 
 void fill_closed_streams() noexcept {
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    // `open` gives the lowest free number, which is this one.
+    // `open` gives the lowest free number, which is `stream`.
     if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }
 }

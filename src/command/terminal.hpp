@@ -2,11 +2,11 @@
 
 #include <coterie/base/log.hpp>
 
-#include "command/values.hpp"
-
 #include <csignal>
 #include <string>
 #include <string_view>
+
+#include "command/values.hpp"
 
 namespace coterie::detail {
 
@@ -25,10 +25,11 @@ std::string log_line(LogFormat format, LogLevel level, std::string_view text);
 /// Prints lines of `least` level and above to standard error, after the time in UTC and their level.
 LogSink log_to_stderr(LogLevel least);
 
-/// Opens `/dev/null` as each standard stream that is closed. A socket would otherwise get its number, and its text.
+/// Opens `/dev/null` as each standard stream that is closed. A socket would otherwise get that descriptor, and receive
+/// the text meant for the stream.
 void fill_closed_streams() noexcept;
 
-/// Blocks every signal on this thread while it lasts, and so for good on the threads that are started meanwhile.
+/// Blocks every signal on this thread while the object exists. Threads started meanwhile inherit the mask for good.
 class BlockedSignals {
  public:
   BlockedSignals() noexcept;

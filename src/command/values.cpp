@@ -1,7 +1,5 @@
 #include "command/values.hpp"
 
-#include "base/text.hpp"
-
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -12,6 +10,8 @@
 #include <vector>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -35,7 +35,7 @@ static_assert(sizeof(Quotas) == quota_fields.size() * sizeof(std::size_t), "ever
   throw Error(Code::invalid_argument, fmt::format("{} {}", quote(text), why));
 }
 
-/// Nothing unless all of `text` is such a number. One that is too large for a `T` is refused.
+/// Parses all of `text` as a `T`, or returns nothing. Throws for a number that is too large for a `T`.
 template <class T>
 std::optional<T> read_number(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
@@ -64,7 +64,7 @@ bool is_enclosed(std::string_view text, char first, char last) {
   return text.size() >= 2 && text.front() == first && text.back() == last;
 }
 
-/// Numbers between commas; nothing if one is no number.
+/// Parses comma-separated numbers. Returns nothing if an item is not a number.
 std::optional<AttributeValue> read_list(std::string_view text) {
   std::vector<std::int64_t> integers;
   std::vector<double> reals;

@@ -34,8 +34,8 @@ std::map<std::uint64_t, WaitGraph> graphs_by_context(std::span<const TaskStatus>
   return graphs;
 }
 
-/// What `start` leads to and is not yet `seen`, each after all that it leads to. A chain may be as long as the cluster,
-/// so this does not recurse.
+/// Depth-first search: returns the tasks that are reachable from `start` and not yet `seen`, in post-order. A chain may
+/// be as long as the cluster, so the search does not recurse.
 std::vector<DeviceName> explore(const WaitGraph& graph, const DeviceName& start,
                                 std::map<DeviceName, Duration> Vertex::* edges, std::set<DeviceName>& seen) {
   std::vector<DeviceName> finished;

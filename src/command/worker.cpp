@@ -22,7 +22,8 @@
 namespace coterie::detail {
 namespace {
 
-/// So that a client learns what to do, where an unknown op would tell it nothing.
+/// Adds `Load` and `Save` ops that only throw an error naming `--data-dir`, which helps more than an unknown op's
+/// error.
 void add_refusing_file_ops(Registry& ops) {
   const auto refuse = [](Call& /*call*/, std::span<Tensor> /*inputs*/, std::span<Tensor> /*outputs*/) {
     throw Error(Code::permission_denied, "this worker has no access to files: start it with --data-dir DIR");
@@ -33,7 +34,7 @@ void add_refusing_file_ops(Registry& ops) {
   }
 }
 
-/// Tries the address first, because prometheus-cpp cannot say why it failed to listen.
+/// Starts the exporter. Listens on the address itself first, because prometheus-cpp cannot say why it failed to listen.
 Async<Exporter> export_metrics(Address address) {
   try {
     Exporter::require();
@@ -66,15 +67,15 @@ Async<> start_and_announce(ServerOptions options, std::optional<Address> metrics
   if (metrics) print_line(STDOUT_FILENO, "metrics on " + worker->exporter->address().str());
 }
 
-/// Throws, so as to cancel a start that is still waiting for the other tasks.
+/// Waits for a signal and then throws, which cancels a start that is still waiting for the other tasks.
 Async<> throw_on_signal(asio::signal_set* signals, int* signal) {
   *signal = co_await signals->async_wait(asio::use_awaitable);
   throw Error(Code::cancelled, "a signal came");
 }
 
 Async<> serve_until_signalled(ServerOptions options, std::optional<Address> metrics) {
-  // Both are in place before the greeting, which tells a supervisor that it may send signals, or stop reading.
-  // SIGPIPE is caught, not ignored, because a process that a kernel starts would inherit the ignoring.
+  // Both signal sets exist before the "listening on" line, which tells a supervisor that it may send signals, or stop
+  // reading. SIGPIPE is caught, not ignored, because a process that a kernel starts would inherit an ignored signal.
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   asio::signal_set stop_signals(executor, SIGTERM, SIGINT);
   const asio::signal_set broken_pipe(executor, SIGPIPE);

@@ -20,7 +20,8 @@ namespace coterie::detail {
 
 namespace {
 
-/// A sanitizer unblocks SIGPIPE as a thread ends, when one that is still pending would end the process.
+/// Consumes a pending SIGPIPE. A sanitizer unblocks SIGPIPE as a thread ends, and a pending one would then end the
+/// process.
 void discard_broken_pipe() noexcept {
   sigset_t broken_pipe{};
   sigemptyset(&broken_pipe);
@@ -55,14 +56,14 @@ class WorkerLog::Backlog {
     while (true) {
       const Entry entry = take();
       if (entry.line.empty()) return;
-      // A line that a full disk refused is owned up to as well, once there is room again.
+      // A line that could not be written, as on a full disk, is counted too, and reported once writing works again.
       if (!write(entry.line)) ++lost;
       lost += entry.dropped_after;
       if (lost != 0 && write(notice_of(lost))) lost = 0;
     }
   }
 
-  /// Whether the writer has ended.
+  /// Stops taking lines, and waits for the writer thread to finish. Returns whether it did.
   bool close() {
     constexpr int most_seconds = 10;
     std::unique_lock lock(mutex_);
@@ -70,7 +71,7 @@ class WorkerLog::Backlog {
     changed_.notify_all();
     for (int second = 0; second < most_seconds; ++second) {
       if (changed_.wait_for(lock, std::chrono::seconds(1), [this] { return ended_; })) return true;
-      // If there is room, the writer is only waiting for a core.
+      // If the descriptor is writable, the writer thread is only waiting for a core, so keep waiting.
       pollfd room{descriptor_, POLLOUT, 0};
       if (poll(&room, 1, 0) == 0) break;
     }
@@ -83,7 +84,7 @@ class WorkerLog::Backlog {
     std::size_t dropped_after = 0;
   };
 
-  /// An empty line is the end.
+  /// Waits for the next entry. Returns an empty line once the backlog is closed and drained.
   Entry take() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return closed_ || !entries_.empty(); });
@@ -117,7 +118,7 @@ class WorkerLog::Backlog {
 
 WorkerLog::WorkerLog(int descriptor, LogLevel least, LogFormat format)
     : backlog_(std::make_shared<Backlog>(descriptor, format)), least_(least) {
-  // What a failed write raises, SIGPIPE or SIGXFSZ, then stays pending on that thread.
+  // The writer thread inherits a mask that blocks every signal, so a failed write's SIGPIPE or SIGXFSZ stays pending.
   const BlockedSignals inherited;
   writer_ = std::thread([backlog = backlog_] {
     backlog->write_until_closed();

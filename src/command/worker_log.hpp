@@ -10,7 +10,7 @@
 
 namespace coterie::detail {
 
-/// A worker's lines, which a thread of their own writes, so that a reader who stalls holds up no op and no lease. Those
+/// A worker's log. A dedicated thread writes the lines, so that a stalled reader holds up no op and no lease. Lines
 /// that find the backlog full are dropped, and a later line says how many.
 class WorkerLog {
  public:
@@ -20,9 +20,9 @@ class WorkerLog {
   /// Waits for the backlog to be written, but only a second for a reader who has stalled.
   ~WorkerLog();
 
-  /// It may outlive this object, and then drops what it is given.
+  /// The sink may outlive this object, and then drops what it is given.
   LogSink sink() const;
-  /// Why the program ends: in JSON an `error` line, and in text just `line`, as from any other command.
+  /// Logs why the program ends: in JSON an `error` line, and in text just `line`, as from any other command.
   void log_fatal(std::string_view line) const;
 
  private:

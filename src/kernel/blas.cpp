@@ -6,13 +6,14 @@
 
 #include <coterie/base/error.hpp>
 
-#include <cblas.h>
 #include <dlfcn.h>
 #include <sched.h>
 
 #include <mutex>
 #include <string>
 #include <type_traits>
+
+#include <cblas.h>
 
 namespace coterie::detail::kernels {
 namespace {
@@ -46,7 +47,7 @@ class OnOneCore {
   throw Error(Code::failed_precondition, std::string("cannot load OpenBLAS: ") + (why != nullptr ? why : soname));
 }
 
-/// The host's own copy if it has one, with whatever settings the host gave it.
+/// Opens OpenBLAS. Prefers a copy that the host has loaded already, with whatever settings the host gave it.
 void* open_library() {
   constexpr int mode = RTLD_LAZY | RTLD_LOCAL;
   if (void* loaded = dlopen(soname, mode | RTLD_NOLOAD)) return loaded;
@@ -87,7 +88,7 @@ template <class T, class Gemm, class Gemv>
 void call(const Product<T>& p, Gemm gemm, Gemv gemv) {
   const auto narrow = [](std::size_t size) { return static_cast<blasint>(size); };
   const auto form = [](bool transposed) { return transposed ? CblasTrans : CblasNoTrans; };
-  // y = matrix x, where the matrix has `rows` rows once it is transposed. GEMM would first copy all of it.
+  // y = matrix x, where the matrix has `rows` rows once it is transposed. GEMM would first copy the whole matrix.
   const auto times_vector = [&](Matrix<T> matrix, std::size_t rows, const T* x, std::size_t x_step,
                                 std::size_t y_step) {
     gemv(CblasRowMajor, form(matrix.transposed), narrow(matrix.transposed ? p.k : rows),
@@ -113,7 +114,7 @@ template <class T, class Gemm, class Gemv>
 void multiply(const Product<T>& product, Gemm gemm, Gemv gemv) {
   const Library& blas = library();
   if (blas.build == OPENBLAS_OPENMP) {
-    // OpenMP's count belongs to the calling thread, so the host's other threads never see this.
+    // OpenMP's thread count belongs to the calling thread, so the host's other threads never see the change.
     const int before = blas.get_omp_threads();
     blas.set_omp_threads(1);
     call(product, gemm, gemv);

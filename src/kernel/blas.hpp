@@ -16,7 +16,7 @@ struct Matrix {
   std::size_t column_stride() const noexcept { return transposed ? leading : 1; }
 };
 
-/// `c = a b`, where `a` is `m` by `k` and `b` is `k` by `n`. None of the three is zero.
+/// `c = a b`, where `a` is `m` by `k` and `b` is `k` by `n`. None of `m`, `n` and `k` is zero.
 template <class T>
 struct Product {
   Matrix<T> a, b;
@@ -28,10 +28,10 @@ struct Product {
 /// The greatest extent or stride that BLAS's `int` holds.
 inline constexpr std::size_t blas_limit = 0x7fffffff;
 
-// The first call to any of these loads OpenBLAS, or throws `failed_precondition`.
+// The first call to any function below loads OpenBLAS, or throws `failed_precondition`.
 
-/// Whether products should be asked for from several threads at once. If not, the library either cannot bear it, or
-/// was set up by the host to spread each product over threads of its own.
+/// Whether `blas_multiply` should be called from several threads at once. If not, OpenBLAS either is not thread-safe,
+/// or was set up by the host to spread each product over threads of its own.
 bool blas_wants_callers_threads();
 void blas_multiply(const Product<float>& product);
 void blas_multiply(const Product<double>& product);

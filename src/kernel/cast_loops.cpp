@@ -1,8 +1,8 @@
-#include "kernel/loops.hpp"
-
 #include <bit>
 #include <cmath>
 #include <limits>
+
+#include "kernel/loops.hpp"
 
 namespace coterie::detail::kernels {
 namespace {
@@ -10,8 +10,8 @@ namespace {
 template <class T>
 constexpr bool is_half_type = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 
-/// `value` as a float that is odd if it is inexact. Rounding that to fewer bits gives what rounding `value` would have
-/// given, whereas rounding to nearest twice can land on a false tie.
+/// Converts `value` to a float whose last bit is set if the conversion is inexact. Rounding that float to fewer bits
+/// gives what rounding `value` would have given, whereas rounding to nearest twice can land on a false tie.
 template <class T>
 float round_to_odd(T value) {
   using Exact = std::conditional_t<std::is_integral_v<T> && sizeof(T) == 8, long double, double>;

@@ -13,7 +13,8 @@ namespace {
 
 using Contributions = std::span<const std::byte* const>;
 
-/// Room for the elements that are combined at a time. Three of these, and as much of an input, stay in the L1 cache.
+/// Room for the elements that are combined at a time. Three `Partial`s, and as many bytes of an input, stay in the L1
+/// cache.
 struct alignas(64) Partial : std::array<std::byte, 4096> {};
 
 MapLoop pairwise_loop(Reduce reduce, DType dtype) {
@@ -22,7 +23,7 @@ MapLoop pairwise_loop(Reduce reduce, DType dtype) {
   return dtype == DType::f32 || dtype == DType::f64 ? vector_deterministic_loop(map, dtype) : map_loop(map, dtype);
 }
 
-/// Turns sums of `f32` or `f64` into means, where they lie.
+/// Turns sums of `f32` or `f64` into means, in place.
 void divide_sums(DType dtype, std::byte* sums, std::size_t count, std::size_t terms) {
   const auto narrow = static_cast<float>(terms);
   const auto wide = static_cast<double>(terms);
@@ -30,7 +31,8 @@ void divide_sums(DType dtype, std::byte* sums, std::size_t count, std::size_t te
   vector_map_loop(Map::div, dtype)({{sums, static_cast<const std::byte*>(divisor)}, sums, count, {1, 0, 1}});
 }
 
-/// Only the last step writes `out`, which may be an input that the steps before it have not read yet.
+/// Combines the inputs pairwise, in `dtype`. Only the last step writes `out`, because `out` may be an input that the
+/// earlier steps have not read yet.
 void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byte* out, std::size_t count) {
   const MapLoop loop = pairwise_loop(reduce, dtype);
   if (inputs.size() == 2 && reduce != Reduce::mean) {
@@ -39,7 +41,7 @@ void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byt
   }
 
   const std::size_t width = size_of(dtype);
-  std::array<Partial, 2> partials;  // in turns, since the integer loops are faster when they do not work in place
+  std::array<Partial, 2> partials;  // used alternately: the integer loops are slower in place
   for (std::size_t at = 0; at < count * width; at += sizeof(Partial)) {
     const std::size_t length = std::min(sizeof(Partial), (count * width) - at) / width;
     const std::byte* so_far = inputs[0] + at;
@@ -80,14 +82,15 @@ void mean_in_128_bits(Contributions inputs, std::byte* out, std::size_t count) {
   for (std::size_t i = 0; i < count; ++i) {
     Sum sum = 0;
     for (const std::byte* input : inputs) sum += reinterpret_cast<const T*>(input)[i];
-    // Dividing all 128 bits is a call, and is seldom needed.
+    // A 128-bit division is a library call, and is seldom needed.
     const auto low = static_cast<std::int64_t>(sum);
     reinterpret_cast<T*>(out)[i] = static_cast<T>(low == sum ? low / terms : sum / terms);
   }
 }
 
 void mean_of_integers(DType dtype, Contributions inputs, std::byte* out, std::size_t count) {
-  // Up to here an `f64` holds the sum exactly, and no quotient is near enough to an integer to be rounded to it.
+  // Within these bounds an `f64` holds the sum exactly, and no quotient is near enough to an integer to be rounded to
+  // it.
   if (size_of(dtype) <= 4 && inputs.size() <= (1U << 20U)) {
     combine_widened(Reduce::mean, dtype, DType::f64, inputs, out, count);
     return;

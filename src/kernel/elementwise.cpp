@@ -7,10 +7,10 @@
 namespace coterie::detail::kernels {
 namespace {
 
-/// Elements that are converted at a time, few enough to stay in the first cache.
+/// How many elements are converted at a time: few enough to stay in the L1 cache.
 constexpr std::size_t stage_length = 512;
 
-/// About what one element costs, in plain steps.
+/// The rough cost of one element, in units of the simplest elementwise operation.
 constexpr std::size_t weight_of(Map map, DType dtype) {
   if (map == Map::pow) return 32;
   const bool slow = (map >= Map::sqrt && map <= Map::sigmoid) || (map == Map::div && is_integer(dtype));
@@ -18,7 +18,7 @@ constexpr std::size_t weight_of(Map map, DType dtype) {
 }
 
 bool same_shapes(ConstTensors inputs) {
-  // Unlike `==`, this calls no `memcmp`, which would take longer than the arithmetic of a small op.
+  // Unlike `==`, this comparison calls no `memcmp`, which would take longer than the arithmetic of a small op.
   const Shape& first = inputs[0].shape();
   return std::ranges::all_of(inputs.subspan(1), [&](const Tensor& other) {
     return std::equal(first.begin(), first.end(), other.shape().begin(), other.shape().end(), std::equal_to());
@@ -86,7 +86,7 @@ Tensor run(const Call& call, const Plan& plan, ConstTensors inputs) {
     }
   };
 
-  // Whole stages, so that each chunk starts on a cache line.
+  // A chunk is a multiple of `stage_length`, so that each chunk starts on a cache line.
   const std::size_t chunk = chunk_of(plan.weight * stage_length) * stage_length;
   if (aligned) {
     for_each_chunk(call, size, chunk,
@@ -105,7 +105,7 @@ Tensor run(const Call& call, const Plan& plan, ConstTensors inputs) {
 
 bool is_little_work(ConstTensors inputs, std::size_t weight) {
   if (same_shapes(inputs)) return is_little(inputs[0].shape().elements(), weight);
-  // Broadcasting may leave strips of only two elements.
+  // Weigh a broadcast more, because each call of the loop may then cover only two elements.
   return is_little(broadcast_shape(inputs).elements(), weight * 4);
 }
 
@@ -165,7 +165,7 @@ Tensor map_elements(const Call& call, Map map, Tensors inputs) {
   if (loop == nullptr) refuse_dtype(dtype, map_loop(map, DType::i32) != nullptr ? "numbers" : "floating-point numbers");
   const Plan plan{loop, map >= Map::equal ? DType::boolean : dtype, weight_of(map, dtype), is_half(dtype)};
 
-  // The commonest small op is one strip, and is spared the chunks and the walk.
+  // Fast path for the commonest small op: one call of `loop`, with no chunks and no `Walk`.
   const std::size_t size = inputs[0].shape().elements();
   if (size == 0 || size > stage_length || plan.widen || !same_shapes(inputs)) return run(call, plan, inputs);
   Tensor result = reuse_or_allocate(call, inputs, plan.dtype, inputs[0].shape());

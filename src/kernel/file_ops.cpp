@@ -2,11 +2,11 @@
 
 #include <coterie/tensor/npy.hpp>
 
+#include <fmt/format.h>
+
 #include "base/text.hpp"
 #include "tensor/data_dir.hpp"
 #include "tensor/formats.hpp"
-
-#include <fmt/format.h>
 
 namespace coterie {
 namespace detail {
@@ -14,7 +14,7 @@ namespace {
 
 enum class Format : std::uint8_t { npy, safetensors };
 
-/// `naming` is the attribute that names tensors, which only one of the formats has a place for.
+/// `naming` is the attribute that names tensors, which only safetensors files allow.
 Format format_of(const Call& call, std::string_view path, std::string_view naming) {
   if (path.ends_with(".safetensors")) return Format::safetensors;
   if (!path.ends_with(".npy")) throw Error(Code::invalid_argument, "the path must end in .npy or .safetensors");
@@ -86,7 +86,7 @@ void add_file_ops(Registry& ops, const std::filesystem::path& data_dir) {
     detail::with_path(call, [&](const std::string& path) { detail::save(*folder, call, path, inputs); });
   };
 
-  Registry extended = ops;  // both or neither
+  Registry extended = ops;  // add to a copy, so that `ops` gets both ops or neither
   detail::RegistryAccess::insert(extended, std::move(load));
   detail::RegistryAccess::insert(extended, std::move(save));
   ops = std::move(extended);

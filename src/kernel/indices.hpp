@@ -4,7 +4,7 @@
 
 namespace coterie::detail::kernels {
 
-/// Integer `indices` as i64. Throws `out_of_range` unless each is at least `lowest` and less than `limit`.
+/// Casts integer `indices` to i64. Throws `out_of_range` unless each is at least `lowest` and less than `limit`.
 inline Tensor checked_indices(const Call& call, Tensor indices, std::int64_t lowest, std::int64_t limit) {
   const DType dtype = indices.dtype();
   if (!is_integer(dtype)) refuse("indices must be integers, not {}", to_string(dtype));

@@ -58,8 +58,8 @@ void copy_walk(const Call& call, const Walk& walk, const std::byte* from, const 
 
 constexpr std::size_t tile_edge = 32;
 
-/// The same for a walk whose innermost axis strides far through the input, and whose second operand is the result.
-/// Square tiles over that axis and the input's own innermost use all of each cache line that they touch.
+/// Like `copy_walk`, for a walk whose innermost axis has a long stride in the input, and whose second operand is the
+/// result. Copies square tiles over that axis and the input's own innermost axis, so as to use whole cache lines.
 void copy_tiles(const Call& call, const Walk& walk, const std::byte* from, const Tensor& result) {
   const Walk::Axis columns = walk.innermost();
   Walk::Axis rows{};
@@ -169,7 +169,7 @@ void slice(Call& call, Tensors inputs, Tensors outputs) {
   copy_walk(call, walk, data(x) + (box.offset * size_of(x.dtype())), outputs[0]);
 }
 
-/// `shape` with `replacement` in the place of one axis.
+/// `shape` with `replacement` in the place of `axis`.
 Shape spliced(const Shape& shape, std::size_t axis, const Shape& replacement) {
   Shape result(std::span(shape.begin(), axis));
   for (const std::int64_t length : replacement) result.push_back(length);
@@ -186,7 +186,7 @@ Shape joined_shape(ConstTensors inputs, std::size_t axis) {
     if (input.shape().rank() != first.rank() || spliced(input.shape(), axis, {}) != rest) {
       refuse("shapes {} and {} do not join along axis {}", to_string(first), to_string(input.shape()), axis);
     }
-    total = {total[0] + input.shape()[axis]};  // as a shape, so that it is refused before it can overflow
+    total = {total[0] + input.shape()[axis]};  // a `Shape` refuses the sum before it can overflow
   }
   return spliced(first, axis, total);
 }
@@ -201,7 +201,7 @@ void concat(Call& call, Tensors inputs, Tensors outputs) {
   const Tensor& result = outputs[0];
   if (result.size() == 0) return;
 
-  // Each row of the result is one row of every part; `end` is where a part's ends in it, in bytes.
+  // Each row of the result joins one row of every part. `end` is the byte offset in that row at which the part ends.
   struct Part {
     const std::byte* data;
     std::size_t length, end;

@@ -17,8 +17,8 @@ struct Widths {
   std::size_t out;
 };
 
-/// Runs a loop that knows neither repeated inputs nor an output that is an input, the two things that would stop the
-/// compiler from vectorising it. Such operands pass through small buffers.
+/// Runs a `loop` that handles neither repeated inputs nor in-place output, since either would stop the compiler from
+/// vectorising it. Such operands are passed through small buffers.
 void run_dense(MapLoop loop, const Widths& widths, const LoopArgs& args) {
   const bool in_place = std::ranges::find(args.in, args.out) != args.in.end();
   if (!in_place && std::ranges::find(args.step, 0U) == args.step.end()) {
@@ -130,7 +130,7 @@ void select(const LoopArgs& args) {
     const auto* b = reinterpret_cast<const T*>(dense.in[2]);
     auto* out = reinterpret_cast<T*>(dense.out);
     for (std::size_t i = 0, count = dense.count; i < count; ++i) {
-      // Reading both leaves no branch.
+      // Reading both `a[i]` and `b[i]` keeps the loop free of branches.
       const T yes = a[i];
       const T no = b[i];
       out[i] = condition[i] != 0 ? yes : no;
@@ -155,7 +155,7 @@ std::size_t find(const std::byte* bytes, std::size_t count, const std::byte* val
 
 template <class T>
 MapLoop integer_map_loop(Map map) {
-  // Where the sign changes no bit of the result, both types share one loop.
+  // Where the sign changes no bit of the result, the signed and the unsigned type share one loop.
   using Bits = std::make_unsigned_t<T>;
   // clang-format off
   switch (map) {

@@ -12,8 +12,8 @@ namespace coterie::detail::kernels {
 
 inline constexpr std::size_t most_operands = 3;
 
-/// Elements that lie side by side. An input's step is 1, or 0 to repeat its first element. The output is either
-/// disjoint from an input or exactly that input.
+/// The operands of one call of a `MapLoop`: `count` contiguous elements. An input's `step` is 1, or 0 to repeat its
+/// first element. The output is either disjoint from an input or exactly that input.
 struct LoopArgs {
   std::array<const std::byte*, most_operands> in{};
   std::byte* out = nullptr;
@@ -33,28 +33,29 @@ enum class Fold : std::uint8_t { sum, max, min };
 using MapLoop = void (*)(const LoopArgs& args);
 /// Folds `count` elements, at least one, into `out`.
 using FoldLoop = void (*)(const std::byte* in, std::size_t count, std::byte* out);
-/// The place of the first element that equals `value`, where a NaN equals any other. There must be one.
+/// Returns the index of the first element that equals `value`, where a NaN equals any other. Such an element must
+/// exist.
 using FindLoop = std::size_t (*)(const std::byte* in, std::size_t count, const std::byte* value);
 
-// Each is null where the dtype has no such loop. f16 and bf16 have none: their callers work in f32.
+// Each function below returns null if the dtype has no such loop. f16 and bf16 have none: their callers work in f32.
 MapLoop map_loop(Map map, DType dtype);
 FoldLoop fold_loop(Fold fold, DType dtype);
 FindLoop find_loop(DType dtype);
 
-// The part of the above that is written with vectors, for f32 and f64, in the best form that this processor runs.
+// The f32 and f64 loops that are written with Highway, for the best instruction set that this processor has.
 MapLoop vector_map_loop(Map map, DType dtype);
 FoldLoop vector_fold_loop(Fold fold, DType dtype);
 FindLoop vector_find_loop(DType dtype);
-/// As `vector_map_loop`, but not even the bits of a NaN depend on where in its strip it lies.
+/// As `vector_map_loop`, but not even the bits of a NaN depend on its position among the `count` elements.
 MapLoop vector_deterministic_loop(Map map, DType dtype);
 
-/// The inputs are the condition, then the elements for true and for false.
+/// The loop of `Select`. Its inputs are the condition, then the elements for true and for false.
 MapLoop select_loop(DType dtype);
 
 /// Converts `count` elements. The two ranges are disjoint.
 using CastLoop = void (*)(const std::byte* in, std::size_t count, std::byte* out);
 CastLoop cast_loop(DType from, DType to);
-/// The part of that which is written with vectors: f16 and bf16, to f32 and from it.
+/// The cast loops that are written with Highway: f16 and bf16, to and from f32.
 CastLoop vector_cast_loop(DType from, DType to);
 
 /// Writes `count` copies of the `width` bytes at `element`.

@@ -1,13 +1,13 @@
 // The ops that make a tensor from their attributes.
 
-#include "kernel/indices.hpp"
-#include "kernel/loops.hpp"
-#include "kernel/standard.hpp"
-
 #include <cmath>
 #include <cstring>
 #include <limits>
 #include <numbers>
+
+#include "kernel/indices.hpp"
+#include "kernel/loops.hpp"
+#include "kernel/standard.hpp"
 
 namespace coterie::detail::kernels {
 namespace {
@@ -15,7 +15,7 @@ namespace {
 /// Room for one element of any dtype.
 struct alignas(std::uint64_t) AnyElement : std::array<std::byte, sizeof(std::uint64_t)> {};
 
-/// `value` as an element of `dtype`. A real dtype rounds; any other must hold it exactly.
+/// Converts `value` to an element of `dtype`. A floating-point dtype rounds; any other must hold `value` exactly.
 template <class T>
 AnyElement element_of(T value, DType dtype) {
   const bool fits = visit_dtype(dtype, [value]<class To>(std::type_identity<To>) {

@@ -5,7 +5,7 @@
 namespace coterie::detail::kernels {
 namespace {
 
-/// One input, as a stack of matrices with their extents as they are after transposing.
+/// One input, seen as a stack of matrices. `rows` and `columns` are the extents after transposing.
 struct Operand {
   Shape batch;
   std::size_t rows = 1, columns = 1;
@@ -51,10 +51,10 @@ Problem problem_of(const Call& call, const Shape& a, const Shape& b) {
          transpose_b ? " transposed" : "");
 }
 
-/// Up to this many multiplications, plain loops are done before BLAS would have packed its operands.
+/// Up to this many multiplications, plain loops finish before BLAS would have packed its operands.
 constexpr double most_plain_work = 4096;
 
-/// For integers, which BLAS lacks, and for products too small or too long for it.
+/// Multiplies without BLAS: for integers, which BLAS lacks, and for products that are too small or past `blas_limit`.
 template <class T>
 void multiply_plainly(const Call& call, const Product<T> p) {
   using Number = Wrapping<T>;
@@ -88,8 +88,8 @@ struct Tiling {
 };
 
 Tiling tiling_of(std::size_t m, std::size_t n, std::size_t k, std::size_t matrices) {
-  // BLAS packs both operands anew for each tile, so smaller tiles cost more: they are made only until threads have
-  // enough to share, or so that a cancelled product ends soon.
+  // BLAS packs both operands anew for each tile, so smaller tiles cost more. Tiles are halved only until the threads
+  // have enough to share, or so that a cancelled product ends soon.
   constexpr std::size_t enough_tiles = 32;
   constexpr std::size_t shortest_edge = 256;
   constexpr double least_work = 1U << 21U;
@@ -180,7 +180,7 @@ void matmul(Call& call, Tensors inputs, Tensors outputs) {
   outputs[0] = cast(call, std::move(result), dtype);
 }
 
-/// Only what never reaches BLAS, whose first use loads a library.
+/// A product is small only if it does not use BLAS, because the first use of BLAS loads a library.
 bool matmul_is_small(const Call& call, ConstTensors inputs) {
   const Problem problem = problem_of(call, inputs[0].shape(), inputs[1].shape());
   const std::size_t elements = problem.result.elements();

@@ -63,7 +63,7 @@ void locate_in_columns(const Call& call, Fold fold, const Tensor& x, AxisSplit p
       const std::size_t column = position % parts.inner;
       const std::size_t count = std::min(parts.inner - column, end - position);
       const std::byte* top = data(x) + ((((position - column) * parts.length) + column) * width);
-      // Upwards, so that the first of equals is written last.
+      // Visit the rows from last to first, so that the first of equal extremes is written last.
       for (std::size_t row = parts.length; row-- > 0;) {
         loop(top + (row * parts.inner * width), data(extremes) + (position * width), count,
              static_cast<std::int64_t>(row), places + position);
@@ -96,7 +96,7 @@ void locate_extreme(Call& call, Tensors inputs, Tensors outputs) {
   (parts.inner == 1 ? locate_in_rows : locate_in_columns)(call, F, x, parts, data_as<std::int64_t>(outputs[0]));
 }
 
-/// An element of any dtype, as an integer that sorts as the element does, and its place.
+/// An element of any dtype, as an integer `key` that sorts as the element does, and its `index`.
 struct Entry {
   std::uint64_t key;
   std::size_t index;
@@ -119,8 +119,8 @@ std::uint64_t key_of(T value) {
   }
 }
 
-/// Keeps the `k` best of the elements that it is offered, which must come in order of index. It gathers more than `k`
-/// before it throws the worst away, so that an element costs constant time whatever the order of the values.
+/// Keeps the `k` best of the elements that it is offered, which must come in order of index. The selector gathers more
+/// than `k` before it throws the worst away, so that an element costs constant time whatever the order of the values.
 class TopKSelector {
  public:
   TopKSelector(const Call& call, DType dtype, std::size_t k);
@@ -172,10 +172,10 @@ TopKSelector::TopKSelector(const Call& call, DType dtype, std::size_t k)
       entries_(data_as<Entry>(storage_), storage_.size() / sizeof(Entry)),
       offer_(visit_dtype(dtype, []<class T>(std::type_identity<T>) -> Offer { return &TopKSelector::offer_as<T>; })) {}
 
-/// Writes the places of the `k` greatest elements of each row, the greatest first.
+/// Writes the indices of the `k` greatest elements of each row, the greatest first.
 void rank_rows(const Call& call, const Tensor& x, AxisSplit parts, std::size_t k, std::int64_t* places) {
-  // The `k` blocks with the greatest maxima hold the `k` greatest elements. This length about balances the time to
-  // choose among the blocks against the time to search the chosen ones.
+  // The `k` blocks with the greatest maxima hold the `k` greatest elements. The length `balanced` roughly balances the
+  // time to choose among the blocks against the time to search the chosen ones.
   const auto balanced =
       static_cast<std::size_t>(4 * std::sqrt(static_cast<double>(parts.length) / static_cast<double>(k)));
   const std::size_t block = std::min(std::bit_floor(balanced), row_block);

@@ -8,7 +8,7 @@
 namespace coterie::detail::kernels {
 namespace {
 
-/// What `row_block` is to a row, for an axis whose elements are not neighbours.
+/// The most elements that are folded at once along a strided axis; `row_block` is the limit for a contiguous one.
 constexpr std::size_t column_block = 64;
 
 void fold_rows(const Call& call, FoldLoop loop, const Tensor& x, AxisSplit parts, std::size_t block,
@@ -80,7 +80,7 @@ Tensor fold_axes(const Call& call, Fold fold, Tensor x, Axes axes) {
   return fold_axis(call, fold, std::move(x), parts);
 }
 
-/// The result in the working dtype.
+/// Reduces `x`, and returns the result in its `working_dtype`.
 Tensor reduce_widened(const Call& call, Fold fold, Tensor x) {
   const DType dtype = working_dtype(x.dtype());
   if (fold_loop(fold, dtype) == nullptr) refuse_dtype(dtype, "numbers");
@@ -160,7 +160,7 @@ bool reduction_is_small(const Call& call, ConstTensors inputs) {
   return is_little(reduced_shape(call, shape, chosen_axes(call, shape)).elements());
 }
 
-/// All five passes over one row while it is in the first cache.
+/// Runs all five passes of softmax over each row while the row is in the L1 cache.
 Tensor softmax_of_short_rows(const Call& call, const Tensor& x, std::size_t length) {
   const DType dtype = x.dtype();
   const FoldLoop max = fold_loop(Fold::max, dtype);
@@ -184,7 +184,7 @@ Tensor softmax_of_short_rows(const Call& call, const Tensor& x, std::size_t leng
   return result;
 }
 
-/// One pass after another, so that threads can share even a single row.
+/// Runs each pass of softmax over the whole tensor, so that threads can share even a single row.
 Tensor softmax_of_long_rows(const Call& call, Tensor x, std::size_t length) {
   const Shape shape = x.shape();
   const AxisSplit parts{.outer = x.size() / length, .length = length};

@@ -16,7 +16,8 @@ inline constexpr std::size_t row_block = 2048;
 /// The shape that is left when `axes` are reduced, by the attribute `keep_dims`.
 Shape reduced_shape(const Call& call, const Shape& shape, Axes axes);
 
-// Both take a tensor that is not empty and whose dtype has the fold, seen as `parts`.
+// `fold_blocks` and `fold_axis` view `x` as the three axes of `parts`. `x` must not be empty, and its dtype must have a
+// `fold_loop`.
 
 /// Folds each `block` along the middle axis. The result is `[outer, blocks, inner]`.
 Tensor fold_blocks(const Call& call, Fold fold, const Tensor& x, AxisSplit parts, std::size_t block);

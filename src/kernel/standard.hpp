@@ -56,7 +56,7 @@ constexpr bool is_integer(DType dtype) { return dtype != DType::boolean && !is_r
 /// The dtype in which arithmetic on `dtype` is done.
 constexpr DType working_dtype(DType dtype) { return is_half(dtype) ? DType::f32 : dtype; }
 
-/// A tensor's bytes. Write only to those of a tensor that the kernel alone holds.
+/// A tensor's bytes. Write to them only if the kernel alone holds the tensor.
 inline std::byte* data(const Tensor& tensor) { return TensorAccess::buffer(tensor).data(); }
 template <class T>
 T* data_as(const Tensor& tensor) {
@@ -72,10 +72,10 @@ struct AxisSplit {
 };
 AxisSplit split_at_axis(const Shape& shape, std::size_t axis);
 
-/// Whether `count` steps, each costing as much as `weight` plain ones, take only microseconds.
+/// Whether `count` steps, each costing as much as `weight` of the simplest elementwise steps, take only microseconds.
 constexpr bool is_little(std::size_t count, std::size_t weight = 1) { return count <= 16384 / weight; }
 
-/// As many plain steps as are worth waking a thread for.
+/// The amount of work, in simplest elementwise steps, that is worth waking a thread for.
 inline constexpr std::size_t chunk_steps = std::size_t{1} << 17U;
 /// How many items of `steps` steps each make a chunk.
 constexpr std::size_t chunk_of(std::size_t steps) { return divide_up(chunk_steps, std::max<std::size_t>(steps, 1)); }
@@ -85,7 +85,7 @@ void spread_chunks(const Call& call, std::size_t size, std::size_t chunk,
                    const std::function<void(std::size_t, std::size_t)>& body);
 
 /// Calls `body(begin, end)` for each `chunk` of `[0, size)`, on the device's threads, until the op is cancelled. The
-/// cuts do not depend on how many threads there are, and so no result does.
+/// cuts do not depend on how many threads there are, so no result depends on that either.
 template <class Body>
 void for_each_chunk(const Call& call, std::size_t size, std::size_t chunk, const Body& body) {
   if (size > chunk) {

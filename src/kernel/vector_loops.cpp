@@ -6,7 +6,8 @@
 #include <cmath>
 #include <limits>
 
-// On x86 this leaves the baseline, AVX2 and AVX-512. The variants between and beyond them add nothing to these loops.
+// On x86 `HWY_DISABLED_TARGETS` leaves the baseline, AVX2 and AVX-512. The variants between and beyond them add nothing
+// to these loops.
 #ifndef HWY_DISABLED_TARGETS
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | (HWY_AVX3 - 1))
 #endif
@@ -28,9 +29,9 @@ constexpr T infinity = std::numeric_limits<T>::infinity();
 template <class T>
 constexpr T not_a_number = std::numeric_limits<T>::quiet_NaN();
 
-// Highway's functions are defined on part of the line only. These extend them to every input, as <cmath> has it.
+// Highway's functions are defined on a limited range only. These wrappers extend them to every input, as in <cmath>.
 
-/// `x` brought into `[-bound, bound]`; a NaN becomes `bound`.
+/// Clamps `x` to `[-bound, bound]`; a NaN becomes `bound`.
 template <class D, class V>
 HWY_INLINE V clamp_to(D d, V x, hn::TFromD<D> bound) {
   return hn::Max(hn::IfThenElse(hn::Lt(x, hn::Set(d, bound)), x, hn::Set(d, bound)), hn::Set(d, -bound));
@@ -38,7 +39,7 @@ HWY_INLINE V clamp_to(D d, V x, hn::TFromD<D> bound) {
 
 template <class D, class V>
 HWY_INLINE V exp_of(D d, V x) {
-  // Beyond this the result is zero or infinite already.
+  // Beyond `bound` the result is zero or infinite already.
   constexpr hn::TFromD<D> bound = sizeof(hn::TFromD<D>) == 4 ? 105 : 750;
   return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(d, clamp_to(d, x, bound)));
 }
@@ -85,7 +86,7 @@ HWY_INLINE V combine(V a, V b) {
 }
 
 /// Which of two NaNs a sum or a product passes on depends on the order of the instruction's operands, which a compiler
-/// may choose anew in each loop. With `Deterministic` it is always the first.
+/// may choose anew in each loop. With `Deterministic` the result is always the first NaN, `a`.
 template <Map M, bool Deterministic, class V>
 HWY_INLINE V combine_in_order(V a, V b) {
   if constexpr (Deterministic) return hn::IfThenElse(hn::IsNaN(a), a, combine<M>(a, b));

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "kernel/loops.hpp"
-
 #include <coterie/base/small_vector.hpp>
 #include <coterie/tensor/shape.hpp>
 
@@ -11,9 +9,11 @@
 #include <optional>
 #include <span>
 
+#include "kernel/loops.hpp"
+
 namespace coterie::detail::kernels {
 
-/// One number of elements for each operand.
+/// An offset or a stride for each operand, in elements.
 using Offsets = std::array<std::size_t, most_operands>;
 
 /// Visits an index space in row-major order, and follows where each index lies in up to three strided operands.
@@ -24,7 +24,8 @@ class Walk {
     Offsets strides;
   };
 
-  /// Adds an innermost axis, of at least one element. It is merged with the one before where every operand allows.
+  /// Adds an innermost axis, of at least one element. The axis is merged with the previous one if every operand's
+  /// strides allow that.
   void push_back(Axis axis);
 
   std::size_t size() const noexcept { return size_; }
@@ -44,7 +45,7 @@ class Walk {
       visit(position, offsets_of(position), count);
       position += count;
     }
-    // Finding offsets takes divisions, so it is done only when the next axis starts over.
+    // `offsets_of` divides, so call it only when the second innermost axis starts over.
     while (position < end) {
       Offsets offsets = offsets_of(position);
       for (std::size_t row = position / length % next.extent; row < next.extent && position < end; ++row) {
@@ -65,7 +66,7 @@ using Strides = std::array<std::size_t, Shape::max_rank>;
 /// The row-major strides of `shape`, in elements.
 Strides strides_of(const Shape& shape);
 
-/// The shape to which both stretch by NumPy's rule, if there is one.
+/// The shape to which `a` and `b` broadcast by NumPy's rule, if there is one.
 std::optional<Shape> broadcast(const Shape& a, const Shape& b);
 
 /// A walk over `whole`, which is not empty, through row-major operands that broadcast to it.

@@ -19,7 +19,8 @@ constexpr std::size_t max_pooled_bytes = std::size_t{1} << 30U;
 constexpr std::size_t max_pooled_mappings = 256;
 constexpr std::size_t cache_line = 64;
 
-/// Eight lengths to each doubling, so that tensors of nearly the same size can use each other's mappings.
+/// Rounds `size` up to one of eight lengths per doubling, so that tensors of nearly the same size can use each other's
+/// mappings.
 std::size_t mapping_length(std::size_t size) {
   const std::size_t step = std::bit_floor(size) / 8;
   return (size + step - 1) / step * step;
@@ -50,7 +51,8 @@ Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
   if (!allocator && size >= smallest_shared_mapping) allocator = Allocator::of_this_loop();
   const bool shared = allocator && allocator->sharing_.load(std::memory_order_relaxed);
   const bool mapped = size >= (shared ? smallest_shared_mapping : smallest_private_mapping);
-  // Small bytes follow their block in one allocation; those long enough for vector loops start on a cache line.
+  // A small buffer's bytes follow its `Block` in one allocation, and start on a cache line if they are long enough for
+  // vector loops.
   const std::size_t slack = size >= 4 * cache_line ? cache_line : 0;
   std::size_t inline_bytes = mapped ? 0 : size + slack;
   if (allocator) allocator->charge(size);
@@ -102,7 +104,7 @@ Buffer Buffer::on_loan(std::shared_ptr<Pages> pages, std::shared_ptr<Allocator> 
 }
 
 void Buffer::release(Block* block) noexcept {
-  // The only holder needs no atomic write: nobody else could be making a copy.
+  // The only owner can skip the atomic decrement, because nobody else could be making a copy.
   if (block->references.load(std::memory_order_acquire) != 1 &&
       block->references.fetch_sub(1, std::memory_order_acq_rel) != 1)
     return;
@@ -140,7 +142,7 @@ std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
   {
     const std::lock_guard lock(mutex_);
     pool_.reserve(max_pooled_mappings + 1);  // so that `recycle_mapping` cannot throw
-    // The newest is the likeliest to be in cache still.
+    // The newest mapping is the likeliest to be in cache still.
     const auto pooled =
         std::find_if(pool_.rbegin(), pool_.rend(), [&](const PooledMapping& s) { return s.mapping->length == length; });
     if (pooled != pool_.rend()) {

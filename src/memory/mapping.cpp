@@ -31,7 +31,8 @@ std::byte* map_private(std::size_t length) {
   return static_cast<std::byte*>(data);
 }
 
-/// A new descriptor has the lowest free number, so this leaves the program three quarters of its limit.
+/// Whether keeping `descriptor` leaves the program three quarters of its descriptor limit. A new descriptor gets the
+/// lowest free number, so its value tells how many are in use.
 bool leaves_enough_descriptors(int descriptor) noexcept {
   constexpr rlim_t most = 4096;
   rlimit limit{};
@@ -41,7 +42,7 @@ bool leaves_enough_descriptors(int descriptor) noexcept {
 }  // namespace
 
 int make_memory_file(std::size_t length) noexcept {
-  // Passing the limit on a file's size would raise a signal.
+  // Growing a file past RLIMIT_FSIZE would raise SIGXFSZ.
   if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && length > limit.rlim_cur) {
     errno = EFBIG;
     return -1;
@@ -69,7 +70,8 @@ bool is_safe_to_map(int descriptor, std::size_t length) noexcept {
 Mapping::Mapping(std::size_t bytes, bool shareable) : requested_shareable_(shareable) {
   own = true;
   length = bytes;
-  // Private pages first in any case: only for those does the kernel refuse a size that it could never provide.
+  // Map private pages first even if `shareable` is set: only for those does the kernel refuse a size that it could
+  // never provide.
   data = map_private(length);
   if (shareable) make_shareable();
 }

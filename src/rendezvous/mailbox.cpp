@@ -77,7 +77,7 @@ class MailQueue {
     close(Error(Code::aborted, fmt::format("mailbox '{}' was closed", name_)));
   }
 
-  /// Messages and bytes.
+  /// The number of messages in the queue, and their bytes.
   std::pair<std::size_t, std::size_t> load() const {
     const std::lock_guard lock(mutex_);
     return {messages_.size(), bytes_};
@@ -136,7 +136,8 @@ class MailQueue {
 
   void accept(Message&& message) { bytes_ += messages_.emplace_back(std::move(message)).tensor.size_bytes(); }
 
-  /// Afterwards posts wait only if it is full, and receivers only if it is empty.
+  /// Gives messages to waiting receivers, and accepts waiting posts while there is room. Afterwards posts wait only if
+  /// the queue is full, and receivers only if it is empty. A closed queue fails the waiters that remain.
   void match_waiters(Removed& removed) {
     for (;;) {
       if (!receivers_.empty() && !messages_.empty()) {

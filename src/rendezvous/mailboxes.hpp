@@ -17,7 +17,7 @@ class Mailboxes : public std::enable_shared_from_this<Mailboxes> {
  public:
   /// Throws `resource_exhausted` past 1,024 open mailboxes.
   Mailbox open(const std::string& name, std::optional<MailboxCapacity> capacity = {});
-  /// Waits for room. A post that is cancelled has posted nothing.
+  /// Waits for room in the mailbox. A post that is cancelled has posted nothing.
   Async<> post(const std::string& name, Message message);
   bool try_post(const std::string& name, Message message);
   void close(const Error& reason);

@@ -81,7 +81,7 @@ class PathWalk {
   }
 
   void go_down(const std::string& name, MissingFolders missing) {
-    // A path with a `..` still to come may yet be refused, and should then leave nothing behind.
+    // Make no folder while a `..` remains, because the path may yet be refused and should then leave nothing behind.
     if (missing == MissingFolders::make && std::ranges::find(remaining_, "..") == remaining_.end()) {
       if (mkdirat(folder(), name.c_str(), 0777) == 0) {
         sync_folder(folder());
@@ -94,7 +94,7 @@ class PathWalk {
 
   int root_;
   std::vector<File> entered_;
-  std::vector<std::string> remaining_;  // the next name is the last
+  std::vector<std::string> remaining_;  // path components, with the next one at the back
   int links_ = 0;
   std::string name_;
 };

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <string>
+
 #include "base/file.hpp"
 #include "tensor/replace_file.hpp"
-
-#include <string>
 
 namespace coterie::detail {
 
@@ -13,9 +13,9 @@ class DataDir {
  public:
   explicit DataDir(const std::string& path);
 
-  /// A regular file, to read.
+  /// Opens a regular file for reading.
   File open(const std::string& path) const;
-  /// As `replace_file`, at the end of any links. It makes the folders that are missing.
+  /// Calls `replace_file` on the file that `path` leads to through any links. Makes the folders that are missing.
   void replace(const std::string& path, const WriteFile& write) const;
 
  private:

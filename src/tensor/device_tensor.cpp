@@ -7,7 +7,7 @@
 namespace coterie {
 namespace {
 
-/// What the buffer of a tensor on a device points to, and owns.
+/// One allocation in a `DeviceMemory`. The buffer of a tensor on a device points to its `Allocation`, and owns it.
 struct Allocation {
   Allocation(std::shared_ptr<DeviceMemory> owner, std::size_t bytes)
       : memory(std::move(owner)), size(bytes), address(memory->allocate(size)) {

@@ -4,8 +4,6 @@
 
 #include <coterie/tensor/npy.hpp>
 
-#include "base/file.hpp"
-
 #include <algorithm>
 #include <functional>
 #include <optional>
@@ -13,12 +11,14 @@
 #include <string>
 #include <vector>
 
+#include "base/file.hpp"
+
 namespace coterie::detail {
 
-/// Gives an uninitialised tensor. A reader calls it only once the file is known to hold the bytes.
+/// Allocates an uninitialised tensor. A reader calls it only once the file is known to hold the bytes.
 using Allocate = std::function<Tensor(DType, const Shape&)>;
 
-/// A file that is yet to be written: its header, and then the bytes of each tensor. Making one finds every fault of the
+/// A file that is yet to be written: its header, and then the bytes of each tensor. Making a `FileImage` checks all the
 /// arguments, so that a wrong call never touches the disk.
 struct FileImage {
   std::string header;
@@ -37,12 +37,13 @@ inline void swap_bytes(Tensor& tensor) {
   });
 }
 
-/// Like `read_npy`, but refuses what follows the array, unless that is another.
+/// Like `read_npy`, but refuses any bytes after the array, unless they begin another array.
 Tensor read_npy_file(int descriptor, const Allocate& allocate);
 FileImage npy_image(const Tensor& tensor, NpyOptions options = {});
 
-/// The tensor of that name in a regular file, or its only one. Throws `data_loss` unless the whole header agrees with
-/// itself and with the file's size, `not_found` for another name, and `unimplemented` for a dtype that tensors lack.
+/// Reads the tensor `name` from a regular file, or its only tensor if no name is given. Throws `data_loss` unless the
+/// whole header agrees with itself and with the file's size, `not_found` for an unknown name, and `unimplemented` for a
+/// dtype that tensors lack.
 Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, const Allocate& allocate);
 /// Throws `invalid_argument` unless each tensor has a name of its own, in UTF-8.
 FileImage safetensors_image(std::span<const std::string> names, std::span<const Tensor> tensors);

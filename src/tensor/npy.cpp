@@ -37,7 +37,7 @@ NpyHeader read_header(int descriptor) {
   return parse_npy_header(bytes);
 }
 
-/// Nothing for a pipe, which cannot tell.
+/// The number of bytes from the descriptor's position to the end of the file; nothing for a pipe.
 std::optional<std::size_t> bytes_left(int descriptor) {
   struct stat status{};
   const off_t position = lseek(descriptor, 0, SEEK_CUR);
@@ -47,7 +47,7 @@ std::optional<std::size_t> bytes_left(int descriptor) {
 
 std::size_t data_size(const NpyHeader& header) { return header.shape.elements() * size_of(header.dtype); }
 
-/// The data as it lies in the file. It is allocated only once the bytes are known to exist.
+/// Reads the array's data in the file's own layout. The tensor is allocated only once the bytes are known to exist.
 Tensor read_data(int descriptor, const NpyHeader& header, const Allocate& allocate) {
   const std::size_t size = data_size(header);
   const auto expect_all = [&](std::size_t found) {
@@ -88,7 +88,7 @@ Tensor read_array(int descriptor, const NpyHeader& header, const Allocate& alloc
   return rows;
 }
 
-/// Bytes after the array mean that its header lied, unless they are another array: `numpy.save` can append.
+/// Bytes after the array mean that its header is wrong, unless they are another array: `numpy.save` can append.
 void expect_end(int descriptor, const NpyHeader& header) {
   std::string next;
   read_more(descriptor, next, npy_magic.size());
@@ -124,7 +124,7 @@ Tensor read_npy_file(int descriptor, const Allocate& allocate) {
   const NpyHeader header = read_header(descriptor);
   const std::optional<std::size_t> left = bytes_left(descriptor);
   if (left && *left > data_size(header)) {
-    // Looks ahead, so that this lie too is found before the allocation.
+    // Check the bytes after the array now, so that a wrong header is found before the allocation.
     const off_t data_begin = lseek(descriptor, 0, SEEK_CUR);
     seek(descriptor, static_cast<off_t>(data_size(header)), SEEK_CUR);
     expect_end(descriptor, header);

@@ -17,7 +17,7 @@ namespace {
 constexpr std::size_t longest_header = std::size_t{1} << 20U;
 constexpr std::size_t length_offset = npy_magic.size() + 2;
 
-/// NumPy's kind and size for each dtype, in the enumeration's order. It has none for bf16.
+/// NumPy's kind and size for each dtype, in the enumeration's order. NumPy has none for bf16.
 constexpr std::array<std::string_view, dtype_count> type_codes{"b1", "i1", "i2", "i4", "i8", "u1", "u2",
                                                                "u4", "u8", "f2", "",   "f4", "f8"};
 
@@ -195,7 +195,7 @@ std::string print_npy_header(const NpyHeader& header, int version) {
       "{{'descr': '{}{}', 'fortran_order': {}, 'shape': ({}{}), }}", endian,
       type_codes[static_cast<std::size_t>(header.dtype)], header.order == Order::column_major ? "True" : "False",
       fmt::join(header.shape.begin(), header.shape.end(), ", "), header.shape.rank() == 1 ? "," : "");
-  // Aligned data can be mapped into memory.
+  // Pad the header to a multiple of 64 bytes, so that the data is aligned and can be mapped into memory.
   while ((text_offset(version) + text.size() + 1) % 64 != 0) text += ' ';
   text += '\n';
 

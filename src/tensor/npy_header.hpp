@@ -21,7 +21,7 @@ struct NpyHeader {
 };
 
 inline constexpr std::string_view npy_magic = "\x93NUMPY";
-/// Enough of a file's first bytes to tell the size of its header, which is never shorter.
+/// How many of a file's first bytes are needed to tell the size of its header. No header is shorter.
 inline constexpr std::size_t npy_prefix_size = 12;
 
 /// How many bytes precede the data: at most a mebibyte.

@@ -1,7 +1,5 @@
 #include "tensor/replace_file.hpp"
 
-#include "base/file.hpp"
-
 #include <sys/stat.h>
 
 #include <cstdio>
@@ -9,6 +7,8 @@
 #include <random>
 
 #include <fmt/format.h>
+
+#include "base/file.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -28,7 +28,8 @@ std::optional<mode_t> inherited_mode(int folder, const std::string& name) {
   return old.st_mode & 0777U;
 }
 
-/// A file with no name yet, of which a kill leaves nothing. Not every file system has them, NFS for one.
+/// Opens a file with no name yet, so that a killed process leaves nothing behind. Returns nothing where the file system
+/// lacks O_TMPFILE, as NFS does.
 std::optional<File> open_unnamed(int folder, mode_t mode) {
   if (access(own_descriptors, X_OK) != 0) return {};
   const int descriptor = openat(folder, ".", O_TMPFILE | O_WRONLY | O_CLOEXEC, mode);

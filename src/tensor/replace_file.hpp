@@ -11,7 +11,8 @@ using WriteFile = std::function<void(int descriptor)>;
 /// crash, finds the old file or the whole new one, which inherits its permissions. No link is ever followed.
 void replace_file(int folder, const std::string& name, const WriteFile& write);
 
-/// Puts the folder's list of names on the disk, if that can be done: what it lists has happened either way.
+/// Flushes the folder's entries to the disk. Errors are ignored, because the change to the folder has happened either
+/// way.
 void sync_folder(int folder) noexcept;
 
 }  // namespace coterie::detail

@@ -24,10 +24,10 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::size_t length_bytes = 8;
-/// The format's own limit.
+/// The format's own limit on the header's length.
 constexpr std::size_t longest_json = 100'000'000;
 constexpr std::string_view metadata_key = "__metadata__";
-/// In the order of `DType`.
+/// The format's names for the dtypes, in the order of `DType`.
 constexpr std::array<std::string_view, dtype_count> dtype_names{"BOOL", "I8",  "I16", "I32",  "I64", "U8", "U16",
                                                                 "U32",  "U64", "F16", "BF16", "F32", "F64"};
 
@@ -59,7 +59,7 @@ struct Entry {
 
 using Entries = std::map<std::string, Entry>;
 
-/// The next `length` bytes of a file, a piece at a time, so that a false length costs no memory.
+/// Streams the next `length` bytes of a file, a piece at a time, so that a false length costs no memory.
 class BoundedFileBuffer final : public std::streambuf {
  public:
   BoundedFileBuffer(int descriptor, std::size_t length) : descriptor_(descriptor), left_(length) {}
@@ -79,8 +79,9 @@ class BoundedFileBuffer final : public std::streambuf {
   std::array<char, 16384> piece_{};
 };
 
-/// Reads `{"NAME": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}, ...}`. It builds no JSON tree, which
-/// would take many times the memory of the text and hide a repeated name. Metadata and unknown fields are passed over.
+/// Reads `{"NAME": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}, ...}`. The reader builds no JSON tree,
+/// which would take many times the memory of the text and hide a repeated name. Metadata and unknown fields are passed
+/// over.
 class EntryReader final : public Json::json_sax_t {
  public:
   Entries take() { return std::move(entries_); }
@@ -178,8 +179,8 @@ class EntryReader final : public Json::json_sax_t {
   Entries entries_;
   int depth_ = 0;
   std::string name_;
-  Entry* entry_ = nullptr;  // none in the metadata
-  std::string field_;       // empty in one that is unknown
+  Entry* entry_ = nullptr;  // null inside the metadata
+  std::string field_;       // empty inside an unknown field
   std::set<std::string> seen_;
 };
 

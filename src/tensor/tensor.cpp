@@ -58,7 +58,7 @@ void check_filled(DType dtype, const Shape& shape, std::span<const std::byte> by
                           shape.elements(), to_string(dtype), bytes.size() / size_of(dtype), bytes.size()));
 }
 
-/// The user's memory behind a wrapped tensor.
+/// Owns the user's memory behind a wrapped tensor: calls the user's `release` when it is destroyed.
 class ReleaseCallback {
  public:
   explicit ReleaseCallback(std::function<void()> release) noexcept : release_(std::move(release)) {}
@@ -67,7 +67,7 @@ class ReleaseCallback {
   ~ReleaseCallback() {
     try {
       if (release_) release_();
-    } catch (...) {  // NOLINT(bugprone-empty-catch): whoever dropped the tensor has nothing to do with it.
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the code that dropped the tensor cannot handle this.
     }
   }
 

@@ -11,7 +11,7 @@ class Printer {
  public:
   Printer(const Tensor& tensor, std::string& text) : tensor_(tensor), text_(text) {}
 
-  /// The block whose outermost axis is `axis`, and which has `count` elements from `first` on.
+  /// Prints the block whose outermost axis is `axis`, and which has `count` elements from `first` on.
   void print(std::size_t axis, std::size_t first, std::size_t count) {
     if (axis == tensor_.shape().rank()) return print_element(first);
     const auto extent = static_cast<std::size_t>(tensor_.shape()[axis]);
@@ -35,7 +35,7 @@ class Printer {
  private:
   static constexpr std::size_t most_in_full = 64;
   static constexpr std::size_t edge = 3;
-  /// Many short axes would otherwise print in full.
+  /// The most elements to print. A tensor with many short axes would otherwise print in full.
   static constexpr std::size_t most = 256;
 
   void print_element(std::size_t index) {

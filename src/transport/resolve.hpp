@@ -11,7 +11,8 @@
 namespace coterie::detail {
 
 /// The endpoints of `address`, at least one; otherwise `unavailable`. A numeric host is answered at once. A name is
-/// looked up on a short-lived thread, because the system's resolver blocks and cannot be cancelled; the wait can.
+/// looked up on a short-lived thread, because the system's resolver blocks and cannot be cancelled. The wait for that
+/// thread can be cancelled.
 Async<std::vector<asio::ip::tcp::endpoint>> resolve(Address address);
 
 }  // namespace coterie::detail

@@ -14,12 +14,12 @@
 
 namespace coterie::detail {
 
-/// The bytes lie in records, each on a cache line of its own and behind its length, which is zero until the record is
-/// whole. So a reader that polls gets a small message with the same miss that tells it of one.
+/// A ring of records. Each record starts on its own cache line with its length, which stays zero until the record is
+/// complete. A polling reader thus gets a small message with the same cache miss that announces it.
 struct Ring {
   static constexpr std::size_t line = 64;
   static constexpr std::size_t capacity = std::size_t{256} << 10U;
-  /// Short enough that the reader copies one out while the writer copies the next in.
+  /// A record is short enough that the reader copies one out while the writer copies the next in.
   static constexpr std::size_t longest_record = std::size_t{16} << 10U;
   static constexpr std::size_t prefix = sizeof(std::uint64_t);
 
@@ -34,7 +34,7 @@ struct Ring {
     return reinterpret_cast<std::byte*>(words.data()) + (position % capacity) + prefix;
   }
 
-  // Two lines apart, because processors fetch them in pairs.
+  // The fields lie two cache lines apart, because processors fetch lines in pairs.
   alignas(2 * line) std::atomic<std::uint64_t> consumed;
   alignas(2 * line) std::atomic<std::uint8_t> reader_asleep;
   alignas(2 * line) std::atomic<std::uint8_t> writer_asleep;
@@ -45,11 +45,11 @@ class RingWriter {
  public:
   explicit RingWriter(Ring& ring) noexcept : ring_(ring) {}
 
-  /// As much as fits.
+  /// Writes as much of `first` and then `second` as fits, and returns the number of bytes.
   std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second) noexcept {
     std::size_t written = 0;
     while (!(first.empty() && second.empty()) && has_room()) {
-      // The line after the record is kept for the next one's length.
+      // Reserve the cache line after the record for the next record's length.
       const std::size_t room =
           std::min({free() - Ring::line, Ring::capacity - (position_ % Ring::capacity), Ring::longest_record});
       const std::size_t length = std::min(room - Ring::prefix, first.size() + second.size());
@@ -57,7 +57,8 @@ class RingWriter {
       const std::uint64_t next = position_ + Ring::stride(length);
       if (next >= cleared_) ring_.length_at(next).store(0, std::memory_order_relaxed);
       cleared_ = std::max(cleared_, next + Ring::line);
-      // The first line goes last and at once, because the reader's polling keeps taking it away.
+      // Write the record's first cache line last and all at once, because the reader's polling keeps taking that line
+      // away from this core.
       std::byte* out = ring_.bytes_at(position_);
       const std::size_t head = std::min(of_first, Ring::line - Ring::prefix);
       if (of_first != length) std::memcpy(out + of_first, second.data(), length - of_first);
@@ -69,7 +70,8 @@ class RingWriter {
       second = second.subspan(length - of_first);
       written += length;
     }
-    // While the reader is busy, so that the next short record need not wait for the line behind it.
+    // Clear the next lengths now, while the reader is busy, so that the next short record need not wait for the cache
+    // line after it.
     const std::uint64_t ahead = position_ + std::min(free(), 8 * Ring::line);
     for (; cleared_ < ahead; cleared_ += Ring::line) ring_.length_at(cleared_).store(0, std::memory_order_relaxed);
     return written;
@@ -96,15 +98,16 @@ class RingReader {
   explicit RingReader(Ring& ring) noexcept : ring_(ring) {}
 
   bool has_bytes() const noexcept {
-    // So that the rest of a short record comes with its first line, not after it.
+    // Prefetch, so that the rest of a short record comes with its first line, not after it.
     __builtin_prefetch(ring_.bytes_at(position_ + Ring::line));
     __builtin_prefetch(ring_.bytes_at(position_ + (2 * Ring::line)));
     return length_ != 0 || ring_.length_at(position_).load() != 0;
   }
-  /// A record's length has made no sense, and nothing more is read.
+  /// Whether a record had an invalid length, after which nothing more is read.
   bool broken() const noexcept { return broken_; }
 
-  /// As much as there is, and as fits. It stops after a short record: a look at the line behind that would miss.
+  /// Reads what is available and fits in `out`. Stops after a short record, because looking at the next length would
+  /// miss the cache.
   std::size_t read(std::span<std::byte> out) noexcept {
     std::size_t got = 0;
     for (bool more = true; more && got < out.size() && (length_ != 0 || begin_record());) {
@@ -120,7 +123,7 @@ class RingReader {
     return got;
   }
 
-  /// Tells the writer of the room that reading has made, once that is worth telling. True if it did.
+  /// Publishes the read position to the writer, once it has moved by an eighth of the ring. Returns whether it did so.
   bool make_room() noexcept {
     if (position_ - published_ < Ring::capacity / 8) return false;
     ring_.consumed.store(published_ = position_);
@@ -139,7 +142,7 @@ class RingReader {
   Ring& ring_;
   std::uint64_t position_ = 0;
   std::uint64_t published_ = 0;
-  std::size_t length_ = 0;  // of the record at `position_`, once it is known
+  std::size_t length_ = 0;  // the length of the record at `position_`, once it is known
   std::size_t offset_ = 0;
   bool broken_ = false;
 };

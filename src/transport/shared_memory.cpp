@@ -17,7 +17,7 @@
 namespace coterie::detail {
 namespace {
 
-/// The first ring is the dialler's to write.
+/// The dialler writes to the first ring, and the acceptor to the second.
 using Rings = std::array<Ring, 2>;
 
 struct Unmap {
@@ -36,7 +36,7 @@ class DescriptorMessage {
     message_.msg_iov = &bytes_;
     message_.msg_iovlen = 1;
     message_.msg_control = control_.data();
-    message_.msg_controllen = CMSG_LEN(sizeof(int));  // with no padding, into which a second descriptor would fit
+    message_.msg_controllen = CMSG_LEN(sizeof(int));  // no padding, or a second descriptor would fit
   }
   DescriptorMessage(const DescriptorMessage&) = delete;
   DescriptorMessage& operator=(const DescriptorMessage&) = delete;
@@ -51,7 +51,8 @@ class DescriptorMessage {
     return std::cmp_equal(sendmsg(socket, &message_, MSG_NOSIGNAL | MSG_DONTWAIT), bytes_.iov_len);
   }
 
-  /// The file is negative if none came, or if this process has no descriptor to spare.
+  /// Returns the result of `recvmsg`, and the received file. The file's descriptor is negative if none came, or if this
+  /// process has none to spare.
   std::pair<ssize_t, File> receive(int socket) {
     const ssize_t count = recvmsg(socket, &message_, MSG_CMSG_CLOEXEC);
     const cmsghdr* header = count > 0 ? CMSG_FIRSTHDR(&message_) : nullptr;
@@ -68,8 +69,8 @@ class DescriptorMessage {
   msghdr message_{};
 };
 
-/// The bytes go through the rings. The socket wakes an end that has said that it sleeps, carries descriptors, and by
-/// closing tells of the peer's death.
+/// A stream whose bytes go through two rings. The Unix socket wakes an end that has set its `asleep` flag, carries
+/// descriptors, and closes when the peer dies.
 class RingStream final : public PolledStream {
  public:
   RingStream(const asio::any_io_executor& executor, File socket, MappedRings rings, Side side, std::string peer)
@@ -140,9 +141,10 @@ class RingStream final : public PolledStream {
   static constexpr std::byte with_descriptor{1};
 
   void wake(std::atomic<std::uint8_t>& asleep) {
-    // A full barrier between what was written and this look, as there is between the sleeper's flag and its last look.
+    // `fetch_or` is a full barrier between the write to the ring and the read of `asleep`. The sleeper has a matching
+    // barrier between setting its flag and its last check of the ring.
     if (asleep.fetch_or(0) == 0 || asleep.exchange(0) == 0) return;
-    // If the socket is full, bells enough are on their way.
+    // If the socket is full, enough wake bytes are on their way already.
     ::send(socket_.native_handle(), &wake_byte, 1, MSG_NOSIGNAL);
   }
 
@@ -159,7 +161,7 @@ class RingStream final : public PolledStream {
     std::array<std::byte, 256> bytes{};
     for (bool more = !closed_; more && !peer_gone_;) {
       auto [count, file] = DescriptorMessage(bytes).receive(socket_.native_handle());
-      // A read ends with the byte that has a descriptor.
+      // `recvmsg` stops after a byte that carries a descriptor, so only the last byte can have one.
       const bool has_file = count > 0 && bytes[static_cast<std::size_t>(count) - 1] == with_descriptor;
       peer_gone_ =
           count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR) || descriptors_.size() == most_unclaimed;
@@ -169,7 +171,7 @@ class RingStream final : public PolledStream {
     schedule_poll();
   }
 
-  /// Sees to it that `poll` is called soon.
+  /// Makes sure that `poll` is called soon.
   void schedule_poll() {
     if (hot_ || posted_) return;
     if (std::exchange(resting_, false)) in_.reader_asleep = out_.writer_asleep = 0;
@@ -240,7 +242,8 @@ sockaddr_un abstract_address(const Nonce& name) {
   return address;
 }
 
-/// A peer can change a tensor while it is being read, so memory is shared only with those who could do worse anyway.
+/// A peer can change a tensor while it is being read, so share memory only with the same user, who could do worse
+/// anyway.
 bool is_same_user(const File& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;

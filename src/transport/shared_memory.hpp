@@ -1,6 +1,6 @@
 #pragma once
 
-// Setting up a stream in shared memory. Nothing here waits, and each step throws an `Error` that says why it cannot be.
+// Sets up a stream in shared memory. No function here waits, and each throws an `Error` that says why it failed.
 
 #include <array>
 #include <memory>
@@ -12,10 +12,11 @@ namespace coterie::detail {
 
 using Nonce = std::array<std::byte, 16>;
 
-/// A Unix socket with that name in the abstract namespace, which only this host reaches and which leaves no file.
+/// Listens on a Unix socket called `name` in the abstract namespace, which only this host reaches and which leaves no
+/// file.
 File listen_on_host(const Nonce& name);
 
-/// Connects to that socket, and hands it new rings with `token`. `peer` is for `Stream::peer`.
+/// Connects to the socket `name`, and sends it new rings with `token`. `Stream::peer` will return `peer`.
 std::unique_ptr<Stream> offer_rings(const asio::any_io_executor& executor, const Nonce& name, const Nonce& token,
                                     std::string peer);
 

@@ -49,11 +49,12 @@ class TcpStream final : public PolledStream {
       : PolledStream(socket.get_executor()), socket_(std::move(socket)), peer_(peer) {
     const int descriptor = socket_.native_handle();
     set_option(descriptor, IPPROTO_TCP, TCP_NODELAY, 1);
-    // Bulk data waits in the link's queue, where a small message can pass it, not in the kernel's.
+    // Keep bulk data in the link's queue, where a small message can pass it, and out of the kernel's send buffer.
     set_option(descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 128 << 10);
-    // Nor at the other end. A network needs the kernel's own, larger, choice to stay full; loopback does not.
+    // On loopback, keep bulk data out of the receive buffer too. A real network needs the kernel's larger default to
+    // stay full.
     if (peer.address().is_loopback()) set_option(descriptor, SOL_SOCKET, SO_RCVBUF, 512 << 10);
-    // Finds a dead host in about two minutes, even where silence is not judged.
+    // TCP keepalive finds a dead host in about two minutes, even on a link that has no liveness timeout.
     set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, 60);
     set_option(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, 10);
@@ -106,7 +107,7 @@ class TcpStream final : public PolledStream {
   }
 
  private:
-  /// Reading costs no more than asking whether there is something to read.
+  /// Polls by reading, which costs no more than asking whether there is something to read.
   bool poll() override {
     Waiting& waiting = *waiting_;
     if (!waiting.reader) return false;
@@ -176,11 +177,11 @@ Async<std::unique_ptr<Stream>> connect_to(tcp::endpoint endpoint) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   const tcp protocol = endpoint.protocol();
   auto socket = wrap<tcp::socket>(executor, protocol, ::socket(protocol.family(), SOCK_STREAM | socket_flags, 0));
-  // Lets a server take this socket's port while it lingers after its close.
+  // SO_REUSEADDR lets a server take this socket's port while it lingers after its close.
   set_option(socket.native_handle(), SOL_SOCKET, SO_REUSEADDR, 1);
   asio::error_code error;
   co_await socket.async_connect(endpoint, asio::redirect_error(asio::use_awaitable, error));
-  // Dialling a free local port can be given that very port, and then connects to itself.
+  // A socket that dials a free local port can be given that very port as its own, and then connects to itself.
   if (!error && socket.local_endpoint(error) == endpoint) error = asio::error::connection_refused;
   if (error)
     throw Error(error == asio::error::operation_aborted ? Code::cancelled : Code::unavailable, error.message());
@@ -204,7 +205,7 @@ std::unique_ptr<Listener> listen_on(const asio::any_io_executor& executor, const
 class TcpNetwork final : public Network {
  public:
   Async<std::unique_ptr<Stream>> dial(Address address) override {
-    // An address that drops packets must not keep the name's other addresses from their turn.
+    // An address that drops packets must not keep the name's other addresses from being tried.
     constexpr Duration timeout_per_endpoint{2.0};
     const std::vector<tcp::endpoint> endpoints = co_await resolve(address);
     for (std::size_t i = 0; i + 1 < endpoints.size(); ++i) {

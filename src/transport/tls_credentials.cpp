@@ -20,7 +20,7 @@ namespace {
 
 using Certificate = OpenSslPtr<X509>;
 
-/// A file's text, as OpenSSL reads it. It may hold a key, so it is wiped afterwards.
+/// A file's text, as OpenSSL reads it. The text may hold a key, so the destructor wipes it.
 class PemFile {
  public:
   explicit PemFile(const std::string& path)
@@ -32,7 +32,7 @@ class PemFile {
   PemFile& operator=(const PemFile&) = delete;
   ~PemFile() { OPENSSL_cleanse(text_.data(), text_.size()); }
 
-  /// One at least.
+  /// Reads all the file's certificates. Throws unless there is at least one.
   std::vector<Certificate> certificates() {
     std::vector<Certificate> found;
     while (X509* next = PEM_read_bio_X509(bio_.get(), nullptr, refuse_password, this)) {
@@ -56,7 +56,7 @@ class PemFile {
  private:
   static constexpr std::size_t longest = std::size_t{1} << 20U;
 
-  /// OpenSSL's own would prompt on the terminal.
+  /// A password callback that always fails. OpenSSL's default callback would prompt on the terminal.
   static int refuse_password(char* /*buffer*/, int /*size*/, int /*writing*/, void* file) {
     static_cast<PemFile*>(file)->wants_password_ = true;
     return -1;
@@ -86,7 +86,8 @@ const TlsOptions& checked_tls_options(const TlsOptions& options) {
   for (const auto& [role, path] : {std::pair{"certificate", &options.certificate}, std::pair{"key", &options.key},
                                    std::pair{"authority", &options.authority}}) {
     if (path->empty()) missing += fmt::format("{}no {}", missing.empty() ? "" : " and ", role);
-    // The error for a missing file would print it.
+    // Refuse PEM text in place of a path, because the error for a missing file would print the text, which may be a
+    // key.
     if (path->find("-----BEGIN") != std::string::npos || path->find('\n') != std::string::npos) {
       throw Error(Code::invalid_argument, fmt::format("the TLS {} must be a file's name, not its contents", role));
     }
@@ -122,12 +123,12 @@ OpenSslPtr<SSL_CTX> make_tls_context() {
   return owned;
 }
 
-/// The store starts empty, and replaces any that the system's configuration names.
+/// Trusts only `authorities`, in a new store that replaces any that the system's configuration names.
 void trust_only(SSL_CTX* context, const std::vector<Certificate>& authorities) {
   const OpenSslPtr<X509_STORE> store(X509_STORE_new(), X509_STORE_free);
   require_openssl(store ? 1 : 0);
   for (const Certificate& authority : authorities) require_openssl(X509_STORE_add_cert(store.get(), authority.get()));
-  // An intermediate authority can then be trusted without all else that its root has signed.
+  // PARTIAL_CHAIN lets an intermediate authority be trusted without everything else that its root has signed.
   require_openssl(X509_STORE_set_flags(store.get(), X509_V_FLAG_PARTIAL_CHAIN));
   require_openssl(SSL_CTX_set1_verify_cert_store(context, store.get()));
 }
@@ -147,7 +148,7 @@ std::string text_of_time(const ASN1_TIME* time) {
   return {text.data(), std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M:%S UTC", &parts)};
 }
 
-/// Empty unless it is a host name or an address.
+/// The host name or IP address in `name`; empty if `name` is of another kind.
 std::string text_of_host(const GENERAL_NAME* name) {
   int type = 0;
   const auto* value = static_cast<const ASN1_STRING*>(GENERAL_NAME_get0_value(name, &type));

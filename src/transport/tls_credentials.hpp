@@ -16,10 +16,11 @@ using OpenSslPtr = std::unique_ptr<T, void (*)(T*)>;
 /// A certificate, its key and the authorities that it trusts, read once. Any thread may start connections from it.
 class Credentials {
  public:
-  /// Throws an error that names the file and what is wrong with it. It never asks for a password.
+  /// Throws an error that names the file and what is wrong with it. Never asks for a password.
   explicit Credentials(const TlsOptions& options);
 
-  /// Throws `failed_precondition` if the certificate, or one that it comes with, has expired or is not yet valid.
+  /// Throws `failed_precondition` if the certificate, or an intermediate one in its file, has expired or is not yet
+  /// valid.
   void check_dates() const;
 
   SSL_CTX* context() const noexcept { return context_.get(); }
@@ -31,15 +32,15 @@ class Credentials {
   const OpenSslPtr<SSL_CTX> context_;
 };
 
-// Parts of messages. They are printable, whatever the certificate holds.
+// Descriptions of a certificate for error messages. They are printable, whatever the certificate holds.
 
 std::string subject_of(const X509& certificate);
 std::string issuer_of(const X509& certificate);
-/// The host names and addresses that it is for.
+/// The host names and addresses that `certificate` is for.
 std::string names_of(const X509& certificate);
-/// `valid from ... to ...`.
+/// The certificate's dates, as `valid from ... to ...`.
 std::string dates_of(const X509& certificate);
-/// Why OpenSSL's last call on this thread failed. It empties the thread's list of errors, which the host may use too.
+/// Why OpenSSL's last call on this thread failed. Also empties the thread's error queue, which the host may use too.
 std::string take_openssl_reason();
 
 }  // namespace coterie::detail

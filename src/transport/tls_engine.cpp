@@ -47,7 +47,7 @@ void TlsEngine::expect_name(std::string name) {
   name_ = std::move(name);
   name_.resize(std::min(name_.size(), name_.find('%')));
   if (name_.ends_with('.')) name_.pop_back();
-  // To OpenSSL, these would mean any name, and any in a domain.
+  // To OpenSSL, an empty name would match any name, and a leading dot any name in that domain.
   if (name_.empty() || name_.starts_with('.')) {
     throw Error(Code::invalid_argument, fmt::format("no certificate can be for the host {}", quote(name_)));
   }
@@ -59,7 +59,7 @@ void TlsEngine::expect_name(std::string name) {
 }
 
 const BIO_METHOD* TlsEngine::method() {
-  // Never freed: a connection may outlive the destructors of statics.
+  // The table is never freed, because a connection may outlive the destructors of statics.
   static const BIO_METHOD* const table = [] {
     BIO_METHOD* const made = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "coterie");
     if (made == nullptr) cannot_start_tls();
@@ -153,7 +153,7 @@ void TlsEngine::end_output() {
   if (!failure_ && SSL_shutdown(ssl_.get()) < 0) ERR_clear_error();
 }
 
-// `SSL_get_error` would need the thread's list of errors emptied before every record.
+// Avoids `SSL_get_error`, which would need the thread's error queue emptied before every record.
 void TlsEngine::record_failure() {
   if (needs_input_ || input_ended_) return;
   const bool anonymous = ERR_GET_REASON(ERR_peek_last_error()) == SSL_R_PEER_DID_NOT_RETURN_A_CERTIFICATE;
@@ -166,7 +166,7 @@ void TlsEngine::record_failure() {
 void TlsEngine::on_alert(const SSL* ssl, int event, int alert) {
   if (event != SSL_CB_READ_ALERT) return;
   TlsEngine& self = *static_cast<TlsEngine*>(SSL_get_app_data(ssl));
-  const auto description = static_cast<std::uint8_t>(alert);  // above it is the level
+  const auto description = static_cast<std::uint8_t>(alert);  // the higher byte is the alert's level
   if (description == SSL_AD_CLOSE_NOTIFY) {
     self.input_ended_ = true;
   } else {
@@ -186,8 +186,9 @@ int TlsEngine::verify_callback(int passed, X509_STORE_CTX* check) try {
   return 0;
 }
 
-/// OpenSSL picks its alert by the fault that this returns. Left to itself it sends `bad_certificate` for many, and the
-/// peer could not tell which. That alert is kept for a wrong name.
+/// Records in `refusal_` why the peer's certificate is refused, and returns the fault from which OpenSSL picks its
+/// alert. By default OpenSSL sends `bad_certificate` for many faults, which the peer could not tell apart, so that
+/// alert is kept for a wrong name.
 int TlsEngine::record_refusal(int fault, const X509& certificate) {
   const auto because = [&](const std::string& why, int reported) {
     refusal_ = fmt::format("the peer's certificate {} {}", subject_of(certificate), why);

@@ -19,18 +19,19 @@ namespace coterie::detail {
 class TlsEngine {
  public:
   static constexpr std::size_t longest_record = 16U << 10U;
-  /// Far below the number that one AES-GCM key may protect, which a busy link would reach within minutes.
+  /// Keys are updated far below the number of records that one AES-GCM key may protect, which a busy link would reach
+  /// within minutes.
   static constexpr std::uint32_t records_per_key = 1U << 16U;
 
   using Seal = std::array<unsigned char, 32>;
 
-  /// With `dialled_host`, this is the end that dialled.
+  /// If `dialled_host` is given, this is the end that dialled.
   TlsEngine(std::shared_ptr<const Credentials> credentials, const std::optional<std::string>& dialled_host);
   TlsEngine(const TlsEngine&) = delete;
   TlsEngine& operator=(const TlsEngine&) = delete;
   ~TlsEngine() = default;
 
-  /// Where the next ciphertext belongs. Only when there is no `input_left`.
+  /// The buffer to read the next ciphertext into. Use it only while `input_left` is false.
   std::span<std::byte> room() noexcept { return *input_; }
   void received(std::size_t bytes) noexcept { unread_ = room().first(bytes); }
   /// Whether `decrypt` has something to work on.
@@ -40,25 +41,28 @@ class TlsEngine {
   std::span<const std::byte> output() const noexcept { return std::span(output_).subspan(sent_, output_end_ - sent_); }
   void sent(std::size_t bytes) noexcept;
 
-  /// Goes as far as the input allows. True once the handshake is over, and the peer's certificate has passed.
+  /// Advances the handshake as far as the input allows. Returns true once the handshake is over, and the peer's
+  /// certificate has passed.
   bool shake();
-  /// A value that only the two ends of this connection can compute, and only alike from the same `context`.
+  /// Exports keying material: a value that only the two ends of this connection can compute, and on which they agree
+  /// only if they give the same `context`.
   Seal seal(std::span<const std::byte> context) const;
 
   /// Adds one record to the output, and returns how many of `bytes` it holds.
   std::size_t encrypt(std::span<const std::byte> bytes);
   /// Fills `into` as far as whole records have arrived.
   std::size_t decrypt(std::span<std::byte> into);
-  /// Adds the message that tells the end of the stream from a cut.
+  /// Adds TLS's close_notify to the output, by which the peer tells the end of the stream from a cut connection.
   void end_output();
-  /// The peer has sent that message.
+  /// Whether the peer has sent close_notify.
   bool input_ended() const noexcept { return input_ended_; }
 
-  /// Once there is one, nothing more is encrypted or decrypted, and the output may hold an alert that tells the peer.
+  /// The connection's error, if any. After an error nothing more is encrypted or decrypted, and the output may hold an
+  /// alert that tells the peer.
   const std::optional<Error>& failure() const noexcept { return failure_; }
 
  private:
-  /// Several records, so that one system call fetches them.
+  /// The input buffer holds several records, so that one system call fetches them.
   using Input = std::array<std::byte, 8 * longest_record>;
 
   static const BIO_METHOD* method();
@@ -70,12 +74,13 @@ class TlsEngine {
   void expect_name(std::string name);
   int record_refusal(int fault, const X509& certificate);
   std::string explain_alert() const;
-  /// After a call that did not succeed.
+  /// Sets `failure_` after an OpenSSL call did not succeed, unless the call only needs more input or the input has
+  /// ended.
   void record_failure();
 
   const std::shared_ptr<const Credentials> credentials_;
   const OpenSslPtr<SSL> ssl_;
-  std::string name_;  // that the peer's certificate must have; empty for any
+  std::string name_;  // the name that the peer's certificate must have; empty for any
 
   const std::unique_ptr<Input> input_ = std::make_unique_for_overwrite<Input>();
   std::span<const std::byte> unread_;
@@ -86,8 +91,8 @@ class TlsEngine {
 
   bool needs_input_ = false;
   bool input_ended_ = false;
-  std::optional<int> alert_;  // from the peer
-  std::string refusal_;       // of the peer's certificate
+  std::optional<int> alert_;  // the alert that the peer sent
+  std::string refusal_;       // why the peer's certificate was refused
   std::optional<Error> failure_;
 };
 

@@ -23,7 +23,8 @@ class TlsErrorCategory final : public std::error_category {
   }
 };
 
-/// Observers own their stream, so it must not own them: whatever it waits for does, which belongs to the loop.
+/// Observers own their stream, so a `TlsStream` must not own its observers. The pending operation owns them, and the
+/// loop owns that operation.
 class TlsStream final : public Stream, private Stream::Observer {
  public:
   TlsStream(asio::any_io_executor executor, std::unique_ptr<Stream> inner, std::unique_ptr<TlsEngine> engine)
@@ -85,10 +86,11 @@ class TlsStream final : public Stream, private Stream::Observer {
   bool encrypts() const noexcept override { return true; }
 
  private:
-  /// Encrypted for one system call. The peer decrypts one batch while this end encrypts the next.
+  /// How many bytes are encrypted for one system call. The peer decrypts one batch while this end encrypts the next.
   static constexpr std::size_t batch = 4 * TlsEngine::longest_record;
 
-  /// A wait for room in the carrier. It goes on with no writer, since ciphertext that was accepted must drain.
+  /// A wait for room in `inner_`. The wait goes on even with no `writer`, since ciphertext that was accepted must
+  /// drain.
   struct Wait final : Stream::Observer {
     void on_read(std::size_t /*bytes*/, std::error_code /*error*/) override {}
     void on_writable() override {
@@ -115,7 +117,7 @@ class TlsStream final : public Stream, private Stream::Observer {
     if (closed_) return reader->on_read(0, read_error_);
     std::size_t count = engine_->decrypt(first_);
     if (count == first_.size()) count += engine_->decrypt(second_);
-    if (!engine_->output().empty()) send();  // an alert
+    if (!engine_->output().empty()) send();  // the output is an alert for the peer
     if (count != 0 || engine_->input_ended()) return reader->on_read(count, {});
     if (engine_->failure()) return reader->on_read(0, TlsErrorCategory::damaged());
     if (read_error_) return reader->on_read(0, read_error_);

@@ -14,7 +14,8 @@ namespace coterie::detail {
 
 enum class Side : std::uint8_t { dialler, acceptor };
 
-/// An ordered byte stream. It is used on the executor that it was made with, and never calls back from inside a call.
+/// An ordered byte stream. A stream is used on the executor that it was made with, and never calls back from inside a
+/// call.
 class Stream {
  public:
   class Observer {
@@ -29,16 +30,17 @@ class Stream {
 
   virtual ~Stream() = default;
 
-  /// Reads at least a byte into `first`, and on into `second`. One read at a time; the observer keeps both alive.
+  /// Reads at least a byte into `first`, and on into `second`. One read at a time; the observer keeps both buffers
+  /// alive.
   virtual void read(std::span<std::byte> first, std::span<std::byte> second, std::shared_ptr<Observer> observer) = 0;
   /// Writes what fits without waiting, which may be nothing.
   virtual std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
                             std::error_code& error) = 0;
   /// After a write that fell short, tells the observer when to try again.
   virtual void await_writable(std::shared_ptr<Observer> observer) = 0;
-  /// Lets the peer read what was written, and then the end.
+  /// Half-closes the stream: the peer reads what was written, and then the end of the stream.
   virtual void end_writing() = 0;
-  /// A pending read ends with an error.
+  /// Closes the stream. A pending read ends with an error.
   virtual void close() = 0;
   /// The peer's address, for logs.
   virtual std::string peer() const = 0;
@@ -48,11 +50,12 @@ class Stream {
 
   virtual bool encrypts() const noexcept { return false; }
 
-  // For a stream in shared memory.
+  // Only a stream in shared memory overrides the functions below.
   virtual bool shares_memory() const noexcept { return false; }
-  /// The peer can take it once it has read whatever is written next. False if it cannot be sent now.
+  /// Sends a descriptor, which the peer can take once it has read whatever is written next. Returns false if the
+  /// descriptor cannot be sent now.
   virtual bool send_descriptor(int /*descriptor*/) { return false; }
-  /// The next one that was sent, for the caller to close; negative if it did not arrive.
+  /// The next descriptor that the peer sent, for the caller to close; negative if it did not arrive.
   virtual int take_descriptor() { return -1; }
 };
 
@@ -60,7 +63,7 @@ class Listener {
  public:
   virtual ~Listener() = default;
 
-  /// With the port that was really bound.
+  /// The listening address, with the port that was really bound.
   virtual Address address() const = 0;
   /// Throws `unavailable` when an accept fails, after which the next may succeed.
   virtual Async<std::unique_ptr<Stream>> accept() = 0;
@@ -80,7 +83,7 @@ class Network {
   virtual Async<std::unique_ptr<Stream>> dial(Address address) = 0;
   /// Unless `beyond_loopback`, an address that other machines could reach is refused with `permission_denied`.
   virtual Async<std::unique_ptr<Listener>> listen(Address address, bool beyond_loopback) = 0;
-  /// Tells this machine from others.
+  /// An id that tells this machine from others.
   virtual std::string host() = 0;
 };
 

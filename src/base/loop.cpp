@@ -51,13 +51,13 @@ void Loop::end() noexcept {
     ended_ = true;
     leaving.swap(owned_);
   }
-  // Nothing else touches the sleepers from now on.
-  for (Sleeper* sleeper = sleepers_.front(); sleeper != nullptr; sleeper = sleeper->among_sleepers.next)
-    sleeper->abandon();
+  // `suspended_` needs no lock here: with `ended_` set, `unless_ended` lets nobody else reach it.
+  for (Suspended* coroutine = suspended_.front(); coroutine != nullptr; coroutine = coroutine->hook.next)
+    coroutine->abandon();
   for (const auto& object : leaving) object->abandon();
-  while (Sleeper* sleeper = sleepers_.front()) {
-    sleepers_.erase(sleeper);
-    sleeper->destroy();
+  while (Suspended* coroutine = suspended_.front()) {
+    suspended_.erase(coroutine);
+    coroutine->destroy();
   }
 }
 

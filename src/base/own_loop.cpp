@@ -22,18 +22,19 @@ thread_local OwnLoop* running_loop = nullptr;
 constexpr auto polling_window = 200us;
 constexpr auto between_yields = 20us;
 constexpr auto slow_pass = 40us;
-/// A yield that takes longer has let another thread run, and one that takes much longer a thread that computes.
+/// A yield longer than `idle_yield` let another thread run. One longer than `slow_yield` let a busy thread run.
 constexpr auto idle_yield = 2us;
 constexpr auto slow_yield = 1ms;
-constexpr auto shortest_rest = 1ms;
-constexpr auto longest_rest = 64ms;
-/// While handlers and pollers keep the loop busy, timers and other sockets wait this long at most.
+constexpr auto shortest_backoff = 1ms;
+constexpr auto longest_backoff = 64ms;
+/// The bounds of the time between two polls of Asio's reactor, while tasks and pollers keep the loop busy.
 constexpr auto shortest_reactor_pause = 10us;
 constexpr auto longest_reactor_pause = 320us;
-constexpr std::size_t most_asking_kernel = 3;
-/// In looks at a ring, which take about 5 ns each. A wait, a look at a socket, and any news each count as work.
+constexpr std::size_t most_syscall_pollers = 3;
+/// The budgets for waiting in place count polls of a shared-memory ring, which take about 5 ns each. Starting a wait,
+/// polling a socket and handling an event each cost `cost_of_work` such polls.
 constexpr int longest_wait_in_place = 2000;
-constexpr int patience_between_visits = 20'000;
+constexpr int full_wait_budget = 20'000;
 constexpr int cost_of_work = 100;
 
 long count_context_switches() noexcept {
@@ -44,13 +45,14 @@ long count_context_switches() noexcept {
 
 }  // namespace
 
-/// Queued handlers may own sockets, which must go after the context has shut down and before its services do.
-class OwnLoop::Drain final : public asio::execution_context::service {
+/// Destroys the queued tasks when the `io_context` shuts down. They may own sockets, which must be destroyed after the
+/// shutdown has begun and before the context's services are.
+class OwnLoop::ShutdownHook final : public asio::execution_context::service {
  public:
-  using key_type = Drain;                        // NOLINT(readability-identifier-naming): Asio's name
+  using key_type = ShutdownHook;                 // NOLINT(readability-identifier-naming): Asio's name
   static inline asio::execution_context::id id;  // Asio tells services apart by this object's address.
 
-  explicit Drain(asio::execution_context& context) : service(context) {}
+  explicit ShutdownHook(asio::execution_context& context) : service(context) {}
 
   OwnLoop* loop = nullptr;
 
@@ -59,7 +61,7 @@ class OwnLoop::Drain final : public asio::execution_context::service {
 };
 
 OwnLoop::OwnLoop() : owned_io_(std::make_unique<asio::io_context>(1)), io_(owned_io_.get()) {
-  asio::use_service<Drain>(context()).loop = this;
+  asio::use_service<ShutdownHook>(context()).loop = this;
   loop_ = Loop::of(context());
   loop_->promise_one_thread();
 }
@@ -75,9 +77,9 @@ OwnLoop* OwnLoop::behind(const asio::any_io_executor& executor) noexcept {
 void OwnLoop::drop_tasks() noexcept {
   std::unique_lock lock(mutex_);
   dropping_ = true;
-  const std::vector<Task> handed_in = std::exchange(handed_in_, {});
+  const std::vector<Task> remote_tasks = std::exchange(remote_tasks_, {});
   lock.unlock();
-  running_.clear();
+  batch_.clear();
   queued_.clear();
 }
 
@@ -88,8 +90,8 @@ void OwnLoop::push(Task task) {
   }
   const std::lock_guard lock(mutex_);
   if (dropping_) return;
-  handed_in_.push_back(std::move(task));
-  has_handed_in_.store(true, std::memory_order_relaxed);
+  remote_tasks_.push_back(std::move(task));
+  has_remote_tasks_.store(true, std::memory_order_relaxed);
   if (std::exchange(parked_, false)) asio::post(*io_, [] {});
 }
 
@@ -99,16 +101,16 @@ void OwnLoop::stop() {
   if (std::exchange(parked_, false)) asio::post(*io_, [] {});
 }
 
-bool OwnLoop::heat(Poller& poller, bool asks_kernel) {
-  if (asks_kernel && (asking_kernel_ == most_asking_kernel || active_ < rest_until_)) return false;
-  hot_.push_back({&poller, asks_kernel, true});
-  asking_kernel_ += asks_kernel ? 1 : 0;
+bool OwnLoop::start_polling(Poller& poller, bool makes_syscall) {
+  if (makes_syscall && (syscall_pollers_ == most_syscall_pollers || active_at_ < backoff_until_)) return false;
+  pollers_.push_back({&poller, makes_syscall, true});
+  syscall_pollers_ += makes_syscall ? 1 : 0;
   return true;
 }
 
-void OwnLoop::forget(Poller& poller) noexcept {
-  for (Hot& hot : hot_) {
-    if (hot.poller == &poller) hot.poller = nullptr;
+void OwnLoop::stop_polling(Poller& poller) noexcept {
+  for (PollerEntry& entry : pollers_) {
+    if (entry.poller == &poller) entry.poller = nullptr;
   }
 }
 
@@ -132,44 +134,44 @@ void OwnLoop::run() {
   frame.run();
 }
 
-/// A coroutine that runs there, on the context's own executor, must not wait in place.
+/// Sets `polling_` during `call`, because a coroutine on the `io_context`'s own executor must not wait in place.
 template <class F>
-std::size_t OwnLoop::visit_asio(F visit) {
+std::size_t OwnLoop::run_asio(F call) {
   const ScopedFlag polling(polling_);
-  return visit();
+  return call();
 }
 
 bool OwnLoop::run_tasks() {
-  if (next_running_ == running_.size()) {
-    if (has_handed_in_.load(std::memory_order_relaxed)) {
+  if (next_in_batch_ == batch_.size()) {
+    if (has_remote_tasks_.load(std::memory_order_relaxed)) {
       const std::lock_guard lock(mutex_);
-      has_handed_in_.store(false, std::memory_order_relaxed);
-      for (Task& task : handed_in_) queued_.push_back(std::move(task));
-      handed_in_.clear();
+      has_remote_tasks_.store(false, std::memory_order_relaxed);
+      for (Task& task : remote_tasks_) queued_.push_back(std::move(task));
+      remote_tasks_.clear();
     }
     if (queued_.empty()) return false;
-    begin_queued();
+    begin_batch();
   }
-  run_begun();
+  run_batch();
   return true;
 }
 
-void OwnLoop::begin_queued() noexcept {
-  running_.clear();
-  running_.swap(queued_);
-  next_running_ = internal_tasks_ = 0;
+void OwnLoop::begin_batch() noexcept {
+  batch_.clear();
+  batch_.swap(queued_);
+  next_in_batch_ = internal_tasks_ = 0;
 }
 
-/// Never what other threads have handed in, which may be anything.
+/// Runs `queued_`, which holds only internal tasks here. Leaves `remote_tasks_`, which may resume user coroutines.
 void OwnLoop::run_internal() {
   const ScopedFlag polling(polling_);
-  begin_queued();
-  run_begun();
+  begin_batch();
+  run_batch();
 }
 
-void OwnLoop::run_begun() {
-  while (next_running_ < running_.size() && !stopped()) {
-    Task task = std::move(running_[next_running_++]);
+void OwnLoop::run_batch() {
+  while (next_in_batch_ < batch_.size() && !stopped()) {
+    Task task = std::move(batch_[next_in_batch_++]);
     task();
   }
 }
@@ -177,125 +179,128 @@ void OwnLoop::run_begun() {
 bool OwnLoop::run_pollers() {
   const ScopedFlag polling(polling_);
   bool worked = false;
-  for (std::size_t i = 0; i < hot_.size(); ++i) {  // NOLINT(modernize-loop-convert): a poller may heat another
-    if (hot_[i].poller != nullptr && hot_[i].poller->poll()) worked = hot_[i].active = true;
+  // NOLINTNEXTLINE(modernize-loop-convert): `poll` may add a poller
+  for (std::size_t i = 0; i < pollers_.size(); ++i) {
+    if (pollers_[i].poller != nullptr && pollers_[i].poller->poll()) worked = pollers_[i].active = true;
   }
   return worked;
 }
 
 bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
-  // The clock catches a coroutine that computes for long between its waits.
-  if (!is_free() || patience_ <= 0 || active_ < rest_until_ || rough_now() != patient_since_) return false;
-  patience_ -= cost_of_work;
-  for (const int last = std::max(patience_ - longest_wait_in_place, 0); patience_ > last && is_free();) {
+  // A coroutine that computes for long between its waits spends little budget, so a tick of the clock ends it too.
+  if (!is_free() || wait_budget_ <= 0 || active_at_ < backoff_until_ || rough_now() != budget_given_at_) return false;
+  wait_budget_ -= cost_of_work;
+  for (const int last = std::max(wait_budget_ - longest_wait_in_place, 0); wait_budget_ > last && is_free();) {
     const bool had_internal = internal_tasks_ != 0;
     if (had_internal) run_internal();
     const bool worked = had_internal || run_pollers();
     if (done.load(std::memory_order_acquire)) {
-      // The coroutine may now compute for long, and a peer may be waiting for a chore, such as the return of a loan.
+      // Run the internal tasks now: the coroutine may compute for long, while a peer waits for a loan's return.
       if (internal_tasks_ != 0 && is_free()) run_internal();
       return internal_tasks_ == 0;
     }
-    // Chores that beget chores are bulk work, which the loop proper shares out more fairly.
-    if (hot_.empty() || (had_internal && internal_tasks_ != 0)) break;
-    patience_ -= worked || asking_kernel_ != 0 ? cost_of_work : 1;
+    // Internal tasks that queue more of them are bulk work, which `spin` interleaves more fairly with the rest.
+    if (pollers_.empty() || (had_internal && internal_tasks_ != 0)) break;
+    wait_budget_ -= worked || syscall_pollers_ != 0 ? cost_of_work : 1;
   }
   return false;
 }
 
-bool OwnLoop::visit_reactor(Steady::time_point now) {
-  const bool worked = visit_asio([this] { return io_->poll(); }) != 0;
+bool OwnLoop::poll_reactor(Steady::time_point now) {
+  const bool worked = run_asio([this] { return io_->poll(); }) != 0;
   reactor_pause_ =
       std::clamp<Steady::duration>(worked ? 0us : 2 * reactor_pause_, shortest_reactor_pause, longest_reactor_pause);
   reactor_due_ = now + reactor_pause_;
-  if (now - cooled_ > polling_window) {
-    cooled_ = now;
-    cool(false);
+  if (now - pollers_checked_at_ > polling_window) {
+    pollers_checked_at_ = now;
+    release_pollers(false);
   }
-  if (trimming_ && now - trimmed_ > 1s) {
-    trimmed_ = now;
-    trimming_ = store_ && store_->trim();
+  if (trimming_ && now - trimmed_at_ > 1s) {
+    trimmed_at_ = now;
+    trimming_ = cache_ && cache_->trim();
   }
   return worked;
 }
 
 void OwnLoop::spin() {
-  // A few passes go by between looks at the clock, which costs as much as one of them.
+  // Reading the clock costs as much as a pass, so it is read only once in a few passes.
   constexpr int passes = 4;
-  Steady::time_point now = active_ = yielded_ = Steady::now();
+  Steady::time_point now = active_at_ = yielded_at_ = Steady::now();
   while (!stopped()) {
     bool worked = false;
-    patience_ = patience_between_visits;
-    patient_since_ = rough_now();
+    wait_budget_ = full_wait_budget;
+    budget_given_at_ = rough_now();
     for (int pass = 0; pass < passes; ++pass) {
       const bool ran = run_tasks();
-      // Handlers first: a reply that they are about to write is worth more than a look at a socket.
-      // But not first for long, as when each writes a chunk and queues the next.
+      // Tasks go before pollers, since a task may be about to write a reply. After `slow_pass` the pollers run anyway,
+      // or tasks that each write a chunk and queue the next would starve them.
       const bool slow = !queued_.empty() && Steady::now() - now > slow_pass;
       const bool polled = (!ran || slow || pass == passes - 1) && !stopped() && run_pollers();
-      if (!ran && !polled && (crowded_ || asking_kernel_ != 0)) break;
+      if (!ran && !polled && (core_shared_ || syscall_pollers_ != 0)) break;
       worked = worked || ran || polled;
       if (!slow) continue;
       reactor_due_ = now;
       break;
     }
     now = Steady::now();
-    const bool only_kernel = !worked && hot_.size() == asking_kernel_;
-    if (!stopped() && (now >= reactor_due_ || only_kernel)) worked = visit_reactor(now) || worked;
+    const bool only_syscalls = !worked && pollers_.size() == syscall_pollers_;
+    if (!stopped() && (now >= reactor_due_ || only_syscalls)) worked = poll_reactor(now) || worked;
     if (worked) {
-      active_ = yielded_ = now;
-    } else if (now < rest_until_ || now - active_ > polling_window || !give_way(now)) {
+      active_at_ = yielded_at_ = now;
+    } else if (now < backoff_until_ || now - active_at_ > polling_window || !yield_core(now)) {
       return;
     }
   }
 }
 
-/// A loop that shares its core with another that polls hands it over at once. Beside a thread that computes, a parked
-/// loop gets the core back as soon as it has work, and a polling one only after that thread's time slice, so polling
-/// then stops for a while.
-bool OwnLoop::give_way(Steady::time_point now) {
-  if (!crowded_ && now - yielded_ < between_yields) return true;
+/// Yields now and then, or on every idle pass if another thread shares the core. Returns false, and starts a backoff
+/// from polling, if that thread is busy: a parked loop gets the core back as soon as it has work, but a polling loop
+/// only after the busy thread's time slice.
+bool OwnLoop::yield_core(Steady::time_point now) {
+  if (!core_shared_ && now - yielded_at_ < between_yields) return true;
   std::this_thread::yield();
-  yielded_ = Steady::now();
-  if (yielded_ - now <= idle_yield) {
-    crowded_ = false;
-  } else if (!crowded_ || ++slow_yields_ % 16 == 0) {
-    // System calls may be slow in themselves, so now and then the kernel is asked.
+  yielded_at_ = Steady::now();
+  if (yielded_at_ - now <= idle_yield) {
+    core_shared_ = false;
+  } else if (!core_shared_ || ++slow_yields_ % 16 == 0) {
+    // A yield may be slow just because system calls are, so check the count of context switches now and then.
     const long switches = count_context_switches();
-    crowded_ = std::exchange(context_switches_, switches) != switches;
+    core_shared_ = std::exchange(context_switches_, switches) != switches;
   }
-  if (crowded_) active_ += (yielded_ - now) / 2;
-  if (yielded_ - now < slow_yield) return true;
-  rest_ = yielded_ - rest_until_ < longest_rest ? std::clamp<Steady::duration>(2 * rest_, shortest_rest, longest_rest)
-                                                : shortest_rest;
-  rest_until_ = yielded_ + rest_;
+  if (core_shared_) active_at_ += (yielded_at_ - now) / 2;
+  if (yielded_at_ - now < slow_yield) return true;
+  backoff_ = yielded_at_ - backoff_until_ < longest_backoff
+                 ? std::clamp<Steady::duration>(2 * backoff_, shortest_backoff, longest_backoff)
+                 : shortest_backoff;
+  backoff_until_ = yielded_at_ + backoff_;
   return false;
 }
 
-void OwnLoop::cool(bool all) {
-  // One that finds news as it rests is heated again, behind these.
+/// Stops polling the pollers that have been idle since the last call, or `all` of them.
+void OwnLoop::release_pollers(bool all) {
+  // A poller that finds an event in `on_polling_stopped` adds itself again, past `count`.
   // NOLINTNEXTLINE(modernize-loop-convert)
-  for (std::size_t i = 0, count = hot_.size(); i < count; ++i) {
-    if (!std::exchange(hot_[i].active, false) || all) {
-      if (Poller* poller = std::exchange(hot_[i].poller, nullptr)) poller->rest();
+  for (std::size_t i = 0, count = pollers_.size(); i < count; ++i) {
+    if (!std::exchange(pollers_[i].active, false) || all) {
+      if (Poller* poller = std::exchange(pollers_[i].poller, nullptr)) poller->on_polling_stopped();
     }
   }
-  std::erase_if(hot_, [](const Hot& hot) { return hot.poller == nullptr; });
-  asking_kernel_ = static_cast<std::size_t>(std::ranges::count(hot_, true, &Hot::asks_kernel));
+  std::erase_if(pollers_, [](const PollerEntry& entry) { return entry.poller == nullptr; });
+  syscall_pollers_ = static_cast<std::size_t>(std::ranges::count(pollers_, true, &PollerEntry::makes_syscall));
 }
 
 void OwnLoop::park() {
   if (stopped()) return;
-  cool(true);
+  release_pollers(true);
   {
     const std::lock_guard lock(mutex_);
-    if (stopped() || !hot_.empty() || !queued_.empty() || !handed_in_.empty()) return;
+    if (stopped() || !pollers_.empty() || !queued_.empty() || !remote_tasks_.empty()) return;
     parked_ = true;
   }
   if (trimming_) {
-    visit_asio([this] { return io_->run_one_for(1s); });
+    run_asio([this] { return io_->run_one_for(1s); });
   } else {
-    visit_asio([this] { return io_->run_one(); });
+    run_asio([this] { return io_->run_one(); });
   }
   const std::lock_guard lock(mutex_);
   parked_ = false;

@@ -11,29 +11,30 @@
 
 namespace coterie::detail {
 
-/// Something that a loop can ask for news more cheaply than the kernel could tell it.
+/// A source of events, such as a link's stream, that an `OwnLoop` can poll faster than the kernel could wake it.
 class Poller {
  public:
-  /// Acts on any news, and says whether there was some. It may destroy the poller.
+  /// Handles the events that are ready, and returns whether there were any. The call may destroy the poller.
   virtual bool poll() = 0;
-  /// The loop has stopped polling, so the kernel must bring the next news. It calls nobody back.
-  virtual void rest() = 0;
+  /// The loop no longer calls `poll`, so the poller must have the kernel report its next event. Must run no callback.
+  virtual void on_polling_stopped() = 0;
 
  protected:
   ~Poller() = default;
 };
 
-/// Memory that a loop keeps for the code that runs on it.
-class Store {
+/// Freed memory that an `OwnLoop` keeps for reuse by the code that runs on it.
+class LoopCache {
  public:
-  virtual ~Store() = default;
-  /// Called about once a second, for as long as it returns true after some use.
+  virtual ~LoopCache() = default;
+  /// Frees what has not been reused lately. The loop calls it about once a second, from a call of `OwnLoop::cache`
+  /// until it returns false.
   virtual bool trim() noexcept = 0;
 };
 
-/// A loop that Coterie owns, run by one thread. Waking a parked thread costs several times a round trip on loopback, so
-/// after any activity it polls for a moment before it parks. Handlers have a queue of their own, since every visit to
-/// Asio's costs a system call; timers and sockets are still Asio's.
+/// The single-threaded event loop behind `sync_wait` and `Runtime`. Waking a parked thread costs several round trips on
+/// loopback, so after any activity the loop polls for a moment before it parks. It has its own queue of tasks, because
+/// each poll of Asio's queue costs a system call. Timers and sockets stay with Asio's reactor.
 class OwnLoop {
  public:
   class Executor {
@@ -62,105 +63,108 @@ class OwnLoop {
   OwnLoop& operator=(const OwnLoop&) = delete;
   ~OwnLoop();
 
-  /// The one that this thread is running, if any.
+  /// The loop that this thread is running, or null.
   static OwnLoop* current() noexcept;
-  /// Null for any other kind of executor, a strand of this one included.
+  /// The loop of an `OwnLoop::Executor`. Null for any other executor, even a strand that wraps one.
   static OwnLoop* behind(const asio::any_io_executor& executor) noexcept;
 
   const std::shared_ptr<Loop>& loop() const noexcept { return loop_; }
   asio::execution_context& context() const noexcept { return *io_; }
 
-  // From any thread.
+  // Any thread may call these three.
   void push(Task task);
   void stop();
   bool stopped() const noexcept { return stopped_.load(std::memory_order_relaxed); }
 
   // The rest is for the loop's own thread.
 
-  /// Returns once it is stopped. After a handler has thrown through it, it may be called again.
+  /// Runs the loop until `stop`. An exception from a task propagates, and `run` may then be called again.
   void run();
-  /// `push`, for a task that runs none of the user's coroutines, and so may run while one of them waits in place.
+  /// Queues an internal task: one that resumes no user coroutine, and so may run inside `wait_in_place`.
   void push_internal(Task task) {
     queued_.push_back(std::move(task));
     ++internal_tasks_;
   }
-  /// Whether a coroutine of this loop is all that has work to do.
+  /// Whether the calling coroutine may wait in place: only internal tasks are queued, and no thread needs the core.
   bool is_free() const noexcept {
-    return !polling_ && !crowded_ && next_running_ == running_.size() && queued_.size() == internal_tasks_ &&
-           !has_handed_in_.load(std::memory_order_relaxed) && !stopped();
+    return !polling_ && !core_shared_ && next_in_batch_ == batch_.size() && queued_.size() == internal_tasks_ &&
+           !has_remote_tasks_.load(std::memory_order_relaxed) && !stopped();
   }
-  /// For a coroutine that is about to suspend: while the loop `is_free`, does its chores and polls from right here, for
-  /// some microseconds at most. True once `done` is, and no chore is left.
+  /// Lets a coroutine avoid suspending: runs internal tasks and pollers on the caller's stack while the loop `is_free`,
+  /// for some microseconds at most. Returns true if `done` became true and no internal task is left queued.
   bool wait_in_place(const std::atomic<bool>& done);
-  /// Polls `poller` until that has been idle for a while. One that `asks_kernel` is refused if several already are.
-  bool heat(Poller& poller, bool asks_kernel);
-  void forget(Poller& poller) noexcept;
-  /// For the caller to fill if it is empty. Asking for it counts as a use.
-  std::shared_ptr<Store>& store() noexcept {
+  /// Polls `poller` until it has been idle for a while. Returns false, and does not poll it, if its `poll`
+  /// `makes_syscall` and the loop has several such pollers already or is backing off.
+  bool start_polling(Poller& poller, bool makes_syscall);
+  /// Removes `poller` without calling its `on_polling_stopped`.
+  void stop_polling(Poller& poller) noexcept;
+  /// The loop's cache, which the first caller creates. Each call makes the loop resume trimming it.
+  std::shared_ptr<LoopCache>& cache() noexcept {
     trimming_ = true;
-    return store_;
+    return cache_;
   }
 
  private:
   using Steady = std::chrono::steady_clock;
-  class Drain;
+  class ShutdownHook;
 
-  struct Hot {
-    Poller* poller;
-    bool asks_kernel;
-    bool active;
+  struct PollerEntry {
+    Poller* poller;  // null once it has been removed
+    bool makes_syscall;
+    bool active;  // since the last `release_pollers`
   };
 
   void spin();
   bool run_tasks();
-  void begin_queued() noexcept;
-  void run_begun();
+  void begin_batch() noexcept;
+  void run_batch();
   void run_internal();
   bool run_pollers();
   template <class F>
-  std::size_t visit_asio(F visit);
-  bool visit_reactor(Steady::time_point now);
-  /// False if polling should stop.
-  bool give_way(Steady::time_point now);
-  void cool(bool all);
+  std::size_t run_asio(F call);
+  bool poll_reactor(Steady::time_point now);
+  bool yield_core(Steady::time_point now);
+  void release_pollers(bool all);
   void park();
   void drop_tasks() noexcept;
 
   std::vector<Task> queued_;
-  std::vector<Task> running_;
-  std::size_t next_running_ = 0;
+  /// The tasks that were taken from `queued_` together. All of them run before the loop polls again.
+  std::vector<Task> batch_;
+  std::size_t next_in_batch_ = 0;
   std::size_t internal_tasks_ = 0;  // among `queued_`
-  /// Whether it is inside a poller, or in `wait_in_place`.
+  /// Set while a poller, an Asio handler or a task inside `wait_in_place` runs. None of those may wait in place.
   bool polling_ = false;
-  /// What coroutines may still spend in place before one must let the loop look at its timers, and since when.
-  int patience_ = 0;
-  Instant patient_since_;
-  std::vector<Hot> hot_;
-  std::size_t asking_kernel_ = 0;
-  std::shared_ptr<Store> store_;
+  /// How many more polls `wait_in_place` may make before a coroutine must suspend, so that the loop sees its timers.
+  int wait_budget_ = 0;
+  Instant budget_given_at_;
+  std::vector<PollerEntry> pollers_;
+  std::size_t syscall_pollers_ = 0;
+  std::shared_ptr<LoopCache> cache_;
   bool trimming_ = false;
 
-  Steady::time_point active_;
-  Steady::time_point yielded_;
+  Steady::time_point active_at_;
+  Steady::time_point yielded_at_;
   Steady::time_point reactor_due_;
   Steady::duration reactor_pause_{};
-  Steady::time_point cooled_;
-  Steady::time_point trimmed_;
-  Steady::time_point rest_until_;
-  Steady::duration rest_{};
-  bool crowded_ = false;
+  Steady::time_point pollers_checked_at_;
+  Steady::time_point trimmed_at_;
+  /// Until then the loop parks as soon as it is idle: see `yield_core`.
+  Steady::time_point backoff_until_;
+  Steady::duration backoff_{};
+  bool core_shared_ = false;
   unsigned slow_yields_ = 0;
   long context_switches_ = 0;
 
   std::mutex mutex_;
-  std::vector<Task> handed_in_;
+  std::vector<Task> remote_tasks_;  // pushed by other threads
   bool parked_ = false;
   bool dropping_ = false;
-  std::atomic<bool> has_handed_in_{false};
+  std::atomic<bool> has_remote_tasks_{false};
   std::atomic<bool> stopped_{false};
 
   std::unique_ptr<asio::io_context> owned_io_;
-  asio::io_context* const io_;  // still valid while that is being destroyed
+  asio::io_context* const io_;  // stays valid while `owned_io_` is being destroyed
   std::shared_ptr<Loop> loop_;
 };
 

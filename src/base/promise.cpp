@@ -25,11 +25,11 @@ Async<> Signal::wait(std::function<void()> on_cancel) {
     const asio::any_io_executor executor = handler.get_executor();
     own_loop_ = OwnLoop::behind(executor);
     std::shared_ptr<Loop> loop = own_loop_ != nullptr ? own_loop_->loop() : Loop::of(executor);
-    const bool asleep = loop->unless_ended([&](auto& /*owned*/) {
+    const bool registered = loop->unless_ended([&](auto& /*owned*/) {
       handler_.emplace(std::move(handler));
-      loop->sleepers().push_back(this);
+      loop->suspended().push_back(this);
     });
-    if (!asleep) return;
+    if (!registered) return;
     std::unique_lock lock(mutex_);
     loop_ = std::move(loop);
     if (settled()) wake(lock);
@@ -44,7 +44,7 @@ void Signal::wake(std::unique_lock<std::mutex>& lock) {
   const std::shared_ptr<Loop> loop = std::move(loop_);
   lock.unlock();
   loop->unless_ended([&](auto& /*owned*/) {
-    loop->sleepers().erase(this);
+    loop->suspended().erase(this);
     Handler handler = take_handler();
     if (own_loop_ != nullptr) return own_loop_->push(Task(std::move(handler)));
     const asio::any_io_executor executor = handler.get_executor();
@@ -58,7 +58,7 @@ Signal::Handler Signal::take_handler() noexcept {
   return handler;
 }
 
-/// So that a queue on another loop does not give its next value to a coroutine that will never resume.
+/// Fails the signal, so that a queue on another loop does not give its next value to a coroutine that never resumes.
 void Signal::abandon() noexcept { fail(loop_has_ended()); }
 
 void Signal::destroy() noexcept {
@@ -67,7 +67,7 @@ void Signal::destroy() noexcept {
 }
 
 void Signal::check() {
-  on_cancel_ = nullptr;  // it may hold what holds this
+  on_cancel_ = nullptr;  // `on_cancel_` may own this signal, which would be a cycle
   if (thrown_) std::rethrow_exception(std::exchange(thrown_, nullptr));
   if (error_) throw Error(*error_);
 }

@@ -5,16 +5,16 @@
 namespace coterie::detail {
 namespace {
 
-/// One `Strand::run`. The scope exists only while the coroutine does, and is touched only on the strand.
-struct Visit {
+/// The state of one `Strand::run`. `scope` lives as long as the coroutine, and is touched only on the strand.
+struct RunState {
   std::function<Async<>()> make;
   std::weak_ptr<Scope> scope;
 };
 
-Async<> pay_visit(std::shared_ptr<Visit> visit, std::shared_ptr<Scope> /*kept*/, Promise<> ended) {
+Async<> run_and_report(std::shared_ptr<RunState> run, std::shared_ptr<Scope> /*kept*/, Promise<> ended) {
   std::exception_ptr thrown;
   try {
-    co_await visit->make();
+    co_await run->make();
   } catch (...) {
     thrown = translate(std::current_exception());
   }
@@ -28,11 +28,11 @@ Async<> pay_visit(std::shared_ptr<Visit> visit, std::shared_ptr<Scope> /*kept*/,
 }  // namespace
 
 Strand::Strand(const asio::any_io_executor& executor) : loop_(Loop::of(executor)) {
-  auto seat = std::make_shared<Seat>();
-  seat->executor = loop_->serialised(executor);
-  seat_ = seat.get();
-  own_loop_ = OwnLoop::behind(seat->executor);
-  if (!loop_->unless_ended([&](auto& owned) { place_ = owned.insert(owned.end(), std::move(seat)); })) {
+  auto state = std::make_shared<State>();
+  state->executor = loop_->serialised(executor);
+  state_ = state.get();
+  own_loop_ = OwnLoop::behind(state->executor);
+  if (!loop_->unless_ended([&](auto& owned) { place_ = owned.insert(owned.end(), std::move(state)); })) {
     throw loop_has_ended();
   }
 }
@@ -55,23 +55,23 @@ bool Strand::push(Task task) {
 void Strand::push_internal(Task task) { own_loop_->push_internal(std::move(task)); }
 
 void Strand::keep(std::shared_ptr<LoopOwned> object) {
-  loop_->unless_ended([&](auto&) { seat_->object.swap(object); });
+  loop_->unless_ended([&](auto&) { state_->object.swap(object); });
 }
 
 Async<> Strand::run_erased(std::shared_ptr<Strand> self, std::function<Async<>()> make) {
-  const auto visit = std::make_shared<Visit>(Visit{std::move(make), {}});
+  const auto run = std::make_shared<RunState>(RunState{std::move(make), {}});
   const Future<> ended;
-  self->post([self, visit, promise = ended.promise()] {
+  self->post([self, run, promise = ended.promise()] {
     const auto scope = std::make_shared<Scope>(self->executor());
-    visit->scope = scope;
-    scope->spawn(pay_visit(visit, scope, promise));
+    run->scope = scope;
+    scope->spawn(run_and_report(run, scope, promise));
   });
-  std::function<void()> pass_on = [self, visit] {
-    self->post([visit] {
-      if (const auto scope = visit->scope.lock()) scope->cancel();
+  std::function<void()> forward_cancel = [self, run] {
+    self->post([run] {
+      if (const auto scope = run->scope.lock()) scope->cancel();
     });
   };
-  co_await ended.get(std::move(pass_on));
+  co_await ended.get(std::move(forward_cancel));
 }
 
 }  // namespace coterie::detail

@@ -9,8 +9,8 @@
 
 namespace coterie::detail {
 
-/// The way from any thread to the state of one server or context, which is touched only on this strand. It may outlive
-/// its loop; what is posted then is dropped.
+/// Runs handlers one at a time for one server or context, whose state only those handlers may touch. Any thread may
+/// post to a strand. A strand may outlive its loop, and then drops what is posted.
 class Strand : public std::enable_shared_from_this<Strand> {
  public:
   explicit Strand(const asio::any_io_executor& executor);
@@ -18,21 +18,22 @@ class Strand : public std::enable_shared_from_this<Strand> {
   Strand& operator=(const Strand&) = delete;
   ~Strand();
 
-  /// False, with `f` dropped, if the loop has ended.
+  /// Queues `f`. Returns false, and drops `f`, if the loop has ended.
   template <class F>
   bool post(F f) {
     if (own_loop_ != nullptr) return push(Task(std::move(f)));
-    return loop_->unless_ended([&](auto&) { asio::post(seat_->executor, std::move(f)); });
+    return loop_->unless_ended([&](auto&) { asio::post(state_->executor, std::move(f)); });
   }
 
-  /// The same, for an `f` that resumes none of the user's coroutines. It may run while one waits in place.
+  /// Queues `f` as an internal task, which may run while a coroutine waits in place. `f` must resume no user coroutine.
   template <class F>
   void post_internal(F f) {
     if (running_here()) return push_internal(Task(std::move(f)));
     post(std::move(f));
   }
 
-  /// Whether this thread is known to be inside one of the strand's handlers, and so may touch its state directly.
+  /// Whether this thread is running the strand's `OwnLoop`, and so may touch the strand's state without posting. Always
+  /// false on any other kind of executor.
   bool running_here() const noexcept;
 
   /// Awaits, from any loop, the coroutine that `make()` returns on the strand. Cancellation is passed on to it.
@@ -43,14 +44,15 @@ class Strand : public std::enable_shared_from_this<Strand> {
 
   // The rest is for code that runs on the loop.
 
-  const asio::any_io_executor& executor() const noexcept { return seat_->executor; }
+  const asio::any_io_executor& executor() const noexcept { return state_->executor; }
   Clock& clock() const noexcept { return loop_->clock(); }
   Random& random() const noexcept { return loop_->random(); }
-  /// Makes the loop the owner of `object`, in place of the one before; null for none.
+  /// Has the loop own `object` until the loop or the strand ends. Releases the object of the previous call.
   void keep(std::shared_ptr<LoopOwned> object);
 
  private:
-  struct Seat final : LoopOwned {
+  /// The part of a strand that must not outlive the loop.
+  struct State final : LoopOwned {
     void abandon() noexcept override {
       if (const auto leaving = std::move(object)) leaving->abandon();
     }
@@ -72,7 +74,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
 
   std::shared_ptr<Loop> loop_;
   Loop::Place place_;
-  Seat* seat_ = nullptr;
+  State* state_ = nullptr;
   OwnLoop* own_loop_ = nullptr;  // valid until `loop_` has ended
 };
 

@@ -26,7 +26,7 @@ std::size_t mapping_length(std::size_t size) {
   return (size + step - 1) / step * step;
 }
 
-struct LoopMemory final : Store {
+struct LoopMemory final : LoopCache {
   LoopMemory() = default;
   LoopMemory(const LoopMemory&) = delete;
   LoopMemory& operator=(const LoopMemory&) = delete;
@@ -42,9 +42,9 @@ struct LoopMemory final : Store {
 std::shared_ptr<Allocator> Allocator::of_this_loop() {
   OwnLoop* loop = OwnLoop::current();
   if (loop == nullptr) return nullptr;
-  std::shared_ptr<Store>& store = loop->store();
-  if (!store) store = std::make_shared<LoopMemory>();
-  return static_cast<LoopMemory&>(*store).allocator;
+  std::shared_ptr<LoopCache>& cache = loop->cache();
+  if (!cache) cache = std::make_shared<LoopMemory>();
+  return static_cast<LoopMemory&>(*cache).allocator;
 }
 
 Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {

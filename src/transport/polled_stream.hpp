@@ -5,14 +5,14 @@
 
 namespace coterie::detail {
 
-/// A stream that keeps its own observers, since a loop of Coterie's may poll it in place of waiting on the kernel.
+/// A stream that an `OwnLoop` may poll instead of waiting on the kernel. It therefore holds its observers itself.
 class PolledStream : public Stream, protected Poller {
  public:
   PolledStream(const PolledStream&) = delete;
   PolledStream& operator=(const PolledStream&) = delete;
 
  protected:
-  /// Observers own their stream, so the loop must own them, and drops them when it ends.
+  /// The pending read and write. An observer owns its stream, so the loop breaks that cycle when it ends.
   struct Waiting final : LoopOwned {
     void abandon() noexcept override { const std::array leaving{std::move(reader), std::move(writer)}; }
 
@@ -29,24 +29,25 @@ class PolledStream : public Stream, protected Poller {
   }
 
   ~PolledStream() override {
-    cool();
+    stop_polling();
     waiting_->stream_exists = false;
     loop_->unless_ended([this](auto& owned) { owned.erase(place_); });
   }
 
-  /// Whether the loop polls this stream from now on.
-  bool heat(bool asks_kernel) {
-    if (!hot_ && own_loop_ != nullptr) hot_ = own_loop_->heat(*this, asks_kernel);
-    return hot_;
+  /// Asks the loop to poll this stream, and returns whether it does. Only an `OwnLoop` can.
+  bool start_polling(bool makes_syscall) {
+    if (!polled_ && own_loop_ != nullptr) polled_ = own_loop_->start_polling(*this, makes_syscall);
+    return polled_;
   }
 
-  void cool() noexcept {
-    if (std::exchange(hot_, false)) own_loop_->forget(*this);
+  void stop_polling() noexcept {
+    if (std::exchange(polled_, false)) own_loop_->stop_polling(*this);
   }
 
   const asio::any_io_executor executor_;
   const std::shared_ptr<Waiting> waiting_ = std::make_shared<Waiting>();
-  bool hot_ = false;
+  /// Whether the loop polls this stream. `on_polling_stopped` must clear it.
+  bool polled_ = false;
 
  private:
   const std::shared_ptr<Loop> loop_;

@@ -173,16 +173,16 @@ class RingStream final : public PolledStream {
 
   /// Makes sure that `poll` is called soon.
   void schedule_poll() {
-    if (hot_ || posted_) return;
+    if (polled_ || posted_) return;
     if (std::exchange(resting_, false)) in_.reader_asleep = out_.writer_asleep = 0;
-    if (heat(false)) return;
+    if (start_polling(false)) return;
     posted_ = true;
     asio::post(executor_, [this, waiting = waiting_] {
       if (!waiting->stream_exists) return;
       poll();
       if (!waiting->stream_exists) return;
       posted_ = false;
-      rest();
+      on_polling_stopped();
     });
   }
 
@@ -206,8 +206,8 @@ class RingStream final : public PolledStream {
     return true;
   }
 
-  void rest() override {
-    hot_ = false;
+  void on_polling_stopped() override {
+    polled_ = false;
     resting_ = true;
     if (waiting_->reader) in_.reader_asleep = 1;
     if (waiting_->writer) out_.writer_asleep = 1;

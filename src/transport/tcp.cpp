@@ -65,7 +65,7 @@ class TcpStream final : public PolledStream {
     waiting_->first = first;
     waiting_->second = second;
     waiting_->reader = std::move(observer);
-    if (!socket_.is_open() || !heat(true)) rest();
+    if (!socket_.is_open() || !start_polling(true)) on_polling_stopped();
   }
 
   std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
@@ -95,8 +95,8 @@ class TcpStream final : public PolledStream {
   void close() override {
     asio::error_code ignored;
     std::ignore = socket_.close(ignored);
-    cool();
-    rest();
+    stop_polling();
+    on_polling_stopped();
   }
 
   std::string peer() const override { return address_of(peer_).str(); }
@@ -126,8 +126,8 @@ class TcpStream final : public PolledStream {
     return true;
   }
 
-  void rest() override {
-    hot_ = false;
+  void on_polling_stopped() override {
+    polled_ = false;
     Waiting& waiting = *waiting_;
     if (!waiting.reader) return;
     auto on_read = [reader = std::move(waiting.reader)](const asio::error_code& error, std::size_t bytes) {

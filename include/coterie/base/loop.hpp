@@ -13,24 +13,24 @@
 
 namespace coterie::detail {
 
-/// Something that uses a loop's sockets, timers or executors, and so must not outlive it.
+/// An object that uses a loop's sockets, timers or executors, and so must not outlive it.
 class LoopOwned {
  public:
   virtual ~LoopOwned() = default;
-  /// The loop is being destroyed and runs nothing more: fail what others wait for, and let go.
+  /// Called when the loop ends and will run nothing more. Fails the object's promises and releases what it holds.
   virtual void abandon() noexcept {}
 };
 
-/// A suspended coroutine, which belongs to its loop. If that ends, it is abandoned and then destroyed.
-class Sleeper {
+/// A suspended coroutine, which its loop owns. When the loop ends, it calls `abandon` on all of them, then `destroy`.
+class Suspended {
  public:
   virtual void abandon() noexcept = 0;
   virtual void destroy() noexcept = 0;
 
-  Hook<Sleeper> among_sleepers;
+  Hook<Suspended> hook;
 
  protected:
-  ~Sleeper() = default;
+  ~Suspended() = default;
 };
 
 class OwnLoop;
@@ -47,17 +47,18 @@ class Loop {
   Clock& clock() const noexcept { return *clock_; }
   Random& random() const noexcept { return *random_; }
 
-  // Both are for the loop's owner, before anything runs on it.
+  // The loop's owner may call these two before anything runs on the loop.
   void replace_sources(std::shared_ptr<Clock> clock, std::shared_ptr<Random> random) noexcept {
     clock_ = std::move(clock);
     random_ = std::move(random);
   }
   void promise_one_thread() noexcept { one_thread_ = true; }
 
-  /// An executor that runs one handler at a time: `executor` itself where that is known to, else a strand of it.
+  /// Returns `executor` if it is known to run one handler at a time, and otherwise a strand of it.
   asio::any_io_executor serialised(const asio::any_io_executor& executor) const;
 
-  /// Calls `f(owned)` unless the loop has ended, and keeps it from ending meanwhile. From any thread.
+  /// Calls `f` with the list of `LoopOwned` objects, and keeps the loop from ending meanwhile. Returns false, without
+  /// calling `f`, if the loop has ended. Any thread may call it.
   template <class F>
   bool unless_ended(F&& f) {
     const std::lock_guard lock(mutex_);
@@ -67,21 +68,21 @@ class Loop {
 
   void end() noexcept;
 
-  /// Only inside `unless_ended`.
-  auto& sleepers() noexcept { return sleepers_; }
+  /// The loop's suspended coroutines. Use the list only inside `unless_ended`.
+  auto& suspended() noexcept { return suspended_; }
 
  private:
   // Recursive, because posting to a strand that Asio has shut down destroys the handler on the spot.
   std::recursive_mutex mutex_;
   bool ended_ = false;
   std::list<std::shared_ptr<LoopOwned>> owned_;
-  Chain<Sleeper, &Sleeper::among_sleepers> sleepers_;
+  Chain<Suspended, &Suspended::hook> suspended_;
   std::shared_ptr<Clock> clock_ = system_clock();
   std::shared_ptr<Random> random_ = system_random();
   bool one_thread_ = false;
 };
 
-/// What using something whose loop has ended gives.
+/// The error for using an object whose loop has ended.
 Error loop_has_ended();
 
 }  // namespace coterie::detail

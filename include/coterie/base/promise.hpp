@@ -16,7 +16,7 @@ namespace coterie::detail {
 
 /// Wakes one coroutine once, from any thread. Settling and cancelling race under one lock, so the side that settles
 /// always knows whether the waiter will see its result.
-class Signal : private Sleeper {
+class Signal : private Suspended {
  public:
   Signal() = default;
   Signal(const Signal&) = delete;
@@ -39,11 +39,12 @@ class Signal : private Sleeper {
   }
   bool settled() const noexcept { return settled_.load(std::memory_order_acquire); }
 
-  /// `settled`, after a moment of polling in place if this thread runs a loop of Coterie's that has nothing else to do.
+  /// Waits in place, if this thread runs an idle `OwnLoop`. Returns true if the signal has settled and the caller need
+  /// not suspend.
   bool settles_soon() const;
-  /// Always suspends. Cancellation ends the wait, unless there is an `on_cancel` to be told instead.
+  /// Suspends, even if the signal has settled. Cancellation calls `on_cancel` if given, and otherwise fails the signal.
   Async<> wait(std::function<void()> on_cancel);
-  /// Throws what the signal failed with. It ends the wait.
+  /// Call it once after the wait: releases `on_cancel`, and throws if the signal has failed.
   void check();
 
   std::atomic<int> promises{0};
@@ -71,71 +72,71 @@ class Signal : private Sleeper {
 };
 
 template <class T>
-struct Box final : Signal {
+struct FutureState final : Signal {
   std::optional<Stored<T>> value;
 };
 
-/// The giving end of a `Future`. Dropping the last copy fails the future, so a wait cannot be forgotten.
+/// The producer's end of a `Future`. Dropping the last copy fails the future, so a wait cannot be forgotten.
 template <class T = void>
 class Promise {
  public:
   Promise() = default;
-  explicit Promise(std::shared_ptr<Box<T>> box) noexcept : box_(std::move(box)) {
-    if (box_) ++box_->promises;
+  explicit Promise(std::shared_ptr<FutureState<T>> state) noexcept : state_(std::move(state)) {
+    if (state_) ++state_->promises;
   }
-  Promise(const Promise& other) noexcept : Promise(other.box_) {}
+  Promise(const Promise& other) noexcept : Promise(other.state_) {}
   Promise(Promise&&) noexcept = default;
   Promise& operator=(Promise other) noexcept {
-    box_.swap(other.box_);
+    state_.swap(other.state_);
     return *this;
   }
   ~Promise() {
-    if (box_ && --box_->promises == 0 && !box_->settled()) box_->fail(loop_has_ended());
+    if (state_ && --state_->promises == 0 && !state_->settled()) state_->fail(loop_has_ended());
   }
 
-  /// False if nobody will see the value.
+  /// Returns false if nobody will see the value, because the future has settled or was cancelled.
   bool set(Stored<T> value = {}) const { return offer(value); }
-  /// The same, but `value` is moved from only if it is taken.
+  /// Like `set`, but moves from `value` only if it returns true.
   bool offer(Stored<T>& value) const {
-    return box_ && box_->settle([&] { box_->value.emplace(std::move(value)); });
+    return state_ && state_->settle([&] { state_->value.emplace(std::move(value)); });
   }
-  bool fail(const Error& error) const { return box_ && box_->fail(error); }
-  bool fail(std::exception_ptr thrown) const { return box_ && box_->fail(std::move(thrown)); }
-  bool wanted() const { return box_ && !box_->settled(); }
+  bool fail(const Error& error) const { return state_ && state_->fail(error); }
+  bool fail(std::exception_ptr thrown) const { return state_ && state_->fail(std::move(thrown)); }
+  bool wanted() const { return state_ && !state_->settled(); }
 
-  /// Whether they are ends of one future.
+  /// Whether both promises belong to the same future.
   friend bool operator==(const Promise&, const Promise&) = default;
 
  private:
-  std::shared_ptr<Box<T>> box_;
+  std::shared_ptr<FutureState<T>> state_;
 };
 
-/// A value that one coroutine waits for, and that any thread may give.
+/// A value that one coroutine waits for, and that any thread may set.
 template <class T = void>
 class Future {
  public:
-  Promise<T> promise() const { return Promise<T>(box_); }
+  Promise<T> promise() const { return Promise<T>(state_); }
   /// Throws `cancelled` if the coroutine is cancelled first; see `Signal::wait` for `on_cancel`.
-  Async<T> get(std::function<void()> on_cancel = {}) const { return await(box_, std::move(on_cancel)); }
+  Async<T> get(std::function<void()> on_cancel = {}) const { return await(state_, std::move(on_cancel)); }
 
-  // The same in parts, for a hot path that keeps the future in its own frame: `wait` unless it is `ready`, then `take`.
-  bool ready() const { return box_->settled(); }
-  /// The same, for a coroutine that is about to wait for another task: see `Signal::settles_soon`.
-  bool ready_soon() const { return box_->settled() || box_->settles_soon(); }
-  Async<> wait(std::function<void()> on_cancel = {}) const { return box_->wait(std::move(on_cancel)); }
+  // `get` in parts, which saves a hot path one coroutine frame: `wait` unless the future is `ready`, then `take`.
+  bool ready() const { return state_->settled(); }
+  /// Like `ready`, but first waits in place for a reply from another task: see `Signal::settles_soon`.
+  bool ready_soon() const { return state_->settled() || state_->settles_soon(); }
+  Async<> wait(std::function<void()> on_cancel = {}) const { return state_->wait(std::move(on_cancel)); }
   Stored<T> take() const {
-    box_->check();
-    return std::move(*box_->value);
+    state_->check();
+    return std::move(*state_->value);
   }
 
  private:
-  static Async<T> await(std::shared_ptr<Box<T>> box, std::function<void()> on_cancel) {
-    co_await box->wait(std::move(on_cancel));
-    box->check();
-    if constexpr (!std::is_void_v<T>) co_return std::move(*box->value);  // NOLINT(bugprone-unchecked-optional-access)
+  static Async<T> await(std::shared_ptr<FutureState<T>> state, std::function<void()> on_cancel) {
+    co_await state->wait(std::move(on_cancel));
+    state->check();
+    if constexpr (!std::is_void_v<T>) co_return std::move(*state->value);  // NOLINT(bugprone-unchecked-optional-access)
   }
 
-  std::shared_ptr<Box<T>> box_ = std::allocate_shared<Box<T>>(Recycled<Box<T>>());
+  std::shared_ptr<FutureState<T>> state_ = std::allocate_shared<FutureState<T>>(Recycled<FutureState<T>>());
 };
 
 }  // namespace coterie::detail

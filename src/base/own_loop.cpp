@@ -60,7 +60,12 @@ class OwnLoop::ShutdownHook final : public asio::execution_context::service {
   void shutdown() override { loop->drop_tasks(); }
 };
 
-OwnLoop::OwnLoop() : owned_io_(std::make_unique<asio::io_context>(1)), io_(owned_io_.get()) {
+OwnLoop::Current::Current(OwnLoop* loop) noexcept : outer_(std::exchange(running_loop, loop)) {}
+
+OwnLoop::Current::~Current() { running_loop = outer_; }
+
+OwnLoop::OwnLoop(Stepper* stepper)
+    : stepper_(stepper), owned_io_(std::make_unique<asio::io_context>(1)), io_(owned_io_.get()) {
   asio::use_service<ShutdownHook>(context()).loop = this;
   loop_ = Loop::of(context());
   loop_->promise_one_thread();
@@ -115,11 +120,7 @@ void OwnLoop::stop_polling(Poller& poller) noexcept {
 }
 
 void OwnLoop::run() {
-  struct Running {
-    OwnLoop* outer;
-    ~Running() { running_loop = outer; }
-  };
-  const Running running{std::exchange(running_loop, this)};
+  const Current running(this);
   const BlockCache blocks;
   const auto work = asio::make_work_guard(*io_);
   if (io_->stopped()) io_->restart();
@@ -134,6 +135,23 @@ void OwnLoop::run() {
   frame.run();
 }
 
+bool OwnLoop::step(Phase phase) {
+  const Current running(this);
+  if (phase == Phase::task || next_in_batch_ != batch_.size()) {
+    if (!ensure_batch()) return false;
+    run_next_task();
+    return true;
+  }
+  wait_budget_ = full_wait_budget;
+  if (phase == Phase::pollers) return run_pollers();
+  if (phase == Phase::park) {
+    release_pollers(true);
+    return false;
+  }
+  if (io_->stopped()) io_->restart();
+  return poll_reactor(loop_->clock().now());
+}
+
 /// Sets `polling_` during `call`, because a coroutine on the `io_context`'s own executor must not wait in place.
 template <class F>
 std::size_t OwnLoop::run_asio(F call) {
@@ -141,19 +159,29 @@ std::size_t OwnLoop::run_asio(F call) {
   return call();
 }
 
-bool OwnLoop::run_tasks() {
-  if (next_in_batch_ == batch_.size()) {
-    if (has_remote_tasks_.load(std::memory_order_relaxed)) {
-      const std::lock_guard lock(mutex_);
-      has_remote_tasks_.store(false, std::memory_order_relaxed);
-      for (Task& task : remote_tasks_) queued_.push_back(std::move(task));
-      remote_tasks_.clear();
-    }
-    if (queued_.empty()) return false;
-    begin_batch();
+/// Begins the next batch if the last one has ended. Returns false if there is no task to run.
+inline bool OwnLoop::ensure_batch() {
+  if (next_in_batch_ != batch_.size()) return true;
+  if (has_remote_tasks_.load(std::memory_order_relaxed)) {
+    const std::lock_guard lock(mutex_);
+    has_remote_tasks_.store(false, std::memory_order_relaxed);
+    for (Task& task : remote_tasks_) queued_.push_back(std::move(task));
+    remote_tasks_.clear();
   }
+  if (queued_.empty()) return false;
+  begin_batch();
+  return true;
+}
+
+bool OwnLoop::run_tasks() {
+  if (!ensure_batch()) return false;
   run_batch();
   return true;
+}
+
+inline void OwnLoop::run_next_task() {
+  Task task = std::move(batch_[next_in_batch_++]);
+  task();
 }
 
 void OwnLoop::begin_batch() noexcept {
@@ -170,10 +198,7 @@ void OwnLoop::run_internal() {
 }
 
 void OwnLoop::run_batch() {
-  while (next_in_batch_ < batch_.size() && !stopped()) {
-    Task task = std::move(batch_[next_in_batch_++]);
-    task();
-  }
+  while (next_in_batch_ < batch_.size() && !stopped()) run_next_task();
 }
 
 bool OwnLoop::run_pollers() {
@@ -186,9 +211,8 @@ bool OwnLoop::run_pollers() {
   return worked;
 }
 
-bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
-  // A coroutine that computes for long between its waits spends little budget, so a tick of the clock ends it too.
-  if (!is_free() || wait_budget_ <= 0 || active_at_ < backoff_until_ || rough_now() != budget_given_at_) return false;
+template <class F>
+bool OwnLoop::poll_until(const std::atomic<bool>& done, F on_idle_poll) {
   wait_budget_ -= cost_of_work;
   for (const int last = std::max(wait_budget_ - longest_wait_in_place, 0); wait_budget_ > last && is_free();) {
     const bool had_internal = internal_tasks_ != 0;
@@ -202,8 +226,20 @@ bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
     // Internal tasks that queue more of them are bulk work, which `spin` interleaves more fairly with the rest.
     if (pollers_.empty() || (had_internal && internal_tasks_ != 0)) break;
     wait_budget_ -= worked || syscall_pollers_ != 0 ? cost_of_work : 1;
+    if (!worked && !on_idle_poll()) break;
   }
   return false;
+}
+
+bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
+  if (!is_free() || wait_budget_ <= 0 || active_at_ < backoff_until_) return false;
+  if (stepper_ != nullptr) [[unlikely]] {
+    if (!poll_until(done, [this] { return stepper_->on_idle_poll(); })) return false;
+    stepper_->on_waited_in_place();
+    return true;
+  }
+  // A coroutine that computes for long between its waits spends little budget, so a tick of the clock ends it too.
+  return rough_now() == budget_given_at_ && poll_until(done, [] { return true; });
 }
 
 bool OwnLoop::poll_reactor(Steady::time_point now) {

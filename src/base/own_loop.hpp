@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -58,7 +59,35 @@ class OwnLoop {
     OwnLoop* loop_;
   };
 
-  OwnLoop();
+  /// Makes `loop`, which may be null, this thread's `current` loop until the end of the scope.
+  class Current {
+   public:
+    explicit Current(OwnLoop* loop) noexcept;
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current();
+
+   private:
+    OwnLoop* outer_;
+  };
+
+  /// The owner of a loop that is run by `step`. It takes the place of the system's clock in `wait_in_place`.
+  class Stepper {
+   public:
+    /// A poll in `wait_in_place` has found nothing. Lets time pass, and returns false to end the wait.
+    virtual bool on_idle_poll() = 0;
+    /// `wait_in_place` has succeeded, so a coroutine goes on without suspending.
+    virtual void on_waited_in_place() = 0;
+
+   protected:
+    ~Stepper() = default;
+  };
+
+  /// What `step` can do: run one task, call each poller once, run Asio's ready handlers, or release every poller.
+  enum class Phase : std::uint8_t { task, pollers, reactor, park };
+
+  /// A loop with a `stepper` must be run by `step`, and one without by `run`.
+  explicit OwnLoop(Stepper* stepper = nullptr);
   OwnLoop(const OwnLoop&) = delete;
   OwnLoop& operator=(const OwnLoop&) = delete;
   ~OwnLoop();
@@ -80,6 +109,9 @@ class OwnLoop {
 
   /// Runs the loop until `stop`. An exception from a task propagates, and `run` may then be called again.
   void run();
+  /// Does one piece of what `run` does, for a simulation, and returns whether that found work. It never blocks, yields
+  /// or reads a clock other than the `Loop`'s. In the middle of a batch it runs the next task, whatever the `phase`.
+  bool step(Phase phase);
   /// Queues an internal task: one that resumes no user coroutine, and so may run inside `wait_in_place`.
   void push_internal(Task task) {
     queued_.push_back(std::move(task));
@@ -115,11 +147,15 @@ class OwnLoop {
   };
 
   void spin();
+  bool ensure_batch();
   bool run_tasks();
+  void run_next_task();
   void begin_batch() noexcept;
   void run_batch();
   void run_internal();
   bool run_pollers();
+  template <class F>
+  bool poll_until(const std::atomic<bool>& done, F on_idle_poll);
   template <class F>
   std::size_t run_asio(F call);
   bool poll_reactor(Steady::time_point now);
@@ -138,6 +174,7 @@ class OwnLoop {
   /// How many more polls `wait_in_place` may make before a coroutine must suspend, so that the loop sees its timers.
   int wait_budget_ = 0;
   Instant budget_given_at_;
+  Stepper* const stepper_;
   std::vector<PollerEntry> pollers_;
   std::size_t syscall_pollers_ = 0;
   std::shared_ptr<LoopCache> cache_;

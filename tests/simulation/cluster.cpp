@@ -36,9 +36,8 @@ co::Async<> read_stats(ServerPtr server, std::shared_ptr<co::Stats> stats) {
 
 Cluster::Cluster(Plan drawn, Dice dice, bool trace)
     : plan(std::move(drawn)),
-      world(dice.fork(), trace),
+      world(dice.fork(), plan.fast_paths, trace),
       wires(world, dice.fork(), plan.weather),
-
       machines_(plan.workers + 1) {
   for (Host host = 0; host <= plan.workers; ++host) start(host);
 }

@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "simulation/drills.hpp"
+
 namespace simulation {
 
 Director::Director(Plan plan, Dice dice, bool trace)
@@ -14,6 +16,9 @@ Director::Director(Plan plan, Dice dice, bool trace)
     for (const Activity& activity : repertoire().activities) {
       menu_.insert(menu_.end(), activity.weight * dice.pick<std::size_t>({0, 1, 1, 3}), &activity);
     }
+  }
+  if (cluster_.plan.fast_paths.any()) {
+    for (const Activity& drill : client_drills()) menu_.insert(menu_.end(), drill.weight, &drill);
   }
 }
 

@@ -5,6 +5,7 @@ simulation_test = executable(
     'collectives.cpp',
     'dataflow.cpp',
     'director.cpp',
+    'drills.cpp',
     'faults.cpp',
     'functions.cpp',
     'membership.cpp',

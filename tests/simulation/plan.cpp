@@ -77,6 +77,12 @@ Plan Plan::draw(Dice dice) {
   using enum Ending;
   plan.ending = dice.pick({close, close, close, close, close_while_busy, close_while_busy, drop, client_crash});
   if (plan.keep_alive != Time::zero() && dice.one_in(16)) plan.ending = client_vanishes;
+
+  plan.fast_paths = FastPathPlan::draw(dice);
+  // Only a tensor of at least 32 KiB is lent. The length is listed twice, so that it is drawn more often.
+  if (plan.fast_paths.lending_percent != 0 && plan.weather.buffer >= 4096) {
+    plan.lengths.insert(plan.lengths.end(), 2, dice.pick<std::size_t>({8192, 9000}));
+  }
   return plan;
 }
 
@@ -84,11 +90,11 @@ std::string Plan::str() const {
   return fmt::format(
       "{} of {} workers, {} device(s); latency {} ns, buffer {}, choppy {}; peer_timeout {} ms, keep_alive {} ms, "
       "allow_missing {}, sync mode {}; throttle {} ops, {} bytes; channel {}, peer {}; tight {}, max_memory {}; "
-      "{} round(s) of {} x {} activities and {} fault(s); ending {}",
+      "{} round(s) of {} x {} activities and {} fault(s); ending {}; {}",
       tasks, workers, devices, weather.latency.count(), weather.buffer, weather.choppy, peer_timeout / 1ms,
       keep_alive / 1ms, allow_missing, mode == co::Mode::sync, limits.throttle_ops, limits.throttle_bytes,
       limits.channel_bytes, limits.peer_bytes, tight, max_memory, rounds, actors, activities, faults,
-      static_cast<int>(ending));
+      static_cast<int>(ending), fast_paths.str());
 }
 
 }  // namespace simulation

@@ -23,6 +23,7 @@ struct Plan {
   std::size_t workers = 4;
   int devices = 1;
   Weather weather{};
+  FastPathPlan fast_paths{};
 
   Time peer_timeout = 2s;
   Time keep_alive = 4s;

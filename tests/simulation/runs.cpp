@@ -62,7 +62,7 @@ Summary run_seed(std::uint64_t seed, bool trace) {
   }
   director.finish();
   const World& world = director.cluster().world;
-  return {world.digest(), world.steps(), plan.tasks, w.successes, w.errors};
+  return {world.digest(), world.steps(), plan.tasks, w.successes, w.errors, world.taken};
 }
 
 std::vector<std::size_t> replay(Exchange exchange, std::optional<std::size_t> cut, bool trace) {

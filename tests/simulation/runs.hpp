@@ -7,6 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "simulation/fast_paths.hpp"
+
 namespace simulation {
 
 struct Summary {
@@ -16,6 +18,7 @@ struct Summary {
   std::size_t tasks = 0;
   std::size_t successes = 0;
   std::size_t errors = 0;
+  FastPathCounts taken{};
 };
 
 /// Draws a cluster, a workload and faults. With `trace` it tells the story on standard error.

@@ -1,6 +1,12 @@
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <filesystem>
+#include <iterator>
 #include <string>
 #include <utility>
 
@@ -38,7 +44,27 @@ void name_seed_at_death() {
 
 using Scenario = simulation::Summary (*)(std::uint64_t seed, bool trace);
 
+/// The library shares a tensor's pages only while three quarters of the limit on descriptors is free. All simulated
+/// processes draw on this process's limit, and a low one would change what a seed does.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  REQUIRE(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+  limit.rlim_cur = limit.rlim_max;
+  REQUIRE(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+}
+
+std::ptrdiff_t open_descriptors() { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); }
+
+/// Runs one seed, and checks that it has closed every memory file that it made.
+simulation::Summary run_one(Scenario scenario, std::uint64_t seed, bool trace = false) {
+  const std::ptrdiff_t before = open_descriptors();
+  const simulation::Summary run = scenario(seed, trace);
+  CHECK(open_descriptors() == before);
+  return run;
+}
+
 void run_seeds(Scenario scenario) {
+  raise_descriptor_limit();
   name_seed_at_death();
   const auto [first, last] = seed_range();
   simulation::Summary total;
@@ -46,9 +72,10 @@ void run_seeds(Scenario scenario) {
     INFO("replay with COTERIE_SEEDS=" << seed << " COTERIE_TRACE=1");
     seed_in_progress = seed;
     try {
-      const simulation::Summary run = scenario(seed, tracing());
-      total = {total.digest ^ run.digest, total.steps + run.steps, std::max(total.tasks, run.tasks),
-               total.successes + run.successes, total.errors + run.errors};
+      const simulation::Summary run = run_one(scenario, seed, tracing());
+      total = {total.digest ^ run.digest,       total.steps + run.steps,   std::max(total.tasks, run.tasks),
+               total.successes + run.successes, total.errors + run.errors, total.taken};
+      total.taken += run.taken;
     } catch (const std::exception& violation) {
       FAIL_CHECK("seed " << seed << ": " << violation.what());
     }
@@ -56,6 +83,7 @@ void run_seeds(Scenario scenario) {
   seed_in_progress = 0;
   fmt::print("seeds {}-{}: up to {} tasks, {} steps, {} waits succeeded and {} failed with cause; digest {:016x}\n",
              first, last, total.tasks, total.steps, total.successes, total.errors, total.digest);
+  fmt::print("fast paths: {}\n", total.taken.str());
   CHECK(total.steps > 0);
 }
 
@@ -67,13 +95,39 @@ TEST_CASE("peer programs under faults keep their promises", "[peers]") { run_see
 
 TEST_CASE("a seed replays exactly", "[replay]") {
   const Scenario scenario = GENERATE(&simulation::run_seed, &simulation::run_peers);
+  raise_descriptor_limit();
   std::uint64_t previous = 0;
   for (std::uint64_t seed = 1; seed <= 8; ++seed) {
     INFO("seed " << seed);
-    const std::uint64_t digest = scenario(seed, false).digest;
-    CHECK(scenario(seed, false).digest == digest);
-    CHECK(digest != std::exchange(previous, digest));
+    const simulation::Summary first = run_one(scenario, seed);
+    const simulation::Summary second = run_one(scenario, seed);
+    CHECK(second.digest == first.digest);
+    CHECK(second.taken == first.taken);
+    CHECK(first.digest != std::exchange(previous, first.digest));
   }
+}
+
+TEST_CASE("the fixed seeds take every fast path, and replay when they do", "[fast_paths]") {
+  const bool peers = GENERATE(false, true);
+  const Scenario scenario = peers ? &simulation::run_peers : &simulation::run_seed;
+  raise_descriptor_limit();
+  const auto count_paths = [peers](const simulation::FastPathCounts& taken) {
+    // Only a client has batches, and only peers call a `Group`.
+    const std::array counts{taken.direct_sends, peers ? taken.inline_collectives : taken.early_batches,
+                            taken.waits_in_place, taken.regions_lent, taken.descriptors_lost};
+    return std::ranges::count_if(counts, [](std::size_t count) { return count != 0; });
+  };
+  constexpr std::ptrdiff_t all_paths = 5;
+  simulation::FastPathCounts total;
+  for (std::uint64_t seed = 1; seed <= 50 && count_paths(total) < all_paths; ++seed) {
+    INFO("seed " << seed);
+    const std::ptrdiff_t before = count_paths(total);
+    const simulation::Summary run = run_one(scenario, seed);
+    total += run.taken;
+    if (count_paths(total) != before) CHECK(run_one(scenario, seed).digest == run.digest);
+  }
+  INFO(total.str());
+  CHECK(count_paths(total) == all_paths);
 }
 
 TEST_CASE("an exchange survives a cut at each step", "[cuts]") {

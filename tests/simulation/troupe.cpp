@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "simulation/drills.hpp"
 #include "simulation/runs.hpp"
 
 namespace simulation::peers {
@@ -45,12 +46,13 @@ Casting Casting::draw(Dice dice) {
   if (c.breaks_links || dice.one_in(4)) c.min_size = static_cast<int>((c.tasks / 2) + 1);
   c.stops_at_once = dice.one_in(2);
   if (c.faults == 0 && c.founders == c.tasks && c.stops_at_once) c.brief = dice.roll();
+  c.fast_paths = FastPathPlan::draw(dice);
   return c;
 }
 
 Troupe::Troupe(Casting drawn, Dice dice, bool trace)
     : casting(std::move(drawn)),
-      world(dice.fork(), trace),
+      world(dice.fork(), casting.fast_paths, trace),
       dice_(dice.fork()),
       wires_(world, dice.fork(), casting.weather),
       players_(casting.tasks),
@@ -144,6 +146,7 @@ void Troupe::on_group(Player& player, const co::Group& group) {
   expect(player, player.groups.empty() || player.groups.rbegin()->first < group.generation(), "an old generation");
   expect(player, group.generation() < 100, "the group regroups without end");
   player.groups.emplace(group.generation(), members);
+  player.latest_group = group;
   if (casting.breaks_links || player.stopping) return;
   for (const auto& other : players_) {
     if (!other || !other->live() || other->groups.empty() || other->groups.begin()->first > group.generation())
@@ -237,6 +240,18 @@ void Troupe::recover() {
   gave_up_.clear();
 }
 
+/// Runs `peer_drill` on every member of the recovered group, beside the program's votes.
+void Troupe::drill() {
+  world.note("the drill");
+  const co::StepId step = dice_.roll() >> 7U;
+  steps.insert(step);
+  std::vector<std::shared_ptr<const bool>> ends;
+  ends.reserve(players_.size());
+  for (const auto& player : players_) ends.push_back(player->process->spawn(peer_drill(this, player, step)));
+  const auto all_ended = [&] { return std::ranges::all_of(ends, [](const auto& ended) { return *ended; }); };
+  if (!watch_until(all_ended, 20s)) throw Violation("the drill does not end");
+}
+
 void Troupe::finish() {
   world.note("the finale");
   finale = true;
@@ -265,10 +280,10 @@ void Troupe::finish() {
 }
 
 void Troupe::perform() {
-  world.note(fmt::format("{} tasks, {} founders{}{}, leader {}, peer_timeout {} s, min_size {}", casting.tasks,
+  world.note(fmt::format("{} tasks, {} founders{}{}, leader {}, peer_timeout {} s, min_size {}; {}", casting.tasks,
                          casting.founders, casting.outsiders ? " that know no others" : "",
                          casting.enrols ? ", by meet_at" : "", casting.leader, casting.peer_timeout / 1s,
-                         casting.min_size));
+                         casting.min_size, casting.fast_paths.str()));
   const Time stagger = dice_.pick<Time>({1us, 1ms, 1ms, 20ms, 1s});
   for (std::size_t task = 0; task < casting.tasks; ++task) {
     const Time wait = up_to(dice_, task < casting.founders ? stagger : 500ms);
@@ -278,6 +293,7 @@ void Troupe::perform() {
   if (casting.brief == 0) {
     endure_faults();
     recover();
+    if (casting.fast_paths.any()) drill();
   }
   finish();
 }
@@ -289,5 +305,6 @@ simulation::Summary simulation::run_peers(std::uint64_t seed, bool trace) {
   const peers::Casting casting = peers::Casting::draw(dice.fork());
   peers::Troupe troupe(casting, dice.fork(), trace);
   troupe.perform();
-  return {troupe.world.digest(), troupe.world.steps(), casting.tasks, troupe.successes, troupe.errors};
+  return {troupe.world.digest(), troupe.world.steps(), casting.tasks,
+          troupe.successes,      troupe.errors,        troupe.world.taken};
 }

@@ -34,6 +34,7 @@ struct Casting {
   std::size_t leader = 0;
   std::string secret;
   Weather weather;
+  FastPathPlan fast_paths;
   Time peer_timeout{};
   int min_size = 1;
   /// In each generation.
@@ -62,6 +63,7 @@ struct Player {
 
   /// What `group` and `regroup` gave it, by generation.
   std::map<std::uint64_t, std::vector<co::DeviceName>> groups{};
+  co::Group latest_group{};
   /// Names the generation in which it has nothing left to do but vote, and when its latest vote began.
   std::optional<std::uint64_t> idle_in{};
   Time voted_at{};
@@ -147,6 +149,7 @@ class Troupe {
   std::string whereabouts() const;
   void endure_faults();
   void recover();
+  void drill();
   void finish();
 
   Dice dice_;

@@ -2,9 +2,16 @@
 
 #include <coterie/base/promise.hpp>
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <cstring>
 #include <deque>
+
+#include <fmt/format.h>
+
+#include "base/file.hpp"
+#include "transport/polled_stream.hpp"
 
 namespace simulation {
 
@@ -13,6 +20,11 @@ using StreamPtr = std::unique_ptr<co::detail::Stream>;
 
 /// One end of a connection.
 struct Wires::Socket : std::enable_shared_from_this<Socket> {
+  bool can_read() const { return reader && (closed || was_reset || input_ended || consumed < arrived); }
+  bool polls_reads() const { return polled && !closed; }
+  /// A loop polls a ring for room, but leaves that to the kernel for TCP.
+  bool polls_writes() const { return polls_reads() && shares_memory; }
+
   Host host = 0;
   Host remote = 0;
   std::shared_ptr<Process> process;
@@ -28,6 +40,11 @@ struct Wires::Socket : std::enable_shared_from_this<Socket> {
 
   std::span<std::byte> first, second;
   ObserverPtr reader, writer;
+  bool polled = false;
+
+  bool shares_memory = false;
+  /// What the peer has sent and this end has yet to take. One that was lost on the way is negative.
+  std::deque<co::detail::File> descriptors;
 
   bool input_ended = false;
   bool output_ended = false;
@@ -45,9 +62,10 @@ struct Wires::Port {
   bool closed = false;
 };
 
-class Wires::Stream final : public co::detail::Stream {
+class Wires::Stream final : public co::detail::PolledStream {
  public:
-  Stream(Wires& wires, std::shared_ptr<Socket> socket) : wires_(wires), socket_(std::move(socket)) {}
+  Stream(Wires& wires, std::shared_ptr<Socket> socket)
+      : PolledStream(socket->process->executor()), wires_(wires), socket_(std::move(socket)) {}
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream() override { wires_.close(*socket_); }
@@ -57,6 +75,7 @@ class Wires::Stream final : public co::detail::Stream {
     socket_->first = first;
     socket_->second = second;
     socket_->reader = std::move(observer);
+    ask_to_be_polled();
     wires_.notify(*socket_);
   }
 
@@ -69,6 +88,7 @@ class Wires::Stream final : public co::detail::Stream {
 
   void await_writable(ObserverPtr observer) override {
     socket_->writer = std::move(observer);
+    if (socket_->shares_memory) ask_to_be_polled();
     wires_.notify(*socket_);
   }
 
@@ -77,10 +97,27 @@ class Wires::Stream final : public co::detail::Stream {
     wires_.send(*socket_, [](Socket& peer) { peer.input_ended = !peer.severed; });
   }
 
-  void close() override { wires_.close(*socket_); }
+  void close() override {
+    stop_polling();
+    wires_.close(*socket_);
+  }
+
   std::string peer() const override { return address_of(socket_->remote); }
 
+  bool shares_memory() const noexcept override { return socket_->shares_memory; }
+  bool send_descriptor(int descriptor) override { return wires_.send_descriptor(*socket_, descriptor); }
+  int take_descriptor() override { return wires_.take_descriptor(*socket_); }
+
  private:
+  void ask_to_be_polled() { socket_->polled = !socket_->closed && start_polling(!socket_->shares_memory); }
+
+  bool poll() override { return wires_.poll(*socket_); }
+
+  void on_polling_stopped() override {
+    polled_ = socket_->polled = false;
+    wires_.notify(*socket_);
+  }
+
   Wires& wires_;
   std::shared_ptr<Socket> socket_;
 };
@@ -192,7 +229,7 @@ std::size_t Wires::open_sockets() const {
 }
 
 void Wires::carry(Host from, Host to, Time delay, std::function<void()> arrive) {
-  world_.after(delay, [this, route = std::pair(from, to), arrive = std::move(arrive)] {
+  world_.deliver_after(delay, [this, route = std::pair(from, to), arrive = std::move(arrive)] {
     if (blocked_.contains(route)) {
       held_[route].push_back(arrive);
     } else {
@@ -218,8 +255,42 @@ std::shared_ptr<Wires::Socket> Wires::open(Host host, Host remote) {
   socket->host = host;
   socket->remote = remote;
   socket->process = processes_.at(host);
+  socket->shares_memory = share_memory(host, remote);
   sockets_[host].push_back(socket);
   return socket;
+}
+
+bool Wires::share_memory(Host a, Host b) {
+  const std::size_t percent = world_.fast_paths.lending_percent;
+  if (percent == 0) return false;
+  const auto [entry, is_new] = share_memory_.try_emplace({std::min(a, b), std::max(a, b)});
+  if (is_new) entry->second = dice_.below(100) < percent;
+  return entry->second;
+}
+
+bool Wires::send_descriptor(Socket& socket, int descriptor) {
+  const std::shared_ptr<Socket> peer = socket.peer.lock();
+  const bool unreliable = world_.fast_paths.loses_descriptors;
+  if (socket.closed || !peer || peer->closed || (unreliable && dice_.one_in(8))) return false;
+  // A receiver that has no descriptor to spare gets the message without it.
+  const bool lost = unreliable && dice_.one_in(4);
+  const int copy = lost ? -1 : fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+  if (!lost && copy < 0) world_.fail("the simulation has run out of descriptors");
+  peer->descriptors.emplace_back(copy);
+  return true;
+}
+
+int Wires::take_descriptor(Socket& socket) {
+  if (socket.descriptors.empty()) {
+    if (!socket.closed) world_.fail("a link takes a descriptor that was never sent");
+    return -1;
+  }
+  const int descriptor = socket.descriptors.front().release();
+  socket.descriptors.pop_front();
+  ++(descriptor < 0 ? world_.taken.descriptors_lost : world_.taken.regions_lent);
+  world_.note(fmt::format("  host {} {} a descriptor from host {}", socket.host, descriptor < 0 ? "misses" : "takes",
+                          socket.remote));
+  return descriptor;
 }
 
 std::optional<Wires::Cut> Wires::cut_within(const Socket& socket, std::size_t bytes) {
@@ -241,6 +312,7 @@ std::size_t Wires::write(Socket& socket, std::span<const std::byte> first, std::
   if (count == 0) return 0;
   socket.unread += count;
   writes_.push_back(count);
+  socket.process->count_write();
   world_.note(count);
 
   const std::shared_ptr<Socket> peer = socket.peer.lock();
@@ -279,15 +351,27 @@ void Wires::reset(Socket& socket) {
   send(socket, [](Socket& peer) { peer.severed = peer.was_reset = true; });
 }
 
-void Wires::notify(Socket& socket) {
-  const bool over = socket.closed || socket.was_reset;
-  if (socket.reader && (over || socket.input_ended || socket.consumed < socket.arrived)) finish_read(socket);
-  if (socket.writer && (over || socket.unread <= weather_.buffer / 2)) {
-    socket.process->post([writer = std::exchange(socket.writer, nullptr)] { writer->on_writable(); });
-  }
+bool Wires::can_write(const Socket& socket) const {
+  return socket.writer && (socket.closed || socket.was_reset || socket.unread <= weather_.buffer / 2);
 }
 
-void Wires::finish_read(Socket& socket) {
+void Wires::notify(Socket& socket) {
+  if (socket.can_read() && !socket.polls_reads()) socket.process->post(finish_read(socket));
+  if (can_write(socket) && !socket.polls_writes()) {
+    socket.process->post([writer = std::exchange(socket.writer, nullptr)] { writer->on_writable(); });
+  }
+  if (socket.can_read() || can_write(socket)) socket.process->on_stream_ready();
+}
+
+bool Wires::poll(Socket& socket) {
+  if (!socket.can_read() && !can_write(socket)) return false;
+  const std::shared_ptr<Socket> kept = socket.shared_from_this();  // an observer may destroy the stream
+  if (can_write(socket)) std::exchange(socket.writer, nullptr)->on_writable();
+  if (socket.can_read()) finish_read(socket)();
+  return true;
+}
+
+std::function<void()> Wires::finish_read(Socket& socket) {
   std::size_t count = std::min(socket.arrived - socket.consumed, socket.first.size() + socket.second.size());
   std::error_code error;
   if (socket.closed) {
@@ -309,14 +393,14 @@ void Wires::finish_read(Socket& socket) {
     }
     send(socket, [count](Socket& peer) { peer.unread -= count; });
   }
-  socket.process->post(
-      [reader = std::exchange(socket.reader, nullptr), count, error] { reader->on_read(count, error); });
+  return [reader = std::exchange(socket.reader, nullptr), count, error] { reader->on_read(count, error); };
 }
 
 void Wires::close(Socket& socket) {
   if (std::exchange(socket.closed, true)) return;
   const std::shared_ptr<Socket> kept = socket.shared_from_this();
   sockets_[socket.host].remove(kept);
+  socket.descriptors.clear();
   if (socket.consumed < socket.arrived) {
     if (const auto peer = socket.peer.lock()) peer->severed = true;
     reset(socket);

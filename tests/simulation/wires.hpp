@@ -26,7 +26,8 @@ struct Weather {
 };
 
 /// The simulated network. It keeps TCP's rules: bytes arrive in order or not at all, and closing with unread input
-/// resets the connection and drops what is still on its way.
+/// resets the connection and drops what is still on its way. A connection between two hosts that share memory also
+/// carries real descriptors, so that its link lends tensors.
 class Wires {
  public:
   Wires(World& world, Dice dice, Weather weather) : world_(world), dice_(dice), weather_(weather) {}
@@ -70,8 +71,15 @@ class Wires {
   std::shared_ptr<Socket> open(Host host, Host remote);
   std::size_t write(Socket& socket, std::span<const std::byte> first, std::span<const std::byte> second);
   std::optional<Cut> cut_within(const Socket& socket, std::size_t bytes);
-  void finish_read(Socket& socket);
+  bool share_memory(Host a, Host b);
+  bool send_descriptor(Socket& socket, int descriptor);
+  int take_descriptor(Socket& socket);
+  bool can_write(const Socket& socket) const;
+  /// Fills the pending read's buffers, and returns the call that tells its observer.
+  std::function<void()> finish_read(Socket& socket);
+  /// Completes the read or write that has become ready, or leaves it for `poll` if the loop polls the socket.
   void notify(Socket& socket);
+  bool poll(Socket& socket);
   void reset(Socket& socket);
   void close(Socket& socket);
   void close(Port& port);
@@ -85,6 +93,7 @@ class Wires {
   std::map<Host, std::list<std::shared_ptr<Socket>>> sockets_;
   std::map<std::pair<Host, Host>, int> blocked_;
   std::map<std::pair<Host, Host>, std::vector<std::function<void()>>> held_;
+  std::map<std::pair<Host, Host>, bool> share_memory_;
   std::list<Cut> cuts_;
   std::vector<std::size_t> writes_;
 };

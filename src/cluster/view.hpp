@@ -65,6 +65,8 @@ struct View {
   MemberId next_member = 1;
   /// Sorted by id; the client is the first.
   std::vector<Member> members{};
+  /// The number of updates that the context has committed.
+  std::uint64_t updates = 0;
 
   const Member* find(MemberId id) const noexcept;
   /// The one device that `pattern` means; for a task, its first. Throws `not_found` or `invalid_argument`.
@@ -73,5 +75,23 @@ struct View {
   DeviceName name_of(Place place) const;
 };
 using ViewPtr = std::shared_ptr<const View>;
+
+/// What changed between two views.
+struct ViewDelta {
+  /// The members from `first` to `last` each have this many CPU devices.
+  struct DeviceCount {
+    MemberId first = 0, last = 0;
+    std::uint16_t devices = 0;
+  };
+
+  // These three are the new view's.
+  std::uint64_t revision = 0;
+  MemberId next_member = 1;
+  std::uint64_t updates = 0;
+  /// Sorted by id, and all below `next_member`.
+  std::vector<View::Member> changed{};
+  std::vector<MemberId> removed{};
+  std::vector<DeviceCount> device_counts{};
+};
 
 }  // namespace coterie::detail

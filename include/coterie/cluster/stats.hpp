@@ -36,6 +36,8 @@ struct Stats {
   std::uint64_t batches = 0;
   /// Those of `links` that use shared memory; the rest use TCP.
   std::size_t shared_memory_links = 0;
+  /// Runs of consecutive steps that have ended. A session remembers them, at 16 bytes each, to drop late messages.
+  std::size_t ended_step_runs = 0;
 
   friend bool operator==(const Stats&, const Stats&) = default;
 };

@@ -42,7 +42,7 @@ def parse(line: str) -> Command:
 
 def prepare(build: Path) -> None:
     """Brings the list of commands up to date, and makes the headers that the schema compiler writes."""
-    if not succeeds(["ninja", "build.ninja", "schemas/common.capnp.h"], build):
+    if not succeeds(["ninja", "build.ninja", "schemas/control.capnp.h"], build):
         sys.exit(1)
 
 

@@ -1,39 +1,107 @@
-# The control plane. src/wire/requests.hpp says what the fields mean. A call that fails sets `error`, which
-# keeps the code and the task that an RPC exception would lose.
+# The control plane. The structs of the same names in src/wire/ say what the fields mean.
+#
+# src/wire/control_fields.hpp lists each struct's members in the order of the numbers here, so append a new field to
+# both. Within a protocol version, never renumber, retype or remove a field. A list marked "optional" has at most one
+# element.
 @0xc57e90d2a41b8f36;
 
 using Cxx = import "/capnp/c++.capnp";
 $Cxx.namespace("coterie::wire");
 
-using import "common.capnp".Error;
-
-interface Worker {
-  # The bootstrap capability of every connection that a server accepts.
-
-  createContext @0 (terms :Terms, member :UInt32, attempt :UInt32, view :View)
-      -> (error :Error, lease :Lease, incarnation :UInt64, host :Text, devices :UInt16, ops :List(OpSignature),
-          deviceTypes :List(Text), frameBytes :UInt64, functionOps :UInt64);
-  attach @1 (context :UInt64, from :UInt32, to :UInt32, generation :UInt64) -> (error :Error, accepted :Bool);
-  explain @2 (context :UInt64, member :UInt32, incarnation :UInt64) -> (error :Error);
-  greet @3 (from :Contact, to :Text, incarnation :UInt64, rejoin :Bool, caller :Peer)
-      -> (error :Error, incarnation :UInt64, accepted :Bool, callee :Peer);
-  status @4 (waits :Bool)
-      -> (error :Error, version :Text, uptimeSeconds :Float64, stats :Stats, links :List(LinkStatus),
-          waits :List(Wait), unlistedWaits :UInt64);
+struct Message {
+  call @0 :UInt64;
+  union {
+    request @1 :Request;
+    reply @2 :Reply;
+    error @3 :Error;
+    cancellation @4 :Void;
+  }
 }
 
-interface Lease {
-  # One context's hold on one task.
-
-  keepAlive @0 () -> (error :Error);
-  update @1 (view :View) -> (error :Error);
-  stats @2 () -> (error :Error, stats :Stats);
-  close @3 () -> (error :Error);
-  trace @4 (action :UInt8, capacity :UInt64, hasStep :Bool, step :UInt64)
-      -> (error :Error, now :Int64, marks :List(Mark), names :List(Text), dropped :UInt64, more :Bool);
+struct Request {
+  # In the order of the variant `Request`.
+  union {
+    createContext @0 :CreateContext;
+    attach @1 :Attach;
+    explain @2 :Explain;
+    keepAlive @3 :Empty;
+    updateView @4 :UpdateView;
+    getStats @5 :Empty;
+    closeContext @6 :Empty;
+    greet @7 :Greet;
+    registerAddress @8 :RegisterAddress;
+    getStepIds @9 :GetStepIds;
+    awaitGroupView @10 :AwaitGroupView;
+    ping @11 :Empty;
+    getStatus @12 :GetStatus;
+    tracing @13 :Tracing;
+  }
 }
 
-struct Terms {
+struct Reply {
+  # In the order of the variant `Reply`.
+  union {
+    done @0 :Empty;
+    createContext @1 :CreateContextReply;
+    attach @2 :AttachReply;
+    stats @3 :Stats;
+    greet @4 :GreetReply;
+    registerAddress @5 :RegisterAddressReply;
+    getStepIds @6 :GetStepIdsReply;
+    groupView @7 :GroupView;
+    status @8 :TaskStatus;
+    tracing @9 :TracingReply;
+  }
+}
+
+struct Empty {}
+
+struct Error {
+  # An unknown code is read as `unknown`.
+  code @0 :UInt8;
+  message @1 :Text;
+  task @2 :Text;
+  op @3 :Text;
+}
+
+# Contexts.
+
+struct Member {
+  id @0 :UInt32;
+  task @1 :Text;
+  address @2 :Text;
+  devices @3 :UInt16;
+  lost @4 :List(Error);  # optional
+  deviceTypes @5 :List(Text);
+}
+
+struct View {
+  revision @0 :UInt64;
+  nextMember @1 :UInt32;
+  members @2 :List(Member);
+  updates @3 :UInt64;
+}
+
+struct DeviceCount {
+  first @0 :UInt32;
+  last @1 :UInt32;
+  devices @2 :UInt16;
+}
+
+struct ViewDelta {
+  revision @0 :UInt64;
+  nextMember @1 :UInt32;
+  updates @2 :UInt64;
+  changed @3 :List(Member);
+  removed @4 :List(UInt32);
+  deviceCounts @5 :List(DeviceCount);
+}
+
+struct UpdateView {
+  delta @0 :ViewDelta;
+}
+
+struct ContextSettings {
   context @0 :UInt64;
   keepAliveSeconds @1 :Float64;
   peerTimeoutSeconds @2 :Float64;
@@ -45,21 +113,6 @@ struct Terms {
   transport @8 :UInt8;
 }
 
-struct View {
-  revision @0 :UInt64;
-  nextMember @1 :UInt32;
-  members @2 :List(Member);
-
-  struct Member {
-    id @0 :UInt32;
-    task @1 :Text;
-    address @2 :Text;
-    devices @3 :UInt16;
-    lost @4 :Error;
-    deviceTypes @5 :List(Text);
-  }
-}
-
 struct OpSignature {
   name @0 :Text;
   minInputs @1 :UInt32;
@@ -68,6 +121,42 @@ struct OpSignature {
   device @4 :UInt16;
 }
 
+struct CreateContext {
+  settings @0 :ContextSettings;
+  member @1 :UInt32;
+  attempt @2 :UInt32;
+  view @3 :View;
+}
+
+struct CreateContextReply {
+  incarnation @0 :UInt64;
+  host @1 :Text;
+  devices @2 :UInt16;
+  ops @3 :List(OpSignature);
+  deviceTypes @4 :List(Text);
+  frameBytes @5 :UInt64;
+  functionOps @6 :UInt64;
+}
+
+struct Attach {
+  context @0 :UInt64;
+  from @1 :UInt32;
+  to @2 :UInt32;
+  generation @3 :UInt64;
+}
+
+struct AttachReply {
+  accepted @0 :Bool;
+}
+
+struct Explain {
+  context @0 :UInt64;
+  member @1 :UInt32;
+  incarnation @2 :UInt64;
+}
+
+# Monitoring.
+
 struct Stats {
   handles @0 :UInt64;
   bytes @1 :UInt64;
@@ -75,21 +164,22 @@ struct Stats {
   contexts @3 :UInt64;
   pendingOps @4 :UInt64;
   channels @5 :UInt64;
-  links @6 :UInt64;
-  allocatedBytes @7 :UInt64;
-  sentBytes @8 :UInt64;
-  receivedBytes @9 :UInt64;
-  resources @10 :UInt64;
-  functions @11 :UInt64;
-  steps @12 :UInt64;
+  resources @6 :UInt64;
+  functions @7 :UInt64;
+  steps @8 :UInt64;
+  links @9 :UInt64;
+  allocatedBytes @10 :UInt64;
+  sentBytes @11 :UInt64;
+  receivedBytes @12 :UInt64;
   batches @13 :UInt64;
   sharedMemoryLinks @14 :UInt64;
+  endedStepRuns @15 :UInt64;
 }
 
 struct LinkStatus {
   peer @0 :Text;
   context @1 :UInt64;
-  sharedMemory @2 :Bool;
+  transport @2 :UInt8;
   encrypted @3 :Bool;
   unsentBytes @4 :UInt64;
 }
@@ -98,14 +188,25 @@ struct Wait {
   kind @0 :UInt8;
   what @1 :Text;
   context @2 :UInt64;
-  hasStep @3 :Bool;
-  step @4 :UInt64;
-  awaited @5 :List(Text);
-  seconds @6 :Float64;
+  step @3 :List(UInt64);  # optional
+  awaited @4 :List(Text);
+  waitedSeconds @5 :Float64;
 }
 
-struct Mark {
-  # src/wire/trace_messages.hpp says what the fields mean.
+struct GetStatus {
+  waits @0 :Bool;
+}
+
+struct TaskStatus {
+  version @0 :Text;
+  uptimeSeconds @1 :Float64;
+  stats @2 :Stats;
+  links @3 :List(LinkStatus);
+  waits @4 :List(Wait);
+  unlistedWaits @5 :UInt64;
+}
+
+struct TraceRecord {
   start @0 :Int64;
   end @1 :Int64;
   step @2 :UInt64;
@@ -118,18 +219,68 @@ struct Mark {
   failed @9 :Bool;
 }
 
-# Between servers' own sessions. src/wire/peer_requests.hpp says what the fields mean.
-
-interface Peer {
-  enrol @0 (ticket :UInt64, known :List(Contact)) -> (error :Error, contacts :List(Contact));
-  getStepIds @1 (ticket :UInt64, keys :List(UInt64), draw :Bool) -> (error :Error, ids :List(UInt64));
-  awaitLineup @2 (ticket :UInt64, group :Text, generation :UInt64, previous :UInt64, minSize :UInt32, list :UInt64)
-      -> (error :Error, generation :UInt64, id :UInt64, members :List(Contact));
-  withdraw @3 (ticket :UInt64) -> (error :Error);
+struct Tracing {
+  action @0 :UInt8;
+  capacity @1 :UInt64;
+  step @2 :List(UInt64);  # optional
 }
+
+struct TracingReply {
+  now @0 :Int64;
+  marks @1 :List(TraceRecord);
+  names @2 :List(Text);
+  dropped @3 :UInt64;
+  more @4 :Bool;
+  host @5 :Text;
+}
+
+# Peers and groups.
 
 struct Contact {
   task @0 :Text;
   address @1 :Text;
   incarnation @2 :UInt64;
+}
+
+struct Greet {
+  from @0 :Contact;
+  to @1 :Text;
+  incarnation @2 :UInt64;
+  rejoin @3 :Bool;
+}
+
+struct GreetReply {
+  incarnation @0 :UInt64;
+  accepted @1 :Bool;
+}
+
+struct RegisterAddress {
+  known @0 :List(Contact);
+}
+
+struct RegisterAddressReply {
+  contacts @0 :List(Contact);
+}
+
+struct GetStepIds {
+  keys @0 :List(UInt64);
+  draw @1 :Bool;
+}
+
+struct GetStepIdsReply {
+  ids @0 :List(UInt64);
+}
+
+struct AwaitGroupView {
+  group @0 :Text;
+  generation @1 :UInt64;
+  previous @2 :UInt64;
+  minSize @3 :UInt32;
+  list @4 :UInt64;
+}
+
+struct GroupView {
+  generation @0 :UInt64;
+  id @1 :UInt64;
+  members @2 :List(Contact);
 }

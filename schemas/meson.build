@@ -3,15 +3,8 @@ capnp_prefix = dependency('capnp').get_variable(pkgconfig: 'includedir')
 
 schemas = custom_target(
   'schemas',
-  input: ['common.capnp', 'control.capnp', 'data.capnp'],
-  output: [
-    'common.capnp.h',
-    'common.capnp.c++',
-    'control.capnp.h',
-    'control.capnp.c++',
-    'data.capnp.h',
-    'data.capnp.c++',
-  ],
+  input: 'control.capnp',
+  output: ['control.capnp.h', 'control.capnp.c++'],
   command: [
     capnp,
     'compile',
@@ -22,7 +15,7 @@ schemas = custom_target(
   ],
 )
 
-schema_headers = [schemas[0], schemas[2], schemas[4]]
+schema_headers = [schemas[0]]
 
 # A system directory, so that neither the compiler nor the linter judges generated code.
 schema_include = include_directories('.', is_system: true)

@@ -43,6 +43,9 @@ class ByteQueue {
     return data_.get() + std::exchange(size_, size_ + count);
   }
   void append(std::span<const std::byte> more) { copy_bytes(extend(more.size()), more.data(), more.size()); }
+  /// Gives back the last `count` bytes, for a caller that extended by an upper bound.
+  void drop_back(std::size_t count) noexcept { size_ -= count; }
+  std::byte* data() noexcept { return data_.get(); }
 
   /// Empties the queue. Keeps the memory, unless that is more than `kept` bytes.
   void clear(std::size_t kept) noexcept {

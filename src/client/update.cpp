@@ -31,6 +31,8 @@ View::Member place_of(const Member& member) {
 
 bool as_proposed(const Candidate& candidate) { return candidate.joined() && candidate.reply.device_types.empty(); }
 
+UpdateView update_to(const View& view) { return {{view.revision, view.next_member, view.updates, view.members}}; }
+
 Async<> await_briefly(Future<Reply> reply) { co_await attempt(within(patience, reply.get())); }
 
 Async<> dismiss_strays(std::shared_ptr<std::vector<Candidate>> candidates) {
@@ -87,7 +89,7 @@ Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluste
   news.push_back(dismiss(self->commit(std::move(cluster), *candidates, first)));
   // At a connect that found everyone, and only CPU devices, each task has the view already.
   if (!first || !std::ranges::all_of(*candidates, as_proposed)) {
-    news.push_back(self->call_everyone(UpdateView{self->session_->view()}));
+    news.push_back(self->call_everyone(update_to(*self->session_->view())));
   }
   // The update is committed, so it is too late to cancel it.
   co_await asio::this_coro::throw_if_cancelled(false);
@@ -243,7 +245,7 @@ void Driver::on_lost(MemberId id, const Error& cause) {
   events_.push({Event::lost, member.task, error});
   const auto roster = outbox_->roster();
   publish(roster->cluster, roster->view_id);
-  for (const auto& [other, link] : links_) link->tell(UpdateView{session_->view()});
+  for (const auto& [other, link] : links_) link->tell(update_to(*session_->view()));
 }
 
 void Driver::retire(Member& member, const Error& error) {

@@ -261,16 +261,16 @@ void GroupEngine::on_linked(MemberId member, const DeviceName& task) {
 }
 
 void GroupEngine::on_abort(MemberId from, const CollectiveAbort& halt) {
-  const StepId step = halt.from.step;
+  const StepId step = halt.first.step;
   if (step == 0) {
     if (const std::optional<std::uint32_t> rank = rank_of(from)) halted_[*rank] = halt.running;
     return leave(halt.failure->error);
   }
   if (owner_.has_ended(step)) return;
   StepCounter& counter = counters_[step];
-  counter.limit = std::min(counter.limit, halt.from.number);
+  counter.limit = std::min(counter.limit, halt.first.number);
   if (!counter.why) counter.why = halt.failure->error;
-  for (auto run = runs_.lower_bound(halt.from); run != runs_.end() && run->first.step == step;)
+  for (auto run = runs_.lower_bound(halt.first); run != runs_.end() && run->first.step == step;)
     run = fail(run, *counter.why);
 }
 

@@ -137,7 +137,7 @@ void Groups::on_message(MemberId from, DataMessage&& message) {
 void Groups::keep_early(std::uint64_t id, MemberId from, DataMessage&& message) {
   if (std::ranges::count(early_aborts_, id, &CollectiveAbort::group) != 0) return;
   const auto* halt = std::get_if<CollectiveAbort>(&message);
-  if (halt == nullptr || halt->from.step != 0) {
+  if (halt == nullptr || halt->first.step != 0) {
     early_[id].emplace_back(from, std::move(message));
     return;
   }

@@ -148,7 +148,7 @@ void Executor::drop_locals() noexcept {
 
 void Executor::check(const Instruction& instruction) const {
   const std::size_t operands = std::size_t{instruction.inputs} + instruction.predecessors;
-  bool valid = instruction.device < device_contexts_.size();
+  bool valid = instruction.device < device_contexts_.size() && instruction.kind != Kind::collective;
   if (instruction.kind == Kind::run) {
     const auto& ops = device_set_->ops();
     valid = valid && instruction.op < ops.size() && instruction.inputs >= ops[instruction.op]->min_inputs &&
@@ -219,6 +219,7 @@ void Executor::activate(Node* node) {
       return;
     case Kind::reset:
       return reset(node);
+    case Kind::collective:
     case Kind::call:
       return;
   }

@@ -11,12 +11,12 @@
 
 namespace coterie::detail {
 
-/// Raised only for a change that growing the schemas cannot make.
-inline constexpr std::uint16_t protocol_version = 1;
+/// Raise it for any change to the frames or the data messages, and for a change to the schema other than appending.
+inline constexpr std::uint16_t protocol_version = 2;
 
 class Credentials;
 
-/// What one end asks of its links.
+/// One end's settings for its links.
 struct LinkOptions {
   std::string secret{};
   Transport transport = Transport::automatic;
@@ -29,16 +29,15 @@ struct LinkOptions {
 /// Reads and checks the TLS files, if there are any. An error names the file and the cause.
 LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls);
 
-/// What logs and status call a context. Whoever knows the id itself can attach to its sessions, and this does not tell
-/// it.
+/// The name of a context in logs and status. It is a hash, because anyone who knows the id can attach to the context.
 std::uint64_t alias_of(std::uint64_t context);
 
-/// Checks the peer's protocol version, with TLS its certificate, and with a secret that both sides know it. It ends
-/// before any byte reaches Cap'n Proto. The secret itself is never sent, and fresh challenges make a recording useless.
-/// Throws `unauthenticated`, `failed_precondition` for another version, or else `unavailable`.
+/// Checks the peer's protocol version, its certificate if TLS is on, and that it knows the secret if there is one. The
+/// secret is never sent, and random challenges prevent replay. Throws `unauthenticated`, `failed_precondition` for
+/// another version, or else `unavailable`.
 ///
-/// Then the two try shared memory, and if that works the stream that is returned is in it. One that must be, and
-/// cannot, throws `failed_precondition`.
+/// Returns a stream in shared memory if both sides can set one up. If one side requires that and it fails, throws
+/// `failed_precondition`.
 Async<std::unique_ptr<Stream>> shake_hands(std::unique_ptr<Stream> stream, Side side, LinkOptions options);
 
 }  // namespace coterie::detail

@@ -5,10 +5,7 @@
 namespace coterie::detail {
 namespace {
 
-/// A peer that makes calls faster than it reads their answers must not fill this task's memory.
-constexpr std::size_t most_unanswered = 1U << 16U;
-constexpr std::size_t most_unread_answer_bytes = 32U << 20U;
-/// Written in one go before the loop's other work gets a turn.
+/// `flush` yields to the loop's other work after writing this many bytes.
 constexpr std::size_t longest_burst = 256U << 10U;
 
 }  // namespace
@@ -24,7 +21,7 @@ Async<LinkHold> Link::dial(std::string address, LinkOptions options) {
 Async<LinkHold> Link::dial(std::unique_ptr<Stream> stream, LinkOptions options) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   stream = co_await shake_hands(std::move(stream), Side::dialler, std::move(options));
-  const auto link = std::make_shared<Link>(executor, std::move(stream), Side::dialler, Service());
+  const auto link = std::make_shared<Link>(executor, std::move(stream), Service());
   link->begin();
   co_return LinkHold(link);
 }
@@ -32,18 +29,16 @@ Async<LinkHold> Link::dial(std::unique_ptr<Stream> stream, LinkOptions options) 
 Async<LinkHold> Link::accept(std::unique_ptr<Stream> stream, LinkOptions options, Service service) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   stream = co_await shake_hands(std::move(stream), Side::acceptor, std::move(options));
-  const auto link = std::make_shared<Link>(executor, std::move(stream), Side::acceptor, std::move(service));
+  const auto link = std::make_shared<Link>(executor, std::move(stream), std::move(service));
   link->begin();
   co_return LinkHold(link);
 }
 
-Link::Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Side side, Service service)
+Link::Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Service service)
     : executor_(std::move(executor)),
       stream_(std::move(stream)),
       service_(std::move(service)),
-      strand_(std::make_shared<Strand>(executor_)),
-      control_(side),
-      calls_(executor_) {}
+      strand_(std::make_shared<Strand>(executor_)) {}
 
 void Link::begin() {
   if (stream_->shares_memory()) {
@@ -55,8 +50,6 @@ void Link::begin() {
     reader_.borrow_from(*loans_);
     if (const auto allocator = Allocator::of_this_loop()) allocator->share();
   }
-  writer_.add_offer_of_briefs();
-  flush_soon();
   read();
 }
 
@@ -80,7 +73,7 @@ void Link::own(Owner owner) {
   if (!open()) return;
   ever_owned_ = true;
   reader_.allocate_from(owner.allocator);
-  reader_.keep_to(owner.quotas);
+  reader_.set_quotas(owner.quotas);
   if (loans_) owner.allocator->share();
   owner_ = std::make_shared<const Owner>(std::move(owner));
 }
@@ -106,29 +99,26 @@ void Link::on_read(std::size_t bytes, std::error_code error) {
   } catch (const std::exception&) {
     const Error cause = to_error(std::current_exception());
     if (cause.code() == Code::resource_exhausted) {
-      // If the stream has room, the peer learns which quota it has passed.
+      // Tell the peer which quota it passed, if the stream has room for that.
       queue(Goodbye{make_failure(cause)});
       flush();
     }
     return fail(Error(Code::unavailable, "the link was dropped: " + cause.message()));
   }
-  if (const auto owner = owner_) owner->on_quiet();
+  if (const auto owner = owner_) owner->on_drained();
   if (finished_.is_open()) return;
   if (loans_ && loans_->has_notes()) flush();
   read();
 }
 
-void Link::on_control(std::span<const std::byte> bytes) {
-  if (open()) act(control_.receive(bytes));
-}
-
 void Link::on_message(DataMessage&& message) {
   if (const auto* goodbye = std::get_if<Goodbye>(&message)) return fail(goodbye->failure->error);
   if (const auto* notes = std::get_if<LoanNotes>(&message); notes != nullptr && loans_) {
-    return loans_->on_notes(*notes, [this](Tensor tensor, std::uint32_t tag) {
+    loans_->on_notes(*notes, [this](Tensor tensor, std::uint32_t tag) {
       if (!writing_ended_) writer_.add_chunks(std::move(tensor), tag);
       flush_soon();
     });
+    return notify_if_sent();
   }
   if (!ever_owned_) throw Error(Code::data_loss, "a data message came before any context");
   if (const auto owner = owner_) owner->on_message(std::move(message));
@@ -177,10 +167,15 @@ void Link::flush_soon() {
 }
 
 void Link::flush() {
-  // A tensor that has been written is dropped, which may run the user's code, and that may send.
+  // Dropping a written tensor may run the user's release callback, which may send and so call `flush` again.
   if (flushing_) return;
   const ScopedFlag flushing(flushing_);
-  if (loans_ && !writing_ended_ && loans_->has_anything_to_say()) queue_notes();
+  write_queued();
+  notify_if_sent();
+}
+
+void Link::write_queued() {
+  if (loans_ && !writing_ended_ && loans_->has_notes_or_returns()) queue_notes();
   for (std::size_t burst = 0; !blocked_ && !writing_ended_;) {
     if (writer_.empty() && goodbye_) writer_.add_message(*std::exchange(goodbye_, std::nullopt));
     if (writer_.empty()) {
@@ -194,7 +189,7 @@ void Link::flush() {
     std::error_code error;
     const std::size_t written = stream_->write(headers, chunk, error);
     if (error) {
-      // Reading goes on: it delivers what the peer sent before, perhaps its goodbye, and then meets the error too.
+      // Keep reading, to deliver what the peer sent before (perhaps a `Goodbye`). The read then fails too.
       writing_ended_ = true;
       writer_ = {};
       return;
@@ -211,46 +206,17 @@ void Link::on_writable() {
   flush();
 }
 
-Future<Reply> Link::tell(const Request& request) {
-  Future<Reply> reply;
-  if (error_) {
-    reply.promise().fail(*error_);
-  } else {
-    act(control_.call(request, reply.promise()));
-  }
-  return reply;
+Async<> Link::sent() {
+  if (!sent_) sent_.emplace();
+  Async<> waiting = sent_->wait();
+  notify_if_sent();
+  return waiting;
 }
 
-void Link::act(Control::Actions actions) {
-  unanswered_ += actions.calls.size();
-  unread_answer_bytes_ =
-      (side_answers() && writer_.header_bytes() != 0 ? unread_answer_bytes_ : 0) + actions.bytes.size();
-  if (actions.broken || unanswered_ > most_unanswered || unread_answer_bytes_ > most_unread_answer_bytes) {
-    asio::post(executor_, [self = shared_from_this()] {
-      if (self->open()) self->fail(Error(Code::unavailable, "the link was dropped: the peer broke the RPC protocol"));
-    });
-    return;
-  }
-  if (!writing_ended_) writer_.add_control(actions.bytes);
-  flush();
-  for (Control::Incoming& call : actions.calls) {
-    calls_.spawn(serve(shared_from_this(), call.number, take_call(std::move(call.request))));
-  }
-}
-
-Async<Reply> Link::take_call(Request request) {
-  if (const auto owner = owner_; owner && owner->on_call) return owner->on_call(std::move(request));
-  if (service_) return service_(shared_from_this(), std::move(request));
-  const Future<Reply> refusal;
-  refusal.promise().fail(Error(Code::unavailable, "nobody takes calls on this connection"));
-  return refusal.get();
-}
-
-Async<> Link::serve(std::shared_ptr<Link> self, std::uint64_t number, Async<Reply> answer) {
-  if (!self->open()) co_return;
-  Result<Reply> reply = co_await attempt(std::move(answer));
-  --self->unanswered_;
-  if (self->open()) self->act(self->control_.answer(number, std::move(reply)));
+void Link::notify_if_sent() {
+  if (!sent_ || has_unsent()) return;
+  sent_->open();
+  sent_.reset();
 }
 
 void Link::close(const Error& reason) {
@@ -258,7 +224,7 @@ void Link::close(const Error& reason) {
   if (loans_ && !writing_ended_) queue_notes();
   error_ = reason;
   owner_.reset();
-  control_.fail(reason);
+  end_calls(reason);
   goodbye_ = Goodbye{make_failure(reason)};
   // Closing a socket with unread input resets it and drops its unsent output, so reading goes on until the peer ends.
   Clock& clock = Loop::of(executor_)->clock();
@@ -276,7 +242,7 @@ void Link::cut(const Error& reason) {
 void Link::fail(const Error& error) {
   if (open()) {
     error_ = error;
-    control_.fail(error);
+    end_calls(error);
   }
   finish();
   if (const auto owner = std::exchange(owner_, nullptr)) owner->on_broken(error);
@@ -291,7 +257,7 @@ void Link::finish() {
   linger_.reset();
   sweep_.reset();
   if (loans_) loans_->end();
-  calls_.cancel();
+  notify_if_sent();
 }
 
 }  // namespace coterie::detail

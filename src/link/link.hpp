@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -15,32 +16,36 @@
 
 #include "base/latch.hpp"
 #include "base/strand.hpp"
-#include "link/control.hpp"
-#include "link/frames.hpp"
+#include "link/frame_reader.hpp"
+#include "link/frame_writer.hpp"
+#include "link/handshake.hpp"
 #include "transport/transport.hpp"
+#include "wire/requests.hpp"
 
 namespace coterie::detail {
 
 class LinkHold;
 
-/// Both planes between two tasks, on one stream: they fail together, once what had arrived is delivered. It is used
-/// on one strand, and calls its owner only from the loop, never from inside one of its own methods.
+/// One connection between two tasks. It carries data messages and calls on one stream, so they keep their order and
+/// fail together, after all that had arrived is delivered. Use it on one strand. It calls its `Owner` only from the
+/// loop, never from inside a method that the owner called.
 class Link final : public std::enable_shared_from_this<Link>, private Stream::Observer, private FrameReader::Sink {
  public:
   struct Owner {
     std::function<void(DataMessage&&)> on_message;
-    /// All that had arrived has been delivered: the moment to answer in one write.
-    std::function<void()> on_quiet;
-    /// The link ended by the peer's doing or the network's. Nothing follows.
+    /// Called once all the messages of one read are delivered, so that the owner can answer them in one write.
+    std::function<void()> on_drained;
+    /// Called if the peer or the network ends the link. No callback follows it.
     std::function<void(const Error&)> on_broken;
     std::shared_ptr<Allocator> allocator;
-    /// May give the memory in which a large piece belongs, of exactly the payload's dtype and length, to save a copy.
+    /// May return the tensor to read a large piece into, to save a copy. It must have the payload's dtype and length.
     std::function<Tensor(const Piece&, const Payload&)> place{};
-    /// Takes the calls, in place of the link's `Service`.
+    /// If set, serves calls instead of the link's `Service`, and under the same rules.
     std::function<Async<Reply>(Request)> on_call{};
     Quotas quotas{};
   };
-  /// Called as each call arrives, in order with the data messages. What it returns is awaited later.
+  /// Serves calls. It is invoked as each call arrives, in order with the data messages. The coroutine that it returns
+  /// is started later, and is cancelled if the caller cancels or the link ends.
   using Service = std::function<Async<Reply>(std::shared_ptr<Link>, Request)>;
 
   /// How long `close` lets the peer take to read what is left.
@@ -50,61 +55,79 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   static Async<LinkHold> dial(std::unique_ptr<Stream> stream, LinkOptions options);
   static Async<LinkHold> accept(std::unique_ptr<Stream> stream, LinkOptions options, Service service);
 
-  Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Side side, Service service);
+  Link(asio::any_io_executor executor, std::unique_ptr<Stream> stream, Service service);
 
-  /// A data message that arrives before there is an owner breaks the link.
+  /// Sets the owner. A data message that arrives before the first `own` breaks the link.
   void own(Owner owner);
-  /// Data messages are dropped from now on.
+  /// Drops the owner. Later data messages are ignored.
   void disown() noexcept { owner_.reset(); }
   bool ever_owned() const noexcept { return ever_owned_; }
 
-  /// Queues the message. It goes out with the next `flush`, which follows by itself if nobody calls it.
+  /// Queues the message. It is written by the next `flush`, and one is posted.
   void send(const DataMessage& message);
-  /// The same, for a caller that will call `flush`.
+  /// Like `send`, but posts no `flush`: the caller must call it.
   void queue(const DataMessage& message);
-  /// Says that this side is alive, unless bytes that will say so are waiting to go.
+  /// Sends a ping frame to show that this end is alive, unless other bytes are queued already.
   void ping();
   void flush();
 
-  /// A call on the control plane. Throws the callee's error, or the link's.
+  /// Calls the other end; either end may. Throws the callee's error, or the link's. Cancelling ends the wait at once
+  /// with `cancelled`, and cancels the coroutine that serves the call at the callee.
   template <class Call>
   Async<typename Call::Reply> call(Call request) {
-    return typed<typename Call::Reply>(shared_from_this(), std::move(request));
+    return typed<typename Call::Reply>(call_untyped(shared_from_this(), std::move(request)));
   }
-
-  /// Starts a call at once. Its answer need not be awaited.
+  /// Sends a call at once, and never cancels it. The reply need not be awaited, and holds the request's `Reply` type.
   Future<Reply> tell(const Request& request);
 
-  /// Disowns the link. It sends what is queued, says goodbye with `reason`, and ends within `linger`.
+  /// Drops the owner, sends what is queued and a `Goodbye` with `reason`, and ends the link within `linger`.
   void close(const Error& reason);
-  /// Disowns the link and ends it now.
+  /// Drops the owner and ends the link now.
   void cut(const Error& reason);
   /// Waits until the stream is closed.
   Async<> ended() { return finished_.wait(); }
+  /// Waits until `has_unsent` is false, which it also becomes when the link ends.
+  Async<> sent();
 
   bool open() const noexcept { return !error_; }
-  /// Why it is not open.
+  /// Why the link is not open.
   const std::optional<Error>& error() const noexcept { return error_; }
   /// Changes whenever any byte arrives.
   std::uint64_t heard() const noexcept { return heard_; }
+  /// Whether bytes are queued, or the peer may still ask for the bytes of a lent tensor.
   bool has_unsent() const noexcept { return !writer_.empty() || (loans_ && loans_->has_unconfirmed()); }
   void add_to(Stats& stats) const;
-  /// With no peer or context.
+  /// Leaves `peer` and `context` for the caller to fill in.
   LinkStatus status() const;
   std::string peer() const { return stream_->peer(); }
 
  private:
+  /// A call of this end's that has no answer yet.
+  struct PendingCall {
+    Promise<Reply> promise;
+    /// The index in `Reply` that the answer must have.
+    std::size_t reply_index = 0;
+  };
+
+  // Calls, in link_calls.cpp.
   template <class T>
-  static Async<T> typed(std::shared_ptr<Link> self, Request request) {
-    Reply reply = co_await self->tell(request).get();
+  static Async<T> typed(Async<Reply> answer) {
+    Reply reply = co_await std::move(answer);
     co_return std::get<T>(std::move(reply));
   }
-  static Async<> serve(std::shared_ptr<Link> self, std::uint64_t number, Async<Reply> answer);
+  static Async<Reply> call_untyped(std::shared_ptr<Link> self, Request request);
+  static Async<> serve(std::shared_ptr<Link> self, std::uint64_t call, Async<Reply> answer);
+  Future<Reply> start_call(std::uint64_t call, const Request& request);
+  void on_request(std::uint64_t call, Result<Request> request);
+  void on_answer(std::uint64_t call, Result<Reply> answer);
+  void send_answer(std::uint64_t call, const Result<Reply>& answer);
+  void send_control(std::span<const std::byte> bytes);
+  void end_calls(const Error& error);
 
-  void act(Control::Actions actions);
-  bool side_answers() const noexcept { return service_ || (owner_ && owner_->on_call); }
   void read();
   void flush_soon();
+  void write_queued();
+  void notify_if_sent();
 
   void begin();
   void queue_notes();
@@ -117,9 +140,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   void on_writable() override;
   void on_control(std::span<const std::byte> bytes) override;
   void on_message(DataMessage&& message) override;
-  void on_offer_of_briefs() override { writer_.be_brief(); }
   Tensor place_for(const Piece& piece, const Payload& payload) override;
-  Async<Reply> take_call(Request request);
 
   const asio::any_io_executor executor_;
   const std::unique_ptr<Stream> stream_;
@@ -128,17 +149,21 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   std::optional<Loans> loans_;
   Clock::Alarm sweep_;
   std::shared_ptr<const Owner> owner_;
-  Control control_;
   FrameReader reader_;
   FrameWriter writer_;
-  Scope calls_;
-  std::size_t unanswered_ = 0;
+
+  std::uint64_t next_call_ = 0;
+  std::map<std::uint64_t, PendingCall> pending_;
+  /// The peer's calls that have no answer yet. Each has its own scope, so that it can be cancelled alone.
+  std::map<std::uint64_t, Scope> serving_;
+  /// The bytes of the answers that were queued since `writer_` last had no small frames.
   std::size_t unread_answer_bytes_ = 0;
 
   std::optional<Error> error_;
-  std::optional<Goodbye> goodbye_;  // to follow everything else that is queued
+  std::optional<Goodbye> goodbye_;  // sent once `writer_` is empty
   Clock::Alarm linger_;
   Latch finished_;
+  std::optional<Latch> sent_;  // set only while somebody waits in `sent`
   std::uint64_t heard_ = 0;
   bool ever_owned_ = false;
   bool flush_posted_ = false;
@@ -147,7 +172,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   bool writing_ended_ = false;
 };
 
-/// A link keeps itself alive while it is open. This cuts one that nobody came to own, however its holder ends.
+/// Cuts its link on destruction if the link never got an owner. An open link keeps itself alive, and would leak.
 class LinkHold {
  public:
   LinkHold() = default;

@@ -5,15 +5,16 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 namespace coterie::detail {
 
-/// Judges a peer's silence. It counts beats of a `Ticker`, not time, so that a stall of this task's own is never
-/// held against the peer.
+/// Detects that a peer has been silent for too long. It counts beats of a `Ticker` instead of time, so that a stall of
+/// this task does not count as the peer's silence.
 class Silence {
  public:
-  /// A live peer is heard once a beat, so a pause shorter than the timeout is harmless, and a longer one is noticed
-  /// two beats late at most: within the timeout and a tenth.
+  /// The period of the `Ticker`. A live peer sends something in each beat, so a pause shorter than `timeout` is never
+  /// reported, and a longer one is reported at most two beats late.
   static Duration beat_for(Duration timeout) {
     constexpr Duration shortest{0.001};
     constexpr Duration longest{1.0};
@@ -25,7 +26,7 @@ class Silence {
   explicit Silence(Duration timeout = {})
       : allowed_(timeout > Duration::zero() ? std::ceil(timeout / beat_for(timeout)) + 1 : INFINITY) {}
 
-  /// Once a beat, with a number that changes whenever the peer is heard. True once it has been silent too long.
+  /// Call it in each beat with `Link::heard`. Returns true once the peer has been silent for the timeout.
   bool beat(std::uint64_t heard) noexcept {
     beats_ = std::exchange(heard_, heard) != heard ? 0 : beats_ + 1;
     return static_cast<double>(beats_) >= allowed_;

@@ -16,6 +16,7 @@ constexpr std::size_t most_regions = 8192;
 
 }  // namespace
 
+/// The tags of dropped tensors. Any thread may drop one, even after the link has ended.
 struct Loans::Returns {
   std::mutex mutex;
   LoanNotes::Numbers tags;
@@ -60,7 +61,7 @@ Loans::Loans(Stream& stream, std::function<void()> on_returning)
 std::optional<SharedRef> Loans::lend(const Tensor& tensor, std::uint32_t tag) {
   const Buffer& buffer = TensorAccess::buffer(tensor);
   const Pages* pages = buffer.pages();
-  // A receiver must check booleans, and a check is worth nothing on memory that is not its own.
+  // Booleans are copied, because the receiver must check them and the lender could change shared bytes afterwards.
   if (pages == nullptr || tensor.dtype() == DType::boolean) return std::nullopt;
   const auto offset = static_cast<std::uint64_t>(buffer.data() - pages->data);
   if (!pages->own) {
@@ -69,47 +70,47 @@ std::optional<SharedRef> Loans::lend(const Tensor& tensor, std::uint32_t tag) {
     return SharedRef{.offset = offset, .echo_of = borrowed.tag};
   }
   if (lent_.find(tag) != nullptr) return std::nullopt;
-  std::optional<SharedRef> loan = introduce(static_cast<const Mapping&>(*pages));
+  std::optional<SharedRef> loan = share_region(static_cast<const Mapping&>(*pages));
   if (!loan) return loan;
   loan->offset = offset;
   lent_.insert(tag, {tensor, loan->region});
   return loan;
 }
 
-std::optional<SharedRef> Loans::introduce(const Mapping& mapping) {
+std::optional<SharedRef> Loans::share_region(const Mapping& mapping) {
   if (mapping.descriptor() < 0) return std::nullopt;
-  const auto found = known_.find(&mapping);
-  if (found != known_.end() && !found->second.mapping.expired()) return SharedRef{.region = found->second.number};
-  if (found != known_.end()) settle(found->second.number, false);
-  if (skipping_ != 0) {
-    --skipping_;
+  const auto found = shared_.find(&mapping);
+  if (found != shared_.end() && !found->second.mapping.expired()) return SharedRef{.region = found->second.number};
+  if (found != shared_.end()) resolve_region(found->second.number, false);
+  if (copies_left_ != 0) {
+    --copies_left_;
     return std::nullopt;
   }
-  if (known_.size() == most_regions || !stream_.send_descriptor(mapping.descriptor())) return std::nullopt;
-  known_[&mapping] = {mapping.weak_from_this(), ++last_number_};
-  numbered_[last_number_] = &mapping;
+  if (shared_.size() == most_regions || !stream_.send_descriptor(mapping.descriptor())) return std::nullopt;
+  shared_[&mapping] = {mapping.weak_from_this(), ++last_number_};
+  shared_by_number_[last_number_] = &mapping;
   ++unconfirmed_;
   return SharedRef{.region = last_number_, .region_length = mapping.length};
 }
 
-/// The peer has the region mapped, or is to have it no longer.
-void Loans::settle(std::uint64_t region, bool mapped) {
-  const auto numbered = numbered_.find(region);
-  if (numbered == numbered_.end()) return;
-  const auto known = known_.find(numbered->second);
+/// Records that the peer has mapped `region` or, if not `mapped`, stops sharing it and tells the peer to unmap it.
+void Loans::resolve_region(std::uint64_t region, bool mapped) {
+  const auto numbered = shared_by_number_.find(region);
+  if (numbered == shared_by_number_.end()) return;
+  const auto known = shared_.find(numbered->second);
   if (!std::exchange(known->second.confirmed, true)) --unconfirmed_;
   if (mapped) return;
-  known_.erase(known);
-  numbered_.erase(numbered);
+  shared_.erase(known);
+  shared_by_number_.erase(numbered);
   notes_.forgotten.push_back(region);
 }
 
 bool Loans::sweep() {
-  for (auto next = known_.begin(); next != known_.end();) {
-    const Known& known = (next++)->second;
-    if (known.mapping.expired()) settle(known.number, false);
+  for (auto next = shared_.begin(); next != shared_.end();) {
+    const SharedRegion& known = (next++)->second;
+    if (known.mapping.expired()) resolve_region(known.number, false);
   }
-  return !known_.empty();
+  return !shared_.empty();
 }
 
 void Loans::map(const SharedRef& loan) {
@@ -153,19 +154,19 @@ Buffer Loans::borrow(const Payload& payload, const std::shared_ptr<Allocator>& a
 }
 
 void Loans::on_notes(const LoanNotes& notes, const std::function<void(Tensor, std::uint32_t)>& copy) {
-  for (const std::uint64_t region : notes.mapped) settle(region, true);
+  for (const std::uint64_t region : notes.mapped) resolve_region(region, true);
   for (const std::uint64_t region : notes.forgotten) regions_.erase(region);
   for (const std::uint64_t tag : notes.returned) lent_.take(tag);
   for (const std::uint64_t tag : notes.wanted) {
     Lent lent = lent_.take(tag);
     if (!lent.tensor) continue;
-    settle(lent.region, false);
-    skipping_ = 1024;
+    resolve_region(lent.region, false);
+    copies_left_ = 1024;
     copy(std::move(lent.tensor), static_cast<std::uint32_t>(tag));
   }
 }
 
-bool Loans::has_anything_to_say() const noexcept {
+bool Loans::has_notes_or_returns() const noexcept {
   return returns_->any.load(std::memory_order_relaxed) || has_notes();
 }
 
@@ -183,8 +184,8 @@ void Loans::end() noexcept {
   lent_.for_each(
       [](std::uint64_t /*tag*/, const Lent& lent) { TensorAccess::buffer(lent.tensor).pages()->exposed = true; });
   lent_ = {};
-  known_.clear();
-  numbered_.clear();
+  shared_.clear();
+  shared_by_number_.clear();
   regions_.clear();
   unconfirmed_ = 0;
 }

@@ -11,7 +11,7 @@
 
 #include "base/id_map.hpp"
 #include "transport/transport.hpp"
-#include "wire/codec.hpp"
+#include "wire/data_codec.hpp"
 
 namespace coterie::detail {
 
@@ -20,32 +20,33 @@ namespace coterie::detail {
 /// It is used on the link's strand.
 class Loans {
  public:
-  /// `on_returning` asks for `take_notes` to be called. It is called from any thread, and must only post.
+  /// `on_returning` is called, on any thread, when a borrowed tensor is dropped. It must only post a call of
+  /// `take_notes`.
   Loans(Stream& stream, std::function<void()> on_returning);
   Loans(const Loans&) = delete;
   Loans& operator=(const Loans&) = delete;
   ~Loans() { end(); }
 
-  /// Nothing if the tensor has to be copied.
+  /// Returns nothing if the tensor cannot be shared, and must be copied.
   std::optional<SharedRef> lend(const Tensor& tensor, std::uint32_t tag);
-  /// Empty if the pages cannot be mapped: the lender is then asked for the bytes. Throws `data_loss` for a loan that
-  /// makes no sense, and `resource_exhausted` past the allocator's budget.
+  /// Returns an empty buffer if the pages cannot be mapped: the lender is then asked for the bytes. Throws `data_loss`
+  /// for a loan that is invalid, and `resource_exhausted` past the allocator's budget.
   Buffer borrow(const Payload& payload, const std::shared_ptr<Allocator>& allocator);
 
   /// Calls `copy(tensor, tag)` for each tensor whose bytes are wanted after all.
   void on_notes(const LoanNotes& notes, const std::function<void(Tensor, std::uint32_t)>& copy);
-  /// What the peer has yet to hear, if there is anything.
+  /// Takes the notes to send to the peer, if there are any.
   std::optional<LoanNotes> take_notes();
-  bool has_anything_to_say() const noexcept;
-  /// Of those, what arises without a call of `on_returning`.
+  bool has_notes_or_returns() const noexcept;
+  /// Whether there are notes other than `returned`. `on_returning` is not called for these.
   bool has_notes() const noexcept {
     return !notes_.wanted.empty() || !notes_.mapped.empty() || !notes_.forgotten.empty();
   }
-  /// Notes the pages that this process has unmapped, so that the peer does too. True while it has any mapped.
+  /// Adds the regions that this process has unmapped to `forgotten`. Returns whether any region is still shared.
   bool sweep();
   /// Whether the peer may still ask for the bytes of a tensor.
   bool has_unconfirmed() const noexcept { return unconfirmed_ != 0; }
-  /// Nothing will be returned any more.
+  /// Marks the lent pages as `exposed`, so that they are never written again: the peer can no longer return them.
   void end() noexcept;
 
  private:
@@ -53,7 +54,7 @@ class Loans {
   struct Region;
   struct Borrowed;
 
-  struct Known {
+  struct SharedRegion {
     std::weak_ptr<const Mapping> mapping;
     std::uint64_t number = 0;
     bool confirmed = false;
@@ -64,20 +65,20 @@ class Loans {
     std::uint64_t region = 0;
   };
 
-  std::optional<SharedRef> introduce(const Mapping& mapping);
-  void settle(std::uint64_t region, bool mapped);
+  std::optional<SharedRef> share_region(const Mapping& mapping);
+  void resolve_region(std::uint64_t region, bool mapped);
   void map(const SharedRef& loan);
 
   Stream& stream_;
   const std::shared_ptr<Returns> returns_;
   LoanNotes notes_;
 
-  std::map<const Mapping*, Known> known_;
-  std::map<std::uint64_t, const Mapping*> numbered_;
+  std::map<const Mapping*, SharedRegion> shared_;
+  std::map<std::uint64_t, const Mapping*> shared_by_number_;
   std::uint64_t last_number_ = 0;
   std::size_t unconfirmed_ = 0;
-  /// After the peer could not map something, this many tensors in new pages are copied.
-  std::size_t skipping_ = 0;
+  /// After the peer failed to map a region, this many more tensors in new regions are copied instead of lent.
+  std::size_t copies_left_ = 0;
   IdMap<Lent> lent_;
 
   std::map<std::uint64_t, std::shared_ptr<Region>> regions_;

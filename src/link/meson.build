@@ -1,1 +1,10 @@
-sources += files('control.cpp', 'frames.cpp', 'handshake.cpp', 'link.cpp', 'loans.cpp')
+sources += files(
+  'frame_reader.cpp',
+  'frame_writer.cpp',
+  'handshake.cpp',
+  'handshake_io.cpp',
+  'link.cpp',
+  'link_calls.cpp',
+  'loans.cpp',
+  'shared_memory_upgrade.cpp',
+)

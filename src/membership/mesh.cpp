@@ -64,7 +64,7 @@ void Mesh::lose(Peer& peer, const Error& cause) {
   peer.waiting = {};
   peer.rejoin = false;
   for (const Promise<>& waiter : std::exchange(peer.reaching, {})) waiter.fail(peer.lost.value_or(error));
-  for (const auto& [ticket, answer] : std::exchange(peer.calls, {})) answer.fail(error);
+  for (const auto& answer : std::exchange(peer.calls, {})) answer.fail(error);
   if (peer.lost) return;
   peer.lost = error;
   owner_.on_lost(peer.id, error);
@@ -194,16 +194,15 @@ Async<MemberId> Mesh::reach(std::shared_ptr<Mesh> self, DeviceName task, bool re
   co_return peer.id;
 }
 
-Async<Reply> Mesh::call_erased(std::shared_ptr<Mesh> self, MemberId to, Request request, std::uint64_t ticket) {
+Async<Reply> Mesh::call_erased(std::shared_ptr<Mesh> self, MemberId to, Async<Reply> answer, Request request) {
   if (const std::optional<Error> failure = self->failure_of(to)) throw Error(*failure);
   Peer& peer = *self->find(to);
   const std::shared_ptr<Link> link = peer.link;
   if (!link && to != self->self_) throw Error(Code::internal, "a call to a task that was not reached first");
-  Async<Reply> answer = link ? link->tell(request).get() : self->take_call(peer, std::move(request));
+  if (!answer.valid()) answer = self->take_call(peer, std::move(request));
   try {
     co_return co_await std::move(answer);
   } catch (const Error& error) {
-    if (error.code() == Code::cancelled && link) link->tell(Withdraw{ticket});
     if (error.code() == Code::cancelled && !self->closed_) self->owner_.on_change();
     throw error.code() == Code::cancelled || !link || link->open() ? error : self->failure_of(to).value_or(error);
   }
@@ -211,23 +210,20 @@ Async<Reply> Mesh::call_erased(std::shared_ptr<Mesh> self, MemberId to, Request 
 
 Async<Reply> Mesh::take_call(Peer& peer, Request request) {
   const Future<Reply> answer;
-  const auto ticket_of = [](const auto& call) -> std::uint64_t {
-    if constexpr (requires { call.ticket; }) return call.ticket;
-    return 0;
-  };
-  const std::uint64_t ticket = std::visit(ticket_of, request);
-  std::erase_if(peer.calls, [](const auto& call) { return !call.second.wanted(); });
-  if (std::holds_alternative<Withdraw>(request)) {
-    for (const auto& [open, waiting] : peer.calls) {
-      if (open == ticket) waiting.fail(Error(Code::cancelled, "the call was withdrawn"));
-    }
-    answer.promise().set(Done{});
-    owner_.on_change();
-  } else {
-    peer.calls.emplace_back(ticket, answer.promise());
-    owner_.on_call(peer.id, std::move(request), peer.calls.back().second);
+  std::erase_if(peer.calls, [](const auto& call) { return !call.wanted(); });
+  peer.calls.push_back(answer.promise());
+  owner_.on_call(peer.id, std::move(request), peer.calls.back());
+  return await_answer(weak_from_this(), answer);
+}
+
+Async<Reply> Mesh::await_answer(std::weak_ptr<Mesh> weak, Future<Reply> answer) {
+  try {
+    co_return co_await answer.get();
+  } catch (const Error& error) {
+    const auto self = weak.lock();
+    if (error.code() == Code::cancelled && self && !self->closed_) self->owner_.on_change();
+    throw;
   }
-  return answer.get();
 }
 
 void Mesh::beat() {
@@ -258,7 +254,7 @@ std::vector<std::shared_ptr<Link>> Mesh::release_all(const Error& reason) {
     end_dial(peer);
     peer.waiting = {};
     for (const Promise<>& waiter : std::exchange(peer.reaching, {})) waiter.fail(reason);
-    for (const auto& [ticket, answer] : std::exchange(peer.calls, {})) {
+    for (const auto& answer : std::exchange(peer.calls, {})) {
       answer.fail(peer.id == self_ ? reason : Error(Code::unavailable, reason.message(), setup_.self.task.str()));
     }
     if (peer.link) links.emplace_back(std::exchange(peer.link, nullptr))->disown();

@@ -87,9 +87,10 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   /// A call to a linked member, or to this one. Cancelling withdraws it.
   template <class Call>
   Async<typename Call::Reply> call(MemberId to, Call request) {
-    request.ticket = ++last_ticket_;
-    const std::uint64_t ticket = request.ticket;
-    return typed<typename Call::Reply>(call_erased(shared_from_this(), to, std::move(request), ticket));
+    if (const Peer* peer = find(to); peer != nullptr && peer->link)
+      return typed<typename Call::Reply>(
+          call_erased(shared_from_this(), to, erased(peer->link->call(std::move(request))), {}));
+    return typed<typename Call::Reply>(call_erased(shared_from_this(), to, {}, std::move(request)));
   }
 
   /// Answers a call on a link that another task dialled.
@@ -122,7 +123,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     std::shared_ptr<Link> greeting;
 
     std::vector<Promise<>> reaching;
-    std::vector<std::pair<std::uint64_t, Promise<Reply>>> calls;  // from the peer, by ticket
+    std::vector<Promise<Reply>> calls;  // from the peer
     /// The latest processes to have had this place.
     std::deque<std::uint64_t> retired;
   };
@@ -132,7 +133,12 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
     Reply reply = co_await std::move(call);
     co_return std::get<T>(std::move(reply));
   }
-  static Async<Reply> call_erased(std::shared_ptr<Mesh> self, MemberId to, Request request, std::uint64_t ticket);
+  static Async<Reply> call_erased(std::shared_ptr<Mesh> self, MemberId to, Async<Reply> answer, Request request);
+  template <class T>
+  static Async<Reply> erased(Async<T> answer) {
+    co_return co_await std::move(answer);
+  }
+  static Async<Reply> await_answer(std::weak_ptr<Mesh> weak, Future<Reply> answer);
 
   // Making links: mesh_dial.cpp.
   struct Dial;
@@ -162,7 +168,6 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   ViewPtr view_;
   std::vector<Peer*> unflushed_;
   std::optional<Error> closed_;
-  std::uint64_t last_ticket_ = 0;
   std::uint64_t sent_bytes_ = 0;
   std::uint64_t received_bytes_ = 0;
 };

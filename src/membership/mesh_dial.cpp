@@ -140,7 +140,7 @@ Async<Reply> Mesh::greeted(std::shared_ptr<Mesh> self, std::shared_ptr<Link> lin
   if (const auto known = self->peers_.find(task); known != self->peers_.end() && known->second.link &&
                                                   known->second.contact.incarnation != request.from.incarnation) {
     const Contact holder = known->second.contact;
-    const Result<Done> alive = co_await attempt(within(2s, known->second.link->call(Withdraw{})));
+    const Result<Done> alive = co_await attempt(within(2s, known->second.link->call(Ping{})));
     if (alive) throw claimed_twice(holder);
   }
   if (self->closed_ || !link->open()) throw Error(Code::unavailable, "the task is stopping");
@@ -182,7 +182,7 @@ void Mesh::listen_to(Peer& peer, const std::shared_ptr<Link>& link) {
                    received_bytes_ += tensor_bytes(message);
                    owner_.on_message(member(), std::move(message));
                  },
-             .on_quiet = [this] { owner_.on_quiet(); },
+             .on_drained = [this] { owner_.on_quiet(); },
              // While it is dialling, the dial's own call fails.
              .on_broken =
                  [this, &peer](const Error& error) {

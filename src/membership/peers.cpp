@@ -148,7 +148,7 @@ void Peers::listen_to(MemberId member, Link& link) {
                   received_bytes_ += tensor_bytes(message);
                   owner_.on_message(member, std::move(message));
                 },
-            .on_quiet = [this] { owner_.on_quiet(); },
+            .on_drained = [this] { owner_.on_quiet(); },
             .on_broken = [this, member](const Error& error) { on_link_broken(member, error); },
             .allocator = setup_.allocator,
             .quotas = setup_.quotas});

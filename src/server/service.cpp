@@ -168,7 +168,10 @@ Reply Service::on(const std::shared_ptr<Link>& link, const KeepAlive& /*request*
 }
 
 Reply Service::on(const std::shared_ptr<Link>& link, const UpdateView& request) {
-  leases_.at(key_of(*link)).session->apply(request.view);
+  const ViewDelta& delta = request.delta;
+  leases_.at(key_of(*link))
+      .session->apply(
+          std::make_shared<const View>(View{delta.revision, delta.next_member, delta.changed, delta.updates}));
   return Done{};
 }
 

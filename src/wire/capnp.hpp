@@ -1,6 +1,6 @@
 #pragma once
 
-// Comes before any other Cap'n Proto header.
+// Include this before any other Cap'n Proto header.
 
 #include <capnp/common.h>
 #include <kj/string.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the members of a group send each other on the data plane.
+// The data messages between the members of a group.
 
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/tensor/tensor.hpp>
@@ -19,7 +19,7 @@ struct Outcome {
   FailurePtr failure{};
 };
 
-/// One collective of a group: each step counts its own.
+/// Names one collective of a group. Each step numbers its collectives separately.
 struct CollectiveId {
   StepId step = 0;
   std::uint64_t number = 0;
@@ -27,7 +27,7 @@ struct CollectiveId {
   friend auto operator<=>(const CollectiveId&, const CollectiveId&) = default;
 };
 
-/// What one member asks of a collective.
+/// The arguments with which one member called a collective. The members compare them to detect a mismatch.
 struct CollectiveSpec {
   enum class Kind : std::uint8_t { barrier, all_reduce, broadcast, all_gather, reduce_scatter, all_to_all };
 
@@ -41,27 +41,32 @@ struct CollectiveSpec {
   friend bool operator==(const CollectiveSpec&, const CollectiveSpec&) = default;
 };
 
+/// One message of a collective.
 struct Piece {
   std::uint64_t group = 0;
   CollectiveId turn{};
-  /// In the opening exchange: the intent of rank `index`, and its tensor if that is small. Otherwise `index` is the
-  /// plan's tag for a run of elements.
+  /// If set, the piece has the `spec` of rank `index`, and that rank's tensor if it is small. If not, `index` is the
+  /// plan's tag for a run of elements, and `joiners` and `spec` are not sent.
   bool opening = false;
-  /// Whether that rank knows of a task that wants to join.
+  /// Whether rank `index` knows of a task that wants to join.
   bool joiners = false;
   std::uint32_t index = 0;
   CollectiveSpec spec{};
   Outcome outcome{};
+  /// The ranks of the sender and the receiver.
+  std::uint32_t source = 0, target = 0;
 };
 
-/// The sender gives up on collectives of the group. It never overtakes a piece.
+/// Says that the sender has abandoned collectives of the group. It never overtakes a `Piece` on its link.
 struct CollectiveAbort {
   std::uint64_t group = 0;
   FailurePtr failure{};
-  /// If its step is not zero: on this turn and the later ones of that step, which has ended there. Otherwise on all
-  /// that are not `running`.
-  CollectiveId from{};
+  /// If `first.step` is not zero, that step has ended at the sender, which abandons `first` and the step's later
+  /// collectives. Otherwise it abandons all that are not in `running`.
+  CollectiveId first{};
   std::vector<CollectiveId> running{};
+  /// The ranks of the sender and the receiver.
+  std::uint32_t source = 0, target = 0;
 };
 
 }  // namespace coterie::detail

@@ -1,37 +1,35 @@
 #pragma once
 
-// Between the control plane's plain structs and its schema.
+// Turns control messages into Cap'n Proto messages, and back.
+
+#include <coterie/base/result.hpp>
+
+#include <cstddef>
+#include <span>
+#include <vector>
 
 #include "wire/requests.hpp"
 
-#include "wire/wire.hpp"
-
-#include <control.capnp.h>
-
 namespace coterie::detail {
 
-void write(wire::Worker::CreateContextParams::Builder to, const CreateContext& request);
-void write(wire::Worker::AttachParams::Builder to, const Attach& request);
-void write(wire::Worker::ExplainParams::Builder to, const Explain& request);
-void write(wire::Lease::UpdateParams::Builder to, const UpdateView& request);
+/// The largest encoded control message. The quota `frame_bytes` does not apply to control messages.
+inline constexpr std::size_t longest_control_message = 32U << 20U;
 
-// These throw an `Error` for what no client of ours would send.
-CreateContext read(wire::Worker::CreateContextParams::Reader from);
-Attach read(wire::Worker::AttachParams::Reader from);
-Explain read(wire::Worker::ExplainParams::Reader from);
-UpdateView read(wire::Lease::UpdateParams::Reader from);
-inline KeepAlive read(wire::Lease::KeepAliveParams::Reader /*from*/) { return {}; }
-inline GetStats read(wire::Lease::StatsParams::Reader /*from*/) { return {}; }
-inline CloseContext read(wire::Lease::CloseParams::Reader /*from*/) { return {}; }
+struct ControlMessage {
+  /// The caller no longer waits for the answer.
+  struct Cancellation {};
 
-void write(wire::Worker::CreateContextResults::Builder to, const CreateContext::Reply& reply);
-void write(wire::Worker::AttachResults::Builder to, const Attach::Reply& reply);
-void write_stats(wire::Stats::Builder stats, const Stats& reply);
-inline void write(wire::Lease::StatsResults::Builder to, const Stats& reply) { write_stats(to.initStats(), reply); }
+  /// The caller's number for the call. Each end of a link counts its own calls.
+  std::uint64_t call = 0;
+  /// A request is an error if it is of an unknown kind or invalid, and the callee then answers with that error.
+  std::variant<Cancellation, Result<Request>, Result<Reply>> body{};
+};
 
-CreateContext::Reply read(wire::Worker::CreateContextResults::Reader from);
-Attach::Reply read(wire::Worker::AttachResults::Reader from);
-Stats read_stats(wire::Stats::Reader stats);
-inline Stats read(wire::Lease::StatsResults::Reader from) { return read_stats(from.getStats()); }
+std::vector<std::byte> encode_request(std::uint64_t call, const Request& request);
+std::vector<std::byte> encode_answer(std::uint64_t call, const Result<Reply>& answer);
+std::vector<std::byte> encode_cancellation(std::uint64_t call);
+
+/// Throws `data_loss` if the bytes are no control message. A fault inside a request or a reply fails only that call.
+ControlMessage decode_control(std::span<const std::byte> bytes);
 
 }  // namespace coterie::detail

@@ -1,11 +1,3 @@
-sources += files(
-  'brief.cpp',
-  'control_codec.cpp',
-  'decode.cpp',
-  'encode.cpp',
-  'monitoring_codec.cpp',
-  'peer_codec.cpp',
-  'schemas.cpp',
-)
+sources += files('control_codec.cpp', 'data_codec.cpp', 'schemas.cpp')
 sources += schema_headers
-private_deps += [dependency('capnp-rpc', include_type: 'system'), declare_dependency(include_directories: schema_include)]
+private_deps += [dependency('capnp', include_type: 'system'), declare_dependency(include_directories: schema_include)]

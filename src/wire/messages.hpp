@@ -1,6 +1,6 @@
 #pragma once
 
-// The data plane's messages, as plain structs. schemas/data.capnp is their form on the wire.
+// The data plane's messages, as plain structs. data_fields.hpp gives their layout on the wire.
 
 #include <coterie/base/recycler.hpp>
 #include <coterie/base/small_vector.hpp>
@@ -25,19 +25,20 @@ using Id = std::uint64_t;
 
 struct Instruction {
   enum class Kind : std::uint8_t {
-    run,         // op number `op`, whose outputs are named `id`, `id + 1`...
-    send,        // the operand, to `peer` as transfer `id`; only how it ended, if it is no input
-    receive,     // transfer `id` from `peer`, and name it `id`
-    barrier,     // report `id` once everything before has ended
-    reset,       // forget the link to `peer`, whose next generation is `amount`; the attribute says why
-    call,        // the part named `amount`, with its ids counted from `id`
+    run,         // run op number `op`, and name its outputs `id`, `id + 1`...
+    collective,  // run rank `peer` of a collective of kind `op`, whose members are in an attribute
+    send,        // send the operand to `peer` as transfer `id`; of a predecessor, send only whether it failed
+    receive,     // receive transfer `id` from `peer`, and name it `id`
+    barrier,     // report `id` once all earlier instructions have ended
+    reset,       // drop the link to `peer`, whose next generation is `amount`; the attribute gives the reason
+    call,        // run the part named `amount`, with its ids counted from `id`
     drain_step,  // report `id` once the ops of `step` have ended
-    end_step,    // the same, after emptying its container and ending its rendezvous
+    end_step,    // like `drain_step`, and also free the step's resources and end its rendezvous
   };
 
   Kind kind = Kind::run;
   std::uint16_t device = 0;
-  // The instruction takes this many of its batch's operands, first inputs and then mere predecessors, and attributes.
+  // How many of the program's operands (first inputs, then predecessors) and attributes belong to this instruction.
   std::uint16_t inputs = 0;
   std::uint16_t predecessors = 0;
   std::uint16_t attributes = 0;
@@ -46,7 +47,7 @@ struct Instruction {
   Id id = 0;
   StepId step = 0;
   /// For a `receive` from the client, the tensor's size. For a `send`, the step under which it is traced. Ops with the
-  /// same non-zero number take turns.
+  /// same non-zero `amount` run one at a time, in order.
   std::uint64_t amount = 0;
 };
 
@@ -59,7 +60,7 @@ inline Instruction send_instruction(MemberId peer, Id transfer, bool with_tensor
           .amount = step};
 }
 
-/// About how many bytes an attribute takes on the wire.
+/// An upper bound of the bytes that an attribute takes on the wire.
 inline std::size_t weight_of(const Attribute& attribute) {
   const auto of_value = [](const auto& value) -> std::size_t {
     if constexpr (requires { value.size(); }) return value.size() * sizeof value[0];
@@ -74,8 +75,8 @@ struct Program {
   std::vector<Attribute> attributes{};
 };
 
-/// One task's share of a traced function: ops and transfers, whose ids are below `span` and count from the call's.
-/// The operands from `span` on are the call's own.
+/// One task's share of a traced function. Its ids are below `span`, and are offsets from the `id` of the `call`
+/// instruction. An operand of `span` or more refers to an operand of that instruction.
 struct Part {
   static constexpr Id longest_span = 1U << 20U;
 
@@ -93,15 +94,15 @@ inline std::size_t weight_of(const Part& part) {
   return weight;
 }
 
-/// Client to task. The parts count as coming before the program and the releases, of results or of parts, after it,
-/// so a release never overtakes a use.
+/// Client to task. The task installs `parts`, then `program`, and then drops the results and parts in `releases`, so a
+/// release never overtakes a use.
 struct Batch {
   std::vector<std::shared_ptr<const Part>> parts{};
   Program program{};
   List<Id> releases{};
 };
 
-/// A rendezvous channel, less the two members, which the link implies.
+/// Names a rendezvous channel. Its two members are the ends of the link, and are not sent.
 struct Channel {
   StepId step = 0;
   std::uint16_t target_device = 0;
@@ -116,7 +117,7 @@ struct Value {
   enum class Stage : std::uint8_t {
     whole,
     offered,    // the tensor stays with its sender until it is pulled
-    announced,  // the tensor is on its way; only a receiving link makes these, to keep a channel's order
+    announced,  // never sent: `FrameReader` reports a tensor that has begun to arrive, to keep a channel's order
     filled,     // the tensor of a value that was offered or announced
   };
 
@@ -133,7 +134,7 @@ struct Value {
 struct Acks {
   List<std::uint64_t> taken{};
   std::vector<std::uint64_t> pulled{};
-  /// The other way round: a send is waiting for room, so do not sit on the next claims.
+  /// Goes from sender to receiver: a send is waiting for room, so the next `Acks` must not be delayed.
   bool ack_now = false;
 };
 
@@ -148,25 +149,25 @@ struct Report {
 
   /// Instructions that have ended, since the session began.
   std::uint64_t ended = 0;
-  /// Bytes received from the client since then, less those that only unfinished ops still hold.
+  /// Bytes received from the client since the session began, less those that only unfinished ops still hold.
   std::int64_t drained = 0;
   std::vector<FailurePtr> failures{};
   std::vector<Id> barriers{};
   std::vector<Cut> cuts{};
 };
 
-/// Task to client, and from there to every task.
+/// Ends a step's rendezvous with an error. It goes from a task to the client and on to every task, or between peers.
 struct Abort {
   StepId step = 0;
   FailurePtr failure{};
 };
 
-/// Client to every task. It overtakes the step's queued instructions.
+/// Client to every task: cancels a step. It overtakes the step's queued instructions.
 struct Cancel {
   StepId step = 0;
 };
 
-/// Its origin is no op's and no member's, so it is never reported: whoever cancelled knows.
+/// The failure of a cancelled step. Its origin is neither an op nor a member, so `sync` never reports it.
 inline FailurePtr cancellation_of(StepId step, const std::string& task) {
   return make_failure(Error(Code::cancelled, "step " + std::to_string(step) + " was cancelled", task),
                       (Id{1} << 62U) | step);
@@ -176,11 +177,13 @@ inline FailurePtr cancellation_of(StepId step, const std::string& task) {
 struct LoanNotes {
   using Numbers = SmallVector<std::uint64_t, 2>;
 
-  // By the tensor's tag: the borrower has dropped it, or could not map it and wants its bytes.
+  /// The tags of tensors that the borrower has dropped.
   Numbers returned{};
+  /// The tags of tensors that the borrower could not map, and needs in chunks.
   Numbers wanted{};
-  // By the region's number: the borrower has mapped it, or the lender has no more use for it.
+  /// The regions that the borrower has mapped.
   Numbers mapped{};
+  /// The regions that the lender no longer uses, and that the borrower should unmap.
   Numbers forgotten{};
 };
 
@@ -189,6 +192,7 @@ struct Goodbye {
   FailurePtr failure{};
 };
 
+/// A message's index here is its kind on the wire: only append.
 using DataMessage = std::variant<Batch, Value, Acks, Report, Abort, Cancel, Goodbye, Piece, CollectiveAbort, LoanNotes>;
 
 /// Null for a kind of message that never has a tensor.
@@ -205,7 +209,7 @@ inline std::size_t tensor_bytes(const DataMessage& message) noexcept {
   return outcome != nullptr ? outcome->tensor.size_bytes() : 0;
 }
 
-/// Takes messages for other members, or for this one. It never calls back from inside `send`.
+/// Takes outgoing messages for any member, this one included. `send` never calls back into its caller.
 class MessageSink {
  public:
   virtual void send(MemberId to, DataMessage&& message) = 0;

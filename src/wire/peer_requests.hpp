@@ -1,6 +1,6 @@
 #pragma once
 
-// The calls between servers' own sessions, as plain structs. Those with a `ticket` may wait long for their answer.
+// The calls by which peers find each other and tasks form groups. All but `Greet` may wait long for their answer.
 
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/cluster/step_id.hpp>
@@ -11,21 +11,22 @@
 
 namespace coterie::detail {
 
+/// The reply of a call that returns nothing.
 struct Done {};
 
-/// One process in one task's place.
+/// The process that runs a task.
 struct Contact {
   DeviceName task{};
-  /// Empty, and zero, while they are not known.
+  /// `address` is empty and `incarnation` zero while they are not known.
   std::string address{};
   std::uint64_t incarnation = 0;
 };
 
-/// Makes the connection the link between two sessions, on which either may then call the other.
+/// Makes the connection the link between two servers' own sessions.
 struct Greet {
   struct Reply {
     std::uint64_t incarnation = 0;
-    /// If not, the caller tries again: it expected another incarnation, or the two dialled each other at once.
+    /// If false, the caller tries again: it expected another incarnation, or the two dialled each other at once.
     bool accepted = false;
   };
 
@@ -36,24 +37,23 @@ struct Greet {
   bool rejoin = false;
 };
 
-/// To task 0, which answers once it knows every task's address.
+/// Sent to task 0, which answers once it knows every task's address.
 struct RegisterAddress {
   struct Reply {
     std::vector<Contact> contacts{};
   };
 
-  std::uint64_t ticket = 0;
-  /// Every task, as far as the caller knows them: a task 0 that has restarted learns them from this.
+  /// What the caller knows of every task, sorted by task. A task 0 that has restarted learns the addresses from it.
   std::vector<Contact> known{};
 };
 
-/// To the leader: its present id for each key or, once every task has asked it to `draw`, a new one.
+/// Asks the leader for its present step id for each key. With `draw` it answers with new ids, once every task has
+/// asked.
 struct GetStepIds {
   struct Reply {
     std::vector<StepId> ids{};
   };
 
-  std::uint64_t ticket = 0;
   std::vector<std::uint64_t> keys{};
   bool draw = false;
 };
@@ -63,29 +63,21 @@ struct GroupView {
   std::uint64_t generation = 0;
   /// Random, and never zero: it names the generation on the data plane.
   std::uint64_t id = 0;
-  /// By rank.
+  /// In rank order, which is sorted by task.
   std::vector<Contact> members{};
 };
 
-/// Says that the caller is ready to form that generation, and is answered once the callee knows it or a later one.
+/// Says that the caller is ready to form `generation`. The callee answers once it knows that generation or a later one.
 struct AwaitGroupView {
   using Reply = GroupView;
 
-  std::uint64_t ticket = 0;
   std::string group{};
   std::uint64_t generation = 0;
   /// The id of the generation that the caller is leaving, if it was a member.
   std::uint64_t previous = 0;
   std::uint32_t min_size = 0;
-  /// A digest of the list of members that the caller insists on; zero if it takes whoever is there.
+  /// A digest of the list of members that the caller requires; zero if it accepts any members.
   std::uint64_t list = 0;
-};
-
-/// The caller no longer waits for that call. With ticket zero it only proves that the callee is alive.
-struct Withdraw {
-  using Reply = Done;
-
-  std::uint64_t ticket = 0;
 };
 
 }  // namespace coterie::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-// The control plane's calls, as plain structs. schemas/control.capnp declares them as Cap'n Proto interfaces.
+// The control plane's calls, as plain structs. control_fields.hpp maps them to schemas/control.capnp.
 
 #include <coterie/base/clock.hpp>
 #include <coterie/cluster/limits.hpp>
@@ -20,7 +20,7 @@
 
 namespace coterie::detail {
 
-/// What a client needs to know of an op to refuse a wrong call itself.
+/// Describes an op, so that the client can refuse a wrong call without asking the worker.
 struct OpSignature {
   std::string name{};
   std::uint32_t min_inputs = 0;
@@ -30,7 +30,7 @@ struct OpSignature {
   std::uint16_t device = 0;
 };
 
-/// What all the sessions of a context agree on.
+/// The settings that all the sessions of a context share.
 struct ContextSettings {
   std::uint64_t context = 0;
   Duration keep_alive{};
@@ -39,6 +39,7 @@ struct ContextSettings {
   Transport transport = Transport::automatic;
 };
 
+/// Makes a session on a worker. The connection becomes the client's link to it, and holds its lease.
 struct CreateContext {
   struct Reply {
     std::uint64_t incarnation = 0;
@@ -47,7 +48,7 @@ struct CreateContext {
     std::uint16_t devices = 0;
     std::vector<OpSignature> ops{};
     DeviceTypes device_types{};
-    /// The quotas that a client keeps to by itself, since a message past them ends the link.
+    /// The worker's quotas that the client checks before sending, because a message past them ends the link.
     std::uint64_t frame_bytes = Quotas().frame_bytes;
     std::uint64_t function_ops = Quotas().function_ops;
   };
@@ -62,7 +63,7 @@ struct CreateContext {
 /// Makes the connection the link between two workers' sessions.
 struct Attach {
   struct Reply {
-    /// If not, the caller tries again soon: the two dialled each other at once, or the callee is behind.
+    /// If false, the caller tries again soon: the two dialled each other at once, or the callee's view is older.
     bool accepted = false;
   };
 
@@ -72,7 +73,7 @@ struct Attach {
   std::uint64_t generation = 0;
 };
 
-/// Fails with `aborted`, and the reason, if the session is gone.
+/// Asks whether a session still exists. If it does not, the call fails with `aborted` and the reason.
 struct Explain {
   using Reply = Done;
 
@@ -81,14 +82,19 @@ struct Explain {
   std::uint64_t incarnation = 0;
 };
 
-/// The answer lacks the task's name and address, which the caller knows.
+/// Asks for a server's status. The reply omits the task's name and address, which the caller knows.
 struct GetStatus {
   using Reply = TaskStatus;
 
   bool waits = false;
 };
 
-// The rest are calls on the lease that `CreateContext` got on the same connection.
+/// Checks that the other end is alive. `Link` answers it itself.
+struct Ping {
+  using Reply = Done;
+};
+
+// The calls below, and `Tracing`, address the session that `CreateContext` made on the same connection.
 
 struct KeepAlive {
   using Reply = Done;
@@ -97,7 +103,7 @@ struct KeepAlive {
 struct UpdateView {
   using Reply = Done;
 
-  ViewPtr view{};
+  ViewDelta delta{};
 };
 
 struct GetStats {
@@ -108,8 +114,9 @@ struct CloseContext {
   using Reply = Done;
 };
 
+// The alternatives are in the order of the unions in schemas/control.capnp: only append.
 using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext, Greet,
-                             RegisterAddress, GetStepIds, AwaitGroupView, Withdraw, GetStatus, Tracing>;
+                             RegisterAddress, GetStepIds, AwaitGroupView, Ping, GetStatus, Tracing>;
 using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, RegisterAddress::Reply,
                            GetStepIds::Reply, GroupView, TaskStatus, Tracing::Reply>;
 

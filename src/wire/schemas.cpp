@@ -1,9 +1,5 @@
-// The generated code, compiled behind the header that makes it compile.
+// Compiles the generated code, after the workaround in wire/capnp.hpp that it needs.
 
 #include "wire/capnp.hpp"
 
-// NOLINTBEGIN(bugprone-suspicious-include)
-#include <common.capnp.c++>
-#include <control.capnp.c++>
-#include <data.capnp.c++>
-// NOLINTEND(bugprone-suspicious-include)
+#include <control.capnp.c++>  // NOLINT(bugprone-suspicious-include)

@@ -6,7 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "link/frames.hpp"
+#include "link/frame_reader.hpp"
+#include "link/frame_writer.hpp"
 
 namespace fuzz {
 
@@ -14,9 +15,8 @@ inline void append(std::string& out, std::span<const std::byte> bytes) {
   for (const std::byte byte : bytes) out += static_cast<char>(byte);
 }
 
-inline std::string frames_of(const coterie::detail::DataMessage& message, bool brief = false) {
+inline std::string frames_of(const coterie::detail::DataMessage& message) {
   coterie::detail::FrameWriter writer;
-  if (brief) writer.be_brief();
   writer.add_message(message);
   std::string bytes;
   while (!writer.empty()) {

@@ -59,9 +59,9 @@ class Composer {
       if (what == 2 && rarely()) bytes += frames_of(Acks{{below(4)}, {below(4)}, below(2) == 0});
       if (what == 3 && rarely())
         bytes += frames_of(Value{Value::Stage(below(4)), 0, below(4), {step(), 0, name()}, outcome()});
-      if (what > 3) bytes += frames_of(batch(), what % 2 == 0);
+      if (what > 3) bytes += frames_of(batch());
       while (!awaited_.empty() && below(8) != 7) {
-        bytes += frames_of(Value{.transfer = awaited_.back(), .outcome = outcome()}, what % 2 == 0);
+        bytes += frames_of(Value{.transfer = awaited_.back(), .outcome = outcome()});
         awaited_.pop_back();
       }
     }

@@ -9,6 +9,7 @@
 #include "fuzz/still_loop.hpp"
 #include "fuzz/target.hpp"
 #include "link/link.hpp"
+#include "wire/control_codec.hpp"
 
 namespace fuzz {
 namespace {
@@ -190,14 +191,18 @@ std::vector<Request> calls_for(Mode mode) {
     return {Attach{1, 2, 3, 4}, Explain{1, 2, 3}, GetStatus{true}};
   }
   if (mode.has(calls_peer)) {
-    return {Greet{contact(0), contact(1).task, 7, true}, RegisterAddress{1, {contact(0), contact(1)}},
-            GetStepIds{2, {5, 6}, true}, AwaitGroupView{3, "group", 1, 2, 3, 4}, Withdraw{3}};
+    return {Greet{contact(0), contact(1).task, 7, true}, RegisterAddress{{contact(0), contact(1)}},
+            GetStepIds{{5, 6}, true}, AwaitGroupView{"group", 1, 2, 3, 4}, Ping{}};
   }
   if (!mode.has(calls_lease)) return {};
   const auto view = std::make_shared<const View>(
       View{1, 3, {{0, "/job:client/task:0"}, {2, contact(0).task, "h:1", 1, Error(Code::aborted, "lost"), {"GPU"}}}});
-  return {CreateContext{{.context = 9}, 2, 1, view}, KeepAlive{},   UpdateView{view}, GetStats{},
-          Tracing{Tracing::Action::collect, 8, 1},   CloseContext{}};
+  return {CreateContext{{.context = 9}, 2, 1, view},
+          KeepAlive{},
+          UpdateView{{2, 3, 1, view->members, {1}, {{1, 2, 4}}}},
+          GetStats{},
+          Tracing{Tracing::Action::collect, 8, 1},
+          CloseContext{}};
 }
 
 Reply reply_to(const Request& request) {
@@ -237,11 +242,9 @@ void check_message(const DataMessage& message) {
   if (value != nullptr &&
       (value->stage == Value::Stage::announced || tensor_bytes(message) > FrameWriter::largest_inline))
     return;
-  for (const bool brief : {false, true}) {
-    const std::string frames = frames_of(message, brief);
-    const std::vector<DataMessage> again = messages_in(frames, std::make_shared<Allocator>());
-    require(again.size() == 1 && frames_of(again[0], brief) == frames, "a message that was read can be sent on");
-  }
+  const std::string frames = frames_of(message);
+  const std::vector<DataMessage> again = messages_in(frames, std::make_shared<Allocator>());
+  require(again.size() == 1 && frames_of(again[0]) == frames, "a message that was read can be sent on");
 }
 
 /// Returns what the link wrote after its handshake.
@@ -267,7 +270,7 @@ std::string converse(Mode mode, std::string_view said, std::size_t* messages = n
         if (messages != nullptr) ++*messages;
       };
       link->own({.on_message = take,
-                 .on_quiet = [] {},
+                 .on_drained = [] {},
                  .on_broken = [&](const Error&) { ++breaks; },
                  .allocator = allocator,
                  .quotas = {.tensor_rank = 8}});
@@ -318,8 +321,8 @@ std::vector<DataMessage> sample_messages() {
           Report{1, 2, {}, {3}},
           Abort{1, failure},
           Cancel{1},
-          Piece{1, {2, 3}, true, true, 4, spec, {tensor}},
-          CollectiveAbort{1, failure, {1, 2}, {{3, 4}}}};
+          Piece{1, {2, 3}, true, true, 4, spec, {tensor}, 1, 2},
+          CollectiveAbort{1, failure, {1, 2}, {{3, 4}}, 1, 2}};
 }
 
 std::string frame(std::uint32_t tag, std::span<const std::byte> body) {
@@ -332,15 +335,15 @@ std::string frame(std::uint32_t tag, std::span<const std::byte> body) {
 
 /// The header of a tensor that comes in chunks or by reference, as only a large one would from a `FrameWriter`.
 std::string header_only(const DataMessage& message, std::uint32_t tag, const SharedRef* loan = nullptr) {
-  std::vector<std::byte> header;
-  Codec().encode(message, tag, header, loan);
-  return frame(FramePrefix::message, header);
+  ByteQueue header;
+  pack(header, message, tag, loan);
+  return frame(FramePrefix::message, header.bytes());
 }
 
 std::string note(LoanNotes::Numbers LoanNotes::* list, std::uint64_t number) {
   LoanNotes notes;
   (notes.*list).push_back(number);
-  return frames_of(notes, true);
+  return frames_of(notes);
 }
 
 Strings frames_seeds() {
@@ -351,9 +354,7 @@ Strings frames_seeds() {
     require(messages == expected, "a sound seed gives its messages", std::to_string(seeds.size()));
     seeds.push_back(mode.seed(said));
   };
-  for (const DataMessage& message : sample_messages()) {
-    for (const bool brief : {false, true}) add({}, frames_of(message, brief), 1);
-  }
+  for (const DataMessage& message : sample_messages()) add({}, frames_of(message), 1);
   add({}, frame(FramePrefix::ping, {}) + frames_of(Goodbye{make_failure(Error(Code::aborted, "bye"))}), 0);
 
   constexpr std::uint32_t tag = FramePrefix::first_payload;
@@ -362,16 +363,17 @@ Strings frames_seeds() {
   const std::string half = frame(tag, tensor.bytes().first(4));
   const std::string piece = header_only(Piece{.outcome = {tensor}}, tag + 1) + frame(tag + 1, tensor.bytes());
   add({}, header_only(value, tag) + half + piece + half, 3);
-  add({}, frame(FramePrefix::brief, Codec().pack(value, tag)) + half + half, 2);
+  add({}, header_only(value, tag) + half + half, 2);
 
   const SharedRef fresh{.region = 1, .region_length = region_bytes, .offset = 8};
   const SharedRef echo{.offset = 4, .echo_of = tag};
   add({in_shared_memory}, header_only(value, tag, &fresh) + note(&LoanNotes::forgotten, 1), 1);
   add({in_shared_memory | lends},
       header_only(value, tag, &echo) + note(&LoanNotes::mapped, 1) + note(&LoanNotes::returned, tag), 1);
-  add({in_shared_memory}, frame(FramePrefix::brief, Codec().pack(value, tag, &fresh)), 1);
   add({in_shared_memory | lends}, note(&LoanNotes::wanted, tag), 0);
 
+  const std::string call = frame(FramePrefix::control, encode_request(1, KeepAlive{}));
+  add({}, call + frame(FramePrefix::control, encode_cancellation(1)), 0);
   for (const unsigned calls : {calls_lease, calls_peer, calls_lease | calls_peer}) {
     for (const Mode mode : {Mode{calls}, Mode{calls}.opposite()}) {
       add(mode, record(mode, [](Mode end, std::string_view said) { return converse(end, said); }), 0);

@@ -4,7 +4,8 @@
 #include <numeric>
 #include <random>
 
-#include "link/frames.hpp"
+#include "link/frame_reader.hpp"
+#include "link/frame_writer.hpp"
 #include "support/catch.hpp"
 
 namespace {
@@ -36,9 +37,8 @@ Bytes drain(FrameWriter& writer, const std::function<std::size_t()>& step = [] {
   return wire;
 }
 
-Bytes wire_of(const std::vector<DataMessage>& messages, bool brief = false) {
+Bytes wire_of(const std::vector<DataMessage>& messages) {
   FrameWriter writer;
-  if (brief) writer.be_brief();
   for (const DataMessage& message : messages) writer.add_message(message);
   return drain(writer);
 }
@@ -104,8 +104,8 @@ std::vector<DataMessage> every_kind() {
   };
 }
 
-/// The same for those that have a brief header.
-std::vector<DataMessage> every_brief_kind() {
+/// The largest numbers, and the kinds and fields that `every_kind` lacks.
+std::vector<DataMessage> extremes() {
   constexpr std::uint64_t large = ~std::uint64_t{0};
   const CollectiveSpec spec{CollectiveSpec::Kind::broadcast, 3, true, co::DType::f16, -7, {300, 0, 2, 1, 1}};
   return {
@@ -114,19 +114,45 @@ std::vector<DataMessage> every_brief_kind() {
             .releases = {11, large}},
       transfer(large, co::Tensor::of<std::uint8_t>({3}, {1, 2, 3})),
       Value{Value::Stage::offered, 0, 128, {large, 0xffff, std::string(200, 'n'), 5}},
-      Piece{large, {1, 2}, true, true, 3, spec, {co::Tensor::scalar(1.5)}},
+      Piece{large, {1, 2}, true, true, 3, spec, {co::Tensor::scalar(1.5)}, 300, ~0U},
       Piece{.group = 4, .index = ~0U, .outcome = {numbered(0)}},
       Acks{{1, large}},
       Report{.ended = 1, .drained = -2, .barriers = {3}},
+      CollectiveAbort{1, make_failure(co::Error(co::Code::aborted, std::string(9000, 'x'))), {2, 3}, {{4, 5}}, 6, 7},
+      Batch{.parts = {std::make_shared<const Part>(Part{1, 4, {{send_instruction(1, 2, true)}, {4}}, {3}})}},
+      LoanNotes{},
+      Cancel{large},
       Value{.stage = Value::Stage::filled, .transfer = 4, .outcome = {numbered(1100)}},
   };
 }
 
-/// Replaces the first 64-bit word that is `from`.
+Bytes leb128(std::uint64_t number) {
+  Bytes bytes;
+  for (; number >= 0x80; number >>= 7U) bytes.push_back(static_cast<std::byte>(number | 0x80U));
+  bytes.push_back(static_cast<std::byte>(number));
+  return bytes;
+}
+
+/// Replaces the first number in the first header that is `from`, and corrects the frame's length.
 void overwrite(Bytes& wire, std::uint64_t from, std::uint64_t to) {
-  const auto found = std::ranges::search(wire, std::as_bytes(std::span(&from, 1)));
-  REQUIRE_FALSE(found.empty());
-  std::memcpy(found.data(), &to, sizeof to);
+  const Bytes before = leb128(from);
+  const Bytes after = leb128(to);
+  const auto found = std::search(wire.begin() + sizeof(FramePrefix), wire.end(), before.begin(), before.end());
+  REQUIRE((found != wire.end()));
+  wire.insert(wire.erase(found, found + std::ssize(before)), after.begin(), after.end());
+  wire[0] = static_cast<std::byte>(static_cast<std::size_t>(wire[0]) + after.size() - before.size());
+}
+
+/// The ids of the transfers and the serials of the other values, in the order in which their tensors were complete.
+std::vector<std::uint64_t> order_of_arrival(FrameWriter& writer) {
+  Receiver receiver;
+  receiver.feed(drain(writer));
+  std::vector<std::uint64_t> order;
+  for (const DataMessage& message : receiver.messages) {
+    const Value& value = std::get<Value>(message);
+    if (value.outcome.tensor) order.push_back(value.transfer + value.serial);
+  }
+  return order;
 }
 
 void check_refused(const Bytes& wire, const std::string& why) {
@@ -160,26 +186,34 @@ TEST_CASE("every kind of message survives a split at any byte", "[frames]") {
   CHECK(receiver.value(8).outcome.tensor == numbered(1100));
 }
 
-TEST_CASE("a brief header says all that the long one does, and is used only where it can", "[frames]") {
-  for (const DataMessage& message : every_brief_kind())
-    CHECK(wire_of({message}, true).size() < wire_of({message}).size());
-  for (const std::vector<DataMessage>& messages : {every_brief_kind(), every_kind()}) {
-    Receiver receiver;
-    receiver.feed(wire_of(messages, true), [] { return 1; });
-    CHECK((wire_of(receiver.messages) == wire_of(messages)));
-  }
+TEST_CASE("extreme fields read back, and the commonest headers are short", "[frames]") {
+  Receiver receiver;
+  receiver.feed(wire_of(extremes()), [] { return 1; });
+  CHECK((wire_of(receiver.messages) == wire_of(extremes())));
+  const Piece& piece = std::get<Piece>(receiver.messages.at(3));
+  CHECK((piece.spec == std::get<Piece>(extremes()[3]).spec));
+  CHECK((piece.opening && piece.joiners && piece.source == 300 && piece.target == ~0U));
+  const auto& abort = std::get<CollectiveAbort>(receiver.messages.at(7));
+  CHECK((abort.first == CollectiveId{2, 3} && abort.source == 6 && abort.target == 7));
+  CHECK(abort.failure->error.message().size() == 8192);
+  CHECK(std::get<Batch>(receiver.messages.at(8)).parts.at(0)->exports == std::vector<Id>{3});
+
+  CHECK(wire_of({Acks{{1}}}).size() == sizeof(FramePrefix) + 10);
+  CHECK(wire_of({Batch{.program = {.instructions = {{}}}}}).size() <= sizeof(FramePrefix) + 44);
   // With the ring's own prefix, that is one cache line.
-  CHECK(wire_of({Value{.serial = 1U << 30U, .channel = {.name = "gradient"}, .outcome = {numbered(1)}}}, true).size() <=
-        56);
+  CHECK(wire_of({Value{.serial = 1U << 30U, .channel = {.name = "gradient"}, .outcome = {numbered(1)}}}).size() <= 56);
 }
 
-TEST_CASE("a brief header that is cut short is refused", "[frames][limits]") {
-  Codec codec;
-  for (const DataMessage& message : every_brief_kind()) {
-    const std::span<const std::byte> whole = codec.pack(message, FramePrefix::first_payload);
+TEST_CASE("a header that is cut short is refused", "[frames][limits]") {
+  std::vector<DataMessage> messages = extremes();
+  std::ranges::move(every_kind(), std::back_inserter(messages));
+  for (const DataMessage& message : messages) {
+    ByteQueue header;
+    pack(header, message, FramePrefix::first_payload);
+    const std::span<const std::byte> whole = header.bytes();
     for (std::size_t length = 0; length < whole.size(); ++length) {
       const Bytes part(whole.begin(), whole.begin() + static_cast<std::ptrdiff_t>(length));
-      check_error(error_of([&] { Codec::unpack(part); }), co::Code::data_loss, "malformed");
+      check_error(error_of([&] { unpack(part); }), co::Code::data_loss, "malformed");
     }
   }
 }
@@ -202,7 +236,7 @@ TEST_CASE("chunks begin on a cache line, and are long only while nothing waits b
   CHECK(write(1) == FrameWriter::chunk_size);
 }
 
-TEST_CASE("large tensors, long headers and RPC bytes survive random splits", "[frames]") {
+TEST_CASE("large tensors, long headers and control messages survive random splits", "[frames]") {
   std::mt19937 random(GENERATE(1U, 2U, 3U, 4U));
   const auto step = [&] { return 1 + (random() % (1U << (random() % 20))); };
   const std::vector<std::size_t> counts{200'000, 0, 1024, 1025, 65'536, 65'537, 1};
@@ -246,6 +280,33 @@ TEST_CASE("a small message waits for one chunk at most, and a channel keeps its 
   CHECK(receiver.value(1).outcome.tensor == numbered(1));
 }
 
+TEST_CASE("large tensors go in order within a channel or a client's puts, and take turns otherwise", "[frames]") {
+  const co::Tensor large = numbered(FrameWriter::long_chunk_size);
+  const co::Tensor medium = numbered(2000);
+  FrameWriter writer;
+  SECTION("channels") {
+    writer.add_message(Value{.serial = 1, .channel = {.name = "a"}, .outcome = {large}});
+    writer.add_message(Value{.serial = 2, .channel = {.name = "a"}, .outcome = {medium}});
+    writer.add_message(Value{.serial = 3, .channel = {.name = "b"}, .outcome = {medium}});
+    CHECK(order_of_arrival(writer) == std::vector<std::uint64_t>{3, 1, 2});
+  }
+  SECTION("transfers") {
+    const bool puts = GENERATE(false, true);
+    if (puts) writer.order_transfers();
+    writer.add_message(transfer(1, large));
+    writer.add_message(transfer(2, medium));
+    CHECK(order_of_arrival(writer).at(0) == (puts ? 1U : 2U));
+  }
+  SECTION("an abort follows all the chunks of a piece") {
+    writer.add_message(Piece{.outcome = {large}});
+    writer.add_message(CollectiveAbort{.failure = make_failure(co::Error(co::Code::aborted, "why"))});
+    Receiver receiver;
+    receiver.feed(drain(writer));
+    CHECK(std::holds_alternative<CollectiveAbort>(receiver.messages.at(1)));
+  }
+  CHECK(writer.tensor_bytes() == 0);
+}
+
 TEST_CASE("a tensor that does not fit the budget is skipped, and fails alone", "[frames][budget]") {
   Receiver receiver(1000);
   receiver.feed(wire_of({transfer(1, numbered(500)), transfer(2, numbered(100'000))}));
@@ -271,14 +332,18 @@ TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames]
     overwrite(wire, 77, static_cast<std::uint64_t>(-77));
     check_refused(wire, "malformed");
   }
-  SECTION("length") {
-    overwrite(wire, tensor.size_bytes(), std::uint64_t{1} << 40U);
-    check_refused(wire, "disagrees with shape");
+  SECTION("an unknown instruction") {
+    check_refused(wire_of({Batch{.program = {.instructions = {{.kind = Instruction::Kind{9}}}}}}), "no known kind");
+  }
+  SECTION("a stage that is never sent") { check_refused(wire_of({Value{Value::Stage::announced}}), "stage"); }
+  SECTION("a list that is longer than its frame") {
+    wire = wire_of({Acks{List<Id>(3, 0)}});
+    overwrite(wire, 3, std::uint64_t{1} << 40U);
+    check_refused(wire, "longer than its frame");
   }
   SECTION("a frame that is shorter than its tensor") {
     wire = wire_of({transfer(1, numbered(77))});
     overwrite(wire, 77, 78);
-    overwrite(wire, 77 * sizeof(int), 78 * sizeof(int));
     check_refused(wire, "disagrees with its frame");
   }
   SECTION("a batch that miscounts its operands") {
@@ -296,7 +361,7 @@ TEST_CASE("a chunk must belong to a tensor, and fit it", "[frames][limits]") {
 }
 
 TEST_CASE("damage to any byte gives messages or a refusal, and nothing worse", "[frames][limits]") {
-  const Bytes good = GENERATE(false, true) ? wire_of(every_brief_kind(), true) : wire_of(every_kind());
+  const Bytes good = GENERATE(false, true) ? wire_of(extremes()) : wire_of(every_kind());
   for (std::size_t place = 0; place < good.size() - 4400; ++place) {
     for (const std::byte flip : {std::byte{0x01}, std::byte{0x80}}) {
       Bytes wire = good;

@@ -65,7 +65,7 @@ co::Async<Outcome> first_answer(std::string address, std::uint32_t attempt, Batc
                         [promise = answer.promise()](DataMessage&& message) {
                           if (const auto* value = std::get_if<Value>(&message)) promise.set(value->outcome);
                         },
-                    .on_quiet = [] {},
+                    .on_drained = [] {},
                     .on_broken = [promise = answer.promise()](const co::Error& error) { promise.fail(error); },
                     .allocator = std::make_shared<Allocator>()};
   co_await hold.link()->call(creation(attempt));
@@ -212,12 +212,14 @@ TEST_CASE("a connection that breaks the protocol is dropped with a line, and dis
   const std::vector<Case> cases{
       {"GET / HTTP/1.1\r\n", false, "does not speak"},
       {hello(protocol_version + 1), false, "protocol version"},
+      {hello(1), false, "the peer speaks protocol version 1, and this side 2"},
       {hello().substr(0, 20), true, "during the handshake"},
       {hello() + frame(100, FramePrefix::control, "half"), true, "closed"},
       {hello() + frame(0xffffffff, FramePrefix::message, ""), false, "the limit is"},
       {hello() + frame(0, 9, ""), false, "no known tag"},
       {hello() + frame(64, FramePrefix::message, std::string(64, '\x7f')), false, "malformed"},
-      {hello() + frame(64, FramePrefix::control, std::string(64, '\x7f')), false, "RPC protocol"},
+      {hello() + frame(64, FramePrefix::control, std::string(64, '\x7f')), false, "malformed control message"},
+      {hello() + frame((32U << 20U) + 1, FramePrefix::control, ""), false, "a control message claims"},
   };
   const Log log;
   const Cluster c(1, {}, {.log = log.sink()});
@@ -240,6 +242,8 @@ TEST_CASE("a client names a worker that speaks another version", "[refusal]") {
   Pending connecting = c.start(co::Context::connect(co::ClusterSpec::parse("worker=" + listener.address())));
   REQUIRE(listener.readable(patience));
   const Socket worker = listener.accept();
-  worker.write(hello(999));
-  check_error(connecting.error(), co::Code::failed_precondition, task(0), "version 999");
+  const auto version = GENERATE(as<std::uint16_t>(), 1, 999);
+  worker.write(hello(version));
+  check_error(connecting.error(), co::Code::failed_precondition, task(0),
+              "version " + std::to_string(version) + ", and this side 2");
 }

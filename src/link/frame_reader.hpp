@@ -1,0 +1,81 @@
+#pragma once
+
+#include <coterie/cluster/quotas.hpp>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "link/frames.hpp"
+#include "link/loans.hpp"
+#include "wire/data_codec.hpp"
+
+namespace coterie::detail {
+
+/// Turns bytes into messages, without I/O. A large tensor is read straight into its own memory.
+class FrameReader {
+ public:
+  class Sink {
+   public:
+    virtual void on_control(std::span<const std::byte> bytes) = 0;
+    virtual void on_message(DataMessage&& message) = 0;
+    /// May return the tensor that a large piece is to be read into.
+    virtual Tensor place_for(const Piece& /*piece*/, const Payload& /*payload*/) { return {}; }
+
+   protected:
+    ~Sink() = default;
+  };
+
+  /// Until this is called, a message with a tensor is refused.
+  void allocate_from(std::shared_ptr<Allocator> allocator) noexcept { allocator_ = std::move(allocator); }
+  void set_quotas(const Quotas& quotas) noexcept {
+    longest_frame_ = quotas.frame_bytes;
+    highest_rank_ = quotas.tensor_rank;
+  }
+  /// Until this is called, a tensor that comes by reference is refused.
+  void borrow_from(Loans& loans) noexcept { loans_ = &loans; }
+
+  /// The memory to read the next bytes into. The first span is never empty.
+  std::array<std::span<std::byte>, 2> room();
+  /// Parses `bytes` that were read into `room`. Throws `data_loss` if they break the protocol, and `resource_exhausted`
+  /// for a frame that is too long.
+  void commit(std::size_t bytes, Sink& sink);
+
+  /// The total size of the tensors that have begun to arrive.
+  std::size_t tensor_bytes() const noexcept;
+
+ private:
+  struct Incoming {
+    DataMessage message;
+    std::byte* target = nullptr;  // null if there was no memory for the tensor: its bytes are then skipped
+    std::size_t length = 0;
+    std::size_t received = 0;
+  };
+
+  bool take_frame(Sink& sink);
+  void take_message(Unpacked unpacked, Sink& sink);
+  void check_rank(const Shape& shape) const;
+  bool borrow(Payload& payload, Outcome& outcome);
+  void begin_chunk(FramePrefix prefix);
+  void advance_chunk(std::size_t bytes, Sink& sink);
+  std::byte* chunk_target() const noexcept;
+
+  std::shared_ptr<Allocator> allocator_;
+  Loans* loans_ = nullptr;
+  std::size_t longest_frame_ = Quotas().frame_bytes;
+  std::size_t highest_rank_ = Quotas().tensor_rank;
+  std::vector<std::byte> buffer_;
+  std::size_t begin_ = 0;
+  std::size_t end_ = 0;
+  std::size_t wanted_ = 0;  // the size of the frame at `begin_`, once its prefix is known
+  std::map<std::uint32_t, Incoming> incoming_;
+  std::map<std::uint32_t, Incoming>::iterator current_;
+  std::size_t chunk_left_ = 0;
+  bool after_chunk_ = false;
+};
+
+}  // namespace coterie::detail

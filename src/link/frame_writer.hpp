@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <span>
+
+#include "base/byte_queue.hpp"
+#include "link/frames.hpp"
+#include "link/loans.hpp"
+#include "wire/data_codec.hpp"
+
+namespace coterie::detail {
+
+/// Queues frames, without I/O. Headers and control messages keep their order and go first. Large tensors follow in
+/// chunks, straight from their own memory, so that a small message waits for one chunk at most.
+///
+/// Large tensors of one *sequence* are sent one after the other, so that the first arrives early. The sequences are
+/// each named channel, a client's puts, and the pieces of collectives. Sequences and all other tensors take turns by
+/// chunks.
+class FrameWriter {
+ public:
+  /// Tensors up to this size are copied in behind their header, which is cheaper than a chunk of their own.
+  static constexpr std::size_t largest_inline = 4096;
+  static constexpr std::size_t chunk_size = 256U << 10U;
+  /// Used while the stream is fast and no small message has had to wait, to make fewer writes.
+  static constexpr std::size_t long_chunk_size = 4 * chunk_size;
+
+  void add_ping() { add_frame(FramePrefix::ping, {}); }
+  void add_control(std::span<const std::byte> bytes) { add_frame(FramePrefix::control, bytes); }
+  /// With `loans`, a large tensor goes by reference if it can.
+  void add_message(const DataMessage& message, Loans* loans = nullptr);
+  /// Queues the bytes of a tensor whose header, with `tag`, was queued before.
+  void add_chunks(Tensor tensor, std::uint32_t tag) { add_outgoing({std::move(tensor), tag}); }
+  /// Makes all numbered transfers one sequence. It is for a client's end of a link, where they are its puts.
+  void order_transfers() noexcept { orders_transfers_ = true; }
+
+  bool empty() const noexcept { return writing_.empty() && queued_.empty() && tensors_.empty(); }
+  /// Queued bytes of headers and control messages.
+  std::size_t header_bytes() const noexcept { return queued_.size(); }
+  /// Queued bytes of large tensors.
+  std::size_t tensor_bytes() const noexcept { return tensor_bytes_; }
+
+  /// The bytes to write next: all small frames, and then one chunk. The writer must not be `empty`.
+  std::array<std::span<const std::byte>, 2> next();
+  void consume(std::size_t bytes);
+
+ private:
+  struct Outgoing {
+    Tensor tensor;
+    std::uint32_t tag = 0;
+    std::uint64_t sequence = 0;  // zero for none
+    std::size_t sent = 0;
+    /// If there is no `tensor`: a frame that must not overtake the earlier tensors of its sequence.
+    ByteQueue frame{};
+  };
+
+  void add_frame(std::uint32_t tag, std::span<const std::byte> bytes);
+  std::uint64_t sequence_of(const DataMessage& message) const;
+  void add_outgoing(Outgoing outgoing);
+  void finish_front();
+
+  ByteQueue queued_;
+  ByteQueue writing_;
+  std::size_t written_ = 0;
+  std::span<const std::byte> chunk_;  // of `tensors_.front()`; its prefix is at the end of `writing_`
+  /// The tensors that are taking turns: at most one of each sequence.
+  std::deque<Outgoing> tensors_;
+  /// For each sequence that has a tensor in `tensors_`, those that wait behind it.
+  std::map<std::uint64_t, std::list<Outgoing>> waiting_;
+  bool orders_transfers_ = false;
+  unsigned short_chunks_ = 1;  // chunks to send before the next long one
+  unsigned writes_ = 0;        // writes that `chunk_` has taken so far
+  std::size_t tensor_bytes_ = 0;
+  std::uint32_t next_tag_ = FramePrefix::first_payload;
+};
+
+}  // namespace coterie::detail

@@ -35,6 +35,7 @@ struct Request {
     ping @11 :Empty;
     getStatus @12 :GetStatus;
     tracing @13 :Tracing;
+    resetLink @14 :ResetLink;
   }
 }
 
@@ -76,10 +77,9 @@ struct Member {
 }
 
 struct View {
-  revision @0 :UInt64;
-  nextMember @1 :UInt32;
-  members @2 :List(Member);
-  updates @3 :UInt64;
+  nextMember @0 :UInt32;
+  members @1 :List(Member);
+  updates @2 :UInt64;
 }
 
 struct DeviceCount {
@@ -89,12 +89,11 @@ struct DeviceCount {
 }
 
 struct ViewDelta {
-  revision @0 :UInt64;
-  nextMember @1 :UInt32;
-  updates @2 :UInt64;
-  changed @3 :List(Member);
-  removed @4 :List(UInt32);
-  deviceCounts @5 :List(DeviceCount);
+  nextMember @0 :UInt32;
+  updates @1 :UInt64;
+  changed @2 :List(Member);
+  removed @3 :List(UInt32);
+  deviceCounts @4 :List(DeviceCount);
 }
 
 struct UpdateView {
@@ -147,6 +146,12 @@ struct Attach {
 
 struct AttachReply {
   accepted @0 :Bool;
+}
+
+struct ResetLink {
+  peer @0 :UInt32;
+  generation @1 :UInt64;
+  reason @2 :Text;
 }
 
 struct Explain {
@@ -277,6 +282,7 @@ struct AwaitGroupView {
   previous @2 :UInt64;
   minSize @3 :UInt32;
   list @4 :UInt64;
+  updates @5 :UInt64;
 }
 
 struct GroupView {

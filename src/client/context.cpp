@@ -74,20 +74,6 @@ Async<T> run_on_driver(State state, Call call, Args... arguments) {
   co_return co_await state->strand->run(std::move(make));
 }
 
-/// Awaits the promise that the driver's `method` is given. The driver learns whether the waiter was cancelled first.
-template <class T>
-Async<T> ask_driver(State state, void (Driver::*method)(Promise<T>)) {
-  const Future<T> answer;
-  open(state)->strand->post([weak = state->driver, method, promise = answer.promise()] {
-    try {
-      (*running(weak).*method)(promise);
-    } catch (const Error& error) {
-      promise.fail(error);
-    }
-  });
-  co_return co_await answer.get();
-}
-
 Async<> close_if_running(std::weak_ptr<Driver> weak) {
   if (const auto driver = weak.lock()) co_await Driver::close(driver);
 }
@@ -153,7 +139,7 @@ std::vector<DeviceName> Context::tasks(std::string_view job) const {
 
 ClusterSpec Context::cluster() const { return detail::checked(state_)->outbox->roster()->cluster; }
 
-std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox->roster()->view_id; }
+std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox->roster()->view->updates; }
 
 Rendezvous Context::rendezvous() const { return {detail::checked(state_)->channels, 0, 0}; }
 
@@ -169,7 +155,7 @@ Function Context::record(std::string name, std::size_t inputs,
   return detail::trace_function(detail::open(state_), std::move(name), inputs, body);
 }
 
-Async<> Context::sync() const { return detail::ask_driver<void>(state_, &detail::Driver::sync); }
+Async<> Context::sync() const { return detail::run_on_driver<void>(state_, &detail::Driver::sync); }
 
 Async<> Context::throttle() const { return detail::throttle_on(state_); }
 
@@ -195,7 +181,7 @@ Async<> Context::update(ClusterSpec cluster) const {
   return detail::run_on_driver<void>(state_, &detail::Driver::change, std::move(cluster), false);
 }
 
-Async<Event> Context::next_event() const { return detail::ask_driver<Event>(state_, &detail::Driver::next_event); }
+Async<Event> Context::next_event() const { return detail::run_on_driver<Event>(state_, &detail::Driver::next_event); }
 
 Async<> Context::close() const { return detail::close_context(state_); }
 

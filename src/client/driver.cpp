@@ -49,13 +49,18 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
       .ops = std::make_unique<OpTable>(self->device_set_->signatures()),
   });
   Driver* driver = self.get();  // the session calls nobody once it has ended
+  self->membership_ = std::make_shared<ContextMembership>(
+      self->settings_, client_member, std::make_shared<View>(View{.members = {{.task = task, .devices = 1}}}),
+      [driver](MemberId member, const Error& error) { driver->on_lost(member, error); });
   self->session_ = SessionCore::start({
       .strand = self->strand_,
       .device_set = self->device_set_,
-      .settings = self->settings_,
-      .view = std::make_shared<View>(View{.members = {{.task = task, .devices = 1}}}),
-      .links = {},
-      .on_broken = [driver](MemberId member, const Error& error) { driver->on_lost(member, error); },
+      .membership = self->membership_,
+      .limits = self->settings_.limits,
+      .peer_timeout = self->settings_.peer_timeout,
+      .on_call = [weak = self->weak_from_this()](
+                     MemberId from, Request request) { return reset_link(weak, from, std::move(request)); },
+      .context = self->settings_.context,
       .on_report = [driver](MemberId from, const Report& report) { driver->on_report(from, report); },
   });
   self->outbox_->on_mail(self);
@@ -76,7 +81,7 @@ void Driver::collect() {
         continue;
       }
       // A worker can start on the last batch while this one is encoded.
-      if (&outgoing != taken_.data() && outgoing.batch.program.instructions.size() > 1) session_->peers().flush();
+      if (&outgoing != taken_.data() && outgoing.batch.program.instructions.size() > 1) membership_->links().flush();
       dispatch(outgoing);
     }
     taken_.clear();
@@ -90,7 +95,7 @@ void Driver::collect_early() {
   const ScopedFlag collecting(collecting_);
   for (OutgoingBatch& outgoing : taken_) dispatch(outgoing);
   taken_.clear();
-  session_->peers().flush();
+  membership_->links().flush();
 }
 
 void Driver::dispatch(OutgoingBatch& outgoing) {
@@ -101,7 +106,7 @@ void Driver::dispatch(OutgoingBatch& outgoing) {
     return;
   }
   for (auto& [transfer, promise] : outgoing.fetches) {
-    // The receiver is then small enough not to be allocated.
+    // Keep the promise in `fetches_`, so that the callback fits in `std::function` without an allocation.
     fetches_.insert(transfer, std::move(promise));
     session_->transfers().receive(transfer, member, [this, id = transfer](Outcome outcome) {
       const Promise<Tensor> fetch = fetches_.take(id);
@@ -131,25 +136,25 @@ void Driver::fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure) {
 
 /// A broken link does not say whether the worker has restarted since, so a later use asks whoever listens there now.
 void Driver::fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tensor> wait) {
-  if (!explicable_.contains(member->id)) return fail_wait(wait, member->failure);
-  std::vector<Promise<Tensor>>& waits = inquiries_[member->id];
+  if (!cause_unknown_.contains(member->id)) return fail_wait(wait, member->failure);
+  std::vector<Promise<Tensor>>& waits = awaiting_cause_[member->id];
   waits.push_back(std::move(wait));
-  if (waits.size() == 1) background_.spawn(inquire(shared_from_this(), member));
+  if (waits.size() == 1) background_.spawn(ask_for_cause(shared_from_this(), member));
 }
 
-Async<> Driver::inquire(std::shared_ptr<Driver> self, std::shared_ptr<Member> member) {
+Async<> Driver::ask_for_cause(std::shared_ptr<Driver> self, std::shared_ptr<Member> member) {
   const Explain request{self->settings_.context, member->id, member->incarnation};
   const Result<> answer = co_await attempt(within(250ms, ask_why(member->address, self->link_options_, request)));
   // An address that refuses at once costs nothing to ask again. One that is silent is given up after a few tries.
   const Code code = answer ? Code::unknown : answer.error().code();
-  const auto open = self->explicable_.find(member->id);
-  const bool settled = open != self->explicable_.end() && code != Code::unavailable &&
+  const auto open = self->cause_unknown_.find(member->id);
+  const bool settled = open != self->cause_unknown_.end() && code != Code::unavailable &&
                        (code != Code::deadline_exceeded || --open->second == 0);
-  if (settled) self->explicable_.erase(open);
+  if (settled) self->cause_unknown_.erase(open);
   if (settled && code == Code::aborted) {
     self->outbox_->fail(*member, make_failure(blame(answer.error(), member->task.str()), origin_of(member->id)));
   }
-  if (const auto waits = self->inquiries_.extract(member->id)) {
+  if (const auto waits = self->awaiting_cause_.extract(member->id)) {
     for (const Promise<Tensor>& wait : waits.mapped()) self->fail_wait(wait, member->failure);
   }
 }
@@ -163,114 +168,71 @@ void Driver::on_report(MemberId from, const Report& report) {
     ++writer.exhaustions();
     ++members_.at(from)->faults;
   }
-  for (const Report::Cut& cut : report.cuts) on_cut(from, cut);
   for (const Id barrier : report.barriers) on_barrier(from, barrier);
 }
 
-void Driver::on_barrier(MemberId from, Id barrier) {
-  if (holding_for_ == std::pair(from, barrier)) {
-    holding_for_.reset();
-    strand_->post([self = shared_from_this()] { self->collect(); });
-  }
-  const auto found = rolls_.find(barrier);
-  if (found == rolls_.end()) return;
-  found->second.waiting.erase(from);
-  if (found->second.waiting.empty()) on_all_answered(rolls_.extract(found).mapped());
-}
-
-void Driver::call_roll(Instruction instruction, Promise<> promise) {
-  Outbox::Writer writer(*outbox_);
-  instruction.id = writer.name();
-  Roll& roll = rolls_[instruction.id] = {instruction, std::move(promise)};
-  if (!writer.open()) return;  // closing fails the promise
-  for (const auto& [id, member] : members_) {
-    if (member->failure) continue;
-    roll.waiting.insert(id);
-    writer.add(member, instruction);
-  }
-}
-
-void Driver::on_all_answered(const Roll& roll) {
-  const Instruction& instruction = roll.instruction;
-  if (instruction.kind == Instruction::Kind::drain_step) {
-    // Only now, because an op on one task may still have needed another task's end of the rendezvous.
-    return call_roll({.kind = Instruction::Kind::end_step, .step = instruction.step}, roll.promise);
-  }
-  cancelled_.erase(instruction.step);
-  const FailurePtr unseen = instruction.kind == Instruction::Kind::barrier ? unseen_failures_.first_unseen() : nullptr;
-  if (!unseen) {
-    roll.promise.set();
-  } else if (roll.promise.fail(unseen->error)) {
-    unseen_failures_.mark_seen(unseen->origin);
-  }
-}
-
-void Driver::end_step(StepId step, Promise<> promise) {
-  if (closed_) {
-    promise.set();  // the step goes with its context
-    return;
-  }
-  call_roll({.kind = Instruction::Kind::drain_step, .step = step}, std::move(promise));
-}
-
-void Driver::cancel_step(StepId step) {
-  // Past its drain there is nothing left to cancel.
-  const auto is_ending = [&](const auto& roll) {
-    return roll.second.instruction.kind == Instruction::Kind::end_step && roll.second.instruction.step == step;
-  };
-  if (channels()->has_ended(step) || std::ranges::any_of(rolls_, is_ending) || !cancelled_.insert(step).second) return;
-  for (const auto& [id, member] : members_) {
-    if (!member->failure) session_->send(id, Cancel{step});
-  }
-}
-
-/// Two live workers have lost their link. Whatever was on it fails, and later transfers dial afresh.
-void Driver::on_cut(MemberId from, const Report::Cut& cut) {
-  if (from == cut.peer || !links_.contains(from) || !links_.contains(cut.peer)) return;
-  std::uint64_t& generation = generations_[std::minmax(from, cut.peer)];
-  if (cut.generation != generation) return;  // both ends report the same cut
+/// Serves a worker's `ResetLink`, its only call to the client.
+///
+/// Each end of a broken link drops its messages for the other, and makes this call. The client answers the first of
+/// the two by putting a `reset` instruction at the same point of both workers' streams. `ExecutorHost::on_reset` then
+/// fails the transfers and collectives between the two that came before that point, and later ones dial afresh.
+Async<Reply> Driver::reset_link(std::weak_ptr<Driver> weak, MemberId from, Request request) {
+  const auto self = weak.lock();
+  const auto* broken = std::get_if<ResetLink>(&request);
+  if (broken == nullptr) throw Error(Code::failed_precondition, "a client does not take that call");
+  const MemberId peer = broken->peer;
+  // If either worker is lost, the next view tells the other.
+  if (!self || self->closed_ || from == peer || !self->link_to(from) || !self->link_to(peer)) co_return Done{};
+  std::uint64_t& generation = self->generations_[std::minmax(from, peer)];
+  if (broken->generation != generation) co_return Done{};
   ++generation;
-  log(options_.log, LogLevel::warning,
-      fmt::format("the link from {} to {} failed: {}", members_.at(from)->task.str(), members_.at(cut.peer)->task.str(),
-                  cut.reason));
-  {
-    const Outbox::Writer locked(*outbox_);
-    if (!locked.open()) return;
-    for (const MemberId end : {from, cut.peer}) {
-      ++members_.at(end)->faults;
-      ++members_.at(end)->issued;
+  log(self->options_.log, LogLevel::warning,
+      fmt::format("the link from {} to {} failed: {}", self->members_.at(from)->task.str(),
+                  self->members_.at(peer)->task.str(), broken->reason));
+
+  // The resets bypass the outbox, where `Mode::sync` would hold them behind an op that is waiting for them. All parts
+  // of a transfer or a collective are dispatched together, so nothing may suspend between these two sends.
+  for (const auto& [end, other] : {std::pair(from, peer), std::pair(peer, from)}) {
+    {
+      const Outbox::Writer locked(*self->outbox_);
+      ++self->members_.at(end)->faults;
+      ++self->members_.at(end)->issued;
     }
-  }
-  // Past the outbox, where `Mode::sync` would hold the resets behind an op that is waiting for them. Both halves of a
-  // transfer are dispatched together, so this is the same point in both streams.
-  for (const auto& [end, peer] : {std::pair(from, cut.peer), std::pair(cut.peer, from)}) {
     Batch batch;
     batch.program.instructions.push_back(
-        {.kind = Instruction::Kind::reset, .attributes = 1, .peer = peer, .amount = generation});
-    batch.program.attributes.push_back({"reason", cut.reason});
-    session_->send(end, std::move(batch));
+        {.kind = Instruction::Kind::reset, .attributes = 1, .peer = other, .amount = generation});
+    batch.program.attributes.push_back({"reason", broken->reason});
+    self->session_->send(end, std::move(batch));
   }
+  self->session_->turn();
+  co_return Done{};
 }
 
-void Driver::sync(Promise<> promise) {
+void Driver::check_open() const {
   if (closed_) throw Error(*closed_);
-  // With no worker left, a context that has expired is gone as a whole, and says so every time.
-  for (const auto& [id, member] : members_) {
-    const FailurePtr& failure = member->failure;
-    if (links_.empty() && failure && failure->error.code() == Code::aborted) throw Error(failure->error);
-  }
-  call_roll({.kind = Instruction::Kind::barrier}, std::move(promise));
 }
 
-void Driver::next_event(Promise<Event> promise) {
-  if (closed_) throw Error(*closed_);
-  events_.pop(std::move(promise));
+Async<Event> Driver::next_event(std::shared_ptr<Driver> self) {
+  self->check_open();
+  return self->membership_->next_event();
+}
+
+Async<> Driver::switch_tracing(std::shared_ptr<Driver> self, std::optional<TracingOptions> options) {
+  self->check_open();
+  self->collect();
+  return TraceCollector::switch_all(self->session_->tracer(), options);
+}
+
+Async<Timeline> Driver::collect_trace(std::shared_ptr<Driver> self, std::optional<StepId> step) {
+  self->check_open();
+  self->collect();
+  return TraceCollector::collect(self->session_->tracer(), step);
 }
 
 Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
-  if (self->closed_) throw Error(*self->closed_);
+  self->check_open();
   self->collect();  // so that the answer counts the releases made before the call
-  const std::shared_ptr<Member> member = self->members_.at(self->session_->view()->resolve(task).member);
+  const std::shared_ptr<Member> member = self->members_.at(self->membership_->view()->resolve(task).member);
   if (member->id == client_member) {
     Stats stats;
     self->device_set_->add_to(stats);
@@ -282,14 +244,14 @@ Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
     self->fail_with_cause(member, never.promise());
     co_await never.get();
   }
-  const Result<Stats> stats = co_await attempt(self->links_.at(member->id)->call(GetStats{}));
+  const Result<Stats> stats = co_await attempt(self->membership_->call(member->id, GetStats{}));
   if (stats) co_return *stats;
-  if (self->closed_) throw Error(*self->closed_);
+  self->check_open();
   throw member->failure ? member->failure->error : blame(stats.error(), member->task.str());
 }
 
 Async<TaskStatus> Driver::status(std::shared_ptr<Driver> self) {
-  if (self->closed_) throw Error(*self->closed_);
+  self->check_open();
   self->collect();
   StatusBuilder status_builder(true);
   self->session_->add_to(status_builder);
@@ -306,11 +268,11 @@ void Driver::close_unattended() {
   closed_.emplace(Code::aborted, "the context was closed");
   outbox_->close(*closed_);
   if (change_ != nullptr) change_->cancel();
-  closing_.spawn(wind_down(shared_from_this()));
+  closing_.spawn(shut_down(shared_from_this()));
 }
 
-Async<> Driver::wind_down(std::shared_ptr<Driver> self) {
-  co_await self->session_->flush();
+Async<> Driver::shut_down(std::shared_ptr<Driver> self) {
+  co_await SessionCore::flush(self->session_);
   std::vector<std::shared_ptr<Link>> links;
   for (auto& [member, link] : self->end(Error(Code::aborted, "the context was closed")))
     links.push_back(std::move(link));
@@ -319,25 +281,23 @@ Async<> Driver::wind_down(std::shared_ptr<Driver> self) {
   co_await attempt(self->background_.join());
   self->device_set_->retire(Error(Code::aborted, "the context was closed"));
   self->strand_->keep(nullptr);
-  self->gone_.open();
+  self->shut_down_.open();
 }
 
 Async<> Driver::close(std::shared_ptr<Driver> self) {
   self->close_unattended();
-  co_await self->gone_.wait();
+  co_await self->shut_down_.wait();
 }
 
-std::map<MemberId, std::shared_ptr<Link>> Driver::end(const Error& reason) {
+Links Driver::end(const Error& reason) {
   background_.cancel();
-  events_.fail(reason);
-  for (const auto& [id, roll] : std::exchange(rolls_, {})) roll.promise.fail(reason);
-  for (const auto& [member, waits] : std::exchange(inquiries_, {})) {
+  for (auto& [id, question] : questions_) question.changed.close(reason);
+  for (const auto& [member, waits] : std::exchange(awaiting_cause_, {})) {
     for (const Promise<Tensor>& wait : waits) wait.fail(reason);
   }
   for (const OutgoingBatch& outgoing : std::exchange(held_, {})) {
     for (const auto& [transfer, wait] : outgoing.fetches) wait.fail(reason);
   }
-  links_.clear();
   return session_->end(reason);
 }
 

@@ -1,27 +1,24 @@
 #pragma once
 
 #include <coterie/client/context_options.hpp>
-#include <coterie/cluster/timeline.hpp>
 
 #include <deque>
 #include <map>
 #include <memory>
 #include <optional>
 #include <set>
-#include <utility>
 #include <vector>
 
 #include "base/latch.hpp"
 #include "client/join.hpp"
 #include "client/outbox.hpp"
 #include "client/unseen_failures.hpp"
-#include "membership/event_queue.hpp"
 #include "session/session_core.hpp"
 
 namespace coterie::detail {
 
-/// A context's side on its strand: it sends what the outbox has collected, hears the tasks' reports, and is the one
-/// judge of who is a member. The client's own task is served by a session like any other.
+/// The client's side of a context, on its strand. It sends what the outbox has collected, takes the tasks' reports, and
+/// decides who is a member. The client's own task runs in a `SessionCore` like any other.
 class Driver final : public LoopOwned, public Outbox::Collector, public std::enable_shared_from_this<Driver> {
  public:
   /// A context with no task but its own. The loop owns it until it is closed.
@@ -31,73 +28,69 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
 
   const std::shared_ptr<ChannelTable>& channels() const noexcept { return session_->channels(); }
 
-  /// Makes `cluster` the membership. The `first` change is the connect, and raises no view id.
+  /// Makes `cluster` the membership. The `first` change is the connect, which does not count as an update.
   static Async<> change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first);
+  static Async<> sync(std::shared_ptr<Driver> self);
+  static Async<Event> next_event(std::shared_ptr<Driver> self);
   static Async<Stats> stats(std::shared_ptr<Driver> self, DeviceName task);
   static Async<TaskStatus> status(std::shared_ptr<Driver> self);
-  /// Off, with no options.
+  /// Without `options` it stops tracing.
   static Async<> switch_tracing(std::shared_ptr<Driver> self, std::optional<TracingOptions> options);
   static Async<Timeline> collect_trace(std::shared_ptr<Driver> self, std::optional<StepId> step);
   static Async<> close(std::shared_ptr<Driver> self);
-  /// The same, for when nobody is left to wait.
+  /// `close`, for when nobody is left to wait.
   void close_unattended();
-  void sync(Promise<> promise);
-  void next_event(Promise<Event> promise);
-  void end_step(StepId step, Promise<> promise);
+  /// Ends the step in the background, and then settles `ended`.
+  void end_step(StepId step, Promise<> ended);
 
  private:
   using Candidates = std::shared_ptr<std::vector<Candidate>>;
+  using Members = std::map<MemberId, std::shared_ptr<Member>>;
 
-  /// One instruction to every live task, and the wait for all their answers.
-  struct Roll {
-    Instruction instruction;
-    Promise<> promise;
-    std::set<MemberId> waiting{};
+  /// The members that have yet to report an instruction of `ask_all`.
+  struct Question {
+    Members waiting{};
+    /// Notified when `waiting` is empty, and when one of them is lost.
+    Condition changed{};
   };
+  enum class OnLoss : std::uint8_t { stop_waiting, skip_member };
 
-  // Sending and hearing: driver.cpp.
+  // Sending and receiving: driver.cpp.
   void collect() override;
   void collect_early() override;
   void dispatch(OutgoingBatch& outgoing);
   void refuse(OutgoingBatch& outgoing);
   void on_report(MemberId from, const Report& report);
-  void on_barrier(MemberId from, Id barrier);
-  void call_roll(Instruction instruction, Promise<> promise);
-  void on_all_answered(const Roll& roll);
-  void cancel_step(StepId step);
-  void on_cut(MemberId from, const Report::Cut& cut);
+  static Async<Reply> reset_link(std::weak_ptr<Driver> weak, MemberId from, Request request);
   void fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure);
   void fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tensor> wait);
-  static Async<> inquire(std::shared_ptr<Driver> self, std::shared_ptr<Member> member);
-  static Async<> wind_down(std::shared_ptr<Driver> self);
-  std::map<MemberId, std::shared_ptr<Link>> end(const Error& reason);
+  static Async<> ask_for_cause(std::shared_ptr<Driver> self, std::shared_ptr<Member> member);
+  static Async<> shut_down(std::shared_ptr<Driver> self);
+  Links end(const Error& reason);
   void abandon() noexcept override;
+  void check_open() const;
+  /// Null for the client's own task, and for a worker that is lost.
+  std::shared_ptr<Link> link_to(MemberId member) const { return membership_->links().link_to(member); }
+
+  // `sync` and the end of a step: barriers.cpp.
+  Async<FailurePtr> ask_all(Instruction instruction, Members members, OnLoss on_loss);
+  void on_barrier(MemberId from, Id barrier);
+  static Async<> run_end_of_step(std::shared_ptr<Driver> self, StepId step, Promise<> ended);
+  void cancel_step(StepId step);
 
   // Membership: update.cpp.
   static Async<> change_in_turn(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first);
   static Async<> join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first, Candidates candidates);
-  Async<> call_everyone(const Request& request);
+  std::vector<Future<Reply>> send_view_changes();
   std::shared_ptr<Member> member_named(const DeviceName& task) const;
-  ViewPtr propose(const ClusterSpec& cluster, std::vector<Candidate>& candidates);
+  ViewPtr propose(const ClusterSpec& cluster, std::vector<Candidate>& candidates, std::uint64_t updates);
   void check_joined(const ClusterSpec& cluster, std::vector<Candidate>& candidates) const;
-  std::vector<std::shared_ptr<Link>> commit(ClusterSpec cluster, std::vector<Candidate>& candidates, bool first);
-  void enrol(Candidate& candidate, bool first, bool replaces);
+  std::vector<std::shared_ptr<Link>> commit(ClusterSpec cluster, std::vector<Candidate>& candidates,
+                                            const ViewPtr& proposed);
+  void add_member(Candidate& candidate, const ViewPtr& proposed);
   void on_lost(MemberId id, const Error& cause);
   void retire(Member& member, const Error& error);
-  void publish(ClusterSpec cluster, std::uint64_t view_id);
-
-  // Tracing: tracing.cpp.
-  struct Harvest;
-  /// In nanoseconds: when, by the client's clock, a task's clock was how far ahead of it, give or take how much.
-  struct ClockReading {
-    double at = 0;
-    double offset = 0;
-    double error = 0;
-  };
-  static Async<Tracing::Reply> ask_recorder(std::shared_ptr<Driver> self, MemberId member, Tracing request);
-  static Async<ClockReading> read_clock(std::shared_ptr<Driver> self, std::shared_ptr<Member> member);
-  static Async<> switch_recorder(std::shared_ptr<Driver> self, std::shared_ptr<Member> member, Tracing request);
-  static Async<> harvest(std::shared_ptr<Driver> self, std::shared_ptr<Harvest> harvest, std::optional<StepId> step);
+  void publish(ClusterSpec cluster, std::uint64_t updates);
 
   const std::shared_ptr<Strand> strand_;
   const std::shared_ptr<Outbox> outbox_;
@@ -105,39 +98,38 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   const LinkOptions link_options_;
   const ContextSettings settings_;
   const std::shared_ptr<const DeviceSet> device_set_;
+  const Instant started_ = strand_->clock().now();
+  std::shared_ptr<ContextMembership> membership_;
   std::shared_ptr<SessionCore> session_;
 
-  std::map<MemberId, std::shared_ptr<Member>> members_;
-  std::map<MemberId, std::shared_ptr<Link>> links_;  // of the workers that are not lost
+  Members members_;
   std::map<DeviceName, std::weak_ptr<TaskSlot>> slots_;
   MemberId next_member_ = 1;
-  std::uint64_t revision_ = 0;
-  std::map<std::pair<MemberId, MemberId>, std::uint64_t> generations_;  // of links between workers, lower id first
+  /// How often the link between two workers has been reset, by their ids with the lower first.
+  std::map<std::pair<MemberId, MemberId>, std::uint64_t> generations_;
+  /// Set while a `change` is in progress.
   std::shared_ptr<Latch> change_ended_;
   Scope* change_ = nullptr;
 
   std::vector<OutgoingBatch> taken_;
   bool collecting_ = false;
+  /// In `Mode::sync`: the member and the barrier that the batches in `held_` wait for.
+  std::optional<std::pair<MemberId, Id>> holding_for_;
   std::deque<OutgoingBatch> held_;
   IdMap<Promise<Tensor>> fetches_;
-  std::optional<std::pair<MemberId, Id>> holding_for_;
-  std::map<Id, Roll> rolls_;
-  std::set<StepId> cancelled_;          // and not yet ended, for tasks that join meanwhile
-  std::map<MemberId, int> explicable_;  // lost members whose address may yet say why, and the patience left for each
-  std::map<MemberId, std::vector<Promise<Tensor>>> inquiries_;
+  std::map<Id, Question> questions_;
+  /// The steps that are cancelled and have not ended, which tasks that join must be told of.
+  std::set<StepId> cancelled_;
+  /// Lost members that can still be asked whether they restarted, and how many timeouts each has left.
+  std::map<MemberId, int> cause_unknown_;
+  /// The waits that are to fail once `ask_for_cause` has ended.
+  std::map<MemberId, std::vector<Promise<Tensor>>> awaiting_cause_;
   UnseenFailures unseen_failures_;
-  EventQueue events_;
-
-  const Instant started_ = strand_->clock().now();
-  Tracing tracing_;  // the latest switch, for tasks that join
-  std::optional<Instant> traced_since_;
-  std::uint64_t most_marks_ = 0;
-  std::map<MemberId, ClockReading> first_readings_;
 
   Scope background_;
   Scope closing_;
   std::optional<Error> closed_;
-  Latch gone_;
+  Latch shut_down_;
 };
 
 }  // namespace coterie::detail

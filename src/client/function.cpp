@@ -50,6 +50,7 @@ class FunctionState {
         for (const FunctionPlan::Binding& binding : share.bindings)
           operands.push_back(place(binding, share.member, call, placer));
         writer.call(share.member, *share.part, base, call.step ? call.step->id : 0, operands);
+        for (const StepId step : share.steps) writer.touch(share.member, step);
       }
       placer.release_temporaries();
       for (std::size_t i = 0; i < results.size(); ++i) results[i] = result(plan, i, base, call, results);
@@ -61,14 +62,24 @@ class FunctionState {
   void replay(const Call& call, std::span<Handle> results) const {
     std::vector<Handle> values = call.arguments;
     values.resize(graph_.values);
+    const auto resolve = [&](const std::shared_ptr<const DeviceState>& traced) {
+      const auto state = traced->trace ? ClientAccess::state(values[traced->parameter])->device : traced;
+      const std::shared_ptr<StepState>& step = traced->step ? traced->step : call.step;
+      return step ? in_step(state, step) : state;
+    };
     for (const Graph::Node& node : graph_.nodes) {
-      auto state = node.device->trace ? ClientAccess::state(values[node.device->parameter])->device : node.device;
-      if (const auto& step = node.device->step ? node.device->step : call.step) state = in_step(state, step);
-      const auto device = ClientAccess::make<Device>(std::move(state));
+      const auto device = ClientAccess::make<Device>(resolve(node.device));
       const std::span<Handle> outputs = std::span(values).subspan(node.first_output, node.outputs);
       if (node.kind == Graph::Node::Kind::capture) outputs[0] = node.captured;
       if (node.kind == Graph::Node::Kind::put) outputs[0] = device.put(node.tensor);
       if (node.kind == Graph::Node::Kind::copy) outputs[0] = values[node.inputs[0]].to(device);
+      if (node.kind == Graph::Node::Kind::collective) {
+        CollectiveCall collective{node.spec, {}};
+        for (const auto& [where, input, after] : node.ranks)
+          collective.ranks.push_back(
+              {resolve(where), input ? values[*input] : Handle(), after ? values[*after] : Handle()});
+        issue_collective(collective, outputs);
+      }
       if (node.kind != Graph::Node::Kind::run) continue;
 
       Arguments arguments = gather(node.attributes);

@@ -68,6 +68,9 @@ struct Member {
   std::uint64_t frame_bytes = Quotas().frame_bytes;
   std::uint64_t function_ops = Quotas().function_ops;
 
+  /// The view that the task has been told of. Used on the strand.
+  ViewPtr known_view{};
+
   // The rest is guarded by the outbox's lock.
 
   /// Set once it is lost, removed or replaced.
@@ -75,6 +78,8 @@ struct Member {
   /// Where the parcel that is being filled for it lies, and in which round of the outbox.
   std::size_t outgoing = 0;
   std::uint64_t round = 0;
+  /// The step of the last op that it was given.
+  StepId last_step = 0;
   std::uint64_t issued = 0;
   std::uint64_t ended = 0;
   std::int64_t put_bytes = 0;
@@ -91,7 +96,6 @@ struct TaskSlot {
 
 /// The client's picture of its cluster. Immutable.
 struct Roster {
-  std::uint64_t view_id = 0;
   ClusterSpec cluster{};
   ViewPtr view{};
   std::map<MemberId, std::shared_ptr<TaskSlot>> slots{};

@@ -1,4 +1,5 @@
 sources += files(
+  'barriers.cpp',
   'collectives.cpp',
   'context.cpp',
   'device.cpp',
@@ -14,7 +15,6 @@ sources += files(
   'status.cpp',
   'step.cpp',
   'trace.cpp',
-  'tracing.cpp',
   'update.cpp',
   'variable.cpp',
 )

@@ -80,8 +80,18 @@ void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instructio
     outgoing.batch.program.attributes.push_back(std::move(attribute));
   }
   filled_ = filled_ || outgoing.batch.program.instructions.size() == most_instructions;
+  if (instruction.step != 0 && (instruction.is_op() || instruction.kind == Kind::call)) touch(member, instruction.step);
   ++member->issued;
   outbox_.judge(*member);
+}
+
+void Outbox::Writer::touch(const std::shared_ptr<Member>& member, StepId step) {
+  if (std::exchange(member->last_step, step) != step) outbox_.members_of_steps_[step].emplace(member->id, member);
+}
+
+std::map<MemberId, std::shared_ptr<Member>> Outbox::Writer::take_members_of(StepId step) {
+  auto found = outbox_.members_of_steps_.extract(step);
+  return found ? std::move(found.mapped()) : std::map<MemberId, std::shared_ptr<Member>>();
 }
 
 void Outbox::Writer::release(const std::shared_ptr<Member>& member, Id id) {

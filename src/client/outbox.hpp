@@ -65,6 +65,10 @@ class Outbox {
     void define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part);
     void call(const std::shared_ptr<Member>& member, const Part& part, Id base, StepId step,
               std::span<const Id> arguments);
+    /// Notes that `member` has ops of `step`. `add` does so for the instruction's own step.
+    void touch(const std::shared_ptr<Member>& member, StepId step);
+    /// The members that have been given ops of a step that is ending.
+    std::map<MemberId, std::shared_ptr<Member>> take_members_of(StepId step);
     /// It is taken with the parcels, and overtakes them.
     void cancel(StepId step);
     /// Holds back everything later until all that `member` has been given has ended.
@@ -130,6 +134,7 @@ class Outbox {
   std::shared_ptr<const Roster> roster_;
   std::vector<OutgoingBatch> batches_;
   std::vector<StepId> cancelled_;
+  std::map<StepId, std::map<MemberId, std::shared_ptr<Member>>> members_of_steps_;
   /// A member's parcel can be added to only in the round in which it was begun.
   std::uint64_t round_ = 1;
   /// Whether the last parcels were taken early, so that the next are likely to fill too.

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "client/placer.hpp"
+#include "wire/collective_instruction.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -101,6 +102,7 @@ class Planner {
       values_[node.first_output].node = &node;
       return;
     }
+    if (node.kind == Graph::Node::Kind::collective) return add_collective(node);
     const std::shared_ptr<const DeviceState> device = resolve(node.device);
     const Location where = locate(*device);
     Id id = 0;
@@ -131,6 +133,37 @@ class Planner {
     return std::exchange(plan_.span, plan_.span + node.outputs);
   }
 
+  void add_collective(const Graph::Node& node) {
+    const Id first = std::exchange(plan_.span, plan_.span + node.outputs);
+    std::vector<Place> places;
+    std::shared_ptr<Member> departed;
+    for (std::uint32_t rank = 0; rank < node.outputs; ++rank) {
+      const std::shared_ptr<const DeviceState> device = resolve(node.ranks[rank].device);
+      const Location where = locate(*device);
+      values_[node.first_output + rank] = {device, where, first + rank, &node};
+      places.push_back({where.member->id, where.device});
+      if (!departed && where.member->failure) departed = where.member;
+    }
+    for (std::uint32_t rank = 0; rank < node.outputs; ++rank) {
+      const auto& [device, input, after] = node.ranks[rank];
+      const Location where = values_[node.first_output + rank].home;
+      std::vector<Id> operands;
+      if (input) operands.push_back(bring(*input, where, true, true));
+      if (after) operands.push_back(bring(*after, where, false, true));
+      if (departed)
+        operands.push_back(bind(where, {.device = where.device, .with_tensor = false, .departed = departed}));
+      Instruction instruction = collective_instruction(node.spec, first, rank);
+      instruction.device = where.device;
+      instruction.step = device->step_id();
+      instruction.inputs = input ? 1 : 0;
+      instruction.predecessors = static_cast<std::uint16_t>(operands.size() - instruction.inputs);
+      Program& program = share_of(where).part->program;
+      program.instructions.push_back(instruction);
+      program.operands.insert(program.operands.end(), operands.begin(), operands.end());
+      program.attributes.push_back(places_attribute(places));
+    }
+  }
+
   void add_output(std::uint32_t number) {
     Value& value = values_[number];
     if (!value.device) return plan_.outputs.push_back({.value = number, .node = value.node});
@@ -146,6 +179,9 @@ class Planner {
     part.span = plan_.span;
     for (Id& operand : part.program.operands) {
       if (operand >= bound) operand += part.span - bound;
+    }
+    for (const Instruction& instruction : part.program.instructions) {
+      if (instruction.step != 0) share.steps.insert(instruction.step);
     }
     const Member& member = *share.member;
     const auto require = [&](std::size_t count, std::string_view what, std::size_t most, std::string_view limit) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -38,6 +39,8 @@ struct FunctionPlan {
     std::shared_ptr<Member> member;
     std::shared_ptr<Part> part;
     std::vector<Binding> bindings{};
+    /// The steps that the part's ops were bound to while they were traced.
+    std::set<StepId> steps{};
   };
 
   /// A result of a part or, without a `device`, a parameter or a capture that is returned as it is.

@@ -97,6 +97,22 @@ void Trace::run(const std::shared_ptr<const DeviceState>& device, std::string_vi
   for (Handle& output : outputs) output = handle_for(value++, device);
 }
 
+void Trace::collective(const CollectiveCall& call, std::span<Handle> results) {
+  Graph::Node node{.kind = NodeKind::collective,
+                   .device = call.ranks[0].device,
+                   .outputs = static_cast<std::uint32_t>(results.size()),
+                   .spec = call.spec};
+  for (const auto& [device, input, after] : call.ranks) {
+    if (device->trace && device->trace != tag_) refuse(*device->trace);
+    Graph::Node::Rank& rank = node.ranks.emplace_back(Graph::Node::Rank{device});
+    if (input) rank.input = value_of(input);
+    if (after) rank.after = value_of(after);
+  }
+  const std::uint32_t first = add(std::move(node));
+  for (std::uint32_t rank = 0; rank < results.size(); ++rank)
+    results[rank] = handle_for(first + rank, call.ranks[rank].device);
+}
+
 Handle Trace::put(const std::shared_ptr<const DeviceState>& device, Tensor tensor) {
   return handle_for(add({.kind = NodeKind::put, .device = device, .tensor = std::move(tensor)}), device);
 }
@@ -115,6 +131,10 @@ std::uint32_t Trace::join_loose_ends() {
   }
   Graph::Node join{.op = std::string(builtin::join)};
   for (const Graph::Node& node : graph_.nodes) {
+    for (std::uint32_t rank = 0; rank < node.ranks.size(); ++rank) {
+      join.device = node.ranks[rank].device;
+      join.predecessors.push_back(node.first_output + rank);
+    }
     if (node.kind != NodeKind::run || used[node.first_output]) continue;
     join.device = node.device;
     join.predecessors.push_back(node.first_output);

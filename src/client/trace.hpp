@@ -7,14 +7,14 @@
 #include <string>
 #include <vector>
 
-#include "client/state.hpp"
+#include "client/collective_call.hpp"
 
 namespace coterie::detail {
 
 /// What a trace recorded. Its values are numbered: first the parameters, then each node's outputs in turn.
 struct Graph {
   struct Node {
-    enum class Kind : std::uint8_t { capture, put, copy, run };
+    enum class Kind : std::uint8_t { capture, put, copy, run, collective };
 
     Kind kind = Kind::run;
     /// It may stand for wherever an argument lives.
@@ -28,6 +28,15 @@ struct Graph {
     std::uint64_t turn = 0;
     Tensor tensor{};
     Handle captured{};
+
+    /// A collective has these in place of `device`, `inputs` and `predecessors`, and an output for each rank.
+    struct Rank {
+      std::shared_ptr<const DeviceState> device;
+      std::optional<std::uint32_t> input{};
+      std::optional<std::uint32_t> after{};
+    };
+    CollectiveSpec spec{};
+    std::vector<Rank> ranks{};
   };
 
   std::string name;
@@ -55,6 +64,7 @@ class Trace {
            std::span<Handle> outputs);
   Handle put(const std::shared_ptr<const DeviceState>& device, Tensor tensor);
   Handle copy(const Handle& source, const std::shared_ptr<const DeviceState>& device);
+  void collective(const CollectiveCall& call, std::span<Handle> results);
   Graph finish(std::vector<Handle> results);
 
  private:

@@ -13,7 +13,7 @@ using namespace std::chrono_literals;
 
 /// How long an update waits for a task that it leaves unchanged. One that is paused gets the view when it resumes.
 constexpr Duration patience = 1s;
-constexpr int silent_inquiries = 4;
+constexpr int timeouts_for_cause = 4;
 
 bool keeps(const ClusterSpec& cluster, const Member& member) {
   if (member.id == client_member) return true;
@@ -31,11 +31,16 @@ View::Member place_of(const Member& member) {
 
 bool as_proposed(const Candidate& candidate) { return candidate.joined() && candidate.reply.device_types.empty(); }
 
-UpdateView update_to(const View& view) { return {{view.revision, view.next_member, view.updates, view.members}}; }
-
 Async<> await_briefly(Future<Reply> reply) { co_await attempt(within(patience, reply.get())); }
 
-Async<> dismiss_strays(std::shared_ptr<std::vector<Candidate>> candidates) {
+Async<> await_briefly(const std::vector<Future<Reply>>& replies) {
+  std::vector<Async<>> waits;
+  waits.reserve(replies.size());
+  for (const Future<Reply>& reply : replies) waits.push_back(await_briefly(reply));
+  return all(std::move(waits));
+}
+
+Async<> dismiss_uncommitted(std::shared_ptr<std::vector<Candidate>> candidates) {
   std::vector<std::shared_ptr<Link>> links;
   for (const Candidate& candidate : *candidates) {
     if (candidate.joined() && !candidate.hold.link()->ever_owned()) links.push_back(candidate.hold.link());
@@ -49,7 +54,7 @@ Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool f
   cluster.validate();
   if (cluster.contains("client", 0)) throw Error(Code::invalid_argument, "task 0 of job 'client' is the context's own");
   while (const auto earlier = self->change_ended_) co_await earlier->wait();
-  if (self->closed_) throw Error(*self->closed_);
+  self->check_open();
 
   // In a scope of its own, which `close` can cancel.
   const auto ended = self->change_ended_ = std::make_shared<Latch>();
@@ -65,42 +70,54 @@ Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool f
   self->change_ = nullptr;
   self->change_ended_.reset();
   ended->open();
-  if (self->closed_) throw Error(*self->closed_);
+  self->check_open();
   if (thrown) std::rethrow_exception(thrown);
 }
 
 Async<> Driver::change_in_turn(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
   // A worker may have restarted so lately that its broken link has not been noticed.
   self->collect();
-  co_await self->call_everyone(KeepAlive{});
+  std::vector<Future<Reply>> replies;
+  for (const auto& [id, member] : self->members_) {
+    if (const auto link = self->link_to(id)) replies.push_back(link->tell(Ping{}));
+  }
+  co_await await_briefly(replies);
   const auto candidates = std::make_shared<std::vector<Candidate>>();
-  co_await finally(join_and_commit(self, std::move(cluster), first, candidates), dismiss_strays(candidates));
+  co_await finally(join_and_commit(self, std::move(cluster), first, candidates), dismiss_uncommitted(candidates));
 }
 
 Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first, Candidates candidates) {
   const ContextOptions& options = self->options_;
-  Invitation invitation{self->settings_, self->propose(cluster, *candidates), self->link_options_,
-                        options.connect_timeout, options.log};
+  const ViewPtr proposed = self->propose(cluster, *candidates, first ? 0 : self->membership_->view()->updates + 1);
+  Invitation invitation{self->settings_, proposed, self->link_options_, options.connect_timeout, options.log};
   co_await invite(candidates, std::move(invitation), self->background_);
   if (self->closed_) co_return;
   self->check_joined(cluster, *candidates);
 
   std::vector<Async<>> news;
-  news.push_back(dismiss(self->commit(std::move(cluster), *candidates, first)));
+  news.push_back(dismiss(self->commit(std::move(cluster), *candidates, proposed)));
   // At a connect that found everyone, and only CPU devices, each task has the view already.
   if (!first || !std::ranges::all_of(*candidates, as_proposed)) {
-    news.push_back(self->call_everyone(update_to(*self->session_->view())));
+    news.push_back(await_briefly(self->send_view_changes()));
   }
   // The update is committed, so it is too late to cancel it.
   co_await asio::this_coro::throw_if_cancelled(false);
   co_await sheltered(all(std::move(news)));
 }
 
-Async<> Driver::call_everyone(const Request& request) {
-  std::vector<Async<>> calls;
-  calls.reserve(links_.size());
-  for (const auto& [member, link] : links_) calls.push_back(await_briefly(link->tell(request)));
-  return all(std::move(calls));
+/// Tells each live worker how the view differs from the one that it has.
+std::vector<Future<Reply>> Driver::send_view_changes() {
+  const ViewPtr& view = membership_->view();
+  std::map<ViewPtr, Request> requests;  // nearly all workers have the same view
+  std::vector<Future<Reply>> replies;
+  for (const auto& [id, member] : members_) {
+    const std::shared_ptr<Link> link = link_to(id);
+    if (!link) continue;
+    const auto [request, fresh] = requests.try_emplace(std::exchange(member->known_view, view));
+    if (fresh) request->second = UpdateView{delta_between(*request->first, *view)};
+    replies.push_back(link->tell(request->second));
+  }
+  return replies;
 }
 
 std::shared_ptr<Member> Driver::member_named(const DeviceName& task) const {
@@ -109,8 +126,8 @@ std::shared_ptr<Member> Driver::member_named(const DeviceName& task) const {
 }
 
 /// Lists who must join, and gives the view that there would be if all of them did.
-ViewPtr Driver::propose(const ClusterSpec& cluster, std::vector<Candidate>& candidates) {
-  View view{.revision = revision_};
+ViewPtr Driver::propose(const ClusterSpec& cluster, std::vector<Candidate>& candidates, std::uint64_t updates) {
+  View view{.updates = updates};
   for (const auto& [id, member] : members_) {
     if (keeps(cluster, *member) && !member->failure) view.members.push_back(place_of(*member));
   }
@@ -127,8 +144,8 @@ ViewPtr Driver::propose(const ClusterSpec& cluster, std::vector<Candidate>& cand
 
 void Driver::check_joined(const ClusterSpec& cluster, std::vector<Candidate>& candidates) const {
   std::map<std::uint64_t, View::Member> servers;
-  for (const auto& [id, link] : links_) {
-    if (keeps(cluster, *members_.at(id))) servers.emplace(members_.at(id)->incarnation, place_of(*members_.at(id)));
+  for (const auto& [id, member] : members_) {
+    if (link_to(id) && keeps(cluster, *member)) servers.emplace(member->incarnation, place_of(*member));
   }
   std::vector<const Candidate*> missing;
   for (Candidate& candidate : candidates) {
@@ -154,7 +171,8 @@ void Driver::check_joined(const ClusterSpec& cluster, std::vector<Candidate>& ca
 }
 
 /// The commit point. It returns the links of the members that have left.
-std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vector<Candidate>& candidates, bool first) {
+std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vector<Candidate>& candidates,
+                                                  const ViewPtr& proposed) {
   collect();
   std::map<DeviceName, Candidate*> successors;
   for (Candidate& candidate : candidates) {
@@ -162,50 +180,38 @@ std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vect
   }
 
   std::vector<std::shared_ptr<Link>> leaving;
-  std::set<DeviceName> replaced;
   for (const auto& [id, member] : std::map(members_)) {
     const auto successor = successors.find(member->task);
     if (successor == successors.end() && keeps(cluster, *member)) continue;
-    if (auto link = session_->peers().release(id)) leaving.push_back(std::move(link));
-    const std::string task = member->task.str();
-    if (successor == successors.end()) {
-      retire(*member, Error(Code::unavailable, "the task was removed from the cluster", task));
-      events_.push({Event::removed, member->task});
-    } else {
+    Error error(Code::unavailable, "the task was removed from the cluster", member->task.str());
+    if (successor != successors.end()) {
       const Candidate& next = *successor->second;
       const bool restarted = next.optional && member->incarnation != next.reply.incarnation;
-      retire(*member, Error(Code::aborted,
-                            restarted ? "the worker restarted and the task was replaced: what it held is gone"
-                                      : "the task was replaced, and what it held is gone",
-                            task));
-      replaced.insert(member->task);
+      error = Error(Code::aborted,
+                    restarted ? "the worker restarted and the task was replaced: what it held is gone"
+                              : "the task was replaced, and what it held is gone",
+                    member->task.str());
     }
-    explicable_.erase(id);
+    if (auto link = membership_->links().release(id, error)) leaving.push_back(std::move(link));
+    retire(*member, error);
+    cause_unknown_.erase(id);
     members_.erase(id);
   }
 
-  for (const auto& [task, candidate] : successors) enrol(*candidate, first, replaced.contains(task));
-  publish(std::move(cluster), first ? 0 : outbox_->roster()->view_id + 1);
+  for (const auto& [task, candidate] : successors) add_member(*candidate, proposed);
+  publish(std::move(cluster), proposed->updates);
   for (const auto& [task, candidate] : successors) {
     if (!candidate->joined()) continue;
-    session_->peers().adopt(candidate->place.id, candidate->hold.link());
-    session_->channels()->send_aborted_steps(candidate->place.id);
+    membership_->links().adopt(candidate->place.id, candidate->hold.link());
     for (const StepId step : cancelled_) session_->send(candidate->place.id, Cancel{step});
-    // It may just have been told of a step whose end has gone out to the others.
-    for (auto& [id, roll] : rolls_) {
-      if (roll.instruction.kind != Instruction::Kind::end_step) continue;
-      roll.waiting.insert(candidate->place.id);
-      Outbox::Writer(*outbox_).add(members_.at(candidate->place.id), roll.instruction);
-    }
   }
   return leaving;
 }
 
-void Driver::enrol(Candidate& candidate, bool first, bool replaces) {
+void Driver::add_member(Candidate& candidate, const ViewPtr& proposed) {
   const View::Member& place = candidate.place;
   const auto member = std::make_shared<Member>(Member{.id = place.id, .task = place.task, .address = place.address});
   members_.emplace(place.id, member);
-  if (!first) events_.push({replaces ? Event::replaced : Event::added, place.task});
   if (candidate.joined()) {
     member->incarnation = candidate.reply.incarnation;
     member->host = candidate.reply.host;
@@ -218,8 +224,7 @@ void Driver::enrol(Candidate& candidate, bool first, bool replaces) {
       member->device_ops.push_back(
           std::make_unique<OpTable>(candidate.reply.ops, static_cast<std::uint16_t>(member->devices + i)));
     }
-    links_.emplace(place.id, candidate.hold.link());
-    if (tracing_.action == Tracing::Action::start) candidate.hold.link()->tell(tracing_);
+    member->known_view = proposed;
     return;
   }
   const Error missing(Code::unavailable,
@@ -227,11 +232,9 @@ void Driver::enrol(Candidate& candidate, bool first, bool replaces) {
                       place.task.str());
   member->failure = make_failure(missing, origin_of(place.id));
   log(options_.log, LogLevel::warning, missing.what());
-  events_.push({Event::lost, place.task, missing});
 }
 
 void Driver::on_lost(MemberId id, const Error& cause) {
-  if (!links_.contains(id)) return;
   Member& member = *members_.at(id);
   // A worker that ends the context itself says why. Everything else is a loss.
   const Error error =
@@ -239,42 +242,29 @@ void Driver::on_lost(MemberId id, const Error& cause) {
           ? Error(Code::aborted, cause.message(), member.task.str())
           : Error(Code::unavailable, fmt::format("the task at {} is lost: {}", member.address, cause.message()),
                   member.task.str());
-  if (cause.code() == Code::unavailable) explicable_.emplace(id, silent_inquiries);
+  if (cause.code() == Code::unavailable) cause_unknown_.emplace(id, timeouts_for_cause);
   log(options_.log, LogLevel::warning, error.what());
   retire(member, error);
-  events_.push({Event::lost, member.task, error});
-  const auto roster = outbox_->roster();
-  publish(roster->cluster, roster->view_id);
-  for (const auto& [other, link] : links_) link->tell(update_to(*session_->view()));
+  publish(outbox_->roster()->cluster, membership_->view()->updates);
+  send_view_changes();
 }
 
 void Driver::retire(Member& member, const Error& error) {
   const FailurePtr failure = make_failure(error, origin_of(member.id));
   if (outbox_->fail(member, failure)) unseen_failures_.record_again(failure);
-  links_.erase(member.id);
   std::erase_if(generations_,
                 [&](const auto& entry) { return entry.first.first == member.id || entry.first.second == member.id; });
-  // A sync fails with the task. The end of a step merely stops waiting for it.
-  std::vector<Id> excused;
-  std::erase_if(rolls_, [&](const auto& entry) {
-    const auto& [id, roll] = entry;
-    if (!roll.waiting.contains(member.id)) return false;
-    if (roll.instruction.kind != Instruction::Kind::barrier) {
-      excused.push_back(id);
-      return false;
-    }
-    if (roll.promise.fail(error)) unseen_failures_.mark_seen(failure->origin);
-    return true;
-  });
-  for (const Id id : excused) on_barrier(member.id, id);
+  for (auto& [id, question] : questions_) {
+    if (question.waiting.contains(member.id)) question.changed.notify();
+  }
   if (holding_for_ && holding_for_->first == member.id) on_barrier(member.id, holding_for_->second);
 }
 
-void Driver::publish(ClusterSpec cluster, std::uint64_t view_id) {
+void Driver::publish(ClusterSpec cluster, std::uint64_t updates) {
   // Not `next_member_`: to the workers, the candidates of an update in progress would seem to have left already.
-  const MemberId next_member = std::max(session_->view()->next_member, members_.rbegin()->first + 1);
-  View view{.revision = ++revision_, .next_member = next_member};
-  Roster roster{view_id, std::move(cluster)};
+  const MemberId next_member = std::max(membership_->view()->next_member, members_.rbegin()->first + 1);
+  View view{.next_member = next_member, .updates = updates};
+  Roster roster{std::move(cluster)};
   std::erase_if(slots_, [](const auto& entry) { return entry.second.expired(); });
   for (const auto& [id, member] : members_) {
     view.members.push_back(place_of(*member));
@@ -283,7 +273,7 @@ void Driver::publish(ClusterSpec cluster, std::uint64_t view_id) {
     if (!post) known = post = std::make_shared<TaskSlot>();
   }
   roster.view = std::make_shared<const View>(std::move(view));
-  session_->apply(roster.view);
+  membership_->apply(roster.view);
   outbox_->publish(std::make_shared<const Roster>(std::move(roster)), members_);
 }
 

@@ -1,6 +1,7 @@
 #include <coterie/cluster/timeline.hpp>
 
 #include <algorithm>
+#include <array>
 #include <iterator>
 #include <map>
 #include <ostream>
@@ -33,10 +34,9 @@ class Rows {
     } else {
       thread = ++threads_;
       const DeviceName& source = timeline_.places.at(event.source);
-      name("thread", track.process, thread,
-           event.kind == Timeline::Event::Kind::op
-               ? fmt::format("{}:{}", source.type().value_or("CPU"), source.index().value_or(0))
-               : "from " + source.str());
+      const std::string device = fmt::format("{}:{}", source.type().value_or("CPU"), source.index().value_or(0));
+      const std::array labels{device, "from " + source.str(), source.type() ? device + " collectives" : "collectives"};
+      name("thread", track.process, thread, labels.at(static_cast<std::size_t>(event.kind)));
     }
     track.busy.emplace(end, thread);
     return {track.process, thread};
@@ -78,6 +78,7 @@ std::int64_t in_nanoseconds(Duration duration) {
 }  // namespace
 
 void Timeline::write_json(std::ostream& out) const {
+  constexpr std::array categories{"op", "transfer", "collective"};
   std::string text;
   Rows rows(*this, text);
   // Viewers drop what comes before zero, as another task's first events may.
@@ -92,7 +93,7 @@ void Timeline::write_json(std::ostream& out) const {
     fmt::format_to(std::back_inserter(text),
                    R"({{"ph":"X","cat":"{}","name":{},"pid":{},"tid":{},"ts":{}.{:03},"dur":{}.{:03},)"
                    R"("args":{{"step":{},"bytes":{})",
-                   event.kind == Event::Kind::op ? "op" : "transfer", detail::json_string(event.name), row.process,
+                   categories.at(static_cast<std::size_t>(event.kind)), detail::json_string(event.name), row.process,
                    row.thread, start / 1000, start % 1000, length / 1000, length % 1000, event.step, event.bytes);
     if (event.ops != 1) text += ",\"ops\":" + std::to_string(event.ops);
     out << text << (event.failed ? ",\"failed\":true}}" : "}}");

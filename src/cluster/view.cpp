@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <utility>
 
 #include <fmt/format.h>
@@ -71,6 +72,42 @@ Place View::resolve(const DeviceName& pattern) const {
 
   const Member& member = *matches.front();
   return {member.id, find_device(member, pattern)};
+}
+
+ViewDelta delta_between(const View& before, const View& now) {
+  ViewDelta delta{now.next_member, now.updates};
+  for (const View::Member& was : before.members) {
+    if (now.find(was.id) == nullptr) delta.removed.push_back(was.id);
+  }
+  bool in_run = false;
+  for (const View::Member& member : now.members) {
+    // A member's task and address never change, nor does the cause of its loss.
+    const View::Member* was = before.find(member.id);
+    const bool changed =
+        was == nullptr || was->lost.has_value() != member.lost.has_value() || was->device_types != member.device_types;
+    const bool extends_run = std::exchange(in_run, !changed && was->devices != member.devices);
+    if (changed) delta.changed.push_back(member);
+    if (!in_run) continue;
+    if (!extends_run || delta.device_counts.back().devices != member.devices)
+      delta.device_counts.push_back({member.id, member.id, member.devices});
+    delta.device_counts.back().last = member.id;
+  }
+  return delta;
+}
+
+ViewPtr apply_delta(const View& before, const ViewDelta& delta) {
+  std::map<MemberId, View::Member> members;
+  for (const View::Member& member : before.members) members.emplace_hint(members.end(), member.id, member);
+  for (const MemberId id : delta.removed) members.erase(id);
+  for (const View::Member& member : delta.changed) members.insert_or_assign(member.id, member);
+  View now{delta.next_member, {}, delta.updates};
+  auto count = delta.device_counts.begin();
+  for (auto& [id, member] : members) {
+    while (count != delta.device_counts.end() && count->last < id) ++count;
+    if (count != delta.device_counts.end() && count->first <= id) member.devices = count->devices;
+    now.members.push_back(std::move(member));
+  }
+  return std::make_shared<const View>(std::move(now));
 }
 
 DeviceName View::name_of(Place place) const {

@@ -44,7 +44,7 @@ inline FailurePtr make_failure(const Error& error, std::uint64_t origin = 0) {
 constexpr std::uint64_t origin_of(MemberId member) { return (std::uint64_t{1} << 63U) | member; }
 constexpr bool is_member_origin(std::uint64_t origin) { return origin >= origin_of(0); }
 
-/// An immutable snapshot of a context's membership.
+/// An immutable snapshot of a session's membership.
 struct View {
   struct Member {
     MemberId id = 0;
@@ -58,8 +58,6 @@ struct View {
     DeviceName name_of(std::uint16_t device) const { return name_device(task, devices, device_types, device); }
   };
 
-  /// Rises with every change, a loss included, so that applying views is idempotent and needs no order.
-  std::uint64_t revision = 0;
   /// Every member so far has a lower id than this: one that is lower and absent has left, a higher one is still to
   /// come.
   MemberId next_member = 1;
@@ -84,14 +82,17 @@ struct ViewDelta {
     std::uint16_t devices = 0;
   };
 
-  // These three are the new view's.
-  std::uint64_t revision = 0;
+  // These two are the new view's.
   MemberId next_member = 1;
   std::uint64_t updates = 0;
   /// Sorted by id, and all below `next_member`.
   std::vector<View::Member> changed{};
   std::vector<MemberId> removed{};
+  /// For members of which only the number of CPU devices has become known, as it does for all of them at a connect.
   std::vector<DeviceCount> device_counts{};
 };
+
+ViewDelta delta_between(const View& before, const View& now);
+ViewPtr apply_delta(const View& before, const ViewDelta& delta);
 
 }  // namespace coterie::detail

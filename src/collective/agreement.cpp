@@ -26,7 +26,7 @@ constexpr std::array<Field, 5> fields{{
     {"shape", [](const CollectiveSpec& i) { return i.has_tensor ? to_string(i.shape) : std::string(); }},
 }};
 
-void refuse_differences(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> tasks) {
+void refuse_differences(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> members) {
   for (const Field& field : fields) {
     std::vector<std::string> texts;
     std::map<std::string, std::size_t> votes;
@@ -37,25 +37,27 @@ void refuse_differences(std::span<const CollectiveSpec* const> specs, std::span<
     const auto usual = std::ranges::max_element(texts, {}, [&](const std::string& text) { return votes[text]; });
     const auto odd =
         std::ranges::find_if(texts, [&](const std::string& text) { return !text.empty() && text != *usual; });
-    throw Error(Code::invalid_argument,
-                fmt::format("its {} is {}, but that of {} is {}", field.name, *odd,
-                            tasks[static_cast<std::size_t>(usual - texts.begin())].str(), *usual),
-                tasks[static_cast<std::size_t>(odd - texts.begin())].str());
+    const auto odd_rank = static_cast<std::size_t>(odd - texts.begin());
+    const auto usual_rank = static_cast<std::size_t>(usual - texts.begin());
+    std::string why = fmt::format("its {} is {}, but that of {} is {}", field.name, *odd, members[usual_rank].str(), *usual);
+    // Ranks that are devices may share a task, so the task alone does not identify one.
+    if (members[odd_rank].type()) {
+      const auto name = [&](std::size_t rank) { return fmt::format("rank {} ({})", rank, members[rank].str()); };
+      const std::string others = votes[*usual] == votes[*odd]
+                                     ? name(usual_rank) + " has"
+                                     : fmt::format("{} of the {} members have", votes[*usual], specs.size());
+      why = fmt::format("{} differs in {}: it has {}, but {} {}", name(odd_rank), field.name, *odd, others, *usual);
+    }
+    throw Error(Code::invalid_argument, why, members[odd_rank].task_name().str());
   }
 }
 
 }  // namespace
 
-std::string_view to_string(CollectiveSpec::Kind kind) noexcept {
-  constexpr std::array<std::string_view, 6> names{"barrier",    "all_reduce",     "broadcast",
-                                                  "all_gather", "reduce_scatter", "all_to_all"};
-  return names[static_cast<std::size_t>(kind)];
-}
-
-const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> tasks) {
+const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> members) {
   const CollectiveSpec& first = *specs.front();
   const bool alike = std::ranges::all_of(specs, [&](const CollectiveSpec* spec) { return *spec == first; });
-  if (!alike) refuse_differences(specs, tasks);
+  if (!alike) refuse_differences(specs, members);
   if (first.kind == CollectiveSpec::Kind::barrier) return first;
 
   const auto root = static_cast<std::size_t>(first.root);
@@ -64,7 +66,7 @@ const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::s
   }
   for (std::size_t rank = 0; rank < specs.size(); ++rank) {
     if (specs[rank]->has_tensor || (first.kind == CollectiveSpec::Kind::broadcast && rank != root)) continue;
-    throw Error(Code::invalid_argument, "its tensor holds nothing", tasks[rank].str());
+    throw Error(Code::invalid_argument, "its tensor holds nothing", members[rank].task_name().str());
   }
   if (first.kind == CollectiveSpec::Kind::all_reduce || first.kind == CollectiveSpec::Kind::reduce_scatter) {
     if (Reduce{first.reduce} > Reduce::mean) throw Error(Code::invalid_argument, "an unknown reduction");

@@ -3,17 +3,13 @@
 #include <coterie/cluster/device_name.hpp>
 
 #include <span>
-#include <string_view>
 
 #include "wire/collective_messages.hpp"
 
 namespace coterie::detail {
 
-/// As the method of `Group` is spelt.
-std::string_view to_string(CollectiveSpec::Kind kind) noexcept;
-
-/// What the members' intents, by rank, add up to. If they differ or make no sense, it throws `invalid_argument`: the
-/// same on every member, naming the one that differs from most.
-const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> tasks);
+/// The spec that all ranks agree on; for a broadcast, the root's. If `specs`, which are by rank, differ or make no
+/// sense, it throws the same `invalid_argument` on every rank, naming the first rank that differs from most.
+const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> members);
 
 }  // namespace coterie::detail

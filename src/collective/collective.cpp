@@ -30,7 +30,7 @@ void make_lendable(Tensor& tensor, const std::shared_ptr<Allocator>& allocator) 
 }  // namespace
 
 Collective::Collective(const Setting& setting)
-    : setting_(setting), entries_(setting.opening.ranks), specs_(entries_.size()), operands_(entries_.size()) {}
+    : setting_(setting), entries_(setting.exchange.ranks), specs_(entries_.size()), operands_(entries_.size()) {}
 
 void Collective::reset() {
   for (Entry& entry : entries_) {
@@ -39,8 +39,8 @@ void Collective::reset() {
   }
   present_ = 0;
   next_round_ = 1;
-  started_ = opened_ = hurried_ = joiners_ = false;
-  refusal_.reset();
+  started_ = opened_ = flushed_ = joiners_ = false;
+  mismatch_.reset();
   input_ = {};
   output_ = {};
   if (moves_left_ != 0) progress_.clear();
@@ -51,15 +51,15 @@ void Collective::reset() {
 }
 
 void Collective::start(CollectiveSpec spec, Tensor tensor, bool joiners) {
-  const SpecExchange& opening = setting_.opening;
-  Entry& own = entries_[opening.rank];
-  const bool wanted = spec.kind != CollectiveSpec::Kind::broadcast || std::cmp_equal(spec.root, opening.rank);
-  (wanted && travels_in_opening(spec, opening.ranks) ? own.tensor : input_) = std::move(tensor);
+  const SpecExchange& exchange = setting_.exchange;
+  Entry& own = entries_[exchange.rank];
+  const bool wanted = spec.kind != CollectiveSpec::Kind::broadcast || std::cmp_equal(spec.root, exchange.rank);
+  (wanted && travels_in_opening(spec, exchange.ranks) ? own.tensor : input_) = std::move(tensor);
   own.spec = std::move(spec);
   own.joiners = joiners;
   own.present = started_ = true;
   ++present_;
-  advance_opening();
+  advance_exchange();
 }
 
 void Collective::on_piece(std::uint32_t from, Piece&& piece) {
@@ -69,8 +69,8 @@ void Collective::on_piece(std::uint32_t from, Piece&& piece) {
     early_.emplace_back(from, std::move(piece));
     return;
   }
-  if (piece.index >= entries_.size() || piece.index == setting_.opening.rank || entries_[piece.index].present) {
-    throw Error(Code::data_loss, "it sent an entry out of turn", setting_.tasks[from].str());
+  if (piece.index >= entries_.size() || piece.index == setting_.exchange.rank || entries_[piece.index].present) {
+    throw Error(Code::data_loss, "it sent an entry out of turn", setting_.members[from].str());
   }
   Entry& entry = entries_[piece.index];
   entry.present = true;
@@ -78,36 +78,36 @@ void Collective::on_piece(std::uint32_t from, Piece&& piece) {
   entry.spec = std::move(piece.spec);
   entry.tensor = std::move(piece.outcome.tensor);
   ++present_;
-  advance_opening();
+  advance_exchange();
 }
 
-void Collective::hurry() {
-  hurried_ = true;
-  if (!opened_) advance_opening();
+void Collective::flush_exchange() {
+  flushed_ = true;
+  if (!opened_) advance_exchange();
 }
 
 void Collective::pass_on(std::uint32_t move) {
-  const std::uint32_t origin = setting_.opening.origin(move);
+  const std::uint32_t origin = setting_.exchange.origin(move);
   Entry& entry = entries_[origin];
   if (!entry.present || std::exchange(entries_[move].moved, true)) return;
-  if (origin != setting_.opening.rank) make_lendable(entry.tensor, setting_.allocator);
+  if (origin != setting_.exchange.rank) make_lendable(entry.tensor, setting_.allocator);
   setting_.host.send(
-      *this, setting_.opening.target(move),
+      *this, setting_.exchange.target(move),
       {.opening = true, .joiners = entry.joiners, .index = origin, .spec = entry.spec, .outcome = {entry.tensor}});
 }
 
-void Collective::advance_opening() {
-  const SpecExchange& opening = setting_.opening;
+void Collective::advance_exchange() {
+  const SpecExchange& exchange = setting_.exchange;
   // A round goes whole, in one write.
-  for (; next_round_ < opening.ranks; next_round_ *= 2) {
-    const std::uint32_t end = std::min(2 * next_round_, opening.ranks);
+  for (; next_round_ < exchange.ranks; next_round_ *= 2) {
+    const std::uint32_t end = std::min(2 * next_round_, exchange.ranks);
     std::uint32_t move = next_round_;
-    while (move < end && entries_[opening.origin(move)].present) ++move;
+    while (move < end && entries_[exchange.origin(move)].present) ++move;
     if (move < end) break;
     for (move = next_round_; move < end; ++move) pass_on(move);
   }
-  for (std::uint32_t move = next_round_; hurried_ && move < opening.ranks; ++move) pass_on(move);
-  if (present_ == opening.ranks) open();
+  for (std::uint32_t move = next_round_; flushed_ && move < exchange.ranks; ++move) pass_on(move);
+  if (present_ == exchange.ranks) open();
 }
 
 void Collective::open() {
@@ -118,14 +118,14 @@ void Collective::open() {
   }
   const CollectiveSpec* spec = nullptr;
   try {
-    spec = &agree(specs_, setting_.tasks);
+    spec = &agree(specs_, setting_.members);
   } catch (const Error& error) {
-    refusal_ = error;
+    mismatch_ = error;
     return;
   }
   reduce_ = Reduce{spec->reduce};
   if (spec->kind == CollectiveSpec::Kind::barrier) return;
-  if (travels_in_opening(*spec, setting_.opening.ranks)) return finish_small(*spec);
+  if (travels_in_opening(*spec, setting_.exchange.ranks)) return finish_small(*spec);
   begin_large(*spec);
 }
 
@@ -133,19 +133,20 @@ void Collective::open() {
 Tensor Collective::output_for(const CollectiveSpec& spec, Tensor& own) const {
   const bool same_shape = spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::broadcast;
   if (same_shape && TensorAccess::buffer(own).unique()) return own;
-  return TensorAccess::allocate(spec.dtype, result_shape(spec, setting_.opening.ranks, setting_.opening.rank),
+  return TensorAccess::allocate(spec.dtype, result_shape(spec, setting_.exchange.ranks, setting_.exchange.rank),
                                 setting_.allocator);
 }
 
 void Collective::finish_small(const CollectiveSpec& spec) {
-  const auto [ranks, rank] = setting_.opening;
+  const auto [ranks, rank] = setting_.exchange;
   const auto tensor_of = [&](std::uint32_t origin) -> Tensor& {
     Tensor& tensor = entries_[origin].tensor;
     if (tensor && tensor.dtype() == spec.dtype && tensor.shape() == spec.shape) return tensor;
-    throw Error(Code::data_loss, "its tensor is not what it announced", setting_.tasks[origin].str());
+    throw Error(Code::data_loss, "its tensor is not what it announced", setting_.members[origin].str());
   };
-  if (spec.kind == CollectiveSpec::Kind::broadcast || (ranks == 1 && spec.kind == CollectiveSpec::Kind::all_reduce)) {
+  if (spec.kind == CollectiveSpec::Kind::broadcast || ranks == 1) {
     output_ = std::move(tensor_of(static_cast<std::uint32_t>(spec.root)));
+    if (ranks == 1) output_ = output_.reshaped(result_shape(spec, ranks, rank));
     return;
   }
   const bool whole = spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::all_gather;
@@ -163,7 +164,7 @@ void Collective::finish_small(const CollectiveSpec& spec) {
 }
 
 void Collective::begin_large(const CollectiveSpec& spec) {
-  const auto [ranks, rank] = setting_.opening;
+  const auto [ranks, rank] = setting_.exchange;
   const bool is_root = spec.kind == CollectiveSpec::Kind::broadcast && std::cmp_equal(spec.root, rank);
   output_ = is_root ? input_ : output_for(spec, input_);
   plan_ = setting_.host.plan(spec);
@@ -201,15 +202,15 @@ Tensor Collective::place_for(std::uint32_t from, std::uint32_t tag, DType dtype,
 
 void Collective::take_run(std::uint32_t from, std::uint32_t tag, Tensor tensor) {
   const auto refuse = [&] {
-    throw Error(Code::data_loss, "it sent a piece that is not in the plan", setting_.tasks[from].str());
+    throw Error(Code::data_loss, "it sent a piece that is not in the plan", setting_.members[from].str());
   };
   const std::optional<std::uint32_t> place = plan_ ? plan_->find(from, tag) : std::nullopt;
   if (!place) refuse();
   const Plan::Move& move = plan_->moves[*place];
   Progress& progress = progress_[*place];
   const bool folds = move.kind == MoveKind::fold;
-  const std::uint32_t wanted = folds ? setting_.opening.ranks - 1 : 1;
-  progress.pieces.resize(folds ? setting_.opening.ranks : 1);
+  const std::uint32_t wanted = folds ? setting_.exchange.ranks - 1 : 1;
+  progress.pieces.resize(folds ? setting_.exchange.ranks : 1);
   Tensor& slot = progress.pieces[folds ? from : 0];
   if (slot || progress.arrived == wanted || tensor.dtype() != output_.dtype() || tensor.size() != move.count) refuse();
   slot = std::move(tensor);
@@ -225,12 +226,12 @@ void Collective::release(std::uint32_t move) {
   const Buffer& buffer = TensorAccess::buffer(whole);
   const std::size_t width = size_of(whole.dtype());
   const std::size_t first = send.kind == MoveKind::send_input ? send.input : send.output;
-  Buffer run = buffer.view(first * width, send.count * width, setting_.host.lend(*this, move, buffer));
+  Buffer run = buffer.view(first * width, send.count * width, setting_.host.guard_send(*this, move, buffer));
   setting_.host.send(*this, send.peer,
                      {.index = send.tag, .outcome = {TensorAccess::wrap(whole.dtype(), {send.count}, std::move(run))}});
 }
 
-void Collective::on_returned(std::uint32_t move) { complete(move); }
+void Collective::on_send_ended(std::uint32_t move) { complete(move); }
 
 void Collective::work(std::size_t budget) {
   for (std::size_t worked = 0; next_ready_ < ready_.size(); ++next_ready_) {
@@ -250,7 +251,7 @@ void Collective::perform(std::uint32_t move) {
   std::byte* out = element_at(output_, planned.output);
   if (planned.kind == MoveKind::fold) {
     for (std::size_t rank = 0; rank < pieces.size(); ++rank) operands_[rank] = element_at(pieces[rank], 0);
-    operands_[setting_.opening.rank] = element_at(input_, planned.input);
+    operands_[setting_.exchange.rank] = element_at(input_, planned.input);
     setting_.combine(reduce_, output_.dtype(), operands_, out, planned.count);
   } else {
     const std::byte* in = planned.kind == MoveKind::copy ? element_at(input_, planned.input) : element_at(pieces[0], 0);
@@ -267,15 +268,15 @@ void Collective::complete(std::uint32_t move) {
 }
 
 bool Collective::is_small() const noexcept {
-  const CollectiveSpec& own = entries_[setting_.opening.rank].spec;
+  const CollectiveSpec& own = entries_[setting_.exchange.rank].spec;
   if (!started_ || own.kind == CollectiveSpec::Kind::barrier) return true;
-  return own.has_tensor && travels_in_opening(own, setting_.opening.ranks);
+  return own.has_tensor && travels_in_opening(own, setting_.exchange.ranks);
 }
 
 bool Collective::needs(std::uint32_t rank) const {
   if (opened_) return plan_ && owed_[rank] != 0;
   for (std::uint32_t origin = 0; origin < entries_.size(); ++origin) {
-    if (origin != setting_.opening.rank && !entries_[origin].present && setting_.opening.source(origin) == rank)
+    if (origin != setting_.exchange.rank && !entries_[origin].present && setting_.exchange.source(origin) == rank)
       return true;
   }
   return false;

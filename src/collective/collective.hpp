@@ -21,8 +21,8 @@ class Collective {
     /// Neither calls back. The piece names no group or turn yet.
     virtual void send(Collective& from, std::uint32_t rank, Piece&& piece) = 0;
     virtual void expect(std::uint32_t rank) = 0;
-    /// Something whose destruction leads to a later `on_returned(move)`. It holds `buffer` until then.
-    virtual std::shared_ptr<void> lend(Collective& from, std::uint32_t move, Buffer buffer) = 0;
+    /// Something whose destruction leads to a later `on_send_ended(move)`. It holds `buffer` until then.
+    virtual std::shared_ptr<void> guard_send(Collective& from, std::uint32_t move, Buffer buffer) = 0;
     virtual std::shared_ptr<const Plan> plan(const CollectiveSpec& spec) = 0;
 
    protected:
@@ -32,8 +32,8 @@ class Collective {
   /// What all the collectives of one group share.
   struct Setting {
     Host& host;
-    SpecExchange opening;
-    std::span<const DeviceName> tasks;
+    SpecExchange exchange;
+    std::span<const DeviceName> members;
     std::shared_ptr<Allocator> allocator;
     Combine combine;
   };
@@ -44,11 +44,11 @@ class Collective {
 
   void start(CollectiveSpec spec, Tensor tensor, bool joiners);
   void on_piece(std::uint32_t from, Piece&& piece);
-  void on_returned(std::uint32_t move);
+  void on_send_ended(std::uint32_t move);
   /// See `Link::Owner::place`.
   Tensor place_for(std::uint32_t from, std::uint32_t tag, DType dtype, std::size_t length) const;
   /// Passes on what it has of the opening without waiting for whole rounds, so that everyone learns who is missing.
-  void hurry();
+  void flush_exchange();
   /// Does what is ready, until about `budget` bytes have been worked on.
   void work(std::size_t budget);
   bool has_work() const noexcept { return next_ready_ < ready_.size(); }
@@ -61,15 +61,15 @@ class Collective {
   bool needs(std::uint32_t rank) const;
   /// The ranks that have not been heard to start it or, once all have, that owe it pieces.
   std::vector<std::uint32_t> missing() const;
-  CollectiveSpec::Kind kind() const noexcept { return entries_[setting_.opening.rank].spec.kind; }
+  CollectiveSpec::Kind kind() const noexcept { return entries_[setting_.exchange.rank].spec.kind; }
   std::size_t held_bytes() const noexcept;
 
   // Once it is done.
-  const std::optional<Error>& refusal() const noexcept { return refusal_; }
+  const std::optional<Error>& mismatch() const noexcept { return mismatch_; }
   Tensor take_result() noexcept { return std::move(output_); }
   bool joiners() const noexcept { return joiners_; }
 
-  CollectiveId turn{};
+  CollectiveId id{};
 
  private:
   struct Entry {
@@ -87,7 +87,7 @@ class Collective {
     std::vector<Tensor> pieces{};
   };
 
-  void advance_opening();
+  void advance_exchange();
   void pass_on(std::uint32_t move);
   void open();
   void finish_small(const CollectiveSpec& spec);
@@ -104,9 +104,9 @@ class Collective {
   std::uint32_t next_round_ = 1;
   bool started_ = false;
   bool opened_ = false;
-  bool hurried_ = false;
+  bool flushed_ = false;
   bool joiners_ = false;
-  std::optional<Error> refusal_;
+  std::optional<Error> mismatch_;
 
   Tensor input_;
   Tensor output_;

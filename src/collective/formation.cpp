@@ -18,248 +18,336 @@ std::uint64_t digest_of(const std::vector<DeviceName>& tasks) {
   return hash | 1U;
 }
 
+Error founded_with_others(const std::string& group) {
+  return {Code::invalid_argument, fmt::format("group '{}' was founded with other members", group)};
+}
+
 }  // namespace
 
-Async<std::shared_ptr<GroupShared>> Formation::run(std::shared_ptr<Formation> self) {
-  Groups::Entry& entry = self->entry_;
-  const GroupRequest& request = self->wanted_;
-  if (request.exact && entry.engine) {
-    if (entry.list == 0 || entry.list == digest_of(request.founders)) co_return entry.engine->shared();
-    throw Error(Code::invalid_argument, fmt::format("group '{}' was founded with other members", request.name));
+std::vector<DeviceName> matching_tasks(const std::vector<DeviceName>& tasks, const DeviceName& pattern) {
+  std::vector<DeviceName> matches = tasks;
+  std::erase_if(matches, [task = pattern.task_name()](const DeviceName& name) { return !task.matches(name); });
+  if (!matches.empty()) return matches;
+  throw Error(Code::not_found, fmt::format("no task matches '{}'; there are {}", pattern.str(), list_names(tasks)));
+}
+
+std::vector<DeviceName> choose_founders(const std::string& group, const std::vector<DeviceName>& patterns,
+                                        const std::vector<DeviceName>& tasks, const DeviceName& own) {
+  std::vector<DeviceName> founders = patterns.empty() ? tasks : std::vector<DeviceName>();
+  for (const DeviceName& pattern : patterns)
+    std::ranges::copy(matching_tasks(tasks, pattern), std::back_inserter(founders));
+  std::ranges::sort(founders);
+  founders.erase(std::unique(founders.begin(), founders.end()), founders.end());
+  if (std::ranges::binary_search(founders, own)) return founders;
+  throw Error(Code::invalid_argument, fmt::format("the members of group '{}' leave this task out", group), own.str());
+}
+
+Formation::Formation(std::shared_ptr<Membership> membership, std::shared_ptr<GroupTable> groups, Random& random,
+                     GroupRequest request)
+    : membership_(std::move(membership)),
+      groups_(std::move(groups)),
+      random_(random),
+      request_(std::move(request)),
+      group_(groups_->entry({request_.updates.value_or(0), request_.name})) {}
+
+Async<std::shared_ptr<GroupShared>> Formation::run() {
+  GroupTable::Entry& group = *group_;
+  // The kernels of one task cannot take turns by themselves, so a later one waits for the first one's result.
+  while (request_.updates && group.forming) co_await group.changed.wait();
+  if (request_.exact && group.engine) {
+    if (group.list == 0 || group.list == digest_of(request_.founders)) co_return group.engine->shared();
+    throw founded_with_others(request_.name);
   }
-  if (std::exchange(entry.forming, true)) {
+  if (group.forming) {
     throw Error(Code::failed_precondition,
-                fmt::format("another call on this task is forming group '{}'", request.name));
+                fmt::format("another call on this task is forming group '{}'", request_.name));
   }
-  entry.expecting = true;
-  if (request.exact) entry.list = digest_of(request.founders);
-  if (entry.engine) {
-    const std::string task = self->mesh_->contact_of(self->mesh_->self())->task.str();
-    entry.engine->leave(Error(Code::unavailable, fmt::format("it has left group '{}' to regroup", request.name), task));
+  if (group.failure) throw Error(*group.failure);
+  groups_->begin_forming(group);
+  if (request_.exact) group.list = digest_of(request_.founders);
+  if (group.engine) {
+    const std::string why = fmt::format("it has left group '{}' to regroup", request_.name);
+    group.engine->leave(make_failure(Error(Code::unavailable, why, membership_->own_task().str())));
   }
 
   std::optional<Error> error;
   try {
-    co_await agree(self);
+    co_await agree();
   } catch (const std::exception&) {
     error = to_error(std::current_exception());
   }
-  self->asking_.reset();
-  entry.forming = false;
-  if (error) throw error->code() == Code::cancelled ? self->cancellation() : *error;
-  entry.expecting = false;
-  self->groups_->abort_unknown_groups();
-  co_return entry.engine->shared();
+  asking_.reset();
+  groups_->end_forming(group_, !error);
+  // A kernel that fails does not call again, so the others must not wait for it. The next update starts afresh.
+  if (error && request_.updates && error->code() == Code::unavailable) GroupTable::give_up(group, *error);
+  if (error) throw error->code() == Code::cancelled ? cancellation() : *error;
+  co_return group.engine->shared();
 }
 
-Async<> Formation::agree(std::shared_ptr<Formation> self) {
+Async<> Formation::agree() {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
-  Groups::Entry& entry = self->entry_;
-  for (bool founding = !entry.view;;) {
-    if (const std::optional<Error> stopped = self->mesh_->failure_of(self->mesh_->self())) throw Error(*stopped);
-    const std::uint64_t before = entry.view ? entry.view->id : 0;
-    self->begin_round(executor, founding);
-    while (!self->take_answer() && (self->joining_ || !self->follow_or_coordinate())) {
-      const Future<> changed;
-      entry.changed = changed.promise();
-      co_await changed.get();
-      if (const std::optional<Error> stopped = self->mesh_->failure_of(self->mesh_->self())) throw Error(*stopped);
+  for (bool founding = !group_->view; true;) {
+    if (request_.updates && !founding) throw founded_with_others(request_.name);
+    const std::uint64_t before = group_->view ? group_->view->id : 0;
+    begin_round(executor, founding);
+    if (joining_) co_await join();
+    for (bool adopted = joining_; !adopted;) {
+      adopted = co_await follow();
+      if (!adopted) adopted = co_await coordinate();
     }
-    // A round that brought no lineup has found every member dead.
-    founding = entry.view->id == before;
-    if (!founding && entry.engine) co_return;
+    // A round that brought no view has found every member dead. One whose view leaves this task out is followed by a
+    // round as a joiner.
+    founding = group_->view->id == before;
+    if (!founding && group_->engine) co_return;
   }
+}
+
+Async<bool> Formation::follow() {
+  while (!adopt_best_answer()) {
+    const Candidate* coordinator = find_coordinator();
+    if (coordinator == nullptr) co_return false;
+    awaited_ = {coordinator->contact.task};
+    refuse_other_lists(*coordinator);
+    ask_rivals_before(coordinator->contact.task);
+    co_await await_change();
+  }
+  co_return true;
+}
+
+Async<bool> Formation::coordinate() {
+  for (const CandidatePtr& candidate : candidates_) start_asking(candidate);
+  while (!adopt_best_answer()) {
+    if (find_coordinator() != nullptr) co_return false;  // an earlier candidate has answered after all
+    ask_rivals_before(membership_->own_task());
+    awaited_.clear();
+    for (const CandidatePtr& candidate : candidates_) {
+      if (!is_self(*candidate) && !candidate->failure && waiter_of(*candidate) == nullptr)
+        awaited_.push_back(candidate->contact.task);
+    }
+    if (awaited_.empty()) {
+      if (call_.list != 0) check_founders();
+      if (std::optional<GroupView> view = draft_view()) {
+        groups_->adopt(*group_, std::move(*view), membership_->self());
+        break;
+      }
+    }
+    co_await await_change();
+  }
+  co_return true;
+}
+
+Async<> Formation::join() {
+  for (const CandidatePtr& candidate : candidates_) start_asking(candidate);
+  for (;;) {
+    // A view without this task only says whom to ask next. One with it counts once all its live members have it.
+    const Candidate* best = best_answer();
+    if (best != nullptr && !groups_->includes_self(*best->answer)) break;
+    awaited_.clear();
+    for (const CandidatePtr& candidate : candidates_) {
+      const DeviceName& task = candidate->contact.task;
+      const bool counts = best == nullptr || std::ranges::count(best->answer->members, task, &Contact::task) != 0;
+      if (counts && !candidate->answer && !candidate->failure) awaited_.push_back(task);
+    }
+    if (awaited_.empty()) break;
+    co_await await_change();
+  }
+  adopt_best_answer();
+}
+
+Async<> Formation::await_change() {
+  co_await group_->changed.wait();
+  membership_->check_open();
 }
 
 void Formation::begin_round(const asio::any_io_executor& executor, bool founding) {
+  const std::optional<GroupView>& view = group_->view;
   asking_ = std::make_unique<Scope>(executor);
-
-  joining_ = !founding && !entry_.engine;
-  request_ = {.group = wanted_.name,
-              .generation = entry_.view ? entry_.view->generation + 1 : 0,
-              .previous = entry_.view ? entry_.view->id : 0,
-              .min_size = wanted_.min_size,
-              .list = founding && wanted_.exact ? entry_.list : 0};
+  joining_ = !founding && !group_->engine;
+  call_ = {.group = request_.name,
+           .generation = view ? view->generation + 1 : 0,
+           .previous = view ? view->id : 0,
+           .min_size = request_.min_size,
+           .list = founding && request_.exact ? group_->list : 0,
+           .updates = group_->key.first};
   candidates_.clear();
+  rivals_.clear();
   if (founding) {
-    for (const DeviceName& task : wanted_.founders)
+    for (const DeviceName& task : request_.founders)
       candidates_.push_back(std::make_shared<Candidate>(Candidate{{task}}));
     asking_->spawn(widen_search(shared_from_this()));
   } else {
-    for (const Contact& member : entry_.view->members)
-      candidates_.push_back(std::make_shared<Candidate>(Candidate{member}));
+    for (const Contact& member : view->members) candidates_.push_back(std::make_shared<Candidate>(Candidate{member}));
   }
-  if (!joining_) return;
-  for (const auto& candidate : candidates_) start_asking(candidate);
 }
 
 bool Formation::is_self(const Candidate& candidate) const {
-  return !joining_ && candidate.contact.task == mesh_->contact_of(mesh_->self())->task;
+  return !joining_ && candidate.contact.task == membership_->own_task();
 }
 
-void Formation::start_asking(const std::shared_ptr<Candidate>& candidate) {
+void Formation::start_asking(const CandidatePtr& candidate) {
   if (!is_self(*candidate) && !std::exchange(candidate->asked, true))
-    asking_->spawn(ask(shared_from_this(), candidate, request_));
+    asking_->spawn(ask(shared_from_this(), candidate, call_));
 }
 
-/// A founder cannot tell a task that has yet to start from one that is gone, beside which the group may be running.
+/// A founder cannot tell a task that has yet to start from one that is gone while the group runs without it. So until
+/// it has reached a candidate before itself, it asks twice as many candidates every 100 ms.
 Async<> Formation::widen_search(std::shared_ptr<Formation> self) {
-  const std::vector<std::shared_ptr<Candidate>> candidates = self->candidates_;
-  const auto is_live = [](const auto& candidate) { return candidate->member != 0 && !candidate->failure; };
+  const std::vector<CandidatePtr> candidates = self->candidates_;
+  const auto is_live = [](const auto& candidate) { return candidate->member && !candidate->failure; };
   const auto own = std::ranges::find_if(candidates, [&](const auto& candidate) { return self->is_self(*candidate); });
   for (std::size_t width = 2; width < 2 * candidates.size();) {
     co_await sleep(Duration(0.1));
-    if (candidates != self->candidates_) co_return;
+    if (candidates != self->candidates_ || !self->asking_) co_return;
     if (std::any_of(candidates.begin(), own, is_live)) continue;
     for (std::size_t i = 0; i < std::min(width, candidates.size()); ++i) self->start_asking(candidates[i]);
     width *= 2;
   }
 }
 
-Async<GroupView> Formation::ask_once(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate,
-                                     AwaitGroupView request) {
-  Mesh& mesh = *self->mesh_;
-  const Contact& wanted = candidate->contact;
-  const auto restarted = [&] { return Error(Code::unavailable, "the task has restarted", wanted.task.str()); };
-  // Only to learn where it listens: a member that is lost must stay lost unless it answers.
-  if (wanted.incarnation != 0) {
-    const bool possible = co_await Mesh::introduce(self->mesh_, wanted, self->entry_.told_by);
-    if (!possible) throw restarted();
-  }
-  const MemberId member = co_await Mesh::reach(self->mesh_, wanted.task, true);
-  if (wanted.incarnation != 0 && mesh.contact_of(member)->incarnation != wanted.incarnation) throw restarted();
+Async<GroupView> Formation::ask_once(CandidatePtr candidate, AwaitGroupView call) {
+  const MemberId member = co_await membership_->reach(candidate->contact, group_->told_by, true);
   candidate->member = member;
   candidate->failure.reset();
-  self->entry_.changed.set();
-  co_return co_await mesh.call(member, std::move(request));
+  group_->changed.notify();
+  co_return co_await membership_->call(member, std::move(call));
 }
 
-Async<> Formation::ask(std::shared_ptr<Formation> self, std::shared_ptr<Candidate> candidate, AwaitGroupView request) {
+/// Calls the candidate until it answers or refuses, or the round ends.
+Async<> Formation::ask(std::shared_ptr<Formation> self, CandidatePtr candidate, AwaitGroupView call) {
   for (;;) {
-    candidate->member = 0;
-    Result<GroupView> answer = co_await attempt(ask_once(self, candidate, request));
-    self->entry_.changed.set();
+    Result<GroupView> answer = co_await attempt(self->ask_once(candidate, call));
+    self->group_->changed.notify();
     if (answer) {
       candidate->answer = std::move(*answer);
       co_return;
     }
-    // A link that breaks proves nothing yet, and a task that cannot be reached now may be later.
-    const bool link_broke = candidate->member != 0 && self->mesh_->failure_of(candidate->member);
+    // A link that breaks does not prove that its task is dead, and a task that cannot be reached now may be later.
+    const bool link_broke = candidate->member && self->membership_->failure_of(*candidate->member);
     if (!link_broke) candidate->failure = answer.error();
-    if (!link_broke && candidate->member != 0) co_return;
-    candidate->member = 0;
+    if (!link_broke && candidate->member) co_return;
+    candidate->member.reset();
     co_await sleep(Duration(link_broke ? 0.001 : 1.0));
   }
 }
 
-bool Formation::take_answer() {
-  awaited_.clear();
+/// The first candidate before this task that has not failed, which is then asked. Null if there is none.
+const Formation::Candidate* Formation::find_coordinator() {
+  for (const CandidatePtr& candidate : candidates_) {
+    if (is_self(*candidate)) break;
+    start_asking(candidate);
+    if (!candidate->failure) return candidate.get();
+    // A candidate that was reached has refused. In a context, one that cannot be reached never will be.
+    if (candidate->member || request_.updates) throw Error(*candidate->failure);
+  }
+  return nullptr;
+}
+
+/// A partition can leave two views of one generation that share members. Each view's coordinator then waits for tasks
+/// that follow the other. So a task also calls the callers from the other view that sort before its own `coordinator`,
+/// and the first coordinator of all hears from everyone that it needs.
+void Formation::ask_rivals_before(const DeviceName& coordinator) {
+  for (const GroupTable::Waiter& waiter : group_->waiters) {
+    const std::uint64_t previous = waiter.request.previous;
+    if (waiter.request.generation != call_.generation || previous == call_.previous || !groups_->is_waiting(waiter))
+      continue;
+    const Contact caller = *membership_->contact_of(waiter.from);
+    const auto is_caller = [&](const CandidatePtr& rival) { return rival->contact.task == caller.task; };
+    if (caller.task < coordinator && std::ranges::none_of(rivals_, is_caller))
+      start_asking(rivals_.emplace_back(std::make_shared<Candidate>(Candidate{caller})));
+  }
+}
+
+const Formation::Candidate* Formation::best_answer() const {
   const Candidate* best = nullptr;
   const auto worth = [&](const Candidate& candidate) {
-    return std::pair(!mesh_->failure_of(candidate.member), candidate.answer->generation);
+    return std::pair(!membership_->failure_of(*candidate.member), candidate.answer->generation);
   };
-  for (const auto& candidate : candidates_) {
-    if (candidate->answer && (best == nullptr || worth(*candidate) > worth(*best))) best = candidate.get();
-  }
-  if (joining_ && (best == nullptr || groups_->includes_self(*best->answer))) {
-    for (const auto& candidate : candidates_) {
-      const DeviceName& task = candidate->contact.task;
-      const bool counts = best == nullptr || std::ranges::count(best->answer->members, task, &Contact::task) != 0;
-      if (counts && !candidate->answer && !candidate->failure) awaited_.push_back(task);
+  for (const std::vector<CandidatePtr>* asked : {&candidates_, &rivals_}) {
+    for (const CandidatePtr& candidate : *asked) {
+      if (candidate->answer && (best == nullptr || worth(*candidate) > worth(*best))) best = candidate.get();
     }
-    if (!awaited_.empty()) return false;
-    if (best == nullptr) return true;
   }
-  if (best != nullptr) groups_->adopt(wanted_.name, *best->answer, best->member);
+  return best;
+}
+
+bool Formation::adopt_best_answer() {
+  const Candidate* best = best_answer();
+  if (best != nullptr) groups_->adopt(*group_, *best->answer, *best->member);
   return best != nullptr;
 }
 
-const Groups::Waiter* Formation::waiter_of(const Candidate& candidate) const {
-  const auto found = std::ranges::find_if(entry_.waiters, [&](const Groups::Waiter& waiter) {
-    return waiter.from == candidate.member && waiter.request.generation == request_.generation &&
-           waiter.answer.wanted();
+const GroupTable::Waiter* Formation::waiter_of(const Candidate& candidate) const {
+  const auto found = std::ranges::find_if(group_->waiters, [&](const GroupTable::Waiter& waiter) {
+    return waiter.from == candidate.member && waiter.request.generation == call_.generation &&
+           groups_->is_waiting(waiter);
   });
-  return found != entry_.waiters.end() ? &*found : nullptr;
+  return found != group_->waiters.end() ? &*found : nullptr;
 }
 
-void Formation::refuse_all(const Error& error) {
-  // Those who take whoever is there go on waiting, for this task to regroup or to leave.
-  for (const Groups::Waiter& waiter : entry_.waiters) {
-    if (waiter.request.list != 0) waiter.answer.fail(error);
+/// A founder with another list may take this task for its coordinator, and would wait for ever.
+void Formation::refuse_other_lists(const Candidate& coordinator) {
+  for (GroupTable::Waiter& waiter : group_->waiters) {
+    const std::uint64_t list = waiter.request.list;
+    const std::optional<Contact> caller = membership_->contact_of(waiter.from);
+    if (list == 0 || call_.list == 0 || list == call_.list || !caller || caller->task == coordinator.contact.task)
+      continue;
+    waiter.refuse(Error(Code::invalid_argument, fmt::format("it gives group '{}' other members", request_.name),
+                        membership_->own_task().str()));
   }
-  throw Error(error);
 }
 
-bool Formation::follow_or_coordinate() {
-  for (const auto& candidate : candidates_) {
-    if (is_self(*candidate)) break;
-    start_asking(candidate);
-    // One that was reached, and still failed, has refused.
-    if (candidate->failure && candidate->member != 0) throw Error(*candidate->failure);
-    if (candidate->failure) continue;
-    awaited_ = {candidate->contact.task};
-    for (const Groups::Waiter& waiter : entry_.waiters) {
-      const std::uint64_t list = waiter.request.list;
-      if (list == 0 || request_.list == 0 || list == request_.list || waiter.from == candidate->member) continue;
-      if (mesh_->contact_of(waiter.from) == nullptr || mesh_->contact_of(waiter.from)->task == candidate->contact.task)
-        continue;
-      waiter.answer.fail(Error(Code::invalid_argument, fmt::format("it gives group '{}' other members", wanted_.name),
-                               mesh_->contact_of(mesh_->self())->task.str()));
+/// If a founder has failed or gives another list, throws that, and refuses the other founders with it too.
+void Formation::check_founders() {
+  for (const CandidatePtr& candidate : candidates_) {
+    if (is_self(*candidate)) continue;
+    const std::uint64_t list = candidate->failure ? 0 : waiter_of(*candidate)->request.list;
+    if (!candidate->failure && (list == 0 || list == call_.list)) continue;
+    const std::string differs =
+        fmt::format("it gives group '{}' other members than {} does", request_.name, membership_->own_task().str());
+    const Error error =
+        candidate->failure.value_or(Error(Code::invalid_argument, differs, candidate->contact.task.str()));
+    // Callers of `regroup` take whoever is there, so they go on waiting for this task to regroup or to leave.
+    for (GroupTable::Waiter& waiter : group_->waiters) {
+      if (waiter.request.list != 0) waiter.refuse(error);
     }
-    return false;
+    throw Error(error);
   }
-  return coordinate();
 }
 
-bool Formation::coordinate() {
-  GroupView view{.generation = request_.generation};
-  std::optional<Error> obstacle;
-  std::uint32_t min_size = wanted_.min_size;
-  for (const auto& candidate : candidates_) {
-    start_asking(candidate);
-    const Groups::Waiter* waiter = waiter_of(*candidate);
-    if (is_self(*candidate)) {
-      view.members.push_back(*mesh_->contact_of(mesh_->self()));
-    } else if (candidate->failure) {
-      if (!obstacle) obstacle = candidate->failure;
-    } else if (waiter == nullptr) {
-      awaited_.push_back(candidate->contact.task);
-    } else {
-      view.members.push_back(*mesh_->contact_of(waiter->from));
-      min_size = std::max(min_size, waiter->request.min_size);
-      if (obstacle || waiter->request.list == 0 || waiter->request.list == request_.list) continue;
-      obstacle = Error(Code::invalid_argument,
-                       fmt::format("it gives group '{}' other members than {} does", wanted_.name,
-                                   mesh_->contact_of(mesh_->self())->task.str()),
-                       candidate->contact.task.str());
-    }
-  }
-  if (!awaited_.empty()) return false;
-  if (request_.list != 0 && obstacle) refuse_all(*obstacle);
-
-  for (const Groups::Waiter& waiter : entry_.waiters) {
-    if (request_.list != 0 || waiter.request.generation < request_.generation || !waiter.answer.wanted()) continue;
-    const Contact& joiner = *mesh_->contact_of(waiter.from);
-    if (std::ranges::count(view.members, joiner.task, &Contact::task) != 0) continue;
-    view.members.push_back(joiner);
-    // It is ahead if it alone has heard of a lineup whose coordinator then died.
+/// The live candidates and, for a regroup, the tasks that wait to join. Nothing if they are fewer than `min_size`.
+std::optional<GroupView> Formation::draft_view() {
+  GroupView view{.generation = call_.generation};
+  std::uint32_t min_size = request_.min_size;
+  const auto add = [&](const GroupTable::Waiter& waiter) {
+    const Contact contact = *membership_->contact_of(waiter.from);
+    if (std::ranges::count(view.members, contact.task, &Contact::task) != 0) return;
+    view.members.push_back(contact);
+    // A joiner is ahead if it alone has heard of a view whose coordinator then died.
     view.generation = std::max(view.generation, waiter.request.generation);
     min_size = std::max(min_size, waiter.request.min_size);
+  };
+  view.members.push_back(*membership_->contact_of(membership_->self()));
+  for (const CandidatePtr& candidate : candidates_) {
+    if (!is_self(*candidate) && !candidate->failure) add(*waiter_of(*candidate));
   }
-  if (view.members.size() < min_size && request_.list == 0) {
-    lacking_ = fmt::format("{} more to join its {} (min_size)", min_size - view.members.size(), view.members.size());
-    return false;
+  if (call_.list == 0) {
+    for (const GroupTable::Waiter& waiter : group_->waiters) {
+      if (waiter.request.generation >= call_.generation && groups_->is_waiting(waiter)) add(waiter);
+    }
+    if (view.members.size() < min_size) {
+      lacking_ = fmt::format("{} more to join its {} (min_size)", min_size - view.members.size(), view.members.size());
+      return std::nullopt;
+    }
   }
   std::ranges::sort(view.members, {}, &Contact::task);
-  view.id = random_.identifier();
-  groups_->adopt(wanted_.name, std::move(view), mesh_->self());
-  return true;
+  view.id = random_.identifier() | named_group_bit;
+  return view;
 }
 
 Error Formation::cancellation() const {
   const std::string whom = awaited_.empty() ? lacking_ : list_names(awaited_);
-  return cancelled_while(fmt::format("group '{}' was waiting for {}", wanted_.name, whom),
-                         awaited_.empty() ? "" : awaited_.front().str(), wanted_.exact ? "group" : "regroup");
+  return cancelled_while(fmt::format("group '{}' was waiting for {}", request_.name, whom),
+                         awaited_.empty() ? "" : awaited_.front().str(), request_.exact ? "group" : "regroup");
 }
 
 }  // namespace coterie::detail

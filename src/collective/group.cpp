@@ -12,13 +12,14 @@ using detail::GroupState;
 using Finishing = detail::Promise<GroupEngine::Finished>;
 
 const GroupState& checked_group(const std::shared_ptr<GroupState>& state) {
-  if (!state) throw Error(Code::failed_precondition, "the group is empty: get one from Session::group");
+  if (!state) throw Error(Code::failed_precondition, "the group is empty: get one from Session::group or Call::group");
   return *state;
 }
 
 void start_on_strand(GroupShared& shared, StepId step, CollectiveSpec spec, Tensor tensor, Finishing promise) {
   if (const auto engine = shared.engine.lock()) {
     engine->start(step, std::move(spec), std::move(tensor), std::move(promise));
+    engine->write_now();
   } else {
     promise.fail(shared.ended.value_or(detail::loop_has_ended()));
   }
@@ -27,7 +28,7 @@ void start_on_strand(GroupShared& shared, StepId step, CollectiveSpec spec, Tens
 template <class T>
 Async<T> await_collective(std::shared_ptr<GroupShared> shared, detail::Future<GroupEngine::Finished> finished) {
   // A group of one waits for nobody, and must still let the loop run.
-  if (shared->tasks.size() == 1 || !finished.ready_soon()) {
+  if (shared->members.size() == 1 || !finished.ready_soon()) {
     std::function<void()> cancel = [&] {
       shared->strand->post([shared, promise = finished.promise()] {
         if (const auto engine = shared->engine.lock()) engine->cancel(promise);
@@ -88,14 +89,15 @@ Async<Tensor> Group::all_to_all(Tensor tensor) const {
 Async<> Group::barrier() const { return begin_collective<void>(state_, {}, {}); }
 
 Group Group::in_step(StepId step) const {
-  return Group(std::make_shared<GroupState>(GroupState{checked_group(state_).shared, detail::marked(step)}));
+  const std::shared_ptr<GroupShared>& shared = checked_group(state_).shared;
+  return Group(std::make_shared<GroupState>(GroupState{shared, shared->marks_steps ? detail::marked(step) : step}));
 }
 
 int Group::rank() const { return static_cast<int>(checked_group(state_).shared->rank); }
 
-int Group::size() const { return static_cast<int>(checked_group(state_).shared->tasks.size()); }
+int Group::size() const { return static_cast<int>(checked_group(state_).shared->members.size()); }
 
-std::vector<DeviceName> Group::members() const { return checked_group(state_).shared->tasks; }
+std::vector<DeviceName> Group::members() const { return checked_group(state_).shared->members; }
 
 std::string Group::name() const { return checked_group(state_).shared->name; }
 

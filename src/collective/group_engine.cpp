@@ -12,88 +12,90 @@ namespace {
 /// Large enough that a message's own cost is small beside it, and small enough to stay in a core's cache.
 constexpr std::size_t segment_bytes = std::size_t{256} << 10U;
 
-Error step_is_over(StepId step, const std::string& task = {}) {
-  return {Code::aborted, fmt::format("step {} has ended", unmarked(step)), task};
+FailurePtr step_is_over(StepId step, const std::string& task = {}) {
+  return make_failure(Error(Code::aborted, fmt::format("step {} has ended", unmarked(step)), task));
 }
 
 }  // namespace
 
+/// Owns the bytes of one send. Its destruction, once the link or the receiver lets go of them, ends that move.
 struct GroupEngine::SendGuard {
-  SendGuard(std::shared_ptr<GroupShared> lender, CollectiveId of, std::uint32_t number, Buffer lent)
-      : shared(std::move(lender)), turn(of), move(number), buffer(std::move(lent)) {}
+  SendGuard(std::shared_ptr<GroupShared> group, CollectiveId of, std::uint32_t number, Buffer sent)
+      : shared(std::move(group)), id(of), move(number), buffer(std::move(sent)) {}
   SendGuard(const SendGuard&) = delete;
   SendGuard& operator=(const SendGuard&) = delete;
   ~SendGuard() {
     buffer = {};
-    shared->strand->post_internal([weak = shared->engine, turn = turn, move = move] {
-      if (const auto engine = weak.lock()) engine->on_returned(turn, move);
+    shared->strand->post_internal([weak = engine, id = id, move = move] {
+      if (const auto running = weak.lock()) running->on_send_ended(id, move);
     });
   }
 
   std::shared_ptr<GroupShared> shared;
-  CollectiveId turn;
+  std::weak_ptr<GroupEngine> engine = shared->engine;
+  CollectiveId id;
   std::uint32_t move;
   Buffer buffer;
 };
 
-GroupEngine::GroupEngine(std::shared_ptr<GroupShared> shared, std::uint64_t id, std::vector<MemberId> members,
-                         std::shared_ptr<Allocator> allocator, Combine combine, Owner& owner)
-    : shared_(std::move(shared)),
-      id_(id),
-      members_(std::move(members)),
+GroupEngine::GroupEngine(Setup setup, Owner& owner)
+    : shared_(std::move(setup.shared)),
+      id_(setup.id),
+      members_(std::move(setup.members)),
+      deliver_(std::move(setup.deliver)),
       owner_(owner),
       setting_{*this,
                {static_cast<std::uint32_t>(members_.size()), shared_->rank},
-               shared_->tasks,
-               std::move(allocator),
-               combine} {
-  for (std::uint32_t rank = 0; rank < members_.size(); ++rank) {
-    if (rank != shared_->rank) ranks_.emplace(members_[rank], rank);
-  }
-}
+               shared_->members,
+               std::move(setup.allocator),
+               setup.combine} {}
 
 void GroupEngine::watch_neighbours() {
-  for (const auto& [member, rank] : ranks_) {
-    if (setting_.opening.is_neighbour(rank)) owner_.watch(member);
+  for (std::uint32_t rank = 0; rank < members_.size(); ++rank) {
+    if (setting_.exchange.is_neighbour(rank)) owner_.watch(members_[rank]);
   }
 }
 
-std::optional<std::uint32_t> GroupEngine::rank_of(MemberId member) const noexcept {
-  const auto found = ranks_.find(member);
-  return found != ranks_.end() ? std::optional(found->second) : std::nullopt;
+/// The rank that a message from `member` is from. A task that has no engine for the group cannot claim the right one.
+std::optional<std::uint32_t> GroupEngine::rank_of(MemberId member, std::uint32_t claimed) const noexcept {
+  if (claimed >= members_.size() || members_[claimed] != member)
+    claimed = static_cast<std::uint32_t>(std::ranges::find(members_, member) - members_.begin());
+  return claimed < members_.size() && claimed != shared_->rank ? std::optional(claimed) : std::nullopt;
 }
 
 void GroupEngine::send(Collective& from, std::uint32_t rank, Piece&& piece) {
   piece.group = id_;
-  piece.turn = from.turn;
+  piece.turn = from.id;
+  piece.source = shared_->rank;
+  piece.target = rank;
   owner_.send(members_[rank], std::move(piece));
 }
 
-std::shared_ptr<void> GroupEngine::lend(Collective& from, std::uint32_t move, Buffer buffer) {
-  return std::allocate_shared<SendGuard>(Recycled<SendGuard>(), shared_, from.turn, move, std::move(buffer));
+std::shared_ptr<void> GroupEngine::guard_send(Collective& from, std::uint32_t move, Buffer buffer) {
+  return std::allocate_shared<SendGuard>(Recycled<SendGuard>(), shared_, from.id, move, std::move(buffer));
 }
 
 std::shared_ptr<const Plan> GroupEngine::plan(const CollectiveSpec& spec) {
   if (!last_plan_ || last_plan_->first != spec) {
-    const auto [ranks, rank] = setting_.opening;
+    const auto [ranks, rank] = setting_.exchange;
     last_plan_.emplace(spec, std::make_shared<Plan>(spec, ranks, rank, segment_bytes / size_of(spec.dtype)));
   }
   return last_plan_->second;
 }
 
-GroupEngine::Runs::iterator GroupEngine::find_or_add(CollectiveId turn) {
-  auto run = runs_.lower_bound(turn);
-  if (run != runs_.end() && run->first == turn) return run;
+GroupEngine::Runs::iterator GroupEngine::find_or_add(CollectiveId id) {
+  auto run = runs_.lower_bound(id);
+  if (run != runs_.end() && run->first == id) return run;
   if (spare_runs_.empty()) {
-    run = runs_.emplace_hint(run, turn, std::make_unique<Run>(setting_));
+    run = runs_.emplace_hint(run, id, std::make_unique<Run>(setting_));
   } else {
-    spare_runs_.back().key() = turn;
+    spare_runs_.back().key() = id;
     run = runs_.insert(run, std::move(spare_runs_.back()));
     spare_runs_.pop_back();
   }
-  run->second->turn = turn;
-  run->second->stale = false;
-  keep_time();
+  run->second->id = id;
+  run->second->slow = false;
+  flush_slow_exchanges();
   return run;
 }
 
@@ -106,13 +108,24 @@ GroupEngine::Runs::iterator GroupEngine::remove(Runs::iterator run) {
   return run;
 }
 
-GroupEngine::Runs::iterator GroupEngine::fail(Runs::iterator run, const Error& error) {
+void GroupEngine::refuse(const Promise<Finished>& promise, CollectiveSpec::Kind kind, const FailurePtr& failure) const {
+  const Error& error = failure->error;
+  if (deliver_) return deliver_({.failure = failure});
+  promise.fail(Error(error.code(), error.message(), error.task(), std::string(to_string(kind))));
+}
+
+GroupEngine::Runs::iterator GroupEngine::fail(Runs::iterator run, const FailurePtr& failure) {
   Run& failed = *run->second;
   if (failed.started()) {
-    failed.promise.fail(Error(error.code(), error.message(), error.task(), std::string(to_string(failed.kind()))));
-    if (broken_) to_tell_ = std::max(to_tell_, failed.is_small() ? Telling::neighbours : Telling::everyone);
+    if (failed.observed) owner_.record(failed.kind(), run->first.step, failed.called, 0, true);
+    refuse(failed.promise, failed.kind(), failure);
+    if (broken_) to_tell_ = std::max(to_tell_, failed.is_small() ? Audience::neighbours : Audience::everyone);
   }
   return remove(run);
+}
+
+void GroupEngine::schedule() {
+  if (!std::exchange(scheduled_, true)) owner_.schedule(*this);
 }
 
 /// Applies `f` to a collective, and hands out its result if it is then done.
@@ -122,49 +135,64 @@ void GroupEngine::drive(Runs::iterator run, F f) {
   try {
     f(driven);
   } catch (const std::exception&) {
-    // The others cannot know, so the group cannot go on.
-    const Error error = blame(to_error(std::current_exception()), shared_->tasks[shared_->rank].str());
-    if (!broken_) broken_ = error;
-    fail(run, error);
-    to_tell_ = Telling::everyone;
-    return;
+    // The other ranks cannot tell how far this one got, so the group cannot go on.
+    const Error error = blame(to_error(std::current_exception()), shared_->members[shared_->rank].task_name().str(),
+                              driven.started() ? to_string(driven.kind()) : "");
+    const FailurePtr failure = make_failure(error, deliver_ ? id_ : 0);
+    if (!broken_) broken_ = failure;
+    fail(run, failure);
+    to_tell_ = Audience::everyone;
+    return schedule();
   }
-  has_work_ = has_work_ || driven.has_work();
-  if (!driven.done()) return;
-  const Promise<Finished> promise = std::move(driven.promise);
-  const std::optional<Error> refusal = driven.refusal();
-  const CollectiveSpec::Kind kind = driven.kind();
-  if (meters_ != nullptr) meters_->collectives[to_string(kind)].add(std::chrono::steady_clock::now() - driven.called);
-  Finished finished{driven.take_result(), driven.joiners()};
-  remove(run);  // first, so that nothing shares the result
-  if (refusal) {
-    promise.fail(blame(*refusal, {}, to_string(kind)));
+  if (driven.has_work()) schedule();
+  if (driven.done()) complete(run);
+}
+
+void GroupEngine::complete(Runs::iterator run) {
+  Run& done = *run->second;
+  const Promise<Finished> promise = std::move(done.promise);
+  const std::optional<Error> mismatch = done.mismatch();
+  const CollectiveSpec::Kind kind = done.kind();
+  Finished finished{done.take_result(), done.joiners()};
+  if (done.observed)
+    owner_.record(kind, run->first.step, done.called, finished.tensor.size_bytes(), mismatch.has_value());
+  remove(run);  // before the result is handed out, so that nothing else shares its buffer
+  if (mismatch) {
+    refuse(promise, kind, make_failure(blame(*mismatch, {}, to_string(kind)), id_));
+  } else if (deliver_) {
+    deliver_({std::move(finished.tensor)});
   } else {
     promise.offer(finished);
   }
 }
 
 void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise) {
-  const auto refuse = [&](const Error& error) {
-    promise.fail(Error(error.code(), error.message(), error.task(), std::string(to_string(spec.kind))));
-  };
-  if (broken_) return refuse(*broken_);
-  if (step != 0 && owner_.has_ended(step)) return refuse(step_is_over(step));
+  if (broken_) return refuse(promise, spec.kind, broken_);
+  if (step != 0 && owner_.has_ended(step)) return refuse(promise, spec.kind, step_is_over(step));
   StepCounter& counter = counters_[step];
-  const CollectiveId turn{step, counter.next++};
-  if (turn.number >= counter.limit) return refuse(*counter.why);
-  const auto run = find_or_add(turn);
+  const CollectiveId id{step, counter.next++};
+  if (id.number >= counter.limit) return refuse(promise, spec.kind, counter.why);
+  const auto run = find_or_add(id);
   run->second->promise = std::move(promise);
-  run->second->called = meters_ != nullptr ? std::chrono::steady_clock::now() : rough_now();
+  run->second->observed = !deliver_ && owner_.observed();  // the executor records an op's collective
+  run->second->called = run->second->observed ? shared_->strand->clock().now() : rough_now();
   drive(run, [&](Run& started) { started.start(std::move(spec), std::move(tensor), joiners_); });
-  owner_.turn();
+}
+
+std::vector<DeviceName> GroupEngine::awaited_by(const Run& run) const {
+  std::vector<DeviceName> missing;
+  for (const std::uint32_t rank : run.missing()) missing.push_back(shared_->members[rank].task_name());
+  return missing;
+}
+
+std::vector<DeviceName> GroupEngine::awaited() const {
+  return runs_.empty() ? std::vector<DeviceName>() : awaited_by(*runs_.begin()->second);
 }
 
 void GroupEngine::cancel(const Promise<Finished>& promise) {
   const auto run = std::ranges::find_if(runs_, [&](const auto& entry) { return entry.second->promise == promise; });
   if (run == runs_.end()) return;
-  std::vector<DeviceName> missing;
-  for (const std::uint32_t rank : run->second->missing()) missing.push_back(shared_->tasks[rank]);
+  const std::vector<DeviceName> missing = awaited_by(*run->second);
   promise.fail(cancelled_while(fmt::format("group '{}' was waiting for {}", shared_->name,
                                            missing.empty() ? "its sends to be taken" : list_names(missing)),
                                missing.empty() ? "" : missing.front().str(),
@@ -172,106 +200,110 @@ void GroupEngine::cancel(const Promise<Finished>& promise) {
 }
 
 void GroupEngine::on_piece(MemberId from, Piece&& piece) {
-  const std::optional<std::uint32_t> rank = rank_of(from);
+  const std::optional<std::uint32_t> rank = rank_of(from, piece.source);
   if (!rank) return;
-  const CollectiveId turn = piece.turn;
-  auto run = runs_.find(turn);
+  const CollectiveId id = piece.turn;
+  auto run = runs_.find(id);
   if (run == runs_.end()) {
     if (broken_) return;
-    if (turn.step != 0 && owner_.has_ended(turn.step)) return give_up_step(turn);
-    const StepCounter& counter = counters_[turn.step];
-    if (turn.number < counter.next || turn.number >= counter.limit) return;
-    run = find_or_add(turn);
+    if (id.step != 0 && owner_.has_ended(id.step)) return give_up_step(id);
+    const StepCounter& counter = counters_[id.step];
+    if (id.number < counter.next || id.number >= counter.limit) return;
+    run = find_or_add(id);
   }
   drive(run, [&](Run& running) { running.on_piece(*rank, std::move(piece)); });
+  if (broken_) schedule();  // the collective may now need a rank that has aborted
 }
 
 Tensor GroupEngine::place_for(MemberId from, const Piece& piece, DType dtype, std::size_t length) const {
-  const std::optional<std::uint32_t> rank = rank_of(from);
+  const std::optional<std::uint32_t> rank = rank_of(from, piece.source);
   const auto run = runs_.find(piece.turn);
   if (!rank || piece.opening || run == runs_.end()) return {};
   return run->second->place_for(*rank, piece.index, dtype, length);
 }
 
-void GroupEngine::on_returned(CollectiveId turn, std::uint32_t move) {
-  const auto run = runs_.find(turn);
+void GroupEngine::on_send_ended(CollectiveId id, std::uint32_t move) {
+  const auto run = runs_.find(id);
   if (run == runs_.end()) return;
-  drive(run, [&](Run& running) { running.on_returned(move); });
+  drive(run, [&](Run& running) { running.on_send_ended(move); });
   owner_.turn_soon();
 }
 
-bool GroupEngine::do_work() {
-  if (std::exchange(has_work_, false)) {
-    for (auto next = runs_.begin(); next != runs_.end() && !has_work_;) {
-      drive(next++, [](Run& running) { running.work(segment_bytes); });
-    }
-  }
-  if (broken_) settle();
-  return has_work_;
+void GroupEngine::work() {
+  scheduled_ = false;
+  for (auto next = runs_.begin(); next != runs_.end() && !scheduled_;)
+    drive(next++, [](Run& running) { running.work(segment_bytes); });
+  if (broken_) spread_failure();
 }
 
-/// Fails what can no longer end, and tells those who may be waiting for it.
-void GroupEngine::settle() {
+/// Fails the collectives that can no longer end, and tells the ranks that may be waiting for them.
+void GroupEngine::spread_failure() {
   for (auto run = runs_.begin(); run != runs_.end();) {
-    const auto has_given_up = [&](const auto& halted) {
-      return std::ranges::count(halted.second, run->first) == 0 && run->second->needs(halted.first);
+    const auto blocks_it = [&](const auto& aborted) {
+      return std::ranges::count(aborted.second, run->first) == 0 && run->second->needs(aborted.first);
     };
-    run = !run->second->started() || std::ranges::any_of(halted_, has_given_up) ? fail(run, *broken_) : std::next(run);
+    run = !run->second->started() || std::ranges::any_of(aborted_ranks_, blocks_it) ? fail(run, broken_) : std::next(run);
   }
-  const Telling telling = std::exchange(to_tell_, Telling::nobody);
-  if (telling == Telling::nobody) return;
-  const CollectiveAbort message = halt();
-  for (const auto& [member, rank] : ranks_) {
-    if (telling == Telling::everyone || setting_.opening.is_neighbour(rank)) owner_.send(member, message);
+  if (to_tell_ != Audience::nobody) send_abort(make_abort(), std::exchange(to_tell_, Audience::nobody));
+}
+
+CollectiveAbort GroupEngine::make_abort() const {
+  CollectiveAbort abort{id_, broken_};
+  for (const auto& [id, run] : runs_) {
+    if (run->started()) abort.running.push_back(id);
+  }
+  return abort;
+}
+
+void GroupEngine::send_abort(CollectiveAbort abort, Audience audience) {
+  abort.source = shared_->rank;
+  for (abort.target = 0; abort.target < members_.size(); ++abort.target) {
+    const bool hears = audience == Audience::everyone || setting_.exchange.is_neighbour(abort.target);
+    if (hears && abort.target != abort.source) owner_.send(members_[abort.target], abort);
   }
 }
 
-CollectiveAbort GroupEngine::halt() const {
-  CollectiveAbort message{id_, make_failure(*broken_)};
-  for (const auto& [turn, run] : runs_) {
-    if (run->started()) message.running.push_back(turn);
-  }
-  return message;
-}
-
-void GroupEngine::leave(const Error& reason) {
+void GroupEngine::leave(const FailurePtr& reason) {
   if (!broken_) {
     broken_ = reason;
-    to_tell_ = std::max(to_tell_, Telling::neighbours);
+    to_tell_ = std::max(to_tell_, Audience::neighbours);
   }
+  schedule();
   owner_.turn_soon();
 }
 
-void GroupEngine::collapse(const Error& reason) {
+void GroupEngine::collapse(const FailurePtr& reason) {
   leave(reason);
-  for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, *broken_);
+  for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, broken_);
 }
 
-void GroupEngine::on_lost(MemberId member, const Error& error) {
-  const std::optional<std::uint32_t> rank = rank_of(member);
-  if (!rank) return;
-  halted_[*rank].clear();
-  leave(Error(Code::unavailable, error.message(), error.task()));
+void GroupEngine::on_lost(MemberId member, const FailurePtr& failure) {
+  if (!has_member(member)) return;
+  for (std::uint32_t rank = 0; rank < members_.size(); ++rank) {
+    if (members_[rank] == member) aborted_ranks_[rank].clear();
+  }
+  leave(failure);
 }
 
 void GroupEngine::on_linked(MemberId member, const DeviceName& task) {
-  if (!broken_ || !std::ranges::binary_search(shared_->tasks, task)) return;
-  // A member that has come back under a new number gets no more pieces from here.
-  owner_.send(member, ranks_.contains(member) ? halt() : CollectiveAbort{id_, make_failure(*broken_)});
+  if (!broken_ || !std::ranges::binary_search(shared_->members, task)) return;
+  // A task that has come back under a new member id gets no more pieces, so nothing counts as running for it.
+  owner_.send(member, has_member(member) ? make_abort() : CollectiveAbort{id_, broken_});
 }
 
-void GroupEngine::on_abort(MemberId from, const CollectiveAbort& halt) {
-  const StepId step = halt.first.step;
+void GroupEngine::on_abort(MemberId from, const CollectiveAbort& abort) {
+  const StepId step = abort.first.step;
   if (step == 0) {
-    if (const std::optional<std::uint32_t> rank = rank_of(from)) halted_[*rank] = halt.running;
-    return leave(halt.failure->error);
+    if (const std::optional<std::uint32_t> rank = rank_of(from, abort.source)) aborted_ranks_[*rank] = abort.running;
+    return leave(abort.failure);
   }
   if (owner_.has_ended(step)) return;
   StepCounter& counter = counters_[step];
-  counter.limit = std::min(counter.limit, halt.first.number);
-  if (!counter.why) counter.why = halt.failure->error;
-  for (auto run = runs_.lower_bound(halt.first); run != runs_.end() && run->first.step == step;)
-    run = fail(run, *counter.why);
+  counter.limit = std::min(counter.limit, abort.first.number);
+  if (!counter.why) counter.why = abort.failure;
+  for (auto run = runs_.lower_bound(abort.first); run != runs_.end() && run->first.step == step;)
+    run = fail(run, counter.why);
+  if (broken_) schedule();
 }
 
 void GroupEngine::end_step(StepId step) {
@@ -280,31 +312,32 @@ void GroupEngine::end_step(StepId step) {
   if (run == runs_.end() || run->first.step != step) return;
   give_up_step(run->first);
   while (run != runs_.end() && run->first.step == step) run = fail(run, step_is_over(step));
+  if (broken_) schedule();
 }
 
-void GroupEngine::give_up_step(CollectiveId from) {
-  if (last_given_up_ && last_given_up_->step == from.step && last_given_up_->number <= from.number) return;
-  last_given_up_ = from;
-  const CollectiveAbort message{id_, make_failure(step_is_over(from.step, shared_->tasks[shared_->rank].str())), from};
-  for (const auto& [member, rank] : ranks_) owner_.send(member, message);
+void GroupEngine::give_up_step(CollectiveId first) {
+  if (last_given_up_ && last_given_up_->step == first.step && last_given_up_->number <= first.number) return;
+  last_given_up_ = first;
+  send_abort({id_, step_is_over(first.step, shared_->members[shared_->rank].str()), first}, Audience::everyone);
   owner_.turn_soon();
 }
 
-/// Hurries the collectives that have lasted a whole beat. Up to three ranks pass nothing on.
-void GroupEngine::keep_time() {
-  if (alarm_ || members_.size() <= 3) return;
+/// Every 10 ms, calls `flush_exchange` on the collectives that have lasted since the beat before, so that a timeout
+/// can name exactly who is missing. With up to three ranks no rank passes on another's spec, so it is not needed.
+void GroupEngine::flush_slow_exchanges() {
+  if (alarm_ || members_.size() <= 3 || deliver_) return;
   const Strand& strand = *shared_->strand;
   const Instant when = later(strand.clock().now(), Duration(0.01));
   alarm_ = strand.clock().set_alarm(strand.executor(), when, [weak = weak_from_this()] {
     const auto self = weak.lock();
     if (!self || self->shared_->ended) return;
     self->alarm_.reset();
-    bool fresh = false;
-    for (const auto& [turn, run] : self->runs_) {
-      if (run->stale) run->hurry();
-      fresh = !std::exchange(run->stale, true) || fresh;
+    bool any_new = false;
+    for (const auto& [id, run] : self->runs_) {
+      if (run->slow) run->flush_exchange();
+      any_new = !std::exchange(run->slow, true) || any_new;
     }
-    if (fresh) self->keep_time();
+    if (any_new) self->flush_slow_exchanges();
     self->owner_.turn();
   });
 }
@@ -313,26 +346,30 @@ void GroupEngine::end(const Error& reason) {
   shared_->ended = reason;
   shared_->engine.reset();
   alarm_.reset();
-  for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, reason);
-  if (broken_) settle();  // a member that the next generation leaves out may be waiting for what was running
+  for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, make_failure(reason));
+  // A rank that the next generation leaves out may be waiting for a collective that was running here.
+  if (broken_) spread_failure();
 }
 
-void GroupEngine::add_to(StatusBuilder& status_builder) const {
-  for (const auto& [turn, run] : runs_) {
+std::size_t GroupEngine::held_bytes() const noexcept {
+  std::size_t bytes = 0;
+  for (const auto& [id, run] : runs_) bytes += run->held_bytes();
+  return bytes;
+}
+
+void GroupEngine::add_to(StatusBuilder& status) const {
+  for (const auto& [id, run] : runs_) {
     if (!run->started()) continue;
-    std::vector<DeviceName> missing;
-    for (const std::uint32_t rank : run->missing()) missing.push_back(shared_->tasks[rank]);
-    status_builder.add_wait(
-        Wait::Kind::collective,
-        fmt::format("{}, number {} of group '{}'", to_string(run->kind()), turn.number + 1, shared_->name), turn.step,
-        run->called, std::move(missing));
+    status.add_wait(Wait::Kind::collective,
+                    fmt::format("{}, number {} of group '{}'", to_string(run->kind()), id.number + 1, shared_->name),
+                    id.step, run->called, awaited_by(*run));
   }
 }
 
 void GroupEngine::add_to(Stats& stats) const {
   stats.pending_ops += runs_.size();
   stats.steps += counters_.size() - counters_.count(0);
-  for (const auto& [turn, run] : runs_) stats.buffered_bytes += run->held_bytes();
+  stats.buffered_bytes += held_bytes();
 }
 
 }  // namespace coterie::detail

@@ -3,14 +3,15 @@
 #include <coterie/base/promise.hpp>
 #include <coterie/cluster/stats.hpp>
 
+#include <algorithm>
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/meters.hpp"
 #include "base/strand.hpp"
 #include "cluster/status_builder.hpp"
 #include "collective/collective.hpp"
@@ -24,13 +25,16 @@ class GroupEngine;
 struct GroupShared {
   std::string name;
   std::uint64_t generation = 0;
-  std::vector<DeviceName> tasks;
+  /// By rank: tasks or, for a collective of `coterie::ops`, devices.
+  std::vector<DeviceName> members;
   std::uint32_t rank = 0;
   std::shared_ptr<Strand> strand;
+  /// Whether users' step ids need `marked`, as a peer program's do.
+  bool marks_steps = false;
   std::weak_ptr<GroupEngine> engine{};  // locked only on the strand
-  /// Why the circle has gone; on the strand.
+  /// Why `engine` has gone. Used on the strand.
   std::optional<Error> ended{};
-  /// Calls that are on their way to the strand, and that a call made on it must not overtake.
+  /// Counts the calls that are posted to the strand and have not run. A call made on the strand must not overtake them.
   std::atomic<std::uint32_t> posted{0};
   std::atomic<bool> joiners_waiting{false};
 };
@@ -40,23 +44,27 @@ struct GroupState {
   StepId step = 0;
 };
 
-/// One generation of a group on one member: it gives collectives their turns, and decides which can no longer end.
+/// One rank of one generation of a group. It numbers the rank's collectives, runs them, and fails those that can no
+/// longer end. Used on the session's strand.
 ///
-/// A member that learns of a loss starts nothing more, and tells its neighbours which collectives it is still running;
-/// they do the same. A running collective fails only when someone that it still needs has given it up. So the loss
-/// reaches everyone, and yet a member that leaves after its last collective fails nobody who is still finishing that.
-/// It is used on one strand.
+/// A rank that learns of a loss starts nothing more, and sends its neighbours a `CollectiveAbort` that lists the
+/// collectives it is still running; the neighbours do the same. A running collective fails only when a rank that it
+/// still needs has given it up. So the loss reaches every rank, and yet a rank that leaves after its last collective
+/// fails nobody who is still finishing that collective.
 class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, private Collective::Host {
  public:
   class Owner : public MessageSink {
    public:
     virtual void watch(MemberId member) = 0;
     virtual bool has_ended(StepId step) const = 0;
-    /// Asks for `work`, and for what was sent to be written: now, or from the loop.
+    /// Asks for a call of `engine.work` in the session's next turn.
+    virtual void schedule(GroupEngine& engine) = 0;
+    /// Asks for a turn of the session, which also writes what was sent: now, or from the loop.
     virtual void turn() = 0;
     virtual void turn_soon() = 0;
-    /// Null unless somebody reads them.
-    virtual Meters* meters() const noexcept = 0;
+    /// Whether metrics or a trace want `record`.
+    virtual bool observed() const noexcept = 0;
+    virtual void record(CollectiveSpec::Kind kind, StepId step, Instant start, std::size_t bytes, bool failed) = 0;
 
    protected:
     ~Owner() = default;
@@ -67,79 +75,105 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
     bool joiners = false;
   };
 
-  /// `members` are by rank. `owner` is used until `end`.
-  GroupEngine(std::shared_ptr<GroupShared> shared, std::uint64_t id, std::vector<MemberId> members,
-              std::shared_ptr<Allocator> allocator, Combine combine, Owner& owner);
+  struct Setup {
+    std::shared_ptr<GroupShared> shared;
+    /// Names the generation on the wire.
+    std::uint64_t id = 0;
+    /// By rank. Several ranks may be on one member.
+    std::vector<MemberId> members;
+    std::shared_ptr<Allocator> allocator{};
+    Combine combine = nullptr;
+    /// Set if the engine serves one collective of `coterie::ops`: it gets the result, in place of a promise. A failure
+    /// that arises in that collective has `id` as its origin on every rank.
+    std::function<void(Outcome)> deliver{};
+  };
+
+  /// `owner` is used until `end`.
+  GroupEngine(Setup setup, Owner& owner);
 
   const std::shared_ptr<GroupShared>& shared() const noexcept { return shared_; }
+  std::uint64_t id() const noexcept { return id_; }
+  bool has_member(MemberId member) const noexcept { return std::ranges::count(members_, member) != 0; }
   void watch_neighbours();
   void set_joiners(bool waiting) noexcept { joiners_ = waiting; }
 
+  /// The caller then asks for a turn of the session, as `write_now` does.
   void start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise);
-  /// Ends the wait, saying who is missing. The collective goes on.
+  void write_now() { owner_.turn(); }
+  /// Ends the wait of `promise` with an error that says who is missing. The collective goes on.
   void cancel(const Promise<Finished>& promise);
 
   void on_piece(MemberId from, Piece&& piece);
-  void on_abort(MemberId from, const CollectiveAbort& halt);
+  void on_abort(MemberId from, const CollectiveAbort& abort);
   Tensor place_for(MemberId from, const Piece& piece, DType dtype, std::size_t length) const;
-  void on_lost(MemberId member, const Error& error);
-  /// The task may have missed a `CollectiveAbort`.
+  void on_lost(MemberId member, const FailurePtr& failure);
+  /// Repeats a `CollectiveAbort` that `task` may have missed while it had no link.
   void on_linked(MemberId member, const DeviceName& task);
-  /// True if there is more to do.
-  bool work() { return (has_work_ || broken_) && do_work(); }
+  /// Does a bounded amount of what `Owner::schedule` asked for.
+  void work();
 
-  /// Starts nothing more, here or anywhere.
-  void leave(const Error& reason);
-  /// The same, and fails what is running.
-  void collapse(const Error& reason);
+  /// Starts no more collectives, and makes the other ranks do the same.
+  void leave(const FailurePtr& reason);
+  /// `leave`, but it fails the running collectives too.
+  void collapse(const FailurePtr& reason);
   void end_step(StepId step);
-  /// Fails everything, and says nothing more.
+  /// Fails everything. The engine must not be used afterwards.
   void end(const Error& reason);
+
+  /// The members that the oldest running collective waits for.
+  std::vector<DeviceName> awaited() const;
+  std::size_t held_bytes() const noexcept;
   void add_to(Stats& stats) const;
-  void add_to(StatusBuilder& status_builder) const;
+  void add_to(StatusBuilder& status) const;
 
  private:
   struct Run final : Collective {
     using Collective::Collective;
     Promise<Finished> promise;
-    bool stale = false;
+    /// Whether the last beat of `flush_slow_exchanges` saw it already.
+    bool slow = false;
+    bool observed = false;
     Instant called;
   };
   using Runs = std::map<CollectiveId, std::unique_ptr<Run>>;
 
   struct StepCounter {
     std::uint64_t next = 0;
-    /// The turn from which a member has given the step up.
+    /// Another rank has ended the step, so collectives from this number on fail with `why`.
     std::uint64_t limit = ~std::uint64_t{0};
-    std::optional<Error> why{};
+    FailurePtr why{};
   };
 
+  enum class Audience : std::uint8_t { nobody, neighbours, everyone };
   struct SendGuard;
 
   void send(Collective& from, std::uint32_t rank, Piece&& piece) override;
   void expect(std::uint32_t rank) override { owner_.watch(members_[rank]); }
-  std::shared_ptr<void> lend(Collective& from, std::uint32_t move, Buffer buffer) override;
+  std::shared_ptr<void> guard_send(Collective& from, std::uint32_t move, Buffer buffer) override;
   std::shared_ptr<const Plan> plan(const CollectiveSpec& spec) override;
 
-  std::optional<std::uint32_t> rank_of(MemberId member) const noexcept;
-  Runs::iterator find_or_add(CollectiveId turn);
+  std::optional<std::uint32_t> rank_of(MemberId member, std::uint32_t claimed) const noexcept;
+  Runs::iterator find_or_add(CollectiveId id);
   template <class F>
   void drive(Runs::iterator run, F f);
+  void complete(Runs::iterator run);
   Runs::iterator remove(Runs::iterator run);
-  Runs::iterator fail(Runs::iterator run, const Error& error);
-  void on_returned(CollectiveId turn, std::uint32_t move);
-  bool do_work();
-  void settle();
-  CollectiveAbort halt() const;
-  void give_up_step(CollectiveId from);
-  void keep_time();
+  Runs::iterator fail(Runs::iterator run, const FailurePtr& failure);
+  void refuse(const Promise<Finished>& promise, CollectiveSpec::Kind kind, const FailurePtr& failure) const;
+  void on_send_ended(CollectiveId id, std::uint32_t move);
+  void schedule();
+  void spread_failure();
+  CollectiveAbort make_abort() const;
+  void send_abort(CollectiveAbort abort, Audience audience);
+  void give_up_step(CollectiveId first);
+  void flush_slow_exchanges();
+  std::vector<DeviceName> awaited_by(const Run& run) const;
 
   const std::shared_ptr<GroupShared> shared_;
   const std::uint64_t id_;
   const std::vector<MemberId> members_;
-  std::map<MemberId, std::uint32_t> ranks_;
+  const std::function<void(Outcome)> deliver_;
   Owner& owner_;
-  Meters* const meters_ = owner_.meters();
   const Collective::Setting setting_;
 
   Runs runs_;
@@ -147,15 +181,15 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   std::map<StepId, StepCounter> counters_;
   std::optional<std::pair<CollectiveSpec, std::shared_ptr<const Plan>>> last_plan_;
   bool joiners_ = false;
-  bool has_work_ = false;
+  bool scheduled_ = false;
   Clock::Alarm alarm_;
 
   /// The first reason for which nothing more starts.
-  std::optional<Error> broken_;
-  /// For each rank that has halted or is lost, the collectives that it is still running.
-  std::map<std::uint32_t, std::vector<CollectiveId>> halted_;
-  enum class Telling : std::uint8_t { nobody, neighbours, everyone };
-  Telling to_tell_ = Telling::nobody;
+  FailurePtr broken_;
+  /// For each rank that has aborted or is lost, the collectives that it is still running.
+  std::map<std::uint32_t, std::vector<CollectiveId>> aborted_ranks_;
+  /// Who is to get the next `CollectiveAbort`.
+  Audience to_tell_ = Audience::nobody;
   std::optional<CollectiveId> last_given_up_;
 };
 

@@ -1,10 +1,11 @@
 sources += files(
   'agreement.cpp',
   'collective.cpp',
+  'engine_table.cpp',
   'formation.cpp',
   'group.cpp',
   'group_engine.cpp',
-  'groups.cpp',
+  'group_table.cpp',
   'plan.cpp',
   'reduce.cpp',
 )

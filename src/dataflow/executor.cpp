@@ -19,27 +19,26 @@ const FailurePtr* first_failure(const Node& node) noexcept {
 
 }  // namespace
 
-Executor::Executor(MemberId self, const DeviceName& task, std::shared_ptr<const DeviceSet> device_set,
-                   std::shared_ptr<Strand> strand, std::shared_ptr<ChannelTable> channels, Transfers& transfers,
-                   Host& host)
-    : self_(self),
-      task_(task.str()),
-      device_set_(std::move(device_set)),
-      strand_(std::move(strand)),
-      channels_(std::move(channels)),
-      transfers_(transfers),
+Executor::Executor(const Setup& setup, Host& host)
+    : self_(setup.self),
+      task_(setup.task.str()),
+      device_set_(setup.device_set),
+      strand_(setup.strand),
+      step_table_(setup.steps),
+      transfers_(setup.transfers),
       host_(host),
       meters_(device_set_->meters().get()),
-      recorder_(strand_->clock(), device_set_->quotas().trace_events) {
+      recorder_(setup.recorder) {
   for (const LocalDevice& device : device_set_->devices()) {
     auto device_context = std::make_shared<DeviceContext>();
     device_context->index = static_cast<std::uint16_t>(device_contexts_.size());
     device_context->device =
-        name_device(task, device_set_->cpu_devices(), device_set_->device_types(), device_context->index).str();
+        name_device(setup.task, device_set_->cpu_devices(), device_set_->device_types(), device_context->index).str();
     device_context->allocator = device.allocator;
     device_context->memory = device.memory;
     device_context->threads = device.threads;
-    device_context->channels = channels_;
+    device_context->channels = setup.channels;
+    device_context->form_group = setup.form_group;
     device_context->context_resources = resources_;
     device_context->server_resources = device_set_->resources();
     device_context->mailboxes = device_set_->mailboxes();
@@ -67,16 +66,18 @@ bool Executor::run() {
 
 void Executor::advance(Node* node) {
   const Instruction instruction = node->instruction;
-  if (instruction.kind == Kind::run) return run_op(node);
+  if (instruction.is_op()) {
+    if (const FailurePtr* failure = first_failure(*node)) return finish(node, {}, *failure);
+    if (node->step != nullptr && node->step->cancellation) return finish(node, {}, node->step->cancellation);
+    return instruction.kind == Kind::run ? run_op(node) : run_collective(node);
+  }
   if (instruction.kind == Kind::send) return send(node);
   barriers_.push_back(instruction.id);
   finish(node, {}, nullptr);
-  if (instruction.kind == Kind::end_step) end_step(instruction.step);
+  if (instruction.kind == Kind::end_step) host_.end_step(instruction.step);
 }
 
 void Executor::run_op(Node* node) {
-  if (const FailurePtr* failure = first_failure(*node)) return finish(node, {}, *failure);
-  if (node->step != nullptr && node->step->cancellation) return finish(node, {}, node->step->cancellation);
   const Op& op = *device_set_->ops()[node->instruction.op];
   const DeviceContext& device_context = *device_contexts_[node->instruction.device];
   // One look at the clock ends this op's time and begins the next one's.
@@ -136,7 +137,8 @@ void Executor::launch(Node* node, bool small) {
                 std::exchange(inputs_, {}),
                 node->strip != nullptr ? node->attributes : std::move(node->attributes),
                 {},
-                stopwatch};
+                stopwatch,
+                node->updates};
   launch.done = report_for(node, stopwatch);
   if (launch.op->coroutine) {
     node->coroutine = start_coroutine(std::move(launch), strand_, small);
@@ -164,6 +166,8 @@ void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std:
     finish(node, {}, node->step->cancellation);
   } else if (error) {
     fail_here(node, *error);
+  } else if (node->instruction.kind == Kind::collective && node->stage == Node::Stage::before_engine) {
+    start_collective(node, std::move(outputs[0]));
   } else {
     finish(node, outputs, nullptr);
   }
@@ -174,11 +178,14 @@ void Executor::send(Node* node) {
   Slot& source = *node->operands[0];
   Outcome outcome{node->instruction.inputs != 0 ? table_.take(source) : Tensor(), source.outcome.failure};
   if (!outcome.tensor.on_device()) return deliver(node, std::move(outcome));
-  const auto home =
-      std::ranges::find(device_contexts_, TensorAccess::memory(outcome.tensor),
-                        [](const auto& device_context) -> const DeviceMemory* { return device_context->memory.get(); });
+  copy_to_host(node, std::move(outcome.tensor));
+}
+
+void Executor::copy_to_host(Node* node, Tensor tensor) {
+  const auto home = std::ranges::find(device_contexts_, TensorAccess::memory(tensor),
+                                      [](const auto& device) -> const DeviceMemory* { return device->memory.get(); });
   copy(node, device_set_->copy_to_host(), home != device_contexts_.end() ? *home : device_contexts_.front(),
-       std::move(outcome.tensor));
+       std::move(tensor));
 }
 
 void Executor::deliver(Node* node, Outcome outcome) {
@@ -203,9 +210,7 @@ void Executor::receive(Node* node) {
     const FailurePtr& failure = outcome.failure;
     if (failure && failure->origin == 0) return fail_here(node, failure->error);
     // A failed op is reported by its own task, but a lost task cannot say what it took with it.
-    if (failure && is_member_origin(failure->origin) && (failures_.empty() || failures_.back() != failure)) {
-      failures_.push_back(failure);
-    }
+    if (failure && is_member_origin(failure->origin)) report(failure);
     finish(node, std::span(&outcome.tensor, 1), failure);
   };
   const Instruction& instruction = node->instruction;
@@ -227,7 +232,7 @@ void Executor::reset(Node* node) {
 }
 
 void Executor::cancel(StepId step) {
-  if (closed_ || step == 0 || channels_->has_ended(step)) return;
+  if (closed_ || step == 0 || step_table_.has_ended(step)) return;
   StepRun& run = step_run(step);
   if (run.cancellation) return;
   run.cancellation = cancellation_of(step, task_);
@@ -235,7 +240,7 @@ void Executor::cancel(StepId step) {
   std::vector<Node*> waiting;
   for (Node* node = run.nodes.front(); node != nullptr; node = run.nodes.after(node)) {
     if (node->coroutine) node->coroutine->cancel();
-    if (node->missing != 0) waiting.push_back(node);
+    if (node->missing != 0 || node->stage == Node::Stage::in_engine) waiting.push_back(node);
   }
   abandon(waiting);
 }
@@ -251,7 +256,7 @@ void Executor::abandon(std::span<Node* const> nodes) {
     }
   }
   for (Slot* slot : awaited) {
-    slot->waiters.erase_if([](const Node* waiter) { return waiter->voided && waiter->instruction.kind == Kind::run; });
+    slot->waiters.erase_if([](const Node* waiter) { return waiter->voided && waiter->instruction.is_op(); });
   }
   for (Node* node : nodes) {
     const FailurePtr* earlier = first_failure(*node);
@@ -259,24 +264,24 @@ void Executor::abandon(std::span<Node* const> nodes) {
   }
 }
 
-void Executor::end_step(StepId step) {
-  channels_->end_step(step);
+void Executor::forget_step(StepId step) {
   const auto found = steps_.find(step);
-  if (found->second.nodes.front() != nullptr) return;  // only a faulty client uses a step after its end
-  found->second.scope->resources.clear();
-  steps_.erase(found);
+  // Only a faulty client has ops in a step that it ends.
+  if (found != steps_.end() && found->second.nodes.front() == nullptr) steps_.erase(found);
+}
+
+void Executor::report(const FailurePtr& failure) {
+  if (failures_.empty() || failures_.back() != failure) failures_.push_back(failure);
 }
 
 void Executor::fail_here(Node* node, const Error& error) {
-  const Instruction& instruction = node->instruction;
-  const std::string_view op =
-      instruction.kind == Kind::run ? device_set_->ops()[instruction.op]->name : std::string_view();
-  const FailurePtr failure = make_failure(blame(error, task_, op), instruction.id);
-  failures_.push_back(failure);
+  const FailurePtr failure = make_failure(blame(error, task_, name_of(node->instruction)), node->instruction.id);
+  report(failure);
   finish(node, {}, failure);
 }
 
 void Executor::finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure) {
+  if (failure && node->instruction.kind == Kind::collective) host_.abandon_collective(node->instruction.id, failure);
   for (std::size_t i = 0; i < node->outputs.size(); ++i) {
     Slot& slot = *node->outputs[i];
     table_.fill(slot, {!failure && i < outputs.size() ? std::move(outputs[i]) : Tensor(), failure});
@@ -298,7 +303,7 @@ void Executor::leave_step(Node* node) noexcept {
   auto& nodes = node->step->nodes;
   const bool was_oldest = node == nodes.front();
   nodes.erase(node);
-  if (was_oldest && nodes.front() != nullptr && nodes.front()->instruction.kind != Kind::run) make_ready(nodes.front());
+  if (was_oldest && nodes.front() != nullptr && !nodes.front()->instruction.is_op()) make_ready(nodes.front());
 }
 
 void Executor::give_up_turn(Node* node) {
@@ -349,9 +354,7 @@ void Executor::add_to(Stats& stats) const {
   stats.pending_ops += installed_ - ended_;
   stats.batches += batches_;
   stats.functions += parts_.size();
-  stats.steps += steps_.size();
   stats.resources += resources_->size();
-  for (const auto& [id, step] : steps_) stats.resources += step.scope->resources.size();
 }
 
 }  // namespace coterie::detail

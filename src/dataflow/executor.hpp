@@ -14,7 +14,9 @@
 #include "dataflow/node.hpp"
 #include "dataflow/recorder.hpp"
 #include "rendezvous/channel_table.hpp"
+#include "rendezvous/step_table.hpp"
 #include "rendezvous/transfers.hpp"
+#include "wire/collective_instruction.hpp"
 
 namespace coterie::detail {
 
@@ -29,14 +31,34 @@ class Executor : public std::enable_shared_from_this<Executor> {
     virtual void on_reset(MemberId member, std::uint64_t generation, const std::string& reason) = 0;
     /// A kernel has ended on another thread, so there may be more to `run`, and to report.
     virtual void on_progress() = 0;
+    /// Ends the step in the whole session, which calls `forget_step`.
+    virtual void end_step(StepId step) = 0;
+
+    /// See `EngineTable::open_op` and the methods that follow it.
+    virtual void open_collective(Id op, std::uint32_t rank, std::span<const Place> places,
+                                 std::function<void(Outcome)> deliver) = 0;
+    virtual void start_collective(Id op, CollectiveSpec spec, Tensor tensor) = 0;
+    virtual void abandon_collective(Id op, const FailurePtr& failure) = 0;
+    virtual std::vector<DeviceName> awaited_by_collective(Id op) const = 0;
 
    protected:
     ~Host() = default;
   };
 
-  /// `host` and `transfers` are used until `close`.
-  Executor(MemberId self, const DeviceName& task, std::shared_ptr<const DeviceSet> device_set,
-           std::shared_ptr<Strand> strand, std::shared_ptr<ChannelTable> channels, Transfers& transfers, Host& host);
+  /// The parts of the session that ops use. The references are used until `close`.
+  struct Setup {
+    MemberId self;
+    DeviceName task;
+    std::shared_ptr<const DeviceSet> device_set;
+    std::shared_ptr<Strand> strand;
+    std::shared_ptr<ChannelTable> channels;
+    FormGroup form_group;
+    StepTable& steps;
+    Transfers& transfers;
+    Recorder& recorder;
+  };
+
+  Executor(const Setup& setup, Host& host);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor() { close(); }
@@ -47,6 +69,12 @@ class Executor : public std::enable_shared_from_this<Executor> {
   bool run();
   /// The step's waiting and later ops fail, and its running kernels are asked to stop.
   void cancel(StepId step);
+  void forget_step(StepId step);
+  bool has_ready() const noexcept { return first_ready_ != nullptr; }
+  /// The instructions that arrive from now on were issued after so many updates of the cluster.
+  void set_updates(std::uint64_t updates) noexcept { updates_ = updates; }
+  /// The least such number among the unfinished instructions and those to come.
+  std::uint64_t oldest_updates() const noexcept { return nodes_.front() != nullptr ? nodes_.front()->updates : updates_; }
   /// Drops everything, and asks running kernels to stop. Transfers must have been failed first.
   void close() noexcept;
 
@@ -57,8 +85,6 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::int64_t drained() const noexcept { return static_cast<std::int64_t>(from_client_ - table_.backlog_bytes()); }
   void add_to(Stats& stats) const;
   void add_to(StatusBuilder& status_builder) const;
-  Recorder& recorder() noexcept { return recorder_; }
-  Tracing::Reply trace(const Tracing& request);
 
  private:
   // Building the graph: install.cpp.
@@ -79,6 +105,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void launch(Node* node, bool small);
   void copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const DeviceContext> device_context,
             Tensor tensor);
+  void copy_to_host(Node* node, Tensor tensor);
   Launch::Done report_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch = {});
   void on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error);
   void send(Node* node);
@@ -86,14 +113,22 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void receive(Node* node);
   void reset(Node* node);
   void abandon(std::span<Node* const> nodes);
-  void end_step(StepId step);
+  void report(const FailurePtr& failure);
   void fail_here(Node* node, const Error& error);
   void finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure);
   void leave_step(Node* node) noexcept;
   void give_up_turn(Node* node);
   void destroy(Node* node) noexcept;
 
-  // For metrics and tracing: oversight.cpp.
+  // Collectives: collective_op.cpp.
+  void open_collective(Node* node);
+  void run_collective(Node* node);
+  void start_collective(Node* node, Tensor input);
+  void end_collective(Node* node, Outcome outcome);
+
+  // For metrics and tracing: monitoring.cpp.
+  void record_collective(const Node& node, const Outcome& outcome);
+  std::string_view name_of(const Instruction& instruction) const;
   bool observed() const noexcept { return meters_ != nullptr || recorder_.on(); }
   void note(const Node& node, Instant start, Instant end, std::span<const Tensor> outputs, bool failed);
 
@@ -101,13 +136,14 @@ class Executor : public std::enable_shared_from_this<Executor> {
   const std::string task_;
   const std::shared_ptr<const DeviceSet> device_set_;
   const std::shared_ptr<Strand> strand_;
-  const std::shared_ptr<ChannelTable> channels_;
   const std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
   std::vector<std::shared_ptr<DeviceContext>> device_contexts_;
+  StepTable& step_table_;
   Transfers& transfers_;
   Host& host_;
   Meters* const meters_;
-  Recorder recorder_;
+  Recorder& recorder_;
+  std::uint64_t updates_ = 0;
   Instant arrival_;  // of the batch being installed
   Instant lap_;      // while it is observed: when the last node ended
 

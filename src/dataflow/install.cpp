@@ -102,12 +102,12 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
   for (const Routine::Entry& entry : routine->entries) {
     Instruction placed = entry.instruction;
     placed.id += instruction.id;
-    if (placed.kind == Kind::run && placed.step == 0) placed.step = instruction.step;
+    if (placed.is_op() && placed.step == 0) placed.step = instruction.step;
     if (placed.kind == Kind::send) placed.amount = instruction.step;
     Node* node = add_node(placed, entry.strip ? SharedAttributes{{}, routine} : share(entry.attributes, routine));
     node->strip = entry.strip.get();
     for (const Id id : entry.operands) add_operand(node, HandleTable::hold(local(id)));
-    if (refusal && placed.kind == Kind::run) add_operand(node, table_.failed(refusal));
+    if (refusal && placed.is_op()) add_operand(node, table_.failed(refusal));
     for (Id i = 0, id = entry.instruction.id; i < node->outputs.size(); ++i, ++id) {
       if (id >= part->span || locals_[id] != nullptr) malformed("a function makes a value twice");
       locals_[id] = HandleTable::hold(node->outputs[i]);
@@ -148,12 +148,14 @@ void Executor::drop_locals() noexcept {
 
 void Executor::check(const Instruction& instruction) const {
   const std::size_t operands = std::size_t{instruction.inputs} + instruction.predecessors;
-  bool valid = instruction.device < device_contexts_.size() && instruction.kind != Kind::collective;
+  bool valid = instruction.device < device_contexts_.size();
   if (instruction.kind == Kind::run) {
     const auto& ops = device_set_->ops();
     valid = valid && instruction.op < ops.size() && instruction.inputs >= ops[instruction.op]->min_inputs &&
             instruction.inputs <= ops[instruction.op]->max_inputs &&
             ops[instruction.op]->device == (instruction.device < device_set_->cpu_devices() ? 0 : instruction.device);
+  } else if (instruction.kind == Kind::collective) {
+    valid = valid && is_valid_collective(instruction);
   } else {
     const bool of_step = instruction.kind == Kind::drain_step || instruction.kind == Kind::end_step;
     valid = valid && operands == (instruction.kind == Kind::send ? 1 : 0) && of_step == (instruction.step != 0);
@@ -162,7 +164,7 @@ void Executor::check(const Instruction& instruction) const {
 }
 
 std::size_t Executor::count_results(const Instruction& instruction) const noexcept {
-  if (instruction.kind == Kind::receive) return 1;
+  if (instruction.kind == Kind::receive || instruction.kind == Kind::collective) return 1;
   // An op with no output still gives a result to wait on.
   return instruction.kind == Kind::run ? std::max(device_set_->ops()[instruction.op]->outputs, 1U) : 0;
 }
@@ -172,6 +174,7 @@ Node* Executor::add_node(const Instruction& instruction, SharedAttributes attrib
   node->instruction = instruction;
   node->attributes = std::move(attributes);
   node->arrived = arrival_;
+  node->updates = updates_;
   nodes_.push_back(node);
   ++installed_;
   for (std::size_t left = count_results(instruction); left > 0; --left) node->outputs.push_back(table_.create());
@@ -187,7 +190,7 @@ void Executor::add_operand(Node* node, Slot* operand) {
 
 StepRun& Executor::step_run(StepId step) {
   StepRun& run = steps_[step];
-  if (!run.scope) run.scope = std::make_shared<StepScope>(step);
+  if (!run.scope) run.scope = step_table_.open(step);
   return run;
 }
 
@@ -199,7 +202,10 @@ void Executor::activate(Node* node) {
   }
   switch (instruction.kind) {
     case Kind::run:
-      if (instruction.amount != 0) {
+    case Kind::collective:
+      if (instruction.kind == Kind::collective) {
+        open_collective(node);
+      } else if (instruction.amount != 0) {
         if (!turns_.insert(instruction.amount, {})) ++node->missing;
         turns_.find(instruction.amount)->push_back(node);
       }
@@ -219,7 +225,6 @@ void Executor::activate(Node* node) {
       return;
     case Kind::reset:
       return reset(node);
-    case Kind::collective:
     case Kind::call:
       return;
   }

@@ -24,7 +24,7 @@ class Run {
 
   /// Throws if the result is no longer wanted.
   Invocation begin() {
-    const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get(), &op().name};
+    const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get(), &op().name, launch_.updates};
     if (Call(device_context(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
     if (launch_.stopwatch) launch_.stopwatch->start = launch_.stopwatch->read();
     return invocation;

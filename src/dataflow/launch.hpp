@@ -42,6 +42,8 @@ struct Launch {
   SharedAttributes attributes;
   Done done;
   std::shared_ptr<Stopwatch> stopwatch{};
+  /// See `Invocation::updates`.
+  std::uint64_t updates = 0;
 };
 
 /// Hands a plain kernel to the device's threads. If they drop it, or refuse it, it ends with an error.

@@ -1,4 +1,5 @@
 sources += files(
+  'collective_op.cpp',
   'device_set.cpp',
   'executor.cpp',
   'handle_table.cpp',

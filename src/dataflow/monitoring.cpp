@@ -34,10 +34,17 @@ void Executor::note(const Node& node, Instant start, Instant end, std::span<cons
   meters_->waiting.add(start - node.arrived);
 }
 
-Tracing::Reply Executor::trace(const Tracing& request) {
-  std::vector<std::string> names;
-  for (const auto& op : device_set_->ops()) names.push_back(op->name);
-  return recorder_.obey(request, names);
+void Executor::record_collective(const Node& node, const Outcome& outcome) {
+  const CollectiveSpec::Kind kind = spec_of(node.instruction).kind;
+  if (meters_ != nullptr) meters_->collectives[to_string(kind)].add(strand_->clock().now() - node.started);
+  if (!recorder_.on()) return;
+  recorder_.add_collective(kind, node.instruction.device, node.instruction.step, node.started,
+                           outcome.tensor.size_bytes(), outcome.failure != nullptr);
+}
+
+std::string_view Executor::name_of(const Instruction& instruction) const {
+  if (instruction.kind == Instruction::Kind::collective) return to_string(spec_of(instruction).kind);
+  return instruction.kind == Instruction::Kind::run ? device_set_->ops()[instruction.op]->name : std::string_view();
 }
 
 /// A node's operands come from earlier nodes, so one pass finds the tasks that each waits for in the end.
@@ -51,12 +58,13 @@ void Executor::add_to(StatusBuilder& status_builder) const {
 
   for (const Node* node = nodes_.front(); node != nullptr; node = nodes_.after(node)) {
     const Instruction& instruction = node->instruction;
-    const bool is_cause = instruction.kind == Kind::receive || (instruction.kind == Kind::run && node->missing == 0);
+    const bool is_cause = instruction.kind == Kind::receive || (instruction.is_op() && node->missing == 0);
     if (is_cause ? ++causes > StatusBuilder::most_waits : ++dependants > most_dependants) {
       status_builder.count_unlisted(1);
       continue;
     }
     std::vector<DeviceName> awaited;
+    if (node->stage == Node::Stage::in_engine) awaited = host_.awaited_by_collective(instruction.id);
     if (instruction.kind == Kind::receive && instruction.peer != self_)
       awaited.push_back(status_builder.task_of(instruction.peer));
     for (const Slot* operand : node->operands) {
@@ -68,10 +76,10 @@ void Executor::add_to(StatusBuilder& status_builder) const {
     for (const Slot* output : node->outputs) awaited_by.emplace(output, awaited);
 
     std::string what;
-    if (instruction.kind == Kind::run) {
+    if (instruction.is_op()) {
       const bool lacks_input = std::ranges::any_of(node->operands, [](const Slot* slot) { return !slot->ready; });
       const char* const blocked = lacks_input ? ", for an input" : ", for its turn on a variable";
-      what = device_set_->ops()[instruction.op]->name + (node->missing == 0 ? ", running" : blocked);
+      what = std::string(name_of(instruction)) + (node->missing == 0 ? ", running" : blocked);
     } else if (instruction.kind == Kind::receive) {
       what = "a tensor for this task's ops";
     } else if (instruction.kind == Kind::send) {

@@ -25,9 +25,16 @@ struct Node {
   std::uint32_t missing = 0;
   /// A send whose receiver has given up, or an op that is being abandoned.
   bool voided = false;
+  /// Where a collective is. Before and after the engine, a tensor may be on its way from or to a user's device.
+  enum class Stage : std::uint8_t { before_engine, in_engine, after_engine };
+  Stage stage = Stage::before_engine;
+  /// The `View::updates` when the instruction arrived.
+  std::uint64_t updates = 0;
   StepRun* step = nullptr;
   std::unique_ptr<Scope> coroutine;
   Instant arrived;
+  /// When a collective entered the engine, if that was observed.
+  Instant started;
 
   Hook<Node> in_session;
   Hook<Node> in_step;

@@ -140,7 +140,6 @@ void add_to(Registry& registry, const Op* device_add) {
   define(post, post_waiting, Op::always);
   define(try_post, post_if_room, Op::always);
   define(join, [] {}, Op::always);
-  add_collective_ops(registry);
 }
 
 }  // namespace coterie::detail::builtin

@@ -22,6 +22,11 @@ Tensor Call::to_device(const Tensor& tensor) const {
 
 Rendezvous Call::rendezvous() const { return {device_context_.channels, step_id(), device_context_.index}; }
 
+Async<Group> Call::group(std::string name, std::vector<DeviceName> members) const {
+  if (!device_context_.form_group) throw Error(Code::failed_precondition, "only an op of a context can form a group");
+  return device_context_.form_group(std::move(name), std::move(members), invocation_.updates, step_id());
+}
+
 Mailbox Call::mailbox(const std::string& name) const { return device_context_.mailboxes->open(name); }
 
 detail::Resources& Call::resources(Lifetime lifetime) const {

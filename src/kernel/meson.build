@@ -3,7 +3,6 @@ sources += files(
   'builtin.cpp',
   'call.cpp',
   'cast_loops.cpp',
-  'collective_ops.cpp',
   'combine.cpp',
   'elementwise.cpp',
   'file_ops.cpp',

@@ -1,39 +1,42 @@
 #pragma once
 
+#include <memory>
 #include <set>
 #include <vector>
 
-#include "membership/mesh.hpp"
+#include "membership/peer_membership.hpp"
 
 namespace coterie::detail {
 
-/// How tasks that know only their rank, and where task 0 listens, learn each other's addresses.
-class AddressExchange : public std::enable_shared_from_this<AddressExchange> {
+/// How tasks that know only their rank, and where task 0 listens, learn each other's addresses: each registers with
+/// task 0, which answers once all have. The caller of a coroutine keeps this object alive.
+class AddressExchange {
  public:
-  AddressExchange(std::shared_ptr<Mesh> mesh, std::vector<DeviceName> tasks, Duration timeout)
-      : mesh_(std::move(mesh)), tasks_(std::move(tasks)), timeout_(timeout) {}
+  AddressExchange(std::shared_ptr<PeerMembership> membership, std::vector<DeviceName> tasks, Duration timeout)
+      : membership_(std::move(membership)), tasks_(std::move(tasks)), timeout_(timeout) {}
 
-  /// Ends once this task knows every address. Throws `unavailable`, naming who is missing, after the timeout.
-  static Async<> enrol(std::shared_ptr<AddressExchange> self);
-  /// Enrols again whenever task 0 has restarted, since that knows nobody.
-  static Async<> renew(std::shared_ptr<AddressExchange> self);
-
-  // On task 0.
-  void on_call(MemberId from, const RegisterAddress& request, Promise<Reply> answer);
+  /// Ends once this task knows every address. After the timeout it throws `unavailable`, naming who is missing.
+  Async<> exchange();
+  /// Registers again whenever task 0 has restarted, since the new process knows no addresses. It never returns.
+  Async<> stay_registered();
+  /// On task 0.
+  Async<Reply> serve(MemberId from, RegisterAddress request);
+  void close(const Error& reason) { all_registered_.close(reason); }
 
   std::vector<Contact> contacts() const;
-  /// Those who have yet to register here or, on any other task, task 0.
+  /// On task 0, the tasks that have yet to register. On any other, task 0.
   std::vector<DeviceName> awaited() const;
 
  private:
-  static Async<> ask(std::shared_ptr<AddressExchange> self);
+  bool is_task_0() const { return membership_->own_task() == tasks_.front(); }
+  Async<> register_own_address();
 
-  const std::shared_ptr<Mesh> mesh_;
+  const std::shared_ptr<PeerMembership> membership_;
   const std::vector<DeviceName> tasks_;
   const Duration timeout_;
   std::set<DeviceName> registered_;
-  std::vector<Promise<Reply>> waiting_;
-  MemberId enrolled_with_ = 0;
+  Condition all_registered_;
+  MemberId registered_with_ = 0;
 };
 
 }  // namespace coterie::detail

@@ -1,1 +1,8 @@
-sources += files('address_exchange.cpp', 'mesh.cpp', 'mesh_dial.cpp', 'peers.cpp')
+sources += files(
+  'address_exchange.cpp',
+  'context_membership.cpp',
+  'greeting.cpp',
+  'link_table.cpp',
+  'membership.cpp',
+  'peer_membership.cpp',
+)

@@ -17,17 +17,22 @@ void check_name(const std::string& name) {
 
 }  // namespace
 
-/// Holds the lock. Before it lets go, it delivers what this member sent itself, and wakes the session for the rest.
+/// Holds the lock. Before unlocking, it delivers what this member sent itself, and wakes the session for the rest.
 class ChannelTable::Guard {
  public:
-  explicit Guard(ChannelTable& channels)
-      : channels_(channels), lock_(channels.mutex_), was_idle_(channels.outgoing_.empty()) {}
+  explicit Guard(ChannelTable& channels) : channels_(channels), lock_(channels.mutex_), was_idle_(channels.is_idle()) {}
   Guard(const Guard&) = delete;
   Guard& operator=(const Guard&) = delete;
   ~Guard() {
     channels_.direct_ = false;
     if (!channels_.local_.empty()) channels_.deliver_local();
-    if (was_idle_ && !channels_.outgoing_.empty()) channels_.wake_();
+    if (was_idle_ && !channels_.is_idle()) {
+      channels_.has_outgoing_.store(true, std::memory_order_release);
+      channels_.wake_();
+    }
+    if (channels_.dropped_.empty()) return;
+    const std::vector<Tensor> dropped = std::exchange(channels_.dropped_, {});
+    lock_.unlock();
   }
 
   /// Sends past the queue, if nothing would be overtaken and this is the strand. The caller then has it written.
@@ -37,29 +42,28 @@ class ChannelTable::Guard {
 
  private:
   ChannelTable& channels_;
-  std::lock_guard<std::mutex> lock_;
+  std::unique_lock<std::mutex> lock_;
   bool was_idle_;
 };
 
-ChannelTable::ChannelTable(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
-                           std::shared_ptr<const Strand> strand, Outlet& outlet)
-    : self_(self),
-      among_peers_(view->find(client_member) == nullptr),
-      limits_(limits),
-      wake_(std::move(wake)),
-      strand_(std::move(strand)),
+ChannelTable::ChannelTable(Setup setup, Outlet& outlet)
+    : self_(setup.self),
+      names_tasks_(setup.names_tasks),
+      steps_(std::move(setup.steps)),
+      limits_(setup.limits),
+      wake_(std::move(setup.wake)),
+      strand_(std::move(setup.strand)),
       outlet_(outlet),
-      view_(std::move(view)),
-      inflow_(self, limits_, *this) {}
+      view_(std::move(setup.view)),
+      inflow_(self_, limits_, *this, dropped_) {}
 
 void ChannelTable::send(MemberId to, DataMessage&& message) {
   if (to == self_) {
     local_.push_back(std::move(message));
   } else if (direct_) {
     outlet_.send(to, std::move(message));
-  } else if (!closed_) {
+  } else {
     outgoing_.emplace_back(to, std::move(message));
-    has_outgoing_.store(true, std::memory_order_release);
   }
 }
 
@@ -83,7 +87,7 @@ ChannelTable::Resolved& ChannelTable::resolve(const DeviceName& name) {
 void ChannelTable::check_open(StepId step) const {
   if (const auto found = aborted_.find(step); found != aborted_.end()) throw Error(found->second->error);
   if (closed_) throw Error(*closed_);
-  if (ended_.contains(step)) throw step_has_ended(step);
+  if (steps_->has_ended(step)) throw step_has_ended(step);
 }
 
 std::pair<Outflow*, bool> ChannelTable::route(End end, const DeviceName& to, const std::string& name,
@@ -97,7 +101,7 @@ std::pair<Outflow*, bool> ChannelTable::route(End end, const DeviceName& to, con
 
   const auto [member, device] = target.place;
   MessageSink& sink = *this;
-  if (target.outflow == nullptr) target.outflow = &outflows_.try_emplace(member, member, limits_, sink).first->second;
+  if (target.outflow == nullptr) target.outflow = &outflows_.try_emplace(member, member, limits_, sink, dropped_).first->second;
   return {target.outflow, target.outflow->choose(end.step, end.device, device, name)};
 }
 
@@ -150,11 +154,11 @@ Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, co
     const Resolved& sender = resolve(*from);
     source = sender.place;
     if (sender.member->lost) hopeless = sender.member->lost;
-    if (among_peers_ && !hopeless && sender.outflow == nullptr) watch(source->member);
+    if (!hopeless && sender.outflow == nullptr) watch(source->member);
   } else {
     hopeless = nobody_left();
   }
-  if (among_peers_ && !source && !std::exchange(watching_all_, true)) {
+  if (!source && !std::exchange(watching_all_, true)) {
     for (const View::Member& member : view_->members) {
       if (!member.lost) watch(member.id);
     }
@@ -164,10 +168,10 @@ Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, co
   return delivery;
 }
 
-/// Any message opens the link, by which a loss is noticed.
+/// A member that has an outflow has been sent to or watched already.
 void ChannelTable::watch(MemberId member) {
   MessageSink& sink = *this;
-  if (outflows_.try_emplace(member, member, limits_, sink).second) send(member, Acks{});
+  if (outflows_.try_emplace(member, member, limits_, sink, dropped_).second) to_watch_.push_back(member);
 }
 
 std::optional<Error> ChannelTable::nobody_left() const {
@@ -189,19 +193,11 @@ void ChannelTable::on_abort(const Abort& abort) {
   take_abort(abort, false);
 }
 
-/// A worker tells the client, and the client everyone: workers need no links of their own for it. A peer tells
-/// everyone.
 void ChannelTable::take_abort(const Abort& abort, bool made_here) {
-  if (ended_.contains(abort.step) || !aborted_.emplace(abort.step, abort.failure).second) return;
+  if (steps_->has_ended(abort.step) || !aborted_.emplace(abort.step, abort.failure).second) return;
   inflow_.fail(abort.step, abort.failure->error);
   for (auto& [member, outflow] : outflows_) outflow.fail(abort.step, abort.failure->error, true);
-  if (self_ != client_member && !(among_peers_ && made_here)) {
-    if (made_here) send(client_member, Abort(abort));
-    return;
-  }
-  for (const View::Member& member : view_->members) {
-    if (member.id != self_ && !member.lost) send(member.id, Abort(abort));
-  }
+  to_relay_.emplace_back(abort, made_here);
 }
 
 void ChannelTable::send_aborted_steps(MemberId member) {
@@ -213,17 +209,23 @@ DeviceName ChannelTable::name_of(Place place) const {
   const std::lock_guard lock(mutex_);
   const auto departed = departed_.find(place.member);
   const DeviceName name = departed != departed_.end() ? departed->second.name_of(place.device) : view_->name_of(place);
-  return among_peers_ ? name.task_name() : name;
+  return names_tasks_ ? name.task_name() : name;
 }
 
-void ChannelTable::drain_queue(MessageSink& sink) {
+void ChannelTable::drain_queue() {
+  std::vector<MemberId> to_watch;
+  std::vector<std::pair<Abort, bool>> to_relay;
   auto outgoing = std::move(drained_);
   {
     const std::lock_guard lock(mutex_);
     has_outgoing_.store(false, std::memory_order_relaxed);
     outgoing.swap(outgoing_);
+    to_watch.swap(to_watch_);
+    to_relay.swap(to_relay_);
   }
-  for (auto& [member, message] : outgoing) sink.send(member, std::move(message));
+  for (const MemberId member : to_watch) outlet_.watch(member);
+  for (const auto& [abort, made_here] : to_relay) outlet_.relay(abort, made_here);
+  for (auto& [member, message] : outgoing) outlet_.send(member, std::move(message));
   outgoing.clear();
   if (outgoing.capacity() <= 64) drained_ = std::move(outgoing);
 }
@@ -235,7 +237,7 @@ void ChannelTable::on_value(MemberId from, Value&& value) {
 
 void ChannelTable::take_value(MemberId from, Value&& value) {
   const StepId step = value.channel.step;
-  inflow_.on_value(from, std::move(value), closed_ || aborted_.contains(step) || ended_.contains(step));
+  inflow_.on_value(from, std::move(value), closed_ || aborted_.contains(step) || steps_->has_ended(step));
 }
 
 void ChannelTable::on_acks(MemberId from, const Acks& acks) {
@@ -276,7 +278,7 @@ void ChannelTable::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>
 void ChannelTable::reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there) {
   const Guard guard(*this);
   // A value that overtook the failures of those before it would make the receiver take them for repeats.
-  std::erase_if(outgoing_, [&](const auto& queued) { return queued.first == member; });
+  drop_outgoing(member);
   inflow_.interrupt(member, failure);
   const auto outflow = outflows_.find(member);
   if (outflow == outflows_.end()) return;
@@ -286,16 +288,10 @@ void ChannelTable::reset(MemberId member, const FailurePtr& failure, const Failu
 
 void ChannelTable::end_step(StepId step) {
   const Guard guard(*this);
-  ended_.insert(step, step);
   aborted_.erase(step);
   const Error error = step_has_ended(step);
   inflow_.fail(step, error);
   for (auto& [member, outflow] : outflows_) outflow.fail(step, error, false);
-}
-
-bool ChannelTable::has_ended(StepId step) const {
-  const std::lock_guard lock(mutex_);
-  return ended_.contains(step);
 }
 
 void ChannelTable::close(const Error& reason) {
@@ -305,13 +301,23 @@ void ChannelTable::close(const Error& reason) {
   last_resolved_.reset();
   inflow_.fail(std::nullopt, reason);
   for (auto& [member, outflow] : std::exchange(outflows_, {})) outflow.fail(std::nullopt, reason, true);
-  outgoing_.clear();
-  local_.clear();
+  drop_outgoing(std::nullopt);
+  to_watch_.clear();
+  to_relay_.clear();
+}
+
+void ChannelTable::drop_outgoing(std::optional<MemberId> member) {
+  const auto goes = [&](const auto& queued) { return !member || queued.first == *member; };
+  for (auto& queued : outgoing_) {
+    if (auto* value = std::get_if<Value>(&queued.second); value != nullptr && goes(queued))
+      dropped_.push_back(std::move(value->outcome.tensor));
+  }
+  std::erase_if(outgoing_, goes);
 }
 
 bool ChannelTable::has_unsent() const {
   const std::lock_guard lock(mutex_);
-  return !outgoing_.empty() || std::ranges::any_of(outflows_, [this](const auto& outflow) {
+  return !outgoing_.empty() || !to_relay_.empty() || std::ranges::any_of(outflows_, [this](const auto& outflow) {
     return outflow.first != self_ && outflow.second.held_bytes() != 0;
   });
 }

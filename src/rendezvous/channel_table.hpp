@@ -11,7 +11,7 @@
 #include "base/strand.hpp"
 #include "rendezvous/inflow.hpp"
 #include "rendezvous/outflow.hpp"
-#include "rendezvous/step_set.hpp"
+#include "rendezvous/step_table.hpp"
 
 namespace coterie::detail {
 
@@ -31,14 +31,28 @@ class ChannelTable final : private MessageSink {
   class Outlet : public MessageSink {
    public:
     virtual void write_sent() = 0;
+    /// A receive waits for the member, so its loss must be noticed.
+    virtual void watch(MemberId member) = 0;
+    /// Passes an abort on to the members that are to hear of it from this one.
+    virtual void relay(const Abort& abort, bool made_here) = 0;
 
    protected:
     ~Outlet() = default;
   };
 
-  /// `wake` asks for a `drain`. It is called under a lock, from any thread, and must only post.
-  ChannelTable(MemberId self, const Limits& limits, ViewPtr view, std::function<void()> wake,
-               std::shared_ptr<const Strand> strand, Outlet& outlet);
+  struct Setup {
+    MemberId self = 0;
+    Limits limits;
+    ViewPtr view;
+    std::shared_ptr<const StepTable> steps;
+    std::shared_ptr<const Strand> strand;
+    /// Asks for a `drain`. It is called under a lock, from any thread, and must only post.
+    std::function<void()> wake;
+    /// Whether `name_of` gives a task's name instead of a device's.
+    bool names_tasks = false;
+  };
+
+  ChannelTable(Setup setup, Outlet& outlet);
 
   // For users. Each throws an `Error`.
 
@@ -53,8 +67,9 @@ class ChannelTable final : private MessageSink {
 
   // For the session.
 
-  void drain(MessageSink& sink) {
-    if (has_outgoing_.load(std::memory_order_acquire)) drain_queue(sink);
+  /// Gives the outlet what other threads have queued.
+  void drain() {
+    if (has_outgoing_.load(std::memory_order_acquire)) drain_queue();
   }
   void on_value(MemberId from, Value&& value);
   void on_acks(MemberId from, const Acks& acks);
@@ -66,9 +81,8 @@ class ChannelTable final : private MessageSink {
   void apply(ViewPtr view, const std::function<FailurePtr(MemberId)>& gone);
   /// The link to `member` was reset, and what was on it is lost.
   void reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there);
-  /// Its present and later users get `aborted`, and late values are dropped.
+  /// After `StepTable::mark_ended`: the step's waits get `aborted`, and its values are dropped.
   void end_step(StepId step);
-  bool has_ended(StepId step) const;
   /// Present and later users get `reason`.
   void close(const Error& reason);
 
@@ -90,7 +104,8 @@ class ChannelTable final : private MessageSink {
 
   void send(MemberId to, DataMessage&& message) override;
   Resolved& resolve(const DeviceName& name);
-  void drain_queue(MessageSink& sink);
+  void drain_queue();
+  void drop_outgoing(std::optional<MemberId> member);
   void deliver_local();
   void take_value(MemberId from, Value&& value);
   void take_acks(MemberId from, const Acks& acks);
@@ -100,10 +115,11 @@ class ChannelTable final : private MessageSink {
   std::pair<Outflow*, bool> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
   std::optional<Error> nobody_left() const;
   void watch(MemberId member);
+  bool is_idle() const noexcept { return outgoing_.empty() && to_watch_.empty() && to_relay_.empty(); }
 
   const MemberId self_;
-  /// In a server's own session there is no client to relay aborts, or to say who is lost.
-  const bool among_peers_;
+  const bool names_tasks_;
+  const std::shared_ptr<const StepTable> steps_;
   const Limits limits_;
   const std::function<void()> wake_;
   const std::shared_ptr<const Strand> strand_;
@@ -114,13 +130,16 @@ class ChannelTable final : private MessageSink {
   std::optional<Resolved> last_resolved_;
   /// While set, messages go straight to the outlet.
   bool direct_ = false;
+  /// Tensors that were let go under the lock. `Guard` frees them after it, since that may run a release callback.
+  std::vector<Tensor> dropped_;
   Inflow inflow_;
   std::map<MemberId, Outflow> outflows_;
   std::map<StepId, FailurePtr> aborted_;
-  StepSet ended_;
   std::optional<Error> closed_;
   bool watching_all_ = false;
   std::vector<std::pair<MemberId, DataMessage>> outgoing_;
+  std::vector<MemberId> to_watch_;
+  std::vector<std::pair<Abort, bool>> to_relay_;
   std::atomic<bool> has_outgoing_{false};
   std::vector<std::pair<MemberId, DataMessage>> drained_;  // on the strand; kept for its memory
   std::vector<DataMessage> local_;

@@ -80,6 +80,7 @@ void Inflow::on_value(MemberId from, Value&& value, bool unwanted) {
       return match(place);
     }
   }
+  dropped_.push_back(std::move(value.outcome.tensor));
   claim(from, value.serial, limits_.channel_bytes);
 }
 
@@ -193,7 +194,11 @@ void Inflow::interrupt(MemberId member, const FailurePtr& failure) {
 void Inflow::forget(MemberId member) {
   sources_.erase(member);
   for (auto place = inboxes_.begin(); place != inboxes_.end();) {
-    std::erase_if(place->second.queues, [&](const auto& queue) { return queue.first.member == member; });
+    Queues& queues = place->second.queues;
+    for (auto queue = queues.lower_bound(Place{member, 0}); queue != queues.end() && queue->first.member == member;) {
+      for (Arrival& arrival : queue->second) dropped_.push_back(std::move(arrival.outcome.tensor));
+      queue = queues.erase(queue);
+    }
     match(place++);
   }
 }
@@ -209,8 +214,11 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
   auto place = step ? inboxes_.lower_bound(Key{.step = *step}) : inboxes_.begin();
   while (place != inboxes_.end() && (!step || place->first.step == *step)) {
     for (const Waiter& waiter : place->second.waiters) waiter.promise.fail(error);
-    for (const auto& [sender, queue] : place->second.queues) {
-      for (const Arrival& arrival : queue) claim(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
+    for (auto& [sender, queue] : place->second.queues) {
+      for (Arrival& arrival : queue) {
+        claim(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
+        dropped_.push_back(std::move(arrival.outcome.tensor));
+      }
       flush_acks(sender.member);
     }
     if (place == recent_) recent_.reset();

@@ -36,7 +36,9 @@ class Inflow {
     friend auto operator<=>(const Key&, const Key&) = default;
   };
 
-  Inflow(MemberId self, const Limits& limits, MessageSink& sink) : self_(self), limits_(limits), sink_(sink) {}
+  /// Tensors are never freed here, but moved to `dropped`.
+  Inflow(MemberId self, const Limits& limits, MessageSink& sink, std::vector<Tensor>& dropped)
+      : self_(self), limits_(limits), sink_(sink), dropped_(dropped) {}
 
   /// From one source or, with none given, from each in turn. False, with nothing done, if `only_arrived` and no value
   /// is there for it.
@@ -102,6 +104,7 @@ class Inflow {
   const MemberId self_;
   const Limits& limits_;
   MessageSink& sink_;
+  std::vector<Tensor>& dropped_;
   Inboxes inboxes_;
   /// The one that was used last, which is kept even while it is empty.
   std::optional<Inboxes::iterator> recent_;

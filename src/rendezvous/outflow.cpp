@@ -38,7 +38,12 @@ void Outflow::sweep(StepId step) {
   if (!has_waited_) return;
   for (auto channel = channels_.lower_bound(Channel{.step = step});
        channel != channels_.end() && channel->first.step == step; ++channel) {
-    std::erase_if(channel->second.waiting, [](const Waiting& send) { return !send.accepted.wanted(); });
+    std::list<Waiting>& waiting = channel->second.waiting;
+    for (auto send = waiting.begin(); send != waiting.end();) {
+      const bool cancelled = !send->accepted.wanted();
+      if (cancelled) dropped_.push_back(std::move(send->tensor));
+      send = cancelled ? waiting.erase(send) : std::next(send);
+    }
   }
 }
 
@@ -61,7 +66,12 @@ void Outflow::emit(Channels::iterator channel, Tensor&& tensor) {
 void Outflow::admit_waiting(Channels::iterator channel) {
   Budget& budget = channel->second;
   while (!budget.waiting.empty() && has_room(budget)) {
-    if (budget.waiting.front().accepted.set()) emit(channel, std::move(budget.waiting.front().tensor));
+    Waiting& send = budget.waiting.front();
+    if (send.accepted.set()) {
+      emit(channel, std::move(send.tensor));
+    } else {
+      dropped_.push_back(std::move(send.tensor));
+    }
     budget.waiting.pop_front();
   }
   if (budget.used == 0 && channel != recent_) channels_.erase(channel);
@@ -83,7 +93,8 @@ void Outflow::on_acks(const Acks& acks) {
   for (const std::uint64_t serial : acks.taken) {
     const Unclaimed value = unclaimed_.take(serial);
     if (value.cost == 0) continue;
-    if (!value.eager) held_.erase(serial);
+    if (const auto held = value.eager ? decltype(held_)::node_type() : held_.extract(serial))
+      dropped_.push_back(std::move(held.mapped()));
     if (value.eager) eager_bytes_ -= value.cost;
     value.channel->second.used -= value.cost;
     admit_waiting(value.channel);
@@ -96,7 +107,7 @@ void Outflow::on_acks(const Acks& acks) {
 
 void Outflow::resend_as(const FailurePtr& failure) {
   asked_to_ack_ = false;
-  held_.clear();
+  drop_held(std::nullopt);
   std::vector<std::uint64_t> serials;
   unclaimed_.for_each([&](std::uint64_t serial, const Unclaimed& /*value*/) { serials.push_back(serial); });
   std::ranges::sort(serials);
@@ -111,13 +122,22 @@ void Outflow::fail(std::optional<StepId> step, const Error& error, bool drop_acc
   auto channel = step ? channels_.lower_bound(Channel{.step = *step}) : channels_.begin();
   bool any = false;
   for (; channel != channels_.end() && (!step || channel->first.step == *step); ++channel) {
-    for (const Waiting& send : std::exchange(channel->second.waiting, {})) send.accepted.fail(error);
+    for (Waiting& send : std::exchange(channel->second.waiting, {})) {
+      send.accepted.fail(error);
+      dropped_.push_back(std::move(send.tensor));
+    }
     any = true;
   }
-  if (!any || !drop_accepted) return;
-  // Their budget comes back when the peer, which is told too, drops and claims them.
-  std::erase_if(held_,
-                [&](const auto& held) { return !step || unclaimed_.find(held.first)->channel->first.step == *step; });
+  // The budget of accepted values comes back when the peer, which is told too, drops and acknowledges them.
+  if (any && drop_accepted) drop_held(step);
+}
+
+void Outflow::drop_held(std::optional<StepId> step) {
+  for (auto held = held_.begin(); held != held_.end();) {
+    const bool goes = !step || unclaimed_.find(held->first)->channel->first.step == *step;
+    if (goes) dropped_.push_back(std::move(held->second));
+    held = goes ? held_.erase(held) : std::next(held);
+  }
 }
 
 void Outflow::add_to(StatusBuilder& status_builder) const {

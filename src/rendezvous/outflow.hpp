@@ -23,7 +23,9 @@ constexpr std::size_t cost_of(std::size_t bytes) { return bytes + 256; }
 /// counts each against its channel's budget and the peer's until the peer claims it.
 class Outflow {
  public:
-  Outflow(MemberId peer, const Limits& limits, MessageSink& sink) : peer_(peer), limits_(limits), sink_(sink) {}
+  /// Tensors are never freed here, but moved to `dropped`. So call `fail` before destroying it.
+  Outflow(MemberId peer, const Limits& limits, MessageSink& sink, std::vector<Tensor>& dropped)
+      : peer_(peer), limits_(limits), sink_(sink), dropped_(dropped) {}
 
   MemberId peer() const noexcept { return peer_; }
 
@@ -70,10 +72,12 @@ class Outflow {
   void emit(Channels::iterator channel, Tensor&& tensor);
   void admit_waiting(Channels::iterator channel);
   void ask_to_ack_now();
+  void drop_held(std::optional<StepId> step);
 
   const MemberId peer_;
   const Limits& limits_;
   MessageSink& sink_;
+  std::vector<Tensor>& dropped_;
   Channels channels_;
   /// The one that was sent on last, which is kept even while nothing is on it.
   std::optional<Channels::iterator> recent_;

@@ -33,7 +33,7 @@ struct Server::State {
   }
 
   static Async<detail::SessionState> introduce(std::shared_ptr<PeerSession> session, std::shared_ptr<bool> done) {
-    detail::SessionState introduced = co_await PeerSession::introduce(std::move(session));
+    detail::SessionState introduced = co_await PeerSession::await_cluster(std::move(session));
     *done = true;
     co_return introduced;
   }
@@ -48,20 +48,19 @@ struct Server::State {
     if (!(options.metrics_period > Duration::zero())) {
       throw Error(Code::invalid_argument, "metrics_period must be above zero");
     }
+    if (options.limits.channel_bytes == 0 || options.limits.peer_channels == 0) {
+      throw Error(Code::invalid_argument, "the limits channel_bytes and peer_channels must be positive");
+    }
     const detail::Placing placing(options);
     std::optional<Address> advertised;
     if (!options.advertise.empty()) advertised = Address::parse(options.advertise);
-    PeerSession::Setup own{state->strand,
-                           {state->strand->executor(),
-                            {placing.task},
-                            placing.tasks,
-                            {},
-                            {},
-                            options.peer_timeout,
-                            options.connect_timeout},
-                           placing.leader,
-                           options.limits,
-                           !options.meet_at.empty()};
+    PeerSession::Setup own{
+        .core = {.strand = state->strand, .limits = options.limits, .peer_timeout = options.peer_timeout},
+        .self = {placing.task},
+        .tasks = placing.tasks,
+        .leader = placing.leader,
+        .connect_timeout = options.connect_timeout,
+        .exchanges_addresses = !options.meet_at.empty()};
     const auto service = std::make_shared<Service>(state->strand, std::move(options));
     const Address bound = co_await Service::listen(service, placing.listen);
     if (advertised && advertised->port == 0) advertised->port = bound.port;
@@ -73,12 +72,10 @@ struct Server::State {
 
     const bool as_expected =
         !advertised && !placing.expected_at.empty() && Address::parse(placing.expected_at).port == bound.port;
-    own.mesh.self.address = as_expected ? placing.expected_at : state->address;
-    own.mesh.self.incarnation = service->incarnation();
-    own.mesh.links = service->link_options();
-    own.mesh.allocator = service->allocator();
-    own.mesh.quotas = service->quotas();
-    own.meters = service->meters();
+    own.self.address = as_expected ? placing.expected_at : state->address;
+    own.self.incarnation = service->incarnation();
+    own.core.links = service->link_options();
+    own.core.device_set = service->device_set();
     const auto session = PeerSession::start(std::move(own));
     service->host(session);
     const auto introduced = std::make_shared<bool>(false);

@@ -68,12 +68,6 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
   const auto asked_status = std::make_shared<bool>(false);
   Link::Service service = [weak = self->weak_from_this(), asked_status](std::shared_ptr<Link> link, Request request) {
     if (std::holds_alternative<GetStatus>(request)) *asked_status = true;
-    // At once, so that the batches behind a view find its tasks. The answer applies it again, which changes nothing.
-    const auto running = weak.lock();
-    if (const auto* update = std::get_if<UpdateView>(&request);
-        update && running && running->keys_.contains(link.get())) {
-      running->on(link, *update);
-    }
     return answer(weak, std::move(link), std::move(request));
   };
   const LinkHold accepted =
@@ -90,19 +84,36 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
 Async<Reply> Service::answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request) {
   const auto self = weak.lock();
   if (auto* greet = std::get_if<Greet>(&request); greet != nullptr && self && self->own_session_) {
-    co_return co_await PeerSession::greeted(self->own_session_, std::move(link), std::move(*greet));
+    co_return co_await PeerSession::serve_greeting(self->own_session_, std::move(link), std::move(*greet));
   }
   if (!self || self->stop_begun_) throw Error(Code::unavailable, "the worker is stopping");
   const auto serve = [&](const auto& call) -> Reply {
     if constexpr (requires { self->on(link, call); }) return self->on(link, call);
-    throw Error(Code::failed_precondition, "the server there was started without a cluster, or was not greeted first");
+    throw Error(Code::failed_precondition,
+                "the server there was started without a cluster, or the connection has no session for that call");
   };
   co_return std::visit(serve, request);
+}
+
+/// Serves the calls on a context's links that its session does not serve itself.
+Async<Reply> Service::answer_in_context(std::weak_ptr<Service> weak, Key key, MemberId from, Request request) {
+  const auto self = weak.lock();
+  if (!self || self->stop_begun_) throw Error(Code::unavailable, "the worker is stopping");
+  if (from != client_member) throw Error(Code::failed_precondition, "this connection serves a context already");
+  if (std::holds_alternative<GetStats>(request)) co_return self->stats();
+  if (!std::holds_alternative<CloseContext>(request)) {
+    const auto lease = self->leases_.find(key);
+    if (lease == self->leases_.end()) throw self->why_gone(key);
+    co_return co_await answer(weak, lease->second.link, std::move(request));
+  }
+  self->end_lease(key, Code::aborted, "the context was closed", LogLevel::info);
+  co_return Done{};
 }
 
 Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& request) {
   const Key key{request.settings.context, request.member};
   if (link->ever_owned()) throw Error(Code::failed_precondition, "this connection serves a context already");
+  if (request.settings.context == 0) throw Error(Code::invalid_argument, "a context's id cannot be zero");
   if (request.member == client_member) throw Error(Code::invalid_argument, "a worker cannot take the client's place");
   if (const auto earlier = leases_.find(key); earlier != leases_.end()) {
     if (earlier->second.attempt >= request.attempt)
@@ -124,12 +135,20 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
   };
   LinkOptions links = links_;
   if (links.transport == Transport::automatic) links.transport = request.settings.transport;
+  const auto on_call = [weak = weak_from_this(), key](MemberId from, Request call) {
+    return answer_in_context(weak, key, from, std::move(call));
+  };
+  const ContextSettings& settings = request.settings;
+  const auto membership = std::make_shared<ContextMembership>(settings, request.member, request.view, on_broken);
   const auto session = SessionCore::start(
-      {strand_, device_set_, request.settings, request.member, request.view, links, on_broken, nullptr});
-  session->peers().adopt(client_member, link);
-  Lease& lease = leases_[key] = {session, link, request.attempt, request.view->find(request.member)->task.str(),
+      {strand_, device_set_, membership, links, settings.limits, settings.peer_timeout, on_call, settings.context});
+  membership->links().adopt(client_member, link);
+  Lease& lease = leases_[key] = {session,
+                                 membership,
+                                 link,
+                                 request.attempt,
+                                 membership->own_task().str(),
                                  std::make_unique<Scope>(strand_->executor())};
-  keys_[link.get()] = key;
   ++totals_.contexts;
   if (request.settings.keep_alive > Duration::zero()) {
     lease.watch->spawn(watch_lease(shared_from_this(), key, link, request.settings.keep_alive));
@@ -151,7 +170,7 @@ Reply Service::on(const std::shared_ptr<Link>& link, const Attach& request) {
   const auto found = leases_.find({request.context, request.to});
   if (found == leases_.end()) throw why_gone({request.context, request.to});
   if (link->ever_owned()) throw Error(Code::failed_precondition, "this connection serves a context already");
-  return Attach::Reply{found->second.session->peers().attach(request, link)};
+  return Attach::Reply{found->second.membership->attach(request, link)};
 }
 
 Reply Service::on(const std::shared_ptr<Link>& /*link*/, const Explain& request) {
@@ -161,38 +180,7 @@ Reply Service::on(const std::shared_ptr<Link>& /*link*/, const Explain& request)
   return Done{};
 }
 
-Reply Service::on(const std::shared_ptr<Link>& link, const KeepAlive& /*request*/) {
-  // The call's bytes have renewed the lease, as any would.
-  leases_.at(key_of(*link)).session->report_now();
-  return Done{};
-}
-
-Reply Service::on(const std::shared_ptr<Link>& link, const UpdateView& request) {
-  const ViewDelta& delta = request.delta;
-  leases_.at(key_of(*link))
-      .session->apply(
-          std::make_shared<const View>(View{delta.revision, delta.next_member, delta.changed, delta.updates}));
-  return Done{};
-}
-
-Reply Service::on(const std::shared_ptr<Link>& /*link*/, const GetStats& /*request*/) { return stats(); }
-
-Reply Service::on(const std::shared_ptr<Link>& link, const CloseContext& /*request*/) {
-  end_lease(key_of(*link), Code::aborted, "the context was closed", LogLevel::info);
-  return Done{};
-}
-
 Reply Service::on(const std::shared_ptr<Link>& /*link*/, const GetStatus& request) { return status(request.waits); }
-
-Reply Service::on(const std::shared_ptr<Link>& link, const Tracing& request) {
-  return leases_.at(key_of(*link)).session->trace(request);
-}
-
-Service::Key Service::key_of(const Link& link) const {
-  const auto found = keys_.find(&link);
-  if (found == keys_.end()) throw Error(Code::aborted, "the context is gone");
-  return found->second;
-}
 
 Error Service::why_gone(Key key) const {
   const auto found =
@@ -203,7 +191,7 @@ Error Service::why_gone(Key key) const {
 Async<> Service::watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive) {
   Ticker ticker(Silence::beat_for(keep_alive));
   for (Silence silence(keep_alive); !silence.beat(link->heard());) co_await ticker.beat();
-  if (!self->keys_.contains(link.get())) co_return;
+  if (const auto lease = self->leases_.find(key); lease == self->leases_.end() || lease->second.link != link) co_return;
   ++self->totals_.expired_leases;
   self->end_lease(key, Code::aborted,
                   fmt::format("the context's lease expired after {} of silence (keep_alive)", describe(keep_alive)),
@@ -214,7 +202,6 @@ void Service::end_lease(Key key, Code code, const std::string& why, LogLevel lev
   const auto node = leases_.extract(key);
   if (!node) return;
   const Lease& lease = node.mapped();
-  keys_.erase(lease.link.get());
   const Error reason(code, why, lease.task);
   constexpr std::size_t remembered = 1024;
   if (ended_.size() == remembered) ended_.pop_front();
@@ -225,7 +212,7 @@ void Service::end_lease(Key key, Code code, const std::string& why, LogLevel lev
 }
 
 /// The client hears last: it tells everyone that this task is lost, after which they would read no more from it.
-Async<> Service::say_goodbye(std::map<MemberId, std::shared_ptr<Link>> links, Error reason) {
+Async<> Service::say_goodbye(Links links, Error reason) {
   const auto client = links.extract(client_member);
   for (const auto& [member, link] : links) link->close(reason);
   for (const auto& [member, link] : links) co_await link->ended();
@@ -247,14 +234,14 @@ Async<> Service::trim_memory(std::shared_ptr<Service> self) {
 Stats Service::stats() const {
   Stats stats;
   device_set_->add_to(stats);
-  if (own_session_) own_session_->add_to(stats);
+  if (own_session_) own_session_->core()->add_to(stats);
   for (const auto& [key, lease] : leases_) lease.session->add_to(stats);
   return stats;
 }
 
 TaskStatus Service::status(bool with_waits) const {
   StatusBuilder status_builder(with_waits);
-  if (own_session_) own_session_->add_to(status_builder);
+  if (own_session_) own_session_->core()->add_to(status_builder);
   for (const auto& [key, lease] : leases_) lease.session->add_to(status_builder);
   if (with_waits) mailboxes()->add_to(status_builder);
   TaskStatus status = std::move(status_builder).finish();
@@ -270,16 +257,15 @@ void Service::stop_unattended() {
     listener_->close();
     serving_.cancel();
   }
-  stopping_.spawn(wind_down(shared_from_this()));
+  stopping_.spawn(shut_down(shared_from_this()));
 }
 
-Async<> Service::wind_down(std::shared_ptr<Service> self) {
-  std::vector<std::shared_ptr<SessionCore>> sessions;
+Async<> Service::shut_down(std::shared_ptr<Service> self) {
   std::vector<Async<>> flushes;
-  for (const auto& [key, lease] : self->leases_) flushes.push_back(sessions.emplace_back(lease.session)->flush());
+  for (const auto& [key, lease] : self->leases_) flushes.push_back(SessionCore::flush(lease.session));
   if (self->own_session_) flushes.push_back(PeerSession::stop(self->own_session_));
   co_await all(std::move(flushes));
-  if (const auto session = std::exchange(self->own_session_, nullptr)) self->totals_.keep_traffic_of(*session);
+  if (const auto session = std::exchange(self->own_session_, nullptr)) self->totals_.keep_traffic_of(*session->core());
   self->listener_->close();
   self->serving_.cancel();
   while (!self->leases_.empty()) {
@@ -302,7 +288,7 @@ void Service::abandon() noexcept {
   stop_begun_ = true;
   listener_->close();
   leases_.clear();
-  if (const auto session = std::exchange(own_session_, nullptr)) session->abandon();
+  if (const auto session = std::exchange(own_session_, nullptr)) session->core()->abandon();
   device_set_->retire(loop_has_ended());
 }
 

@@ -33,10 +33,9 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   Stats stats() const;
   TaskStatus status(bool with_waits) const;
   const Quotas& quotas() const noexcept { return device_set_->quotas(); }
-  const std::shared_ptr<Meters>& meters() const noexcept { return meters_; }
+  const std::shared_ptr<const DeviceSet>& device_set() const noexcept { return device_set_; }
   std::uint64_t incarnation() const noexcept { return incarnation_; }
   const LinkOptions& link_options() const noexcept { return links_; }
-  const std::shared_ptr<Allocator>& allocator() const noexcept { return device_set_->allocator(); }
   const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return device_set_->mailboxes(); }
 
  private:
@@ -44,6 +43,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
 
   struct Lease {
     std::shared_ptr<SessionCore> session;
+    std::shared_ptr<ContextMembership> membership;
     std::shared_ptr<Link> link;
     std::uint32_t attempt = 0;
     std::string task;
@@ -60,8 +60,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
     std::uint64_t received_bytes = 0;
     std::uint64_t batches = 0;
 
-    template <class Session>
-    void keep_traffic_of(Session& session) {
+    void keep_traffic_of(const SessionCore& session) {
       Stats last;
       session.add_to(last);
       sent_bytes += last.sent_bytes;
@@ -73,23 +72,18 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   static Async<> accept_all(std::shared_ptr<Service> self);
   static Async<> admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> stream);
   static Async<Reply> answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request);
+  static Async<Reply> answer_in_context(std::weak_ptr<Service> weak, Key key, MemberId from, Request request);
   static Async<> watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive);
-  static Async<> say_goodbye(std::map<MemberId, std::shared_ptr<Link>> links, Error reason);
+  static Async<> say_goodbye(Links links, Error reason);
   static Async<> trim_memory(std::shared_ptr<Service> self);
   static Async<> keep_reporting(std::shared_ptr<Service> self);
-  static Async<> wind_down(std::shared_ptr<Service> self);
+  static Async<> shut_down(std::shared_ptr<Service> self);
 
   Reply on(const std::shared_ptr<Link>& link, const CreateContext& request);
   Reply on(const std::shared_ptr<Link>& link, const Attach& request);
   Reply on(const std::shared_ptr<Link>& link, const Explain& request);
-  Reply on(const std::shared_ptr<Link>& link, const KeepAlive& request);
-  Reply on(const std::shared_ptr<Link>& link, const UpdateView& request);
-  Reply on(const std::shared_ptr<Link>& link, const GetStats& request);
-  Reply on(const std::shared_ptr<Link>& link, const CloseContext& request);
   Reply on(const std::shared_ptr<Link>& link, const GetStatus& request);
-  Reply on(const std::shared_ptr<Link>& link, const Tracing& request);
 
-  Key key_of(const Link& link) const;
   Error why_gone(Key key) const;
   void end_lease(Key key, Code code, const std::string& why, LogLevel level);
   std::vector<Metric> metrics() const;
@@ -112,7 +106,6 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   std::unique_ptr<Listener> listener_;
   std::map<Key, Lease> leases_;
   std::shared_ptr<PeerSession> own_session_;
-  std::map<const Link*, Key> keys_;
   std::deque<std::pair<Key, Error>> ended_;  // the latest, to tell late callers why
   Scope serving_;
   Scope leaving_;

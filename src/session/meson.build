@@ -1,1 +1,8 @@
-sources += files('peer_session.cpp', 'session.cpp', 'session_core.cpp', 'step_leader.cpp')
+sources += files(
+  'executor_host.cpp',
+  'peer_session.cpp',
+  'session.cpp',
+  'session_core.cpp',
+  'step_leader.cpp',
+  'trace_collector.cpp',
+)

@@ -4,77 +4,75 @@
 
 #include <algorithm>
 
-#include <fmt/format.h>
-
 namespace coterie::detail {
 
-using namespace std::chrono_literals;
-
-PeerSession::PeerSession(Setup setup) : setup_(std::move(setup)), background_(setup_.strand->executor()) {}
-
-PeerSession::~PeerSession() {
-  if (groups_) abandon();
-}
-
-void PeerSession::abandon() {
-  for (const auto& link : end(loop_has_ended())) link->cut(loop_has_ended());
+PeerSession::PeerSession(const Setup& setup)
+    : membership_(
+          std::make_shared<PeerMembership>(setup.self, setup.tasks, setup.core.peer_timeout, setup.connect_timeout)),
+      leader_(setup.leader),
+      contacts_(setup.tasks),
+      background_(setup.core.strand->executor()) {
+  for (const Contact& contact : setup.tasks) tasks_.push_back(contact.task);
+  if (leader_ == setup.self.task) step_leader_.emplace(membership_, tasks_, step_ids_, setup.core.strand->random());
+  if (setup.exchanges_addresses)
+    address_exchange_ = std::make_shared<AddressExchange>(membership_, tasks_, setup.connect_timeout);
 }
 
 std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
-  const auto self = std::make_shared<PeerSession>(std::move(setup));
-  const Setup& given = self->setup_;
-  for (const Contact& contact : given.mesh.tasks) self->tasks_.push_back(contact.task);
-  Mesh::Owner& mesh_owner = *self;
-  self->mesh_ = std::make_shared<Mesh>(given.mesh, mesh_owner);
-  self->applied_ = self->mesh_->view();
-  ChannelTable::Outlet& outlet = *self;
-  self->channels_ = std::make_shared<ChannelTable>(
-      self->mesh_->self(), given.limits, self->applied_,
-      [strand = given.strand, weak = self->weak_from_this()] {
-        strand->post([weak] {
-          if (const auto session = weak.lock()) session->turn();
-        });
-      },
-      given.strand, outlet);
-  if (given.leader == given.mesh.self.task) {
-    self->step_leader_.emplace(*self->mesh_, self->tasks_, self->step_ids_, given.strand->random());
-  }
-  if (given.enrols)
-    self->address_exchange_ = std::make_shared<AddressExchange>(self->mesh_, self->tasks_, given.mesh.connect_timeout);
-  GroupEngine::Owner& engine_owner = *self;
-  self->groups_ = std::make_shared<Groups>(given.strand, self->mesh_, given.mesh.allocator, engine_owner);
+  auto self = std::make_shared<PeerSession>(setup);
+  setup.core.membership = self->membership_;
+  setup.core.on_call = [weak = self->weak_from_this()](MemberId from, Request request) {
+    return serve(weak, from, std::move(request));
+  };
+  self->core_ = SessionCore::start(std::move(setup.core));
   return self;
 }
 
-Async<SessionState> PeerSession::introduce(std::shared_ptr<PeerSession> self) {
-  const Setup& setup = self->setup_;
-  const auto rank = static_cast<int>(std::ranges::find(self->tasks_, setup.mesh.self.task) - self->tasks_.begin());
-  if (self->address_exchange_) {
-    const auto listed =
-        self->list_wait("start, for all tasks to register", [&] { return self->address_exchange_->awaited(); });
-    co_await AddressExchange::enrol(self->address_exchange_);
-    if (rank != 0) self->background_.spawn(AddressExchange::renew(self->address_exchange_));
+Async<Reply> PeerSession::serve(std::weak_ptr<PeerSession> weak, MemberId from, Request request) {
+  const auto self = weak.lock();
+  if (!self) throw Error(Code::unavailable, "the task has stopped");
+  if (auto* ids = std::get_if<GetStepIds>(&request)) {
+    if (self->step_leader_) co_return co_await self->step_leader_->serve(from, std::move(*ids));
+    throw Error(Code::failed_precondition, "it does not lead, and takes " + self->leader_.str() + " for the leader");
+  }
+  if (auto* address = std::get_if<RegisterAddress>(&request); address != nullptr && self->address_exchange_)
+    co_return co_await self->address_exchange_->serve(from, std::move(*address));
+  throw Error(Code::failed_precondition, "the task was started with a cluster, and takes no registrations");
+}
+
+Async<Reply> PeerSession::serve_greeting(std::shared_ptr<PeerSession> self, std::shared_ptr<Link> link, Greet request) {
+  co_return co_await self->membership_->serve_greeting(std::move(link), std::move(request));
+}
+
+Async<> PeerSession::stay_registered(std::shared_ptr<AddressExchange> exchange) {
+  co_await attempt(exchange->stay_registered());
+}
+
+Async<SessionState> PeerSession::await_cluster(std::shared_ptr<PeerSession> self) {
+  const std::shared_ptr<AddressExchange>& exchange = self->address_exchange_;
+  const SessionCore& core = *self->core_;
+  const auto rank =
+      static_cast<int>(std::ranges::find(self->tasks_, self->membership_->own_task()) - self->tasks_.begin());
+  if (exchange) {
+    const auto listed = self->core_->list_wait("start, for all tasks to register", [&] { return exchange->awaited(); });
+    co_await exchange->exchange();
+    if (rank != 0) self->background_.spawn(stay_registered(exchange));
   }
   ClusterSpec cluster;
-  for (const Contact& contact : self->address_exchange_ ? self->address_exchange_->contacts() : setup.mesh.tasks) {
+  for (const Contact& contact : exchange ? exchange->contacts() : self->contacts_) {
     Address address = Address::parse(contact.address);
     // Task 0 sees its own host's tasks come from loopback, but its cluster must serve on other hosts too.
-    if (self->address_exchange_ && !cluster.empty())
+    if (exchange && !cluster.empty())
       address = address.seen_through(Address::parse(cluster.address(*contact.task.job(), 0)));
     cluster.set(*contact.task.job(), *contact.task.task(), address.str());
   }
-  co_return SessionState{setup.strand,       self,         self->channels_, self->step_ids_,
-                         std::move(cluster), self->tasks_, setup.leader,    rank};
-}
-
-Async<Reply> PeerSession::greeted(std::shared_ptr<PeerSession> self, std::shared_ptr<Link> link, Greet request) {
-  co_return co_await Mesh::greeted(self->mesh_, std::move(link), std::move(request));
+  co_return SessionState{core.strand(),      self,         core.channels(), core.steps(), self->step_ids_,
+                         std::move(cluster), self->tasks_, self->leader_,   rank};
 }
 
 Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector<std::uint64_t> keys, bool draw) {
-  const DeviceName& leader = self->setup_.leader;
+  const DeviceName& leader = self->leader_;
   const std::string op = draw ? "refresh" : "catch_up";
-  GetStepIds::Reply reply;
   const auto awaited = [&] {
     if (!self->step_leader_) return std::vector{leader};
     std::vector<DeviceName> missing;
@@ -82,11 +80,13 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
     std::erase(missing, leader);
     return missing;
   };
-  const auto listed = self->list_wait(op + " of a step sequence", awaited);
+  const auto listed = self->core_->list_wait(op + " of a step sequence", awaited);
+  GetStepIds::Reply reply;
   try {
-    const MemberId member = co_await Mesh::reach(self->mesh_, leader, false);
+    const Contact task{leader};
+    const MemberId member = co_await self->membership_->reach(task, self->membership_->self(), false);
     GetStepIds request{.keys = keys, .draw = draw};
-    reply = co_await self->mesh_->call(member, std::move(request));
+    reply = co_await self->membership_->call(member, std::move(request));
     if (reply.ids.size() != keys.size()) throw Error(Code::data_loss, "it gave the wrong number of ids");
   } catch (const std::exception&) {
     const Error error = to_error(std::current_exception());
@@ -97,155 +97,19 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
     throw cancelled_while("the leader was waiting for " + (missing.empty() ? "other tasks" : list_names(missing)),
                           leader.str(), op);
   }
-  // The leader's own are set when they are drawn.
+  // The leader sets its own ids when it draws them.
   for (std::size_t i = 0; i < keys.size() && !self->step_leader_; ++i) self->step_ids_->set(keys[i], reply.ids[i]);
 }
 
-Async<std::shared_ptr<GroupShared>> PeerSession::form(std::shared_ptr<PeerSession> self,
-                                                      Formation::GroupRequest request, Duration timeout) {
-  std::string what = fmt::format("forming group '{}'", request.name);
-  const auto formation =
-      std::make_shared<Formation>(self->mesh_, self->groups_, self->setup_.strand->random(), std::move(request));
-  const auto listed = self->list_wait(std::move(what), [&] { return formation->awaited(); });
-  Async<std::shared_ptr<GroupShared>> formed = Formation::run(formation);
-  if (timeout > Duration::zero()) co_return co_await within(timeout, std::move(formed));
-  co_return co_await std::move(formed);
-}
-
-void PeerSession::end_step(StepId step) { groups_->end_step(step); }
-
-void PeerSession::on_message(MemberId from, DataMessage&& message) {
-  if (std::holds_alternative<Piece>(message) || std::holds_alternative<CollectiveAbort>(message)) {
-    return groups_->on_message(from, std::move(message));
-  }
-  if (auto* value = std::get_if<Value>(&message); value != nullptr && value->transfer == 0) {
-    // Only a tensor for which there was no memory here fails.
-    if (FailurePtr& failure = value->outcome.failure)
-      failure = make_failure(blame(failure->error, setup_.mesh.self.task.str()));
-    return channels_->on_value(from, std::move(*value));
-  }
-  if (const auto* claims = std::get_if<Acks>(&message)) return channels_->on_acks(from, *claims);
-  if (const auto* abort = std::get_if<Abort>(&message)) return channels_->on_abort(*abort);
-  throw Error(Code::data_loss, "a message came from a task that has no business sending it");
-}
-
-void PeerSession::on_call(MemberId from, Request request, Promise<Reply> answer) {
-  try {
-    if (auto* lineup = std::get_if<AwaitGroupView>(&request)) return groups_->on_call(from, std::move(*lineup), answer);
-    if (auto* ids = std::get_if<GetStepIds>(&request)) {
-      if (step_leader_) return step_leader_->on_call(from, std::move(*ids), answer);
-      throw Error(Code::failed_precondition, "it does not lead, and takes " + setup_.leader.str() + " for the leader");
-    }
-    const auto* enrol = std::get_if<RegisterAddress>(&request);
-    if (enrol != nullptr && address_exchange_) return address_exchange_->on_call(from, *enrol, answer);
-    throw Error(Code::failed_precondition, "the task was started with a cluster, and takes no registrations");
-  } catch (const Error& error) {
-    answer.fail(error);
-  }
-}
-
-void PeerSession::on_lost(MemberId member, const Error& error) { groups_->on_lost(member, error); }
-
-void PeerSession::on_linked(MemberId member) {
-  channels_->send_aborted_steps(member);
-  groups_->on_linked(member);
-  if (!std::exchange(keeping_time_, true)) {
-    background_.spawn(keep_time(weak_from_this(), Silence::beat_for(setup_.mesh.peer_timeout)));
-  }
-  turn_soon();
-}
-
-void PeerSession::on_change() {
-  if (applied_ != mesh_->view()) {
-    applied_ = mesh_->view();
-    // A member is lost before it is replaced, so its failure is always still known.
-    channels_->apply(applied_, [this](MemberId member) { return make_failure(*mesh_->failure_of(member)); });
-  }
-  if (step_leader_) step_leader_->settle();
-  groups_->on_change();
-}
-
-void PeerSession::turn() {
-  if (ended_) return;
-  // First what is queued, so that peers work while this task does.
-  channels_->drain(static_cast<ChannelTable::Outlet&>(*this));
-  mesh_->flush();
-  if (groups_->work()) turn_soon();
-  mesh_->flush();
-}
-
-void PeerSession::turn_soon() {
-  if (std::exchange(turn_posted_, true)) return;
-  setup_.strand->post_internal([weak = weak_from_this()] {
-    const auto self = weak.lock();
-    if (!self) return;
-    self->turn_posted_ = false;
-    self->turn();
-  });
-}
-
-Async<> PeerSession::keep_time(std::weak_ptr<PeerSession> weak, Duration period) {
-  for (Ticker ticker(period);;) {
-    co_await ticker.beat();
-    const auto self = weak.lock();
-    if (!self || self->ended_) co_return;
-    self->channels_->flush_acks();
-    self->turn();
-    self->mesh_->beat();
-  }
-}
-
-Async<> PeerSession::await_sent(std::shared_ptr<PeerSession> self) {
-  // It always waits once: answers that are settled reach their links from the loop.
-  do {
-    co_await sleep(1ms);
-  } while (self->channels_->has_unsent() || self->mesh_->has_unsent());
-}
-
 Async<> PeerSession::stop(std::shared_ptr<PeerSession> self) {
-  self->turn();
-  co_await attempt(within(1s, await_sent(self)));
-  const std::vector<std::shared_ptr<Link>> links = self->end(Error(Code::aborted, "the server was stopped"));
-  for (const auto& link : links)
-    link->close(Error(Code::unavailable, "the task has stopped", self->setup_.mesh.self.task.str()));
-  for (const auto& link : links) co_await link->ended();
-}
-
-std::vector<std::shared_ptr<Link>> PeerSession::end(const Error& reason) {
-  if (std::exchange(ended_, true)) return {};
-  background_.cancel();
-  channels_->close(reason);
-  std::vector<std::shared_ptr<Link>> links = mesh_->release_all(reason);
-  groups_->end(reason);
-  return links;
-}
-
-std::shared_ptr<PeerSession::ListedWait> PeerSession::list_wait(std::string what,
-                                                                std::function<std::vector<DeviceName>()> awaited) {
-  std::erase_if(listed_waits_, [](const auto& wait) { return wait.expired(); });
-  auto wait = std::make_shared<ListedWait>();
-  wait->what = std::move(what);
-  wait->awaited = std::move(awaited);
-  listed_waits_.push_back(wait);
-  return wait;
-}
-
-void PeerSession::add_to(StatusBuilder& status_builder) const {
-  status_builder.enter(0, mesh_->view());
-  mesh_->add_to(status_builder);
-  if (!status_builder.with_waits()) return;
-  channels_->add_to(status_builder);
-  groups_->add_to(status_builder);
-  for (const auto& weak : listed_waits_) {
-    if (const auto wait = weak.lock())
-      status_builder.add_wait(Wait::Kind::collective, wait->what, 0, wait->since, wait->awaited());
-  }
-}
-
-void PeerSession::add_to(Stats& stats) const {
-  channels_->add_to(stats);
-  mesh_->add_to(stats);
-  groups_->add_to(stats);
+  co_await SessionCore::flush(self->core_);
+  const Error stopped(Code::aborted, "the server was stopped");
+  const Links links = self->core_->end(stopped);
+  self->background_.cancel();
+  if (self->address_exchange_) self->address_exchange_->close(stopped);
+  for (const auto& [member, link] : links)
+    link->close(Error(Code::unavailable, "the task has stopped", self->membership_->own_task().str()));
+  for (const auto& [member, link] : links) co_await link->ended();
 }
 
 }  // namespace coterie::detail

@@ -34,34 +34,22 @@ Async<> get_step_ids(std::shared_ptr<SessionState> state, std::vector<std::uint6
   });
 }
 
-std::vector<DeviceName> matching_tasks(const SessionState& state, const DeviceName& pattern) {
-  std::vector<DeviceName> matches = state.tasks;
-  std::erase_if(matches, [task = pattern.task_name()](const DeviceName& name) { return !task.matches(name); });
-  if (!matches.empty()) return matches;
-  throw Error(Code::not_found,
-              fmt::format("no task matches '{}'; there are {}", pattern.str(), detail::list_names(state.tasks)));
-}
-
-Async<Group> form_group(std::shared_ptr<SessionState> state, detail::Formation::GroupRequest request,
-                        Duration timeout) {
+Async<Group> form_group(std::shared_ptr<SessionState> state, detail::GroupRequest request, Duration timeout) {
   const SessionState& session = checked_session(state);
-  std::vector<DeviceName> founders = request.founders.empty() ? session.tasks : std::vector<DeviceName>();
-  for (const DeviceName& pattern : request.founders)
-    std::ranges::copy(matching_tasks(session, pattern), std::back_inserter(founders));
-  std::ranges::sort(founders);
-  founders.erase(std::unique(founders.begin(), founders.end()), founders.end());
-  const DeviceName& own = session.tasks[static_cast<std::size_t>(session.rank)];
-  if (!std::ranges::binary_search(founders, own)) {
-    throw Error(Code::invalid_argument, fmt::format("the members of group '{}' leave this task out", request.name),
-                own.str());
-  }
-  request.founders = std::move(founders);
+  request.founders = detail::choose_founders(request.name, request.founders, session.tasks,
+                                             session.tasks[static_cast<std::size_t>(session.rank)]);
   std::function<Async<std::shared_ptr<detail::GroupShared>>(std::shared_ptr<PeerSession>)> form =
       [request = std::move(request), timeout](std::shared_ptr<PeerSession> on) {
-        return PeerSession::form(std::move(on), request, timeout);
+        return detail::SessionCore::form_group(on->core(), request, timeout);
       };
   std::shared_ptr<detail::GroupShared> shared = co_await visit_session(std::move(state), std::move(form));
   co_return Group(std::make_shared<detail::GroupState>(detail::GroupState{std::move(shared)}));
+}
+
+Async<> switch_tracing(std::shared_ptr<SessionState> state, std::optional<TracingOptions> options) {
+  return visit_session<void>(std::move(state), [options](std::shared_ptr<PeerSession> session) {
+    return detail::TraceCollector::switch_all(session->core()->tracer(), options);
+  });
 }
 
 }  // namespace
@@ -76,7 +64,7 @@ DeviceName Session::task(int rank) const {
 }
 
 int Session::rank_of(const DeviceName& task) const {
-  const std::vector<DeviceName> matches = matching_tasks(checked_session(state_), task);
+  const std::vector<DeviceName> matches = detail::matching_tasks(checked_session(state_).tasks, task);
   if (matches.size() == 1)
     return static_cast<int>(std::ranges::find(state_->tasks, matches.front()) - state_->tasks.begin());
   throw Error(Code::invalid_argument,
@@ -101,10 +89,11 @@ Rendezvous Session::rendezvous(StepId step) const {
 
 void Session::end_step(StepId step) const {
   const SessionState& state = checked_session(state_);
-  // On the strand, behind the collectives that this thread has started in the step.
+  // The step's channels end before this call returns. The rest follows on the strand.
+  state.steps->mark_ended(detail::marked(step));
   state.channels->end_step(detail::marked(step));
   state.strand->post([weak = state.session, step] {
-    if (const auto session = weak.lock()) session->end_step(detail::marked(step));
+    if (const auto session = weak.lock()) session->core()->end_step(detail::marked(step));
   });
 }
 
@@ -129,6 +118,22 @@ Async<Group> Session::group(std::string name, std::vector<DeviceName> members) c
 Async<Group> Session::regroup(std::string name, RegroupOptions options) const {
   return form_group(state_, {std::move(name), {}, false, static_cast<std::uint32_t>(std::max(options.min_size, 1))},
                     options.timeout);
+}
+
+Async<Event> Session::next_event() const {
+  return visit_session<Event>(
+      state_, [](std::shared_ptr<PeerSession> session) { return session->core()->membership().next_event(); });
+}
+
+Async<> Session::start_tracing(TracingOptions options) const { return switch_tracing(state_, options); }
+
+Async<> Session::stop_tracing() const { return switch_tracing(state_, std::nullopt); }
+
+Async<Timeline> Session::collect_trace(std::optional<StepId> step) const {
+  return visit_session<Timeline>(state_, [step](std::shared_ptr<PeerSession> session) {
+    return detail::TraceCollector::collect(session->core()->tracer(),
+                                           step ? std::optional(detail::marked(*step)) : std::nullopt);
+  });
 }
 
 Async<> StepSequence::refresh() const { return get_step_ids(state_, {key_}, true); }

@@ -1,174 +1,153 @@
 #include "session/session_core.hpp"
 
-#include <algorithm>
-
 #include <fmt/format.h>
 
-namespace coterie::detail {
+#include "kernel/combine.hpp"
 
-using namespace std::chrono_literals;
+namespace coterie::detail {
+namespace {
+
+Async<Reply> answer_with(Result<Reply> reply) { co_return std::move(reply).value(); }
+
+}  // namespace
 
 SessionCore::SessionCore(Setup setup)
-    : setup_(std::move(setup)), view_(std::make_shared<View>()), background_(setup_.strand->executor()) {}
+    : setup_(std::move(setup)),
+      recorder_(setup_.strand->clock(), *setup_.device_set),
+      engines_(setup_.strand, *setup_.membership, setup_.device_set->allocator(), combine, *this),
+      groups_(std::make_shared<GroupTable>(setup_.strand, setup_.membership, engines_, setup_.context == 0)),
+      tracer_(std::make_shared<TraceCollector>(setup_.strand, setup_.membership)),
+      background_(setup_.strand->executor()) {}
 
 SessionCore::~SessionCore() {
-  if (ended_ || !peers_) return;
-  for (const auto& [member, link] : end(loop_has_ended())) link->cut(loop_has_ended());
+  if (channels_) abandon();
 }
 
 std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
-  const View::Member* place = setup.view->find(setup.self);
-  if (place == nullptr) throw Error(Code::invalid_argument, "the task has no place in the cluster that it was sent");
   const auto self = std::make_shared<SessionCore>(std::move(setup));
   const Setup& given = self->setup_;
-  const std::weak_ptr<SessionCore> weak = self;
-
+  given.membership->start({given.strand->executor(), given.links, given.device_set->allocator(),
+                           given.device_set->quotas(), given.peer_timeout},
+                          *self);
+  const auto wake = [strand = given.strand, weak = self->weak_from_this()] {
+    strand->post([weak] {
+      if (const auto session = weak.lock()) session->turn();
+    });
+  };
   ChannelTable::Outlet& outlet = *self;
-  self->channels_ = std::make_shared<ChannelTable>(
-      given.self, given.settings.limits, given.view,
-      [strand = given.strand, weak] {
-        strand->post([weak] {
-          if (const auto session = weak.lock()) session->turn();
-        });
-      },
-      given.strand, outlet);
-  self->executor_ = std::make_shared<Executor>(given.self, place->task, given.device_set, given.strand, self->channels_,
-                                               self->transfers_, *self);
-  Peers::Owner& owner = *self;
-  self->peers_ = std::make_shared<Peers>(Peers::Setup{given.strand->executor(), given.settings, given.self, given.links,
-                                                      given.device_set->allocator(), given.device_set->quotas()},
-                                         owner);
-  self->apply(given.view);
-  self->background_.spawn(keep_time(weak, Silence::beat_for(given.settings.peer_timeout)));
+  self->channels_ =
+      std::make_shared<ChannelTable>(ChannelTable::Setup{self->self_, given.limits, given.membership->view(),
+                                                         self->steps_, given.strand, wake, given.context == 0},
+                                     outlet);
+  if (given.context != 0) self->executor_host_ = std::make_unique<ExecutorHost>(*self);
   return self;
 }
 
-Async<> SessionCore::keep_time(std::weak_ptr<SessionCore> weak, Duration period) {
-  for (Ticker ticker(period);;) {
-    co_await ticker.beat();
-    const auto self = weak.lock();
-    if (!self || self->ended_) co_return;
-    self->channels_->flush_acks();
-    self->report_now();
-    self->peers_->beat();
-  }
-}
-
-void SessionCore::apply(ViewPtr view) {
-  if (ended_ || (!view_->members.empty() && view->revision <= view_->revision)) return;
-  if (view->find(setup_.self) == nullptr) throw Error(Code::invalid_argument, "the view leaves this task out");
-  if (view->next_member < view_->next_member) {
-    // What has left stays gone, such as a candidate of the view that this task was created with.
-    view = std::make_shared<const View>(View{view->revision, view_->next_member, view->members});
-  }
-  const ViewPtr before = std::exchange(view_, std::move(view));
-  for (const View::Member& member : view_->members) {
-    if (member.lost) failures_.try_emplace(member.id, make_failure(*member.lost, origin_of(member.id)));
-  }
-  for (const View::Member& member : before->members) {
-    if (view_->find(member.id) == nullptr) note_departure(member);
-  }
-
-  const auto gone = [this](MemberId member) { return failure_of(member); };
-  peers_->apply(view_);
-  channels_->apply(view_, gone);
-  transfers_.fail(gone, false);
-  turn_soon();
-}
-
-void SessionCore::note_departure(const View::Member& member) {
-  const bool replaced =
-      std::ranges::any_of(view_->members, [&](const auto& other) { return other.task == member.task; });
-  const Error error = replaced
-                          ? Error(Code::aborted, "the task was replaced, and what it held is gone", member.task.str())
-                          : Error(Code::unavailable, "the task was removed from the cluster", member.task.str());
-  failures_.insert_or_assign(member.id, make_failure(error, origin_of(member.id)));
-
-  constexpr std::size_t remembered = 256;
-  if (failures_.size() <= remembered + view_->members.size()) return;
-  failures_.erase(std::ranges::find_if(failures_, [this](const auto& entry) { return !view_->find(entry.first); }));
-}
-
-FailurePtr SessionCore::failure_of(MemberId member) {
-  if (const auto found = failures_.find(member); found != failures_.end()) return found->second;
-  if (member >= view_->next_member || view_->find(member) != nullptr) return nullptr;
-  return make_failure(Error(Code::unavailable, "the task that held the tensor left the cluster long ago"),
-                      origin_of(member));
-}
-
-std::string SessionCore::task_of(MemberId member) const {
-  const View::Member* known = view_->find(member);
-  return known != nullptr ? known->task.str() : std::string();
-}
-
 void SessionCore::send(MemberId to, DataMessage&& message) {
-  if (to == setup_.self) return on_message(to, std::move(message));
-  if (to == client_member) report_exactly_ = true;  // it costs no write of its own
-  if (Recorder& recorder = executor_->recorder(); recorder.on()) {
-    if (const auto* value = std::get_if<Value>(&message)) recorder.add_transfer(TraceRecord::Kind::sent, to, *value);
+  if (to == self_) return on_message(to, std::move(message));
+  if (to == client_member && executor_host_) executor_host_->report_exactly();  // the report shares this write
+  if (recorder_.on()) {
+    if (const auto* value = std::get_if<Value>(&message)) recorder_.add_transfer(TraceRecord::Kind::sent, to, *value);
   }
-  peers_->send(to, std::move(message));
+  links().send(to, std::move(message));
 }
 
 void SessionCore::on_message(MemberId from, DataMessage&& message) {
   if (ended_) return;
   if (auto* value = std::get_if<Value>(&message)) return on_value(from, std::move(*value));
-  if (const auto* claims = std::get_if<Acks>(&message)) return channels_->on_acks(from, *claims);
+  if (std::holds_alternative<Piece>(message) || std::holds_alternative<CollectiveAbort>(message))
+    return engines_.on_message(from, std::move(message));
+  if (const auto* acks = std::get_if<Acks>(&message)) return channels_->on_acks(from, *acks);
   if (const auto* abort = std::get_if<Abort>(&message)) return channels_->on_abort(*abort);
-  if (auto* batch = std::get_if<Batch>(&message); batch != nullptr && from == client_member) {
-    executor_->install(std::move(*batch));
-    // While the batch is still in cache. What is left over runs in the turn that follows.
-    executor_->run();
-  } else if (const auto* cancel = std::get_if<Cancel>(&message); cancel != nullptr && from == client_member) {
-    executor_->cancel(cancel->step);
-    channels_->on_abort({cancel->step, cancellation_of(cancel->step, {})});
-  } else if (auto* report = std::get_if<Report>(&message); report != nullptr && setup_.on_report) {
-    setup_.on_report(from, std::move(*report));
-  } else {
+  if (!executor_host_ || !executor_host_->take(from, std::move(message)))
     throw Error(Code::data_loss, "a message came from a task that has no business sending it");
-  }
 }
 
 void SessionCore::on_value(MemberId from, Value&& value) {
-  // Only a tensor for which there was no memory here fails without a task's name.
+  // A failure that names no task was made by the link, for a tensor that found no memory here.
   if (FailurePtr& failure = value.outcome.failure; failure && failure->error.task().empty()) {
-    failure = make_failure(blame(failure->error, task_of(setup_.self)), failure->origin);
+    failure = make_failure(blame(failure->error, membership().own_task().str()), failure->origin);
   }
-  if (Recorder& recorder = executor_->recorder(); recorder.on() && from != setup_.self)
-    recorder.add_transfer(TraceRecord::Kind::arrived, from, value);
-  if (value.transfer != 0) {
-    transfers_.arrive(value.transfer, from, std::move(value.outcome));
-  } else {
-    channels_->on_value(from, std::move(value));
-  }
+  if (recorder_.on() && from != self_) recorder_.add_transfer(TraceRecord::Kind::arrived, from, value);
+  if (value.transfer == 0) return channels_->on_value(from, std::move(value));
+  if (!executor_host_) throw Error(Code::data_loss, "a transfer came outside any context");
+  transfers().arrive(value.transfer, from, std::move(value.outcome));
 }
 
-void SessionCore::on_broken(MemberId peer, std::uint64_t generation, const Error& error) {
-  const auto self = shared_from_this();
-  if (setup_.self == client_member || peer == client_member) return setup_.on_broken(peer, error);
-  // Only the client can tell a lost peer from a broken link, and put both ends back in step.
-  cuts_.push_back({peer, generation, error.message()});
+Async<Reply> SessionCore::on_call(MemberId from, Request request) {
+  if (auto* call = std::get_if<AwaitGroupView>(&request))
+    return GroupTable::await_view(groups_, from, std::move(*call));
+  const bool from_client = executor_host_ && from == client_member;
+  // These three take effect as they arrive, so that they hold for the batches that follow them.
+  try {
+    if (const auto* tracing = std::get_if<Tracing>(&request); tracing != nullptr && (from_client || !executor_host_))
+      return answer_with(Reply(trace(*tracing)));
+    if (const auto* update = std::get_if<UpdateView>(&request); update != nullptr && from_client) {
+      executor_host_->membership().apply(apply_delta(*membership().view(), update->delta));
+      return answer_with(Reply(Done{}));
+    }
+    if (std::holds_alternative<KeepAlive>(request) && from_client) {
+      executor_host_->report_exactly();  // the call's bytes have renewed the lease, as any would
+      return answer_with(Reply(Done{}));
+    }
+  } catch (const Error& error) {
+    return answer_with(error);
+  }
+  return setup_.on_call(from, std::move(request));
+}
+
+Tracing::Reply SessionCore::trace(const Tracing& request) {
+  Tracing::Reply reply = recorder_.serve(request, *membership().view());
+  reply.host = Network::of(setup_.strand->executor())->host();
+  return reply;
+}
+
+void SessionCore::on_linked(MemberId member) {
+  if (membership().relays_abort_to(member, true)) channels_->send_aborted_steps(member);
+  engines_.on_linked(member);
+  if (recorder_.on()) tracer_->start_on(member);
+  if (!std::exchange(beating_, true))
+    background_.spawn(send_heartbeats(weak_from_this(), Silence::beat_for(setup_.peer_timeout)));
   turn_soon();
 }
 
-void SessionCore::on_reset(MemberId member, std::uint64_t generation, const std::string& reason) {
-  if (member == client_member || member == setup_.self || failure_of(member)) return;
-  const auto seen_by = [&](MemberId here, MemberId there) {
-    return Error(Code::unavailable, fmt::format("its link to {} failed: {}", task_of(here), reason), task_of(there));
-  };
-  const FailurePtr failure = make_failure(seen_by(setup_.self, member), origin_of(member));
-  peers_->reset(member, generation);
-  channels_->reset(member, failure, make_failure(seen_by(member, setup_.self)));
-  transfers_.fail([&](MemberId from) { return from == member ? failure : nullptr; }, false);
+void SessionCore::on_view(std::span<const MemberId> gone) {
+  const auto failure_of = [this](MemberId member) { return membership().failure_of(member); };
+  for (const MemberId member : gone) engines_.on_lost(member, failure_of(member));
+  channels_->apply(membership().view(), failure_of);
+  groups_->on_membership_change();
+  if (executor_host_) executor_host_->on_view();
+  turn_soon();
+}
+
+void SessionCore::relay(const Abort& abort, bool made_here) {
+  const ViewPtr view = membership().view();
+  for (const View::Member& member : view->members) {
+    if (member.id != self_ && !member.lost && membership().relays_abort_to(member.id, made_here))
+      send(member.id, Abort(abort));
+  }
+}
+
+void SessionCore::record(CollectiveSpec::Kind kind, StepId step, Instant start, std::size_t bytes, bool failed) {
+  if (recorder_.on()) recorder_.add_collective(kind, Recorder::whole_task, step, start, bytes, failed);
+  if (const std::shared_ptr<Meters>& meters = setup_.device_set->meters(); meters && !failed)
+    meters->collectives[to_string(kind)].add(setup_.strand->clock().now() - start);
 }
 
 void SessionCore::turn() {
   if (ended_) return;
-  const auto self = shared_from_this();
-  if (executor_->run()) turn_soon();
-  channels_->drain(static_cast<Executor::Host&>(*this));
-  report();
-  peers_->flush();
+  // A kernel or a report may end a context's session in mid-turn.
+  const std::shared_ptr<SessionCore> kept = executor_host_ ? shared_from_this() : nullptr;
+  if (executor_host_) executor_host_->run();
+  channels_->drain();
+  if (engines_.has_work()) {
+    links().flush();  // first, so that the other ranks work while this one does
+    engines_.work();
+  }
+  if (engines_.has_work() || (executor_host_ && executor_host_->has_work())) turn_soon();
+  if (executor_host_) executor_host_->report();
+  links().flush();
+  turned_.notify();
 }
 
 void SessionCore::turn_soon() {
@@ -181,65 +160,98 @@ void SessionCore::turn_soon() {
   });
 }
 
-void SessionCore::report_now() {
-  report_exactly_ = true;
-  turn();
+Async<> SessionCore::send_heartbeats(std::weak_ptr<SessionCore> weak, Duration period) {
+  for (Ticker ticker(period);;) {
+    co_await ticker.beat();
+    const auto self = weak.lock();
+    if (!self || self->ended_) co_return;
+    self->channels_->flush_acks();
+    if (self->executor_host_) self->executor_host_->report_exactly();
+    self->turn();
+    self->links().beat();
+  }
 }
 
-/// Progress is told in steps that are small beside the limits of `throttle`, which therefore always hears enough.
-void SessionCore::report() {
-  const Limits& limits = setup_.settings.limits;
-  const bool exactly = std::exchange(report_exactly_, false) || setup_.self == client_member;
-  const std::uint64_t ops = executor_->ended() - reported_ended_;
-  // Unsigned, since the sizes that a client announces may add up to anything.
-  const auto change = static_cast<std::uint64_t>(executor_->drained()) - static_cast<std::uint64_t>(reported_drained_);
-  const std::uint64_t bytes = std::min(change, -change);
-  bool due = ops > (exactly ? 0 : limits.throttle_ops / 8) || bytes > (exactly ? 0 : limits.throttle_bytes / 8);
-  while (!ended_ && (std::exchange(due, false) || executor_->has_news() || !cuts_.empty())) {
-    Report report{.cuts = std::exchange(cuts_, {})};
-    executor_->fill(report);
-    reported_ended_ = report.ended;
-    reported_drained_ = report.drained;
-    if (setup_.self == client_member) {
-      setup_.on_report(client_member, std::move(report));
+void SessionCore::end_step(StepId step) {
+  steps_->mark_ended(step);
+  channels_->end_step(step);
+  engines_.end_step(step);
+  if (executor_host_) executor_host_->forget_step(step);
+  steps_->free(step);
+}
+
+Async<std::shared_ptr<GroupShared>> SessionCore::form_group(std::shared_ptr<SessionCore> self, GroupRequest request,
+                                                            Duration timeout) {
+  std::string what = fmt::format("forming group '{}'", request.name);
+  const auto formation =
+      std::make_shared<Formation>(self->setup_.membership, self->groups_, self->strand()->random(), std::move(request));
+  const auto listed = self->list_wait(std::move(what), [&] { return formation->awaited(); });
+  if (timeout > Duration::zero()) co_return co_await within(timeout, formation->run());
+  co_return co_await formation->run();
+}
+
+std::shared_ptr<SessionCore::ListedWait> SessionCore::list_wait(std::string what,
+                                                                std::function<std::vector<DeviceName>()> awaited) {
+  std::erase_if(listed_waits_, [](const auto& wait) { return wait.expired(); });
+  auto wait = std::make_shared<ListedWait>(ListedWait{std::move(what), std::move(awaited)});
+  listed_waits_.push_back(wait);
+  return wait;
+}
+
+Async<> SessionCore::await_sent(std::shared_ptr<SessionCore> self) {
+  while (!self->ended_) {
+    if (const std::shared_ptr<Link> link = self->links().find_unsent()) {
+      co_await link->sent();
+    } else if (self->channels_->has_unsent() || self->links().has_waiting()) {
+      co_await self->turned_.wait();
     } else {
-      peers_->send(client_member, std::move(report));
+      break;
     }
   }
 }
 
-Async<> SessionCore::await_sent(std::shared_ptr<SessionCore> self) {
-  while (!self->ended_ && (self->channels_->has_unsent() || self->peers_->has_unsent())) co_await sleep(1ms);
+Async<> SessionCore::flush(std::shared_ptr<SessionCore> self) {
+  self->turn();
+  // `within` starts its body from the loop, behind the serving coroutines that have been woken and will now answer.
+  co_await attempt(within(Duration(1.0), await_sent(self)));
 }
 
-Async<> SessionCore::flush() {
-  turn();
-  if (channels_->has_unsent() || peers_->has_unsent()) co_await attempt(within(1s, await_sent(shared_from_this())));
-}
-
-std::map<MemberId, std::shared_ptr<Link>> SessionCore::end(const Error& reason) {
+Links SessionCore::end(const Error& reason) {
   if (std::exchange(ended_, true)) return {};
   background_.cancel();
+  turned_.notify();
   channels_->close(reason);
-  transfers_.fail([failure = make_failure(reason, origin_of(setup_.self))](MemberId) { return failure; }, true);
-  executor_->close();
-  return peers_->release_all();
+  Links links = membership().close(reason);
+  groups_->end(reason);
+  engines_.end(reason);
+  if (executor_host_) executor_host_->close(reason);
+  steps_->free_all();
+  return links;
 }
 
-void SessionCore::add_to(StatusBuilder& status_builder) const {
-  status_builder.enter(alias_of(setup_.settings.context), view_);
-  peers_->add_to(status_builder);
-  if (!status_builder.with_waits()) return;
-  executor_->add_to(status_builder);
-  channels_->add_to(status_builder);
+void SessionCore::abandon() {
+  for (const auto& [member, link] : end(loop_has_ended())) link->cut(loop_has_ended());
 }
 
-void SessionCore::add_to(Stats& stats) {
-  ++stats.contexts;
-  executor_->add_to(stats);
-  transfers_.add_to(stats);
+void SessionCore::add_to(StatusBuilder& status) const {
+  status.enter(executor_host_ ? alias_of(setup_.context) : 0, membership().view());
+  links().add_to(status);
+  if (!status.with_waits()) return;
+  if (executor_host_) executor_host_->add_to(status);
+  channels_->add_to(status);
+  engines_.add_to(status);
+  for (const auto& weak : listed_waits_) {
+    if (const auto wait = weak.lock())
+      status.add_wait(Wait::Kind::collective, wait->what, 0, wait->since, wait->awaited());
+  }
+}
+
+void SessionCore::add_to(Stats& stats) const {
+  if (executor_host_) executor_host_->add_to(stats);
+  steps_->add_to(stats);
   channels_->add_to(stats);
-  peers_->add_to(stats);
+  engines_.add_to(stats);
+  links().add_to(stats);
 }
 
 }  // namespace coterie::detail

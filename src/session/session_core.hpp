@@ -1,37 +1,46 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "dataflow/executor.hpp"
-#include "membership/peers.hpp"
+#include "collective/formation.hpp"
+#include "dataflow/recorder.hpp"
 #include "rendezvous/channel_table.hpp"
-#include "rendezvous/transfers.hpp"
+#include "session/executor_host.hpp"
+#include "session/trace_collector.hpp"
 
 namespace coterie::detail {
 
-/// One context's state on one task, a worker or the client itself: handles, rendezvous and links, put together and
-/// updated in place. It is used on its strand.
+/// One task's state in one cluster: its membership and links, channels, groups, steps and trace, and in a context an
+/// executor. A worker has one for each context, a client one for its own task, and a peer one of its own. It is used on
+/// its strand.
 class SessionCore final : public std::enable_shared_from_this<SessionCore>,
-                          private Peers::Owner,
+                          private Membership::Listener,
                           private ChannelTable::Outlet,
-                          public Executor::Host {
+                          private EngineTable::Host {
  public:
   struct Setup {
     std::shared_ptr<Strand> strand;
-    std::shared_ptr<const DeviceSet> device_set;
-    ContextSettings settings;
-    MemberId self = 0;
-    ViewPtr view;
-    LinkOptions links;
-    /// A link between the client and a worker has broken. The code is `deadline_exceeded` if the peer fell silent.
-    std::function<void(MemberId peer, const Error& error)> on_broken;
-    /// For the client's own session: a task's report, its own included.
-    std::function<void(MemberId from, Report report)> on_report;
+    std::shared_ptr<const DeviceSet> device_set{};
+    std::shared_ptr<Membership> membership{};
+    LinkOptions links{};
+    Limits limits{};
+    Duration peer_timeout{};
+    /// Serves the calls that the session does not serve itself.
+    std::function<Async<Reply>(MemberId from, Request request)> on_call{};
+    /// For a context's session, whose `membership` must be a `ContextMembership`. Zero among peers.
+    std::uint64_t context = 0;
+    /// For the client's own session: takes each task's report, its own included.
+    ExecutorHost::OnReport on_report{};
+  };
+
+  /// A wait for other tasks, which `status` lists for as long as its coroutine holds this.
+  struct ListedWait {
+    std::string what;
+    std::function<std::vector<DeviceName>()> awaited;
+    Instant since = rough_now();
   };
 
   static std::shared_ptr<SessionCore> start(Setup setup);
@@ -40,61 +49,82 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   SessionCore& operator=(const SessionCore&) = delete;
   ~SessionCore();
 
-  const ViewPtr& view() const noexcept { return view_; }
+  const std::shared_ptr<Strand>& strand() const noexcept { return setup_.strand; }
+  Membership& membership() const noexcept { return *setup_.membership; }
   const std::shared_ptr<ChannelTable>& channels() const noexcept { return channels_; }
-  Transfers& transfers() noexcept { return transfers_; }
-  Peers& peers() noexcept { return *peers_; }
+  const std::shared_ptr<StepTable>& steps() const noexcept { return steps_; }
+  const std::shared_ptr<TraceCollector>& tracer() const noexcept { return tracer_; }
+  /// Only in a context.
+  Transfers& transfers() const noexcept { return executor_host_->transfers(); }
 
-  /// Ignores a view that is not newer than the present one.
-  void apply(ViewPtr view);
   /// To another member or, for the client's batches and puts, to this one. It is written in the next `turn`.
   void send(MemberId to, DataMessage&& message) override;
-  FailurePtr failure_of(MemberId member) override;
-  /// Runs what is ready, and writes what that and everything before it has to say.
-  void turn();
-  /// The same, and tells the client exactly how far this task has got.
-  void report_now();
+  /// Runs what is ready, and writes everything that has been sent.
+  void turn() override;
+  void turn_soon() override;
 
-  /// Waits, for a second at most, until accepted sends are on the wire.
-  Async<> flush();
+  /// Ends the step's channels, collectives and resources on this task.
+  void end_step(StepId step);
+  /// A `timeout` of zero means none.
+  static Async<std::shared_ptr<GroupShared>> form_group(std::shared_ptr<SessionCore> self, GroupRequest request,
+                                                        Duration timeout);
+  std::shared_ptr<ListedWait> list_wait(std::string what, std::function<std::vector<DeviceName>()> awaited);
+  Tracing::Reply trace(const Tracing& request);
+
+  /// Waits, for a second at most, until accepted sends and settled answers are on the wire.
+  static Async<> flush(std::shared_ptr<SessionCore> self);
   /// Fails all waits with `reason` and frees everything. The caller gets the links, to say goodbye on.
-  std::map<MemberId, std::shared_ptr<Link>> end(const Error& reason);
+  Links end(const Error& reason);
+  /// `end`, for when the loop has ended.
+  void abandon();
 
-  void add_to(Stats& stats);
-  void add_to(StatusBuilder& status_builder) const;
-  Tracing::Reply trace(const Tracing& request) { return executor_->trace(request); }
+  void add_to(Stats& stats) const;
+  void add_to(StatusBuilder& status) const;
 
  private:
-  static Async<> keep_time(std::weak_ptr<SessionCore> weak, Duration period);
+  friend class ExecutorHost;
+
+  static Async<> send_heartbeats(std::weak_ptr<SessionCore> weak, Duration period);
   static Async<> await_sent(std::shared_ptr<SessionCore> self);
-
-  void on_message(MemberId from, DataMessage&& message) override;
-  void on_quiet() override { turn(); }
-  void write_sent() override { peers_->flush(); }
-  void on_broken(MemberId peer, std::uint64_t generation, const Error& error) override;
-  void on_reset(MemberId member, std::uint64_t generation, const std::string& reason) override;
-  void on_progress() override { turn(); }
-
+  LinkTable& links() const noexcept { return setup_.membership->links(); }
   void on_value(MemberId from, Value&& value);
-  void note_departure(const View::Member& member);
-  void turn_soon();
-  void report();
-  std::string task_of(MemberId member) const;
+
+  // Membership::Listener.
+  void on_message(MemberId from, DataMessage&& message) override;
+  void on_drained() override { turn(); }
+  Tensor place_for(MemberId from, const Piece& piece, const Payload& payload) override {
+    return engines_.place_for(from, piece, payload);
+  }
+  Async<Reply> on_call(MemberId from, Request request) override;
+  void on_linked(MemberId member) override;
+  void on_view(std::span<const MemberId> gone) override;
+
+  // ChannelTable::Outlet.
+  void write_sent() override { links().flush(); }
+  void watch(MemberId member) override { membership().watch(member); }
+  void relay(const Abort& abort, bool made_here) override;
+
+  // EngineTable::Host.
+  bool has_ended(StepId step) const override { return steps_->has_ended(step); }
+  bool observed() const noexcept override { return recorder_.on() || setup_.device_set->meters(); }
+  void record(CollectiveSpec::Kind kind, StepId step, Instant start, std::size_t bytes, bool failed) override;
 
   const Setup setup_;
-  ViewPtr view_;
-  /// Members that are lost, and the latest to have left.
-  std::map<MemberId, FailurePtr> failures_;
-  Transfers transfers_;
+  const MemberId self_ = setup_.membership->self();
+  const std::shared_ptr<StepTable> steps_ = std::make_shared<StepTable>();
+  Recorder recorder_;
+  EngineTable engines_;
+  const std::shared_ptr<GroupTable> groups_;
+  const std::shared_ptr<TraceCollector> tracer_;
   std::shared_ptr<ChannelTable> channels_;
-  std::shared_ptr<Executor> executor_;
-  std::shared_ptr<Peers> peers_;
-  Scope background_;
+  /// Null among peers.
+  std::unique_ptr<ExecutorHost> executor_host_;
 
-  std::vector<Report::Cut> cuts_;
-  std::uint64_t reported_ended_ = 0;
-  std::int64_t reported_drained_ = 0;
-  bool report_exactly_ = false;
+  std::vector<std::weak_ptr<const ListedWait>> listed_waits_;
+  /// Notified at the end of each turn.
+  Condition turned_;
+  Scope background_;
+  bool beating_ = false;
   bool turn_posted_ = false;
   bool ended_ = false;
 };

@@ -3,25 +3,62 @@
 #include <algorithm>
 #include <set>
 
+#include "base/on_exit.hpp"
+
 namespace coterie::detail {
 
-void StepLeader::on_call(MemberId from, GetStepIds request, Promise<Reply> answer) {
-  if (!request.draw) {
-    GetStepIds::Reply reply;
-    for (const std::uint64_t key : request.keys) reply.ids.push_back(ids_->get(key));
-    answer.set(std::move(reply));
-    return;
-  }
-  Ask& ask = asks_.emplace_back(Ask{from, std::move(request.keys), {}, std::move(answer)});
-  for (const std::uint64_t key : ask.keys) ask.drawn.try_emplace(key);
-  settle();
+bool StepLeader::Refresh::complete() const {
+  return std::ranges::all_of(ids, [](const auto& entry) { return entry.second.has_value(); });
 }
 
-std::map<MemberId, StepLeader::Ask*> StepLeader::askers(std::uint64_t key) {
-  std::map<MemberId, Ask*> found;
-  for (Ask& ask : asks_) {
-    const auto drawn = ask.drawn.find(key);
-    if (drawn != ask.drawn.end() && !drawn->second && ask.answer.wanted()) found.try_emplace(ask.from, &ask);
+Async<Reply> StepLeader::serve(MemberId from, GetStepIds request) {
+  GetStepIds::Reply reply;
+  if (!request.draw) {
+    for (const std::uint64_t key : request.keys) reply.ids.push_back(ids_->get(key));
+    co_return reply;
+  }
+  const auto refresh = refreshes_.insert(refreshes_.end(), Refresh{from});
+  const OnExit withdraw([&] {
+    refreshes_.erase(refresh);
+    membership_->changed().notify();
+  });
+  for (const std::uint64_t key : request.keys) refresh->ids.try_emplace(key);
+  membership_->changed().notify();
+
+  if (from == membership_->self()) co_await draw_for(&*refresh);
+  while (!refresh->complete()) co_await refresh->drawn.wait();
+  for (const std::uint64_t key : request.keys) reply.ids.push_back(*refresh->ids[key]);
+  co_return reply;
+}
+
+/// The leader is never lost, so no key can be drawn without it. Its own call therefore draws for everyone.
+Async<> StepLeader::draw_for(Refresh* own) {
+  for (;;) {
+    // Each time, since a task that has been taken back meanwhile has no link by which its loss would show.
+    for (const DeviceName& task : tasks_) membership_->watch(membership_->member_of(task));
+    for (const auto& [key, drawn] : own->ids) {
+      if (drawn || !missing({key}).empty()) continue;
+      const std::map<MemberId, Refresh*> asking = askers(key);
+      if (asking.at(own->from) != own) continue;  // an earlier call of the leader's comes first
+      const StepId id = random_.identifier() % step_id_count;
+      for (const auto& [member, refresh] : asking) {
+        refresh->ids[key] = id;
+        refresh->drawn.notify();
+      }
+      membership_->changed().notify();
+    }
+    if (own->complete()) break;
+    co_await membership_->changed().wait();
+  }
+  // Before any other task hears of the new ids, so that one that catches up straight after does not get the old ones.
+  for (const auto& [key, id] : own->ids) ids_->set(key, *id);
+}
+
+std::map<MemberId, StepLeader::Refresh*> StepLeader::askers(std::uint64_t key) {
+  std::map<MemberId, Refresh*> found;
+  for (Refresh& refresh : refreshes_) {
+    const auto id = refresh.ids.find(key);
+    if (id != refresh.ids.end() && !id->second) found.try_emplace(refresh.from, &refresh);
   }
   return found;
 }
@@ -29,41 +66,13 @@ std::map<MemberId, StepLeader::Ask*> StepLeader::askers(std::uint64_t key) {
 std::vector<DeviceName> StepLeader::missing(const std::vector<std::uint64_t>& keys) {
   std::set<DeviceName> late;
   for (const std::uint64_t key : keys) {
-    const std::map<MemberId, Ask*> asked = askers(key);
+    const std::map<MemberId, Refresh*> asked = askers(key);
     for (const DeviceName& task : tasks_) {
-      const MemberId member = mesh_.member_of(task);
-      if (!asked.contains(member) && !mesh_.failure_of(member)) late.insert(task);
+      const MemberId member = membership_->member_of(task);
+      if (!asked.contains(member) && !membership_->failure_of(member)) late.insert(task);
     }
   }
   return {late.begin(), late.end()};
-}
-
-void StepLeader::settle() {
-  std::erase_if(asks_, [](const Ask& ask) { return !ask.answer.wanted(); });
-  if (asks_.empty()) return;
-  // Each time, since a task that is taken back meanwhile has no link by which its loss would show.
-  for (const DeviceName& task : tasks_) mesh_.watch(mesh_.member_of(task));
-  // The leader is never lost, so only the keys of its own asks can be complete.
-  for (const Ask& own : asks_) {
-    if (own.from != mesh_.self()) continue;
-    for (const auto& [key, drawn] : own.drawn) {
-      if (drawn || !missing({key}).empty()) continue;
-      const StepId id = random_.identifier() % step_id_count;
-      for (const auto& [member, ask] : askers(key)) ask->drawn[key] = id;
-    }
-  }
-  std::erase_if(asks_, [&](Ask& ask) {
-    GetStepIds::Reply reply;
-    for (const std::uint64_t key : ask.keys) {
-      if (!ask.drawn[key]) return false;
-      reply.ids.push_back(*ask.drawn[key]);
-    }
-    // At once, so that a task that hears first and then catches up does not get the old id.
-    if (ask.answer.set(std::move(reply)) && ask.from == mesh_.self()) {
-      for (const auto& [key, id] : ask.drawn) ids_->set(key, *id);
-    }
-    return true;
-  });
 }
 
 }  // namespace coterie::detail

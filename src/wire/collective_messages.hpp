@@ -5,8 +5,10 @@
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/tensor/tensor.hpp>
 
+#include <array>
 #include <compare>
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "cluster/view.hpp"
@@ -40,6 +42,13 @@ struct CollectiveSpec {
 
   friend bool operator==(const CollectiveSpec&, const CollectiveSpec&) = default;
 };
+
+/// The name of the method of `Group`, such as `all_reduce`.
+inline std::string_view to_string(CollectiveSpec::Kind kind) noexcept {
+  constexpr std::array<std::string_view, 6> names{"barrier",    "all_reduce",     "broadcast",
+                                                  "all_gather", "reduce_scatter", "all_to_all"};
+  return names[static_cast<std::size_t>(kind)];
+}
 
 /// One message of a collective.
 struct Piece {

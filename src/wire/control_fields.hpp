@@ -20,10 +20,10 @@ auto members(T& /*empty*/) {
 }
 
 auto members(Is<View::Member> auto& m) { return std::tie(m.id, m.task, m.address, m.devices, m.lost, m.device_types); }
-auto members(Is<View> auto& m) { return std::tie(m.revision, m.next_member, m.members, m.updates); }
+auto members(Is<View> auto& m) { return std::tie(m.next_member, m.members, m.updates); }
 auto members(Is<ViewDelta::DeviceCount> auto& m) { return std::tie(m.first, m.last, m.devices); }
 auto members(Is<ViewDelta> auto& m) {
-  return std::tie(m.revision, m.next_member, m.updates, m.changed, m.removed, m.device_counts);
+  return std::tie(m.next_member, m.updates, m.changed, m.removed, m.device_counts);
 }
 auto members(Is<UpdateView> auto& m) { return std::tie(m.delta); }
 
@@ -38,6 +38,7 @@ auto members(Is<CreateContext::Reply> auto& m) {
 }
 auto members(Is<Attach> auto& m) { return std::tie(m.context, m.from, m.to, m.generation); }
 auto members(Is<Attach::Reply> auto& m) { return std::tie(m.accepted); }
+auto members(Is<ResetLink> auto& m) { return std::tie(m.peer, m.generation, m.reason); }
 auto members(Is<Explain> auto& m) { return std::tie(m.context, m.member, m.incarnation); }
 
 auto members(Is<Stats> auto& m) {
@@ -61,7 +62,9 @@ auto members(Is<RegisterAddress> auto& m) { return std::tie(m.known); }
 auto members(Is<RegisterAddress::Reply> auto& m) { return std::tie(m.contacts); }
 auto members(Is<GetStepIds> auto& m) { return std::tie(m.keys, m.draw); }
 auto members(Is<GetStepIds::Reply> auto& m) { return std::tie(m.ids); }
-auto members(Is<AwaitGroupView> auto& m) { return std::tie(m.group, m.generation, m.previous, m.min_size, m.list); }
+auto members(Is<AwaitGroupView> auto& m) {
+  return std::tie(m.group, m.generation, m.previous, m.min_size, m.list, m.updates);
+}
 auto members(Is<GroupView> auto& m) { return std::tie(m.generation, m.id, m.members); }
 
 // The reader calls `validate` on each value that has one. It throws for what Coterie itself never sends, or repairs it.

@@ -38,13 +38,9 @@ void fields(auto& io, Is<LoanNotes> auto& m) {
   io.unless_empty(m.wanted, m.mapped, m.forgotten);
 }
 
-void fields(auto& io, Is<Report::Cut> auto& m) {
-  io(m.peer, m.generation);
-  io.short_text(m.reason);
-}
 void fields(auto& io, Is<Report> auto& m) {
   io(m.ended, m.drained, m.barriers);
-  io.unless_empty(m.failures, m.cuts);
+  io.unless_empty(m.failures);
 }
 void fields(auto& io, Is<Abort> auto& m) { io(m.step, m.failure); }
 void fields(auto& io, Is<Cancel> auto& m) { io(m.step); }

@@ -26,7 +26,7 @@ using Id = std::uint64_t;
 struct Instruction {
   enum class Kind : std::uint8_t {
     run,         // run op number `op`, and name its outputs `id`, `id + 1`...
-    collective,  // run rank `peer` of a collective of kind `op`, whose members are in an attribute
+    collective,  // run one rank of a collective, as collective_instruction.hpp writes it
     send,        // send the operand to `peer` as transfer `id`; of a predecessor, send only whether it failed
     receive,     // receive transfer `id` from `peer`, and name it `id`
     barrier,     // report `id` once all earlier instructions have ended
@@ -49,6 +49,9 @@ struct Instruction {
   /// For a `receive` from the client, the tensor's size. For a `send`, the step under which it is traced. Ops with the
   /// same non-zero `amount` run one at a time, in order.
   std::uint64_t amount = 0;
+
+  /// Whether it waits for its operands, belongs to `step`, and has a result.
+  bool is_op() const noexcept { return kind == Kind::run || kind == Kind::collective; }
 };
 
 inline Instruction send_instruction(MemberId peer, Id transfer, bool with_tensor, StepId step = 0) {
@@ -140,20 +143,12 @@ struct Acks {
 
 /// Task to client.
 struct Report {
-  /// A link between two workers that broke, or could not be made.
-  struct Cut {
-    MemberId peer = 0;
-    std::uint64_t generation = 0;
-    std::string reason{};
-  };
-
   /// Instructions that have ended, since the session began.
   std::uint64_t ended = 0;
   /// Bytes received from the client since the session began, less those that only unfinished ops still hold.
   std::int64_t drained = 0;
   std::vector<FailurePtr> failures{};
   std::vector<Id> barriers{};
-  std::vector<Cut> cuts{};
 };
 
 /// Ends a step's rendezvous with an error. It goes from a task to the client and on to every task, or between peers.

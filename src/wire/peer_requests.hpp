@@ -61,7 +61,7 @@ struct GetStepIds {
 /// One generation of a group.
 struct GroupView {
   std::uint64_t generation = 0;
-  /// Random, and never zero: it names the generation on the data plane.
+  /// Random, with its top bit set: it names the generation on the data plane.
   std::uint64_t id = 0;
   /// In rank order, which is sorted by task.
   std::vector<Contact> members{};
@@ -78,6 +78,8 @@ struct AwaitGroupView {
   std::uint32_t min_size = 0;
   /// A digest of the list of members that the caller requires; zero if it accepts any members.
   std::uint64_t list = 0;
+  /// In a context, the `View::updates` under which the caller's op was issued.
+  std::uint64_t updates = 0;
 };
 
 }  // namespace coterie::detail

@@ -114,9 +114,18 @@ struct CloseContext {
   using Reply = Done;
 };
 
+/// From a worker to the client: its link to `peer` broke, or could not be made. See `Driver::reset_link`.
+struct ResetLink {
+  using Reply = Done;
+
+  MemberId peer = 0;
+  std::uint64_t generation = 0;
+  std::string reason{};
+};
+
 // The alternatives are in the order of the unions in schemas/control.capnp: only append.
 using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext, Greet,
-                             RegisterAddress, GetStepIds, AwaitGroupView, Ping, GetStatus, Tracing>;
+                             RegisterAddress, GetStepIds, AwaitGroupView, Ping, GetStatus, Tracing, ResetLink>;
 using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, RegisterAddress::Reply,
                            GetStepIds::Reply, GroupView, TaskStatus, Tracing::Reply>;
 

@@ -290,8 +290,10 @@ std::uint64_t execute(std::string_view input) {
     SessionCore::Setup setup;
     setup.strand = std::make_shared<Strand>(loop.executor());
     setup.device_set = device_set;
-    setup.view =
-        std::make_shared<const View>(View{1, 3, {{0, own_task, "", 2}, {2, "/job:w/replica:0/task:0", "", 1}}});
+    setup.context = 1;
+    setup.membership = std::make_shared<ContextMembership>(
+        ContextSettings{}, client_member,
+        std::make_shared<const View>(View{3, {{0, own_task, "", 2}, {2, "/job:w/replica:0/task:0", "", 1}}}), nullptr);
     setup.on_report = [&](MemberId /*from*/, const Report& report) {
       ended = report.ended;
       for (const FailurePtr& failure : report.failures) {

@@ -191,15 +191,19 @@ std::vector<Request> calls_for(Mode mode) {
     return {Attach{1, 2, 3, 4}, Explain{1, 2, 3}, GetStatus{true}};
   }
   if (mode.has(calls_peer)) {
-    return {Greet{contact(0), contact(1).task, 7, true}, RegisterAddress{{contact(0), contact(1)}},
-            GetStepIds{{5, 6}, true}, AwaitGroupView{"group", 1, 2, 3, 4}, Ping{}};
+    return {Greet{contact(0), contact(1).task, 7, true},
+            RegisterAddress{{contact(0), contact(1)}},
+            GetStepIds{{5, 6}, true},
+            AwaitGroupView{"group", 1, 2, 3, 4},
+            Ping{},
+            ResetLink{1, 2, "cut"}};
   }
   if (!mode.has(calls_lease)) return {};
   const auto view = std::make_shared<const View>(
-      View{1, 3, {{0, "/job:client/task:0"}, {2, contact(0).task, "h:1", 1, Error(Code::aborted, "lost"), {"GPU"}}}});
+      View{3, {{0, "/job:client/task:0"}, {2, contact(0).task, "h:1", 1, Error(Code::aborted, "lost"), {"GPU"}}}});
   return {CreateContext{{.context = 9}, 2, 1, view},
           KeepAlive{},
-          UpdateView{{2, 3, 1, view->members, {1}, {{1, 2, 4}}}},
+          UpdateView{{3, 1, view->members, {1}, {{1, 2, 4}}}},
           GetStats{},
           Tracing{Tracing::Action::collect, 8, 1},
           CloseContext{}};
@@ -316,7 +320,7 @@ std::vector<DataMessage> sample_messages() {
           Value{.serial = 1, .channel = {1, 0, "name", 0}, .outcome = {.failure = failure}},
           Value{.stage = Value::Stage::offered, .serial = 2},
           Acks{{1}, {2}, true},
-          Report{1, 2, {failure}, {3}, {{1, 2, "cut"}}},
+          Report{1, 2, {failure}, {3}},
           Acks{{1}},
           Report{1, 2, {}, {3}},
           Abort{1, failure},

@@ -97,7 +97,7 @@ std::vector<DataMessage> every_kind() {
       Value{Value::Stage::offered, 0, 2, {3, 4, "name", 5}},
       Value{.transfer = 3, .outcome = {.failure = failure}},
       Acks{{1, 2}, {3}, true},
-      Report{1, -2, {failure}, {3}, {{4, 5, "cut"}}},
+      Report{1, -2, {failure}, {3}},
       Abort{6, failure},
       Goodbye{failure},
       Value{.stage = Value::Stage::filled, .transfer = 4, .outcome = {numbered(1100)}},

@@ -168,8 +168,8 @@ TEST_CASE("a context works on a thread that has the host's own KJ event loop", "
 TEST_CASE("every request and reply reads back as it was written", "[calls]") {
   const Contact contact{task(1), "h:1", 7};
   const View::Member member{2, task(1), "h:1", 3, co::Error(co::Code::aborted, "lost", "t", "op"), {"GPU"}};
-  const auto view = std::make_shared<const View>(View{1, 3, {{0, client_task()}, member}, 4});
-  const ViewDelta delta{5, 6, 7, {member}, {1}, {{3, 4, 2}}};
+  const auto view = std::make_shared<const View>(View{3, {{0, client_task()}, member}, 4});
+  const ViewDelta delta{6, 7, {member}, {1}, {{3, 4, 2}}};
   const std::vector<Request> requests{CreateContext{{9, 1s, 2s, {}, co::Transport::tcp}, 2, 1, view},
                                       Attach{1, 2, 3, 4},
                                       Explain{1, 2, 3},
@@ -180,10 +180,11 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
                                       Greet{contact, task(0), 7, true},
                                       RegisterAddress{{contact}},
                                       GetStepIds{{5, 6}, true},
-                                      AwaitGroupView{"group", 1, 2, 3, 4},
+                                      AwaitGroupView{"group", 1, 2, 3, 4, 5},
                                       Ping{},
                                       GetStatus{true},
-                                      Tracing{Tracing::Action::collect, 8, 0}};
+                                      Tracing{Tracing::Action::collect, 8, 0},
+                                      ResetLink{1, 2, "why"}};
   CHECK(requests.size() == std::variant_size_v<Request>);
   for (const Request& request : requests) {
     const auto bytes = encode_request(3, request);
@@ -220,7 +221,7 @@ TEST_CASE("a request of an unknown kind is unimplemented, and damage gives nothi
   *std::ranges::mismatch(unknown, other).in1 = std::byte{200};
   check_error(std::get<co::Result<Request>>(decode_control(unknown).body).error(), co::Code::unimplemented, "200");
 
-  const auto good = encode_request(1, UpdateView{{5, 6, 7, {{2, task(1), "h:1"}}, {1}, {{3, 4, 2}}}});
+  const auto good = encode_request(1, UpdateView{{6, 7, {{2, task(1), "h:1"}}, {1}, {{3, 4, 2}}}});
   for (std::size_t place = 0; place < good.size(); ++place) {
     for (const std::byte flip : {std::byte{0x01}, std::byte{0x80}}) {
       std::vector<std::byte> bytes = good;

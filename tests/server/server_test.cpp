@@ -51,7 +51,7 @@ class WatchedNetwork final : public Network {
 // A client that speaks the protocol itself, and so can say what ours never would.
 
 CreateContext creation(std::uint32_t attempt) {
-  View view{.revision = 1, .next_member = 2};
+  View view{.next_member = 2};
   view.members.push_back({.task = client_task(), .devices = 1});
   view.members.push_back({.id = 1, .task = task(0), .address = "127.0.0.1:1"});
   return {{.context = 7}, 1, attempt, std::make_shared<const View>(std::move(view))};

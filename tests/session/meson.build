@@ -3,6 +3,7 @@ session_test = executable(
   files(
     '../collective/plan_test.cpp',
     'channels_test.cpp',
+    'events_test.cpp',
     'group_test.cpp',
     'regroup_test.cpp',
     'results_test.cpp',

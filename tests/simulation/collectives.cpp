@@ -1,12 +1,15 @@
-// Activities on a client's collectives.
+// Activities on a client's collectives, and on groups inside kernels.
 
 #include <coterie/client/collectives.hpp>
 
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include "base/on_exit.hpp"
 #include "simulation/activities.hpp"
 #include "simulation/reference.hpp"
 #include "simulation/workload.hpp"
@@ -113,8 +116,57 @@ co::Async<> run_collective(Workload& w) {
   }
 }
 
+co::Async<co::Tensor> sum_in_group(co::Call& call) {
+  std::vector<co::DeviceName> members;
+  for (const std::int64_t host : call.attr<std::vector<std::int64_t>>("hosts"))
+    members.emplace_back(task_of(static_cast<Host>(host)));
+  const co::Group group = co_await call.group(call.attr<std::string>("name"), std::move(members));
+  co_return co_await group.all_reduce(pattern(call.attr<std::size_t>("length"), call.attr<std::size_t>("salt")));
+}
+
+/// A kernel on each of a few workers. Groups with the same members share their name, and so their generation.
+co::Async<> run_kernel_group(Workload& w) {
+  if (w.cluster.plan.mode == co::Mode::sync) co_return;  // its first kernel would wait for one that is held back
+  std::map<std::int64_t, co::Device> devices;
+  for (std::size_t left = w.dice.between(1, 4); left > 0; --left) {
+    const co::Device device = w.any_worker();
+    devices.emplace(host_of(device.name()), device);
+  }
+  std::vector<std::int64_t> hosts;
+  Lineage lineage;
+  for (const auto& [host, device] : devices) {
+    hosts.push_back(host);
+    lineage = lineage | lineage_of(device);
+  }
+  const std::size_t length = w.dice.pick_from(w.cluster.plan.lengths);
+  const std::string name = fmt::format("{}", fmt::join(hosts, ","));
+  const co::Step step = w.context.step();
+  std::vector<co::Handle> sums;
+  co::Tensor expected;
+  // If issuing throws part of the way, the kernels that did start would wait for the rest.
+  const co::detail::OnExit cancel_rest([&] {
+    if (sums.size() == devices.size()) return;
+    w.provoke(lineage, co::Code::cancelled);
+    step.cancel();
+  });
+  for (const auto& [host, device] : devices) {
+    const std::size_t salt = w.dice.below(1000);
+    expected = expected ? added(expected, pattern(length, salt)) : pattern(length, salt);
+    sums.push_back(step.device(device).run("SumInGroup", co::attr("hosts", hosts), co::attr("name", name),
+                                           co::attr("length", length), co::attr("salt", salt)));
+  }
+  for (const co::Handle& sum : sums) {
+    const Value result{sum, expected, lineage.by_name()};
+    co_await w.verify(result);
+  }
+}
+
 }  // namespace
 
-void add_collectives(Repertoire& repertoire) { repertoire.activities.push_back({"collective", 5, run_collective}); }
+void add_collectives(Repertoire& repertoire) {
+  repertoire.ops.add("SumInGroup", sum_in_group);
+  repertoire.activities.push_back({"collective", 5, run_collective});
+  repertoire.activities.push_back({"kernel group", 3, run_kernel_group});
+}
 
 }  // namespace simulation

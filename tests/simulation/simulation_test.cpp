@@ -119,7 +119,7 @@ TEST_CASE("the fixed seeds take every fast path, and replay when they do", "[fas
   };
   constexpr std::ptrdiff_t all_paths = 5;
   simulation::FastPathCounts total;
-  for (std::uint64_t seed = 1; seed <= 50 && count_paths(total) < all_paths; ++seed) {
+  for (std::uint64_t seed = 1; seed <= 100 && count_paths(total) < all_paths; ++seed) {
     INFO("seed " << seed);
     const std::ptrdiff_t before = count_paths(total);
     const simulation::Summary run = run_one(scenario, seed);

@@ -8,13 +8,13 @@
 
 namespace coterie {
 
-/// A change in a context's cluster.
+/// A change in the cluster of a context or a session.
 struct Event {
   /// What happened to the task.
   enum class Kind : std::uint8_t {
     lost,      ///< Its link broke, it fell silent, its lease expired, or it was missing from the start.
-    replaced,  ///< An update put a fresh session in its place: old handles on it fail, and new work runs.
-    added,     ///< An update added it.
+    replaced,  ///< It has a fresh session, after an update, a restart or a regroup. Old handles on it fail.
+    added,     ///< An update added it, or it joined the peers from outside their cluster.
     removed,   ///< An update removed it.
   };
   using enum Kind;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/base/threads.hpp>
+#include <coterie/collective/group.hpp>
 #include <coterie/rendezvous/resources.hpp>
 #include <coterie/tensor/attribute.hpp>
 #include <coterie/tensor/tensor.hpp>
@@ -26,6 +27,10 @@ class ChannelTable;
 class Mailboxes;
 struct CallAccess;
 
+/// `Call::group`, given the `Invocation::updates` of the op.
+using FormGroup =
+    std::function<Async<Group>(std::string name, std::vector<DeviceName> members, std::uint64_t updates, StepId step)>;
+
 /// What a device lends to its kernels.
 struct DeviceContext {
   std::string device;
@@ -35,6 +40,7 @@ struct DeviceContext {
   std::shared_ptr<Threads> threads;
   std::uint16_t index = 0;
   std::shared_ptr<ChannelTable> channels;
+  FormGroup form_group;
   std::shared_ptr<Resources> context_resources;
   std::shared_ptr<Resources> server_resources;
   std::shared_ptr<Mailboxes> mailboxes;
@@ -49,6 +55,8 @@ struct Invocation {
   StepScope* step = nullptr;
   /// The op's name, once its kernel is about to run.
   const std::string* op = nullptr;
+  /// How many updates of the cluster came before the op was issued.
+  std::uint64_t updates = 0;
 };
 
 /// What the jobs of a run say of themselves; null where no scheduler of the host's would read it.
@@ -120,6 +128,14 @@ class Call {
   std::uint64_t step_id() const noexcept { return invocation_.step != nullptr ? invocation_.step->id : 0; }
   /// This device's end of the step's rendezvous or, outside any step, of the context's.
   Rendezvous rendezvous() const;
+  /// The group of that name, of the context's tasks that match `members` (names or patterns; the client's only if its
+  /// job is named), or else of all workers. It waits until a kernel on each has called it; later calls return at once.
+  /// In a step it gives `Group::in_step` of that step. Throws like `Session::group`.
+  ///
+  /// The tasks are those of the cluster when the op was issued, and each `Context::update` starts a new generation,
+  /// which also replaces one that a loss has broken. So issue matching ops between the same two updates, and call this
+  /// in each kernel: a generation ends once the ops that were issued under it have.
+  Async<Group> group(std::string name, std::vector<DeviceName> members = {}) const;
   /// A mailbox of this device's server.
   Mailbox mailbox(const std::string& name) const;
 

@@ -4,6 +4,8 @@
 #include <coterie/base/clock.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/device_name.hpp>
+#include <coterie/cluster/event.hpp>
+#include <coterie/cluster/timeline.hpp>
 #include <coterie/collective/group.hpp>
 #include <coterie/rendezvous/rendezvous.hpp>
 #include <coterie/session/step_sequence.hpp>
@@ -11,6 +13,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -76,6 +79,19 @@ class Session {
   /// the tasks that wait in this call to join. Collectives of the old generation that this task has not called fail
   /// everywhere, so that the other members come too.
   Async<Group> regroup(std::string name, RegroupOptions options = {}) const;
+
+  /// The oldest change that no caller has been given: a task was `lost`, came back as a new process or by a regroup
+  /// (`replaced`), or joined from outside the cluster (`added`). The latest 4,096 are kept, and cancelling loses none.
+  /// A loss shows only on a link, so this call opens one to every task.
+  Async<Event> next_event() const;
+
+  /// Once this has ended, every task records its collectives and transfers. One task calls it for all.
+  Async<> start_tracing(TracingOptions options = {}) const;
+  /// Stops the recording on every task. What has been recorded can still be collected.
+  Async<> stop_tracing() const;
+  /// Takes from every task what it has recorded of one step, or else of everything. A task that has stopped is listed
+  /// in `Timeline::missing`. Throws `failed_precondition` unless this task has called `start_tracing`.
+  Async<Timeline> collect_trace(std::optional<StepId> step = {}) const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }
 

@@ -1,0 +1,175 @@
+#include "collective/group_table.hpp"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "base/on_exit.hpp"
+
+namespace coterie::detail {
+namespace {
+
+bool includes(const GroupView& view, const Contact& process) {
+  const auto found = std::ranges::lower_bound(view.members, process.task, {}, &Contact::task);
+  return found != view.members.end() && found->task == process.task && found->incarnation == process.incarnation;
+}
+
+Error was_updated(const std::string& name, const DeviceName& task) {
+  return {Code::aborted,
+          fmt::format("group '{}' is from before an update of the cluster: get it again from Call::group, in ops that "
+                      "are all issued between the same two updates",
+                      name),
+          task.str()};
+}
+
+}  // namespace
+
+std::shared_ptr<GroupTable::Entry> GroupTable::entry(const Key& key) {
+  constexpr std::size_t longest_name = 1024;
+  constexpr std::size_t most_groups = 65'536;
+  membership_->check_open();
+  if (key.first < oldest_updates_) throw was_updated(key.second, membership_->own_task());
+  if (key.second.size() > longest_name) {
+    throw Error(Code::invalid_argument,
+                fmt::format("a group's name has {} bytes, and the limit is {}", key.second.size(), longest_name));
+  }
+  if (entries_.size() == most_groups && !entries_.contains(key)) {
+    throw Error(Code::resource_exhausted, fmt::format("a session has at most {} groups", most_groups));
+  }
+  std::shared_ptr<Entry>& group = entries_[key];
+  if (!group) group = std::make_shared<Entry>(Entry{key});
+  return group;
+}
+
+bool GroupTable::includes_self(const GroupView& view) const {
+  return includes(view, *membership_->contact_of(membership_->self()));
+}
+
+void GroupTable::begin_forming(Entry& group) {
+  group.forming = true;
+  group.expiry.reset();
+  if (!std::exchange(group.expecting, true)) engines_.expect_group();
+}
+
+void GroupTable::end_forming(const std::shared_ptr<Entry>& group, bool succeeded) {
+  group->forming = false;
+  group->changed.notify();
+  if (succeeded) return stop_expecting(*group);
+  // The others may have formed a generation with this task just as its call failed. A prompt retry must find that
+  // generation whole, but without one the others must not wait for this task for ever.
+  constexpr Duration time_to_retry{2.0};
+  Clock& clock = strand_->clock();
+  group->expiry = clock.set_alarm(strand_->executor(), later(clock.now(), time_to_retry),
+                                  [table = weak_from_this(), weak = std::weak_ptr(group)] {
+                                    const auto self = table.lock();
+                                    const auto expired = weak.lock();
+                                    if (self && expired && !expired->forming) self->stop_expecting(*expired);
+                                  });
+}
+
+void GroupTable::stop_expecting(Entry& group) {
+  if (std::exchange(group.expecting, false)) engines_.stop_expecting_group();
+}
+
+void GroupTable::adopt(Entry& group, GroupView view, MemberId told_by) {
+  const std::string& name = group.key.second;
+  if (const auto old = std::exchange(group.engine, nullptr)) {
+    engines_.close_group(
+        *old, Error(Code::aborted, fmt::format("group '{}' has regrouped: use the group that regroup gave", name)));
+    // A process that the new view leaves out may still be in the old generation.
+    const FailurePtr left = make_failure(Error(
+        Code::unavailable, fmt::format("it has left group '{}' to regroup", name), membership_->own_task().str()));
+    for (const Contact& member : group.view->members) {
+      if (!includes(view, member)) engines_.send_when_linked(name, member, {group.view->id, left});
+    }
+  }
+  group.told_by = told_by;
+  const GroupView& adopted = group.view.emplace(std::move(view));
+  if (includes_self(adopted)) {
+    const auto shared = std::make_shared<GroupShared>();
+    shared->name = name;
+    shared->generation = group.key.first + adopted.generation;
+    shared->marks_steps = marks_steps_;
+    std::vector<MemberId> members;
+    for (const Contact& contact : adopted.members) {
+      members.push_back(membership_->member_for(contact, told_by));
+      if (members.back() == membership_->self()) shared->rank = static_cast<std::uint32_t>(shared->members.size());
+      shared->members.push_back(contact.task);
+    }
+    group.engine = engines_.open_group(shared, adopted.id, std::move(members));
+  }
+  for (Waiter& waiter : group.waiters) waiter.answerable.notify();
+  review(group);
+}
+
+Async<Reply> GroupTable::await_view(std::shared_ptr<GroupTable> self, MemberId from, AwaitGroupView request) {
+  const std::shared_ptr<Entry> group = self->entry({request.updates, request.group});
+  const auto waiter = group->waiters.insert(group->waiters.end(), Waiter{from, std::move(request), group->failure});
+  const OnExit withdraw([&] {
+    group->waiters.erase(waiter);
+    self->review(*group);
+  });
+  self->review(*group);
+  while (!group->view || group->view->generation < waiter->request.generation) {
+    if (waiter->refusal) throw Error(*waiter->refusal);
+    co_await waiter->answerable.wait();
+  }
+  co_return *group->view;
+}
+
+/// Tells the engine whether a task is waiting to join, and wakes the formation.
+void GroupTable::review(Entry& group) {
+  group.changed.notify();
+  if (!group.engine) return;
+  bool joiners = false;
+  for (const Waiter& waiter : group.waiters) {
+    if (waiter.request.generation != group.view->generation + 1 || !is_waiting(waiter)) continue;
+    const std::optional<Contact> caller = membership_->contact_of(waiter.from);
+    const bool from_other_view = waiter.request.previous != group.view->id;
+    if (caller && !includes(*group.view, *caller)) {
+      // Rank 0 coordinates the next regroup, so only rank 0 flags a waiting joiner. Any rank flags a joiner whose
+      // `previous` is another view.
+      joiners = joiners || group.engine->shared()->rank == 0 || from_other_view;
+    } else if (caller && from_other_view) {
+      // A partition has made two views of one generation, and this one counts on a task that took the other.
+      group.engine->collapse(
+          make_failure(Error(Code::unavailable, "it is in another part of the group", caller->task.str())));
+    }
+  }
+  group.engine->set_joiners(joiners);
+}
+
+void GroupTable::on_membership_change() {
+  for (const auto& [key, group] : entries_) review(*group);
+}
+
+void GroupTable::give_up(Entry& group, const Error& error) {
+  group.failure = error;
+  group.engine.reset();
+  for (Waiter& waiter : group.waiters) waiter.refuse(error);
+  group.changed.close(error);
+}
+
+void GroupTable::retire_before(std::uint64_t updates) {
+  oldest_updates_ = updates;
+  while (!entries_.empty() && entries_.begin()->first.first < updates) {
+    const std::shared_ptr<Entry> group = entries_.extract(entries_.begin()).mapped();
+    const Error reason = was_updated(group->key.second, membership_->own_task());
+    if (group->engine) {
+      group->engine->leave(make_failure(reason));
+      engines_.close_group(*group->engine, reason);
+    }
+    stop_expecting(*group);
+    give_up(*group, reason);
+  }
+}
+
+void GroupTable::end(const Error& reason) {
+  for (const auto& [key, group] : std::exchange(entries_, {})) {
+    give_up(*group, reason);
+    group->expecting = false;
+    group->expiry.reset();
+  }
+}
+
+}  // namespace coterie::detail

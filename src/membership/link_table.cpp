@@ -1,0 +1,280 @@
+#include "membership/link_table.hpp"
+
+#include <coterie/base/async.hpp>
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace coterie::detail {
+
+using namespace std::chrono_literals;
+
+LinkTable::Entry* LinkTable::find(MemberId member) const noexcept {
+  const auto found = entries_.find(member);
+  return found != entries_.end() ? found->second.get() : nullptr;
+}
+
+LinkTable::Entry& LinkTable::find_or_add(MemberId member) {
+  std::shared_ptr<Entry>& entry = entries_[member];
+  if (!entry) entry = std::make_shared<Entry>();
+  entry->member = member;
+  return *entry;
+}
+
+std::shared_ptr<Link> LinkTable::link_to(MemberId member) const {
+  const Entry* entry = find(member);
+  return entry != nullptr ? entry->link : nullptr;
+}
+
+Duration LinkTable::handshake_limit() const noexcept {
+  return setup_.peer_timeout > Duration::zero() ? setup_.peer_timeout * 1.05 : Duration::max();
+}
+
+void LinkTable::send(MemberId to, DataMessage&& message) {
+  if (Entry* entry = find(to); entry != nullptr && entry->link) {
+    sent_bytes_ += tensor_bytes(message);
+    entry->link->queue(message);
+    if (!std::exchange(entry->unflushed, true)) unflushed_.push_back(entry);
+  } else if (!closed_ && policy_.accepts_messages(to)) {
+    sent_bytes_ += tensor_bytes(message);
+    find_or_add(to).waiting.push_back(std::move(message));
+    dial_if_needed(to);
+  }
+}
+
+void LinkTable::flush_links() {
+  // NOLINTNEXTLINE(modernize-loop-convert): a flush drops tensors, whose release callbacks may send.
+  for (std::size_t i = 0; i < unflushed_.size(); ++i) {
+    Entry* entry = unflushed_[i];
+    if (entry == nullptr) continue;
+    entry->unflushed = false;
+    if (entry->link) entry->link->flush();
+  }
+  unflushed_.clear();
+}
+
+void LinkTable::connect(MemberId member) {
+  const Entry* entry = find(member);
+  if ((entry != nullptr && entry->link) || closed_ || !policy_.accepts_messages(member)) return;
+  find_or_add(member).wanted = true;
+  dial_if_needed(member);
+}
+
+Async<> LinkTable::await_link(MemberId member) {
+  Async<> linked = find_or_add(member).linked.wait();
+  dial_if_needed(member);
+  return linked;
+}
+
+void LinkTable::dial_if_needed(MemberId member) {
+  Entry* entry = find(member);
+  if (entry == nullptr || entry->dial || entry->link) return;
+  if ((entry->waiting.empty() && !entry->wanted && !entry->linked.has_waiters()) || !policy_.target_of(member)) return;
+  entry->dial = std::make_unique<Scope>(setup_.executor);
+  entry->dial->spawn(run_dial(shared_from_this(), Dial(entries_.at(member))));
+}
+
+Async<> LinkTable::run_dial(std::shared_ptr<LinkTable> self, Dial dial) {
+  if (dial.given_up()) co_return;
+  const std::shared_ptr<Network> network = Network::of(self->setup_.executor);
+  const Clock& clock = Loop::of(self->setup_.executor)->clock();
+  const Target first = self->policy_.target_of(dial.member()).value();
+  if (first.delay > Duration::zero()) co_await sleep(first.delay);
+  const Instant deadline = later(clock.now(), first.timeout);
+
+  Error cause(Code::unavailable, "it has not registered its address");
+  int breaks = 0;
+  Duration pause = 1ms;
+  for (int tries = 1; !dial.given_up(); ++tries, pause = std::min<Duration>(2 * pause, 100ms)) {
+    const Target target = self->policy_.target_of(dial.member()).value();
+    bool hopeless = !target.may_be_starting;
+    if (!target.address.empty()) {
+      const Address address = Address::parse(target.address);
+      const Duration limit =
+          target.may_be_starting ? std::max<Duration>(deadline - clock.now(), 1s) : target.connect_limit;
+      Result<std::unique_ptr<Stream>> stream = co_await attempt(within(limit, network->dial(address)));
+      if (dial.given_up()) co_return;
+      if (stream) {
+        const Result<> refused = co_await attempt(
+            within(self->handshake_limit(), try_connection(self, dial, std::move(*stream), address.host)));
+        if (dial.given_up()) co_return;  // also because the link is established
+        if (const auto link = std::exchange(dial.entry_->proposed, nullptr)) link->cut(cause);
+        cause = refused ? Error(Code::unavailable, "it keeps an earlier link") : refused.error();
+        hopeless = !refused && (cause.code() != Code::unavailable || (hopeless && ++breaks == target.tries));
+      } else {
+        cause = stream.error();
+      }
+    }
+    if (hopeless || (tries >= target.tries && clock.now() >= deadline)) {
+      const std::string text =
+          fmt::format("cannot reach {}{}: {}", target.address.empty() ? "it" : target.address,
+                      hopeless ? "" : fmt::format(" within {} ({})", describe(first.timeout), first.timeout_name),
+                      cause.message());
+      co_return self->policy_.on_broken(dial.member(), Error(cause.code(), text), false);
+    }
+    co_await sleep(pause);
+  }
+}
+
+Async<> LinkTable::try_connection(std::shared_ptr<LinkTable> self, Dial dial, std::unique_ptr<Stream> stream,
+                                  std::string host) {
+  LinkOptions options = self->setup_.links;
+  options.host = std::move(host);
+  const LinkHold hold = co_await Link::dial(std::move(stream), std::move(options));
+  const std::shared_ptr<Link>& link = hold.link();
+  if (!dial.given_up()) co_await self->policy_.open(dial, link);
+  if (dial.entry_->link != link) link->close(Error(Code::cancelled, "the dial will be repeated"));
+}
+
+void LinkTable::propose(const Dial& dial, std::shared_ptr<Link> link) {
+  Entry& entry = *dial.entry_;
+  if (entry.proposed) entry.proposed->disown();
+  entry.proposed = std::move(link);
+  if (entry.proposed) listen_to(entry, *entry.proposed);
+}
+
+void LinkTable::establish(const Dial& dial) { establish(*dial.entry_, dial.entry_->proposed); }
+
+void LinkTable::adopt(MemberId member, std::shared_ptr<Link> link) {
+  Entry& entry = find_or_add(member);
+  listen_to(entry, *link);
+  establish(entry, std::move(link));
+}
+
+bool LinkTable::loses_crossed_dial(MemberId caller, bool caller_is_lower) const {
+  const Entry* entry = find(caller);
+  return entry != nullptr && entry->proposed && !caller_is_lower;
+}
+
+void LinkTable::listen_to(Entry& entry, Link& link) {
+  // The callbacks cannot dangle: `drop` and `release` disown a link before its entry or the table goes.
+  const auto sender = [this, &entry] {
+    if (entry.proposed) establish(entry, entry.proposed);  // only a member that has accepted the link sends on it
+    return entry.member;
+  };
+  link.own({.on_message =
+                [this, sender](DataMessage&& message) {
+                  received_bytes_ += tensor_bytes(message);
+                  receiver_.on_message(sender(), std::move(message));
+                },
+            .on_drained = [this] { receiver_.on_drained(); },
+            // A proposed link that breaks fails the dial's own call instead.
+            .on_broken =
+                [this, &entry](const Error& error) {
+                  if (entry.link) policy_.on_broken(entry.member, error, true);
+                },
+            .allocator = setup_.allocator,
+            .place = [this, sender](const Piece& piece,
+                                    const Payload& payload) { return receiver_.place_for(sender(), piece, payload); },
+            .on_call = [this, sender](Request request) { return receiver_.on_call(sender(), std::move(request)); },
+            .quotas = setup_.quotas});
+}
+
+void LinkTable::establish(Entry& entry, std::shared_ptr<Link> link) {
+  if (entry.proposed == link) entry.proposed.reset();
+  end_dial(entry);
+  entry.link = std::move(link);
+  entry.wanted = false;
+  entry.silence = Silence(setup_.peer_timeout);
+  policy_.on_established(entry.member);
+  for (const DataMessage& message : std::exchange(entry.waiting, {})) entry.link->send(message);
+  entry.linked.notify();
+  receiver_.on_linked(entry.member);
+}
+
+void LinkTable::end_dial(Entry& entry) {
+  ++entry.dials;
+  entry.dial.reset();
+  if (const auto link = std::exchange(entry.proposed, nullptr))
+    link->cut(Error(Code::cancelled, "the dial was given up"));
+}
+
+void LinkTable::give_up_dial(MemberId member) {
+  if (Entry* entry = find(member)) end_dial(*entry);
+}
+
+void LinkTable::drop(MemberId member, const Error& reason, bool keep_waiters) {
+  Entry* entry = find(member);
+  if (entry == nullptr) return;
+  end_dial(*entry);
+  entry->wanted = false;
+  if (!keep_waiters) entry->linked.fail(reason);
+  const std::vector<DataMessage> dropped = std::exchange(entry->waiting, {});
+  if (const auto link = std::exchange(entry->link, nullptr)) link->cut(reason);
+}
+
+void LinkTable::renumber(MemberId from, MemberId to) {
+  auto node = entries_.extract(from);
+  if (!node) return;
+  node.key() = node.mapped()->member = to;
+  entries_.insert(std::move(node));
+}
+
+std::shared_ptr<Link> LinkTable::release(MemberId member, const Error& reason) {
+  const auto node = entries_.extract(member);
+  if (!node) return nullptr;
+  Entry& entry = *node.mapped();
+  std::ranges::replace(unflushed_, &entry, nullptr);
+  end_dial(entry);
+  entry.linked.fail(reason);
+  entry.waiting = {};
+  if (entry.link) entry.link->disown();
+  return entry.link;
+}
+
+Links LinkTable::release_all(const Error& reason) {
+  closed_ = true;
+  Links links;
+  while (!entries_.empty()) {
+    const MemberId member = entries_.begin()->first;
+    if (auto link = release(member, reason)) links.emplace(member, std::move(link));
+  }
+  return links;
+}
+
+void LinkTable::beat() {
+  std::vector<MemberId> silent;
+  for (const auto& [member, entry] : entries_) {
+    const Heartbeat heartbeat = policy_.heartbeat_for(member);
+    if (!entry->link || heartbeat == Heartbeat::none) continue;
+    if (entry->silence.beat(entry->link->heard()) && heartbeat == Heartbeat::ping_and_judge) {
+      silent.push_back(member);
+    } else if (heartbeat == Heartbeat::ping_and_judge || entry->silence.heard_lately()) {
+      entry->link->ping();
+    }
+  }
+  for (const MemberId member : silent) {
+    if (!link_to(member)) continue;
+    const std::string why = fmt::format("it was silent for more than {} (peer_timeout)", describe(setup_.peer_timeout));
+    policy_.on_broken(member, Error(Code::deadline_exceeded, why), true);
+  }
+}
+
+bool LinkTable::has_waiting() const noexcept {
+  return std::ranges::any_of(entries_, [](const auto& entry) { return !entry.second->waiting.empty(); });
+}
+
+std::shared_ptr<Link> LinkTable::find_unsent() const {
+  for (const auto& [member, entry] : entries_) {
+    if (entry->link && entry->link->has_unsent()) return entry->link;
+  }
+  return nullptr;
+}
+
+void LinkTable::add_to(StatusBuilder& status) const {
+  for (const auto& [member, entry] : entries_) {
+    if (entry->link) status.add_link(member, entry->link->status());
+  }
+}
+
+void LinkTable::add_to(Stats& stats) const {
+  stats.sent_bytes += sent_bytes_;
+  stats.received_bytes += received_bytes_;
+  for (const auto& [member, entry] : entries_) {
+    for (const DataMessage& message : entry->waiting) stats.buffered_bytes += tensor_bytes(message);
+    if (entry->link) entry->link->add_to(stats);
+  }
+}
+
+}  // namespace coterie::detail

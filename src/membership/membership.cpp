@@ -1,0 +1,73 @@
+#include "membership/membership.hpp"
+
+#include <map>
+#include <set>
+
+namespace coterie::detail {
+
+void Membership::start(LinkTable::Setup setup, Listener& listener) {
+  listener_ = &listener;
+  LinkTable::Policy& policy = *this;
+  links_ = std::make_shared<LinkTable>(std::move(setup), policy, listener);
+}
+
+Links Membership::close(const Error& reason) {
+  closed_ = reason;
+  events_.fail(reason);
+  changed_.close(reason);
+  return links_->release_all(reason);
+}
+
+void Membership::check_open() const {
+  if (closed_) throw Error(*closed_);
+}
+
+Error Membership::explain(MemberId member, const Error& error) const {
+  const FailurePtr failure = failure_of(member);
+  return closed_.value_or(failure ? failure->error : error);
+}
+
+Async<Event> Membership::next_event() {
+  check_open();
+  for (const View::Member& member : view_->members) watch(member.id);
+  const Future<Event> event;
+  events_.pop(event.promise());
+  return event.get();
+}
+
+void Membership::publish(ViewPtr view) {
+  const ViewPtr before = std::exchange(view_, std::move(view));
+  if (listener_ == nullptr || closed_) return;
+  std::vector<MemberId> gone;
+  for (const View::Member& was : before->members) {
+    const View::Member* now = view_->find(was.id);
+    if (!was.lost && (now == nullptr || now->lost)) gone.push_back(was.id);
+  }
+  emit_events(*before);
+  changed_.notify();
+  listener_->on_view(gone);
+}
+
+void Membership::emit_events(const View& before) {
+  std::map<DeviceName, const View::Member*> joiners;
+  for (const View::Member& member : view_->members) {
+    const View::Member* was = before.find(member.id);
+    if (was == nullptr) joiners.emplace(member.task, &member);
+    if (was != nullptr && !was->lost && member.lost) events_.push({Event::lost, member.task, member.lost});
+  }
+  std::set<DeviceName> replaced;
+  for (const View::Member& was : before.members) {
+    if (view_->find(was.id) != nullptr) continue;
+    if (joiners.contains(was.task)) {
+      replaced.insert(was.task);
+    } else {
+      events_.push({Event::removed, was.task});
+    }
+  }
+  for (const auto& [task, member] : joiners) {
+    if (announces_joiners()) events_.push({replaced.contains(task) ? Event::replaced : Event::added, task});
+    if (member->lost) events_.push({Event::lost, task, member->lost});
+  }
+}
+
+}  // namespace coterie::detail

@@ -1,0 +1,135 @@
+// What a peer session reports of itself: membership events, and traces.
+
+#include <set>
+#include <sstream>
+
+#include "session/peer_cluster.hpp"
+
+TEST_CASE("peers hear of a loss, a restart and a joiner as events", "[events]") {
+  PeerCluster c(3, {}, {2});
+  const co::Session session = c.session(0);
+  Pending<co::Event> first = c.start(session.next_event());
+  c.await_stats(0, [](const co::Stats& stats) { return stats.links == 2; });
+  CHECK(c.still_waits(first));
+
+  c.kill(2);
+  const co::Event lost = first.get();
+  CHECK(lost.kind == co::Event::lost);
+  CHECK(lost.task == task(2));
+  check_blames(lost.cause.value(), co::Code::unavailable, 2);
+
+  c.launch({2});
+  c.wait(c.rendezvous(2).send(task(0), "hello", number(1)));
+  const co::Event back = c.wait(session.next_event());
+  CHECK(back.kind == co::Event::replaced);
+  CHECK(back.task == task(2));
+
+  c.names.emplace_back(task(3));
+  c.servers.emplace_back();
+  c.move(3);
+  c.launch({3});
+  c.wait(c.rendezvous(3).send(task(0), "hello", number(1)));
+  const co::Event added = c.wait(session.next_event());
+  CHECK(added.kind == co::Event::added);
+  CHECK(added.task == task(3));
+
+  check_error(c.error_of(co::within(10ms, session.next_event())), co::Code::deadline_exceeded);
+  Pending<co::Event> last = c.start(session.next_event());
+  c.wait(c.servers[0].stop());
+  check_error(last.error(), co::Code::aborted, "stopped");
+}
+
+TEST_CASE("one peer traces the collectives and transfers of all", "[tracing]") {
+  using Kind = co::Timeline::Event::Kind;
+  PeerCluster c(3);
+  const co::Session session = c.session(1);
+  check_error(c.error_of(session.collect_trace()), co::Code::failed_precondition, "start_tracing");
+  c.found();
+  c.wait_on(c.all(), [&](int index) { return c.groups[index].barrier(); });
+  c.wait(session.start_tracing());
+
+  c.wait_on(c.all(), [&](int index) { return c.groups[index].all_reduce(ramp(400, index)); });
+  c.wait_on(c.all(), [&](int index) { return c.groups[index].in_step(7).all_gather(number(index)); });
+  c.wait(c.session(2).rendezvous(7).send(task(0), "halo", ramp(64)));
+  c.wait(c.session(0).rendezvous(7).recv(task(2), "halo"));
+  c.wait(session.stop_tracing());
+  c.wait_on(c.all(), [&](int index) { return c.groups[index].barrier(); });
+
+  using Row = std::tuple<Kind, std::string, std::string, std::string, std::uint64_t, co::StepId>;
+  const auto rows_of = [](const co::Timeline& timeline) {
+    std::multiset<Row> rows;
+    for (const co::Timeline::Event& event : timeline.events) {
+      CHECK(event.duration > co::Duration::zero());
+      rows.emplace(event.kind, event.name, timeline.places[event.source].str(), timeline.places[event.place].str(),
+                   event.bytes, event.step);
+    }
+    return rows;
+  };
+  std::multiset<Row> in_step{{Kind::transfer, "halo", task(2), task(0), 64, 7}};
+  std::multiset<Row> outside;
+  for (const int index : c.all()) {
+    in_step.emplace(Kind::collective, "all_gather", task(index), task(index), 12, 7);
+    outside.emplace(Kind::collective, "all_reduce", task(index), task(index), 400, 0);
+  }
+  CHECK((rows_of(c.wait(session.collect_trace(7))) == in_step));
+  const co::Timeline rest = c.wait(session.collect_trace());
+  CHECK((rows_of(rest) == outside));
+  CHECK(rest.missing.empty());
+  std::ostringstream json;
+  rest.write_json(json);
+  CHECK(json.str().find(R"("cat":"collective","name":"all_reduce")") != std::string::npos);
+
+  c.kill(2);
+  CHECK(c.wait(session.collect_trace()).missing == workers({2}));
+}
+
+TEST_CASE("a group that was founded just as a member gave up works after a retry, and fails without one", "[groups]") {
+  PeerCluster c(workers({0, 1}));
+  c.launch({0});
+  Proxy proxy(c.servers[0].address());
+  c.spec.set("worker", 0, proxy.address());
+  c.launch({1});
+  Pending<co::Group> follower = c.start(c.session(1).group("all"));
+  c.await_stats(0, [](const co::Stats& stats) { return stats.links == 1; });
+  c.await_stats(1, [](const co::Stats& stats) { return stats.links == 1; });
+  c.wait(c.rendezvous(1).send(task(0), "behind the call", number(1)));
+  c.wait(c.rendezvous(0).recv(task(1), "behind the call"));
+  CHECK(c.still_waits(follower));
+
+  proxy.set(Proxy::Pace::stalled);
+  follower.cancel();
+  check_error(follower.error(), co::Code::cancelled);
+  Pending<> barrier = c.start(c.wait(c.session(0).group("all")).barrier());
+  proxy.set(Proxy::Pace::fast);
+  SECTION("a retry") {
+    c.wait(c.wait(c.session(1).group("all")).barrier());
+    barrier.get();
+  }
+  SECTION("none") { check_blames(barrier.error(), co::Code::unavailable, 1, "another part"); }
+}
+
+TEST_CASE("a server refuses limits with which no send could end", "[limits]") {
+  const Cluster c;
+  for (const co::Limits& limits : {co::Limits{.channel_bytes = 0}, co::Limits{.peer_channels = 0}})
+    check_error(c.error_of(co::Server::start({.limits = limits})), co::Code::invalid_argument, "must be positive");
+  CHECK(c.wait(co::Server::start({.limits = {.throttle_ops = 0, .peer_bytes = 0}})));
+}
+
+TEST_CASE("a release callback may use the channels that drop its tensor", "[channels]") {
+  const PeerCluster c(1, {.limits = {.channel_bytes = 1, .peer_bytes = GENERATE(std::size_t{0}, std::size_t{4096})}});
+  const co::Session session = c.session(0);
+  const std::array<int, 2> values{1, 2};
+  const auto wrapped = [&] {
+    return co::Tensor::wrap({2}, std::span<const int>(values),
+                            [session] { session.rendezvous().try_send(task(0), "released", number(1)); });
+  };
+  const co::Rendezvous step = session.rendezvous(5);
+  const bool waits_for_room = GENERATE(false, true);
+  c.wait(step.send(task(0), "x", waits_for_room ? number(0) : wrapped()));
+  std::optional<Pending<>> waiting;
+  if (waits_for_room) CHECK(c.still_waits(waiting.emplace(c.start(step.send(task(0), "x", wrapped())))));
+
+  SECTION("the step ends") { session.end_step(5); }
+  SECTION("it is aborted") { step.abort(co::Error(co::Code::aborted, "enough")); }
+  CHECK(c.wait(session.rendezvous().recv(task(0), "released")) == number(1));
+}

@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // Converts between Coterie's tensors and DLPack's. The only header of Coterie's that includes DLPack's, which may be
 // 0.6 or later.

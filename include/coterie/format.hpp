@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // Lets fmt format `Tensor`, `Shape`, `DType`, `DeviceName`, `Error` and `Code`, as their `to_string` or `what` does,
 // and with a string's options, such as `{:>20}`. Only fmt's smallest header is included here, and only if there is one.

@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // Converts between tensors and xtensor's arrays. The only header of Coterie's that includes xtensor.
 

@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // Lets code outside Asio start a coroutine on a loop, and learn when the coroutine ends.
 

@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // GCC 12 double-frees in `co_await f({.name = "a long string"})` and frees a lambda's captures early in
 // `co_await f([p] {...})`. The same bugs would hit users' code, so no workaround inside the library is enough.

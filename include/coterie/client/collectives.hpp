@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // Collectives for a client, which docs/ops.md describes. Each takes one handle for each member, in the order of their
 // ranks, and gives one on each member's device, with what a `Group` would give that rank. They are made of ordinary

@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 #include <coterie/client/context_options.hpp>
 #include <coterie/client/function.hpp>

@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // Typed forms of the standard ops, which docs/ops.md describes. Each is one `Device::run`, on the device of its first
 // input, and returns as that does: at once. Later inputs may be tensors as well as handles.

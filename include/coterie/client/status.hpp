@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 #include <coterie/base/asio.hpp>
 #include <coterie/cluster/cluster_spec.hpp>

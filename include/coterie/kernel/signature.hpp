@@ -1,4 +1,7 @@
 #pragma once
+#ifndef COTERIE_WARN_IN_HEADERS
+#pragma GCC system_header
+#endif
 
 // Reads an op's inputs and outputs off its kernel's signature, and erases that signature.
 

@@ -232,7 +232,7 @@ struct Tracing {
 
 struct TracingReply {
   now @0 :Int64;
-  marks @1 :List(TraceRecord);
+  records @1 :List(TraceRecord);
   names @2 :List(Text);
   dropped @3 :UInt64;
   more @4 :Bool;

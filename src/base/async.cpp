@@ -108,7 +108,7 @@ Async<std::optional<Error>> run_attempt(Async<> body) {
   co_return error;
 }
 
-Async<> sheltered(Async<> body) {
+Async<> shielded(Async<> body) {
   const Future<> ended;
   Scope scope(co_await asio::this_coro::executor);
   scope.spawn(report_to(ended.promise(), std::move(body)));
@@ -126,7 +126,7 @@ Async<> run_finally(Async<> body, Async<> cleanup) {
   const bool throws = co_await asio::this_coro::throw_if_cancelled();
   co_await asio::this_coro::throw_if_cancelled(false);
   try {
-    co_await sheltered(std::move(cleanup));
+    co_await shielded(std::move(cleanup));
   } catch (...) {
     if (!thrown) thrown = translate(std::current_exception());
   }
@@ -134,7 +134,7 @@ Async<> run_finally(Async<> body, Async<> cleanup) {
   if (thrown) std::rethrow_exception(thrown);
 }
 
-Async<> Ticker::beat() {
+Async<> Ticker::tick() {
   const Instant now = Loop::of(co_await asio::this_coro::executor)->clock().now();
   due_ = std::max(later(due_.value_or(now), period_), later(now, period_ / 2));
   co_await sleep_until(*due_);

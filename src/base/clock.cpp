@@ -42,7 +42,7 @@ class SystemRandom final : public Random {
 
 }  // namespace
 
-Instant rough_now() noexcept {
+Instant coarse_now() noexcept {
   timespec now{};
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
   return Instant(std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec));

@@ -2,7 +2,7 @@
 
 #include <typeinfo>
 
-#include "base/lane.hpp"
+#include "base/compute_strand.hpp"
 #include "base/own_loop.hpp"
 
 namespace coterie::detail {
@@ -38,7 +38,7 @@ std::shared_ptr<Loop> Loop::of(const asio::any_io_executor& executor) {
 asio::any_io_executor Loop::serialised(const asio::any_io_executor& executor) const {
   const std::type_info& type = executor.target_type();
   if (one_thread_ || type == typeid(asio::strand<asio::any_io_executor>) ||
-      type == typeid(asio::strand<asio::io_context::executor_type>) || type == typeid(Lane)) {
+      type == typeid(asio::strand<asio::io_context::executor_type>) || type == typeid(ComputeStrand)) {
     return executor;
   }
   return asio::make_strand(executor);

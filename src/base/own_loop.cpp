@@ -239,7 +239,7 @@ bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
     return true;
   }
   // A coroutine that computes for long between its waits spends little budget, so a tick of the clock ends it too.
-  return rough_now() == budget_given_at_ && poll_until(done, [] { return true; });
+  return coarse_now() == budget_given_at_ && poll_until(done, [] { return true; });
 }
 
 bool OwnLoop::poll_reactor(Steady::time_point now) {
@@ -265,7 +265,7 @@ void OwnLoop::spin() {
   while (!stopped()) {
     bool worked = false;
     wait_budget_ = full_wait_budget;
-    budget_given_at_ = rough_now();
+    budget_given_at_ = coarse_now();
     for (int pass = 0; pass < passes; ++pass) {
       const bool ran = run_tasks();
       // Tasks go before pollers, since a task may be about to write a reply. After `slow_pass` the pollers run anyway,

@@ -66,10 +66,10 @@ class Strand : public std::enable_shared_from_this<Strand> {
 
   template <class T>
   static Async<T> run_typed(std::shared_ptr<Strand> self, std::function<Async<T>()> make) {
-    const auto keep = make_keep<T>();
-    std::function<Async<>()> erased = [make = std::move(make), keep] { return keep_result(make(), keep); };
+    const auto slot = make_result_slot<T>();
+    std::function<Async<>()> erased = [make = std::move(make), slot] { return store_result(make(), slot); };
     co_await run_erased(std::move(self), std::move(erased));
-    if constexpr (!std::is_void_v<T>) co_return take_result<T>(keep);
+    if constexpr (!std::is_void_v<T>) co_return take_result<T>(slot);
   }
 
   std::shared_ptr<Loop> loop_;

@@ -253,9 +253,9 @@ Async<Stats> Driver::stats(std::shared_ptr<Driver> self, DeviceName task) {
 Async<TaskStatus> Driver::status(std::shared_ptr<Driver> self) {
   self->check_open();
   self->collect();
-  StatusBuilder status_builder(true);
-  self->session_->add_to(status_builder);
-  TaskStatus status = std::move(status_builder).finish();
+  StatusBuilder builder(true);
+  self->session_->add_to(builder);
+  TaskStatus status = std::move(builder).finish();
   status.task = self->members_.at(client_member)->task;
   status.uptime = self->strand_->clock().now() - self->started_;
   status.stats = co_await stats(self, status.task);

@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 Async<> renew_for_ever(std::shared_ptr<Link> link, Duration keep_alive) {
   constexpr int renewals = 5;
   for (Ticker ticker(std::max<Duration>(keep_alive / renewals, 1ms));;) {
-    co_await ticker.beat();
+    co_await ticker.tick();
     // Not awaited: a late answer must not delay the next renewal. Pings cover for a link that is backed up.
     if (!link->has_unsent()) link->tell(KeepAlive{});
   }

@@ -102,7 +102,7 @@ Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluste
   }
   // The update is committed, so it is too late to cancel it.
   co_await asio::this_coro::throw_if_cancelled(false);
-  co_await sheltered(all(std::move(news)));
+  co_await shielded(all(std::move(news)));
 }
 
 /// Tells each live worker how the view differs from the one that it has.

@@ -14,7 +14,7 @@ std::string_view to_string(Wait::Kind kind) noexcept {
 
 namespace detail {
 
-void StatusBuilder::enter(std::uint64_t context, ViewPtr view) {
+void StatusBuilder::begin_session(std::uint64_t context, ViewPtr view) {
   context_ = context;
   view_ = std::move(view);
 }
@@ -36,8 +36,9 @@ void StatusBuilder::add_wait(Wait::Kind kind, std::string what, StepId step, Ins
   constexpr std::size_t most_awaited = 16;
   std::erase(awaited, DeviceName());
   awaited.resize(std::min(awaited.size(), most_awaited));
-  status_.waits.push_back({kind, std::move(what), context_, step != 0 ? std::optional(unmarked(step)) : std::nullopt,
-                           std::move(awaited), std::max<Duration>(now_ - since, Duration::zero())});
+  status_.waits.push_back({kind, std::move(what), context_,
+                           step != 0 ? std::optional(to_public_step(step)) : std::nullopt, std::move(awaited),
+                           std::max<Duration>(now_ - since, Duration::zero())});
   if (status_.waits.size() == 2 * most_waits) keep_longest();
 }
 

@@ -20,11 +20,11 @@ class StatusBuilder {
 
   bool with_waits() const noexcept { return with_waits_; }
   /// Sets the session that later calls of `add_link`, `add_wait` and `task_of` refer to.
-  void enter(std::uint64_t context, ViewPtr view);
+  void begin_session(std::uint64_t context, ViewPtr view);
   DeviceName task_of(MemberId member) const;
 
   void add_link(MemberId peer, LinkStatus link);
-  /// `step` is the internal id (see `marked`), and `since` comes from `rough_now`.
+  /// `step` is the internal id (see `to_internal_step`), and `since` comes from `coarse_now`.
   void add_wait(Wait::Kind kind, std::string what, StepId step, Instant since, std::vector<DeviceName> awaited = {});
   void count_unlisted(std::size_t waits) noexcept { status_.unlisted_waits += waits; }
 
@@ -35,7 +35,7 @@ class StatusBuilder {
   void keep_longest();
 
   const bool with_waits_;
-  const Instant now_ = rough_now();
+  const Instant now_ = coarse_now();
   std::uint64_t context_ = 0;
   ViewPtr view_;
   TaskStatus status_;

@@ -54,7 +54,7 @@ void Collective::start(CollectiveSpec spec, Tensor tensor, bool joiners) {
   const SpecExchange& exchange = setting_.exchange;
   Entry& own = entries_[exchange.rank];
   const bool wanted = spec.kind != CollectiveSpec::Kind::broadcast || std::cmp_equal(spec.root, exchange.rank);
-  (wanted && travels_in_opening(spec, exchange.ranks) ? own.tensor : input_) = std::move(tensor);
+  (wanted && travels_with_spec(spec, exchange.ranks) ? own.tensor : input_) = std::move(tensor);
   own.spec = std::move(spec);
   own.joiners = joiners;
   own.present = started_ = true;
@@ -64,7 +64,7 @@ void Collective::start(CollectiveSpec spec, Tensor tensor, bool joiners) {
 
 void Collective::on_piece(std::uint32_t from, Piece&& piece) {
   if (piece.outcome.failure) throw Error(piece.outcome.failure->error);
-  if (!piece.opening) {
+  if (!piece.has_spec) {
     if (opened_) return take_run(from, piece.index, std::move(piece.outcome.tensor));
     early_.emplace_back(from, std::move(piece));
     return;
@@ -93,7 +93,7 @@ void Collective::pass_on(std::uint32_t move) {
   if (origin != setting_.exchange.rank) make_lendable(entry.tensor, setting_.allocator);
   setting_.host.send(
       *this, setting_.exchange.target(move),
-      {.opening = true, .joiners = entry.joiners, .index = origin, .spec = entry.spec, .outcome = {entry.tensor}});
+      {.has_spec = true, .joiners = entry.joiners, .index = origin, .spec = entry.spec, .outcome = {entry.tensor}});
 }
 
 void Collective::advance_exchange() {
@@ -125,7 +125,7 @@ void Collective::open() {
   }
   reduce_ = Reduce{spec->reduce};
   if (spec->kind == CollectiveSpec::Kind::barrier) return;
-  if (travels_in_opening(*spec, setting_.exchange.ranks)) return finish_small(*spec);
+  if (travels_with_spec(*spec, setting_.exchange.ranks)) return finish_small(*spec);
   begin_large(*spec);
 }
 
@@ -270,7 +270,7 @@ void Collective::complete(std::uint32_t move) {
 bool Collective::is_small() const noexcept {
   const CollectiveSpec& own = entries_[setting_.exchange.rank].spec;
   if (!started_ || own.kind == CollectiveSpec::Kind::barrier) return true;
-  return own.has_tensor && travels_in_opening(own, setting_.exchange.ranks);
+  return own.has_tensor && travels_with_spec(own, setting_.exchange.ranks);
 }
 
 bool Collective::needs(std::uint32_t rank) const {

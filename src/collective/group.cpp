@@ -90,7 +90,8 @@ Async<> Group::barrier() const { return begin_collective<void>(state_, {}, {}); 
 
 Group Group::in_step(StepId step) const {
   const std::shared_ptr<GroupShared>& shared = checked_group(state_).shared;
-  return Group(std::make_shared<GroupState>(GroupState{shared, shared->marks_steps ? detail::marked(step) : step}));
+  return Group(
+      std::make_shared<GroupState>(GroupState{shared, shared->peer_steps ? detail::to_internal_step(step) : step}));
 }
 
 int Group::rank() const { return static_cast<int>(checked_group(state_).shared->rank); }

@@ -13,7 +13,7 @@ namespace {
 constexpr std::size_t segment_bytes = std::size_t{256} << 10U;
 
 FailurePtr step_is_over(StepId step, const std::string& task = {}) {
-  return make_failure(Error(Code::aborted, fmt::format("step {} has ended", unmarked(step)), task));
+  return make_failure(Error(Code::aborted, fmt::format("step {} has ended", to_public_step(step)), task));
 }
 
 }  // namespace
@@ -65,7 +65,7 @@ std::optional<std::uint32_t> GroupEngine::rank_of(MemberId member, std::uint32_t
 
 void GroupEngine::send(Collective& from, std::uint32_t rank, Piece&& piece) {
   piece.group = id_;
-  piece.turn = from.id;
+  piece.collective = from.id;
   piece.source = shared_->rank;
   piece.target = rank;
   owner_.send(members_[rank], std::move(piece));
@@ -175,7 +175,7 @@ void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise
   const auto run = find_or_add(id);
   run->second->promise = std::move(promise);
   run->second->observed = !deliver_ && owner_.observed();  // the executor records an op's collective
-  run->second->called = run->second->observed ? shared_->strand->clock().now() : rough_now();
+  run->second->called = run->second->observed ? shared_->strand->clock().now() : coarse_now();
   drive(run, [&](Run& started) { started.start(std::move(spec), std::move(tensor), joiners_); });
 }
 
@@ -202,7 +202,7 @@ void GroupEngine::cancel(const Promise<Finished>& promise) {
 void GroupEngine::on_piece(MemberId from, Piece&& piece) {
   const std::optional<std::uint32_t> rank = rank_of(from, piece.source);
   if (!rank) return;
-  const CollectiveId id = piece.turn;
+  const CollectiveId id = piece.collective;
   auto run = runs_.find(id);
   if (run == runs_.end()) {
     if (broken_) return;
@@ -217,8 +217,8 @@ void GroupEngine::on_piece(MemberId from, Piece&& piece) {
 
 Tensor GroupEngine::place_for(MemberId from, const Piece& piece, DType dtype, std::size_t length) const {
   const std::optional<std::uint32_t> rank = rank_of(from, piece.source);
-  const auto run = runs_.find(piece.turn);
-  if (!rank || piece.opening || run == runs_.end()) return {};
+  const auto run = runs_.find(piece.collective);
+  if (!rank || piece.has_spec || run == runs_.end()) return {};
   return run->second->place_for(*rank, piece.index, dtype, length);
 }
 
@@ -242,7 +242,8 @@ void GroupEngine::spread_failure() {
     const auto blocks_it = [&](const auto& aborted) {
       return std::ranges::count(aborted.second, run->first) == 0 && run->second->needs(aborted.first);
     };
-    run = !run->second->started() || std::ranges::any_of(aborted_ranks_, blocks_it) ? fail(run, broken_) : std::next(run);
+    run =
+        !run->second->started() || std::ranges::any_of(aborted_ranks_, blocks_it) ? fail(run, broken_) : std::next(run);
   }
   if (to_tell_ != Audience::nobody) send_abort(make_abort(), std::exchange(to_tell_, Audience::nobody));
 }

@@ -29,8 +29,8 @@ struct GroupShared {
   std::vector<DeviceName> members;
   std::uint32_t rank = 0;
   std::shared_ptr<Strand> strand;
-  /// Whether users' step ids need `marked`, as a peer program's do.
-  bool marks_steps = false;
+  /// Whether users' step ids need `to_internal_step`, as a peer program's do.
+  bool peer_steps = false;
   std::weak_ptr<GroupEngine> engine{};  // locked only on the strand
   /// Why `engine` has gone. Used on the strand.
   std::optional<Error> ended{};

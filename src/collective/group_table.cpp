@@ -89,7 +89,7 @@ void GroupTable::adopt(Entry& group, GroupView view, MemberId told_by) {
     const auto shared = std::make_shared<GroupShared>();
     shared->name = name;
     shared->generation = group.key.first + adopted.generation;
-    shared->marks_steps = marks_steps_;
+    shared->peer_steps = peer_steps_;
     std::vector<MemberId> members;
     for (const Contact& contact : adopted.members) {
       members.push_back(membership_->member_for(contact, told_by));

@@ -55,8 +55,8 @@ class GroupTable : public std::enable_shared_from_this<GroupTable> {
 
   /// `engines` is used until `end`.
   GroupTable(std::shared_ptr<Strand> strand, std::shared_ptr<Membership> membership, EngineTable& engines,
-             bool marks_steps)
-      : strand_(std::move(strand)), membership_(std::move(membership)), engines_(engines), marks_steps_(marks_steps) {}
+             bool peer_steps)
+      : strand_(std::move(strand)), membership_(std::move(membership)), engines_(engines), peer_steps_(peer_steps) {}
 
   /// Finds or adds it. Throws `resource_exhausted` past a limit on their number.
   std::shared_ptr<Entry> entry(const Key& key);
@@ -84,7 +84,7 @@ class GroupTable : public std::enable_shared_from_this<GroupTable> {
   const std::shared_ptr<Strand> strand_;
   const std::shared_ptr<Membership> membership_;
   EngineTable& engines_;
-  const bool marks_steps_;
+  const bool peer_steps_;
   std::map<Key, std::shared_ptr<Entry>> entries_;
   std::uint64_t oldest_updates_ = 0;
 };

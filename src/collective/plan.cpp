@@ -122,7 +122,7 @@ class Planner {
 
 }  // namespace
 
-bool travels_in_opening(const CollectiveSpec& spec, std::uint32_t ranks) noexcept {
+bool travels_with_spec(const CollectiveSpec& spec, std::uint32_t ranks) noexcept {
   // No more than one chunk, which a `CollectiveAbort` relies on to keep its place.
   constexpr std::size_t most_bytes = std::size_t{256} << 10U;
   return ranks == 1 || spec.shape.elements() * size_of(spec.dtype) <= most_bytes / (ranks - 1);

@@ -38,7 +38,7 @@ struct SpecExchange {
 };
 
 /// Whether the opening carries the tensors themselves, so that nothing follows it.
-bool travels_in_opening(const CollectiveSpec& spec, std::uint32_t ranks) noexcept;
+bool travels_with_spec(const CollectiveSpec& spec, std::uint32_t ranks) noexcept;
 
 /// Of the result on `rank`.
 Shape result_shape(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank);

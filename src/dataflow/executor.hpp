@@ -74,7 +74,9 @@ class Executor : public std::enable_shared_from_this<Executor> {
   /// The instructions that arrive from now on were issued after so many updates of the cluster.
   void set_updates(std::uint64_t updates) noexcept { updates_ = updates; }
   /// The least such number among the unfinished instructions and those to come.
-  std::uint64_t oldest_updates() const noexcept { return nodes_.front() != nullptr ? nodes_.front()->updates : updates_; }
+  std::uint64_t oldest_updates() const noexcept {
+    return nodes_.front() != nullptr ? nodes_.front()->updates : updates_;
+  }
   /// Drops everything, and asks running kernels to stop. Transfers must have been failed first.
   void close() noexcept;
 
@@ -84,7 +86,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::uint64_t ended() const noexcept { return ended_; }
   std::int64_t drained() const noexcept { return static_cast<std::int64_t>(from_client_ - table_.backlog_bytes()); }
   void add_to(Stats& stats) const;
-  void add_to(StatusBuilder& status_builder) const;
+  void add_to(StatusBuilder& status) const;
 
  private:
   // Building the graph: install.cpp.
@@ -150,9 +152,9 @@ class Executor : public std::enable_shared_from_this<Executor> {
   HandleTable table_;
   IdMap<std::shared_ptr<const Routine>> parts_;
   Pool<Node> pool_;
-  Chain<Node, &Node::in_session> nodes_;  // in the order of their arrival
+  IntrusiveList<Node, &Node::in_session> nodes_;  // in the order of their arrival
   std::map<StepId, StepRun> steps_;
-  IdMap<Chain<Node, &Node::in_turn>> turns_;  // for each variable, its ops in the order of their arrival
+  IdMap<IntrusiveList<Node, &Node::in_turn>> turns_;  // for each variable, its ops in the order of their arrival
   Node* first_ready_ = nullptr;
   Node* last_ready_ = nullptr;
   std::vector<Slot*> locals_;   // of the call being installed

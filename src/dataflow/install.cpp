@@ -36,7 +36,7 @@ SharedAttributes share(std::span<const Attribute> list, const std::shared_ptr<Ow
 void Executor::install(Batch batch) {
   if (closed_) return;
   ++batches_;
-  arrival_ = meters_ != nullptr ? strand_->clock().now() : rough_now();
+  arrival_ = meters_ != nullptr ? strand_->clock().now() : coarse_now();
   const Quotas& quotas = device_set_->quotas();
   refusing_ = false;
   releasing_ = batch.releases.size();

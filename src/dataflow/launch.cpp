@@ -2,7 +2,7 @@
 
 #include <coterie/kernel/signature.hpp>
 
-#include "base/lane.hpp"
+#include "base/compute_strand.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -24,7 +24,8 @@ class Run {
 
   /// Throws if the result is no longer wanted.
   Invocation begin() {
-    const Invocation invocation{launch_.inputs, outputs_, launch_.attributes.list, launch_.step.get(), &op().name, launch_.updates};
+    const Invocation invocation{launch_.inputs,     outputs_,   launch_.attributes.list,
+                                launch_.step.get(), &op().name, launch_.updates};
     if (Call(device_context(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
     if (launch_.stopwatch) launch_.stopwatch->start = launch_.stopwatch->read();
     return invocation;
@@ -84,7 +85,7 @@ void submit(Threads& threads, Job job) noexcept {
   }
 }
 
-Lane lane_for(const std::shared_ptr<Strand>& strand, Launch& launch) {
+ComputeStrand compute_strand_for(const std::shared_ptr<Strand>& strand, Launch& launch) {
   // A dropped job may strand the coroutine asleep, waiting for a child, so the lane reports that itself.
   launch.done = [done = std::move(launch.done), ended = std::make_shared<std::atomic<bool>>()](
                     std::vector<Tensor> outputs, std::optional<Error> error) {
@@ -111,8 +112,8 @@ void start(Launch launch) noexcept {
 }
 
 std::unique_ptr<Scope> start_coroutine(Launch launch, const std::shared_ptr<Strand>& strand, bool on_strand) {
-  auto scope =
-      on_strand ? std::make_unique<Scope>(strand->executor()) : std::make_unique<Scope>(lane_for(strand, launch));
+  auto scope = on_strand ? std::make_unique<Scope>(strand->executor())
+                         : std::make_unique<Scope>(compute_strand_for(strand, launch));
   scope->spawn(run_coroutine(std::make_unique<Run>(std::move(launch))));
   return scope;
 }

@@ -48,7 +48,7 @@ std::string_view Executor::name_of(const Instruction& instruction) const {
 }
 
 /// A node's operands come from earlier nodes, so one pass finds the tasks that each waits for in the end.
-void Executor::add_to(StatusBuilder& status_builder) const {
+void Executor::add_to(StatusBuilder& status) const {
   using Kind = Instruction::Kind;
   // What merely waits for other nodes is listed sparingly, so that it cannot crowd out the causes.
   constexpr std::size_t most_dependants = 100;
@@ -60,13 +60,13 @@ void Executor::add_to(StatusBuilder& status_builder) const {
     const Instruction& instruction = node->instruction;
     const bool is_cause = instruction.kind == Kind::receive || (instruction.is_op() && node->missing == 0);
     if (is_cause ? ++causes > StatusBuilder::most_waits : ++dependants > most_dependants) {
-      status_builder.count_unlisted(1);
+      status.count_unlisted(1);
       continue;
     }
     std::vector<DeviceName> awaited;
     if (node->stage == Node::Stage::in_engine) awaited = host_.awaited_by_collective(instruction.id);
     if (instruction.kind == Kind::receive && instruction.peer != self_)
-      awaited.push_back(status_builder.task_of(instruction.peer));
+      awaited.push_back(status.task_of(instruction.peer));
     for (const Slot* operand : node->operands) {
       const auto found = awaited_by.find(operand);
       if (found != awaited_by.end()) awaited.insert(awaited.end(), found->second.begin(), found->second.end());
@@ -83,13 +83,13 @@ void Executor::add_to(StatusBuilder& status_builder) const {
     } else if (instruction.kind == Kind::receive) {
       what = "a tensor for this task's ops";
     } else if (instruction.kind == Kind::send) {
-      what = "a result for " + status_builder.task_of(instruction.peer).str();
+      what = "a result for " + status.task_of(instruction.peer).str();
     } else {
       what = instruction.kind == Kind::barrier ? "sync, for earlier ops" : "the step's end, for its ops";
     }
-    status_builder.add_wait(instruction.kind == Kind::receive ? Wait::Kind::receive : Wait::Kind::op, std::move(what),
-                            instruction.kind == Kind::send ? instruction.amount : instruction.step, node->arrived,
-                            std::move(awaited));
+    status.add_wait(instruction.kind == Kind::receive ? Wait::Kind::receive : Wait::Kind::op, std::move(what),
+                    instruction.kind == Kind::send ? instruction.amount : instruction.step, node->arrived,
+                    std::move(awaited));
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <coterie/base/chain.hpp>
+#include <coterie/base/intrusive_list.hpp>
 
 #include <cstdint>
 #include <memory>
@@ -36,16 +36,16 @@ struct Node {
   /// When a collective entered the engine, if that was observed.
   Instant started;
 
-  Hook<Node> in_session;
-  Hook<Node> in_step;
-  Hook<Node> in_turn;
+  ListHook<Node> in_session;
+  ListHook<Node> in_step;
+  ListHook<Node> in_turn;
   Node* next_ready = nullptr;
 };
 
 /// A step that this task has heard of, and that has not ended here.
 struct StepRun {
   std::shared_ptr<StepScope> scope;
-  Chain<Node, &Node::in_step> nodes{};
+  IntrusiveList<Node, &Node::in_step> nodes{};
   FailurePtr cancellation{};
 };
 

@@ -91,7 +91,7 @@ void Recorder::collect(std::optional<StepId> step, const View& view, Tracing::Re
   }
   constexpr std::size_t page = 32'768;
   const std::size_t left = collected_.size() - std::min(page, collected_.size());
-  reply.marks.assign(collected_.begin() + static_cast<std::ptrdiff_t>(left), collected_.end());
+  reply.records.assign(collected_.begin() + static_cast<std::ptrdiff_t>(left), collected_.end());
   collected_.resize(left);
   if (left == 0) collected_.shrink_to_fit();
   reply.dropped = std::exchange(dropped_, 0);
@@ -101,7 +101,7 @@ void Recorder::collect(std::optional<StepId> step, const View& view, Tracing::Re
   reply.names.resize(reply.names.size() + numbers_.size());
   for (const auto& [name, number] : numbers_) reply.names[number] = name;
   std::map<MemberId, std::uint32_t> peers;
-  for (TraceRecord& record : reply.marks) {
+  for (TraceRecord& record : reply.records) {
     if (record.kind != TraceRecord::Kind::sent && record.kind != TraceRecord::Kind::arrived) continue;
     const auto [known, fresh] = peers.try_emplace(record.peer, static_cast<std::uint32_t>(reply.names.size()));
     const View::Member* peer = fresh ? view.find(record.peer) : nullptr;

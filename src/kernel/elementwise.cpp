@@ -104,9 +104,9 @@ Tensor run(const Call& call, const Plan& plan, ConstTensors inputs) {
 }
 
 bool is_little_work(ConstTensors inputs, std::size_t weight) {
-  if (same_shapes(inputs)) return is_little(inputs[0].shape().elements(), weight);
+  if (same_shapes(inputs)) return is_small_work(inputs[0].shape().elements(), weight);
   // Weigh a broadcast more, because each call of the loop may then cover only two elements.
-  return is_little(broadcast_shape(inputs).elements(), weight * 4);
+  return is_small_work(broadcast_shape(inputs).elements(), weight * 4);
 }
 
 template <Map M>
@@ -179,7 +179,7 @@ void add_elementwise_ops(Registry& registry) {
       [](Call& call, Tensors inputs, Tensors outputs) {
         outputs[0] = cast(call, std::move(inputs[0]), call.attr<DType>("dtype"));
       },
-      [](const Call&, ConstTensors inputs) { return is_little(inputs[0].size(), 2); }, {"dtype"});
+      [](const Call&, ConstTensors inputs) { return is_small_work(inputs[0].size(), 2); }, {"dtype"});
 
   define_map<Map::neg>(registry, "Neg");
   define_map<Map::abs>(registry, "Abs");

@@ -234,7 +234,7 @@ bool concat_is_small(const Call& /*call*/, ConstTensors inputs) {
   constexpr std::size_t steps_per_input = 16;
   std::size_t steps = 0;
   for (const Tensor& input : inputs) steps += input.size() + steps_per_input;
-  return is_little(steps, 4);
+  return is_small_work(steps, 4);
 }
 
 std::size_t gather_axis(const Call& call, const Tensor& x) {
@@ -274,13 +274,13 @@ void gather(Call& call, Tensors inputs, Tensors outputs) {
 
 bool gather_is_small(const Call& call, ConstTensors inputs) {
   const Shape shape = spliced(inputs[0].shape(), gather_axis(call, inputs[0]), inputs[1].shape());
-  return is_little(inputs[1].size(), 32) && is_little(shape.elements(), 4);  // each index may miss the cache
+  return is_small_work(inputs[1].size(), 32) && is_small_work(shape.elements(), 4);  // each index may miss the cache
 }
 
 bool always_small(const Call& /*call*/, ConstTensors /*inputs*/) { return true; }
-bool transpose_is_small(const Call& /*call*/, ConstTensors inputs) { return is_little(inputs[0].size(), 4); }
+bool transpose_is_small(const Call& /*call*/, ConstTensors inputs) { return is_small_work(inputs[0].size(), 4); }
 bool slice_is_small(const Call& call, ConstTensors inputs) {
-  return is_little(inputs[0].size(), 4) || is_little(box_of(call, inputs[0].shape()).shape.elements(), 8);
+  return is_small_work(inputs[0].size(), 4) || is_small_work(box_of(call, inputs[0].shape()).shape.elements(), 8);
 }
 
 }  // namespace

@@ -140,8 +140,8 @@ void range(Call& call, Tensors /*inputs*/, Tensors outputs) {
 }
 
 bool range_is_small(const Call& call, ConstTensors /*inputs*/) {
-  return is_little(has_integer_terms(call) ? Progression<std::int64_t>(call).size() : Progression<double>(call).size(),
-                   2);
+  return is_small_work(
+      has_integer_terms(call) ? Progression<std::int64_t>(call).size() : Progression<double>(call).size(), 2);
 }
 
 /// SplitMix64 (Steele, Lea and Flood), whose n-th number can be had without those before it.
@@ -206,7 +206,7 @@ void random_normal(Call& call, Tensors /*inputs*/, Tensors outputs) {
 
 template <std::size_t Weight>
 bool shape_is_small(const Call& call, ConstTensors /*inputs*/) {
-  return is_little(call.attr<Shape>("shape").elements(), Weight);
+  return is_small_work(call.attr<Shape>("shape").elements(), Weight);
 }
 
 Shape one_hot_shape(const Call& call, const Tensor& indices) {
@@ -237,7 +237,7 @@ void one_hot(Call& call, Tensors inputs, Tensors outputs) {
 }
 
 bool one_hot_is_small(const Call& call, ConstTensors inputs) {
-  return is_little(inputs[0].size(), 4) && is_little(one_hot_shape(call, inputs[0]).elements());
+  return is_small_work(inputs[0].size(), 4) && is_small_work(one_hot_shape(call, inputs[0]).elements());
 }
 
 }  // namespace

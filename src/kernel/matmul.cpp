@@ -184,7 +184,8 @@ void matmul(Call& call, Tensors inputs, Tensors outputs) {
 bool matmul_is_small(const Call& call, ConstTensors inputs) {
   const Problem problem = problem_of(call, inputs[0].shape(), inputs[1].shape());
   const std::size_t elements = problem.result.elements();
-  return is_little(elements, 8) && problem.work() * static_cast<double>(problem.batch.elements()) <= most_plain_work;
+  return is_small_work(elements, 8) &&
+         problem.work() * static_cast<double>(problem.batch.elements()) <= most_plain_work;
 }
 
 }  // namespace

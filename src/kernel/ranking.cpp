@@ -234,7 +234,7 @@ void top_k(Call& call, Tensors inputs, Tensors outputs) {
 
 template <std::size_t Weight>
 bool input_is_small(const Call& /*call*/, ConstTensors inputs) {
-  return is_little(inputs[0].size(), Weight);
+  return is_small_work(inputs[0].size(), Weight);
 }
 
 }  // namespace

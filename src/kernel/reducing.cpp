@@ -156,8 +156,8 @@ void mean(Call& call, Tensors inputs, Tensors outputs) {
 
 bool reduction_is_small(const Call& call, ConstTensors inputs) {
   const Shape& shape = inputs[0].shape();
-  if (shape.elements() != 0) return is_little(shape.elements(), call.has_attr("axis") ? 8 : 2);
-  return is_little(reduced_shape(call, shape, chosen_axes(call, shape)).elements());
+  if (shape.elements() != 0) return is_small_work(shape.elements(), call.has_attr("axis") ? 8 : 2);
+  return is_small_work(reduced_shape(call, shape, chosen_axes(call, shape)).elements());
 }
 
 /// Runs all five passes of softmax over each row while the row is in the L1 cache.
@@ -211,7 +211,7 @@ void softmax(Call& call, Tensors inputs, Tensors outputs) {
   outputs[0] = cast(call, std::move(x), dtype);
 }
 
-bool softmax_is_small(const Call& /*call*/, ConstTensors inputs) { return is_little(inputs[0].size(), 16); }
+bool softmax_is_small(const Call& /*call*/, ConstTensors inputs) { return is_small_work(inputs[0].size(), 16); }
 
 }  // namespace
 

@@ -73,7 +73,7 @@ struct AxisSplit {
 AxisSplit split_at_axis(const Shape& shape, std::size_t axis);
 
 /// Whether `count` steps, each costing as much as `weight` of the simplest elementwise steps, take only microseconds.
-constexpr bool is_little(std::size_t count, std::size_t weight = 1) { return count <= 16384 / weight; }
+constexpr bool is_small_work(std::size_t count, std::size_t weight = 1) { return count <= 16384 / weight; }
 
 /// The amount of work, in simplest elementwise steps, that is worth waking a thread for.
 inline constexpr std::size_t chunk_steps = std::size_t{1} << 17U;

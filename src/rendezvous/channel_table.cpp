@@ -7,7 +7,7 @@
 namespace coterie::detail {
 namespace {
 
-Error step_has_ended(StepId step) { return {Code::aborted, fmt::format("step {} has ended", unmarked(step))}; }
+Error step_has_ended(StepId step) { return {Code::aborted, fmt::format("step {} has ended", to_public_step(step))}; }
 
 void check_name(const std::string& name) {
   if (name.size() <= ChannelTable::longest_name) return;
@@ -101,7 +101,8 @@ std::pair<Outflow*, bool> ChannelTable::route(End end, const DeviceName& to, con
 
   const auto [member, device] = target.place;
   MessageSink& sink = *this;
-  if (target.outflow == nullptr) target.outflow = &outflows_.try_emplace(member, member, limits_, sink, dropped_).first->second;
+  if (target.outflow == nullptr)
+    target.outflow = &outflows_.try_emplace(member, member, limits_, sink, dropped_).first->second;
   return {target.outflow, target.outflow->choose(end.step, end.device, device, name)};
 }
 
@@ -322,10 +323,10 @@ bool ChannelTable::has_unsent() const {
   });
 }
 
-void ChannelTable::add_to(StatusBuilder& status_builder) const {
+void ChannelTable::add_to(StatusBuilder& status) const {
   const std::lock_guard lock(mutex_);
-  inflow_.add_to(status_builder);
-  for (const auto& [member, outflow] : outflows_) outflow.add_to(status_builder);
+  inflow_.add_to(status);
+  for (const auto& [member, outflow] : outflows_) outflow.add_to(status);
 }
 
 void ChannelTable::add_to(Stats& stats) const {

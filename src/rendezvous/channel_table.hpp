@@ -89,7 +89,7 @@ class ChannelTable final : private MessageSink {
   /// Whether a value that was accepted has yet to be handed to its link.
   bool has_unsent() const;
   void add_to(Stats& stats) const;
-  void add_to(StatusBuilder& status_builder) const;
+  void add_to(StatusBuilder& status) const;
 
  private:
   class Guard;

@@ -226,14 +226,14 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
   }
 }
 
-void Inflow::add_to(StatusBuilder& status_builder) const {
+void Inflow::add_to(StatusBuilder& status) const {
   for (const auto& [key, inbox] : inboxes_) {
     for (const Waiter& waiter : inbox.waiters) {
       if (!waiter.promise.wanted()) continue;
       std::vector<DeviceName> awaited;
-      if (waiter.from) awaited.push_back(status_builder.task_of(waiter.from->member));
-      status_builder.add_wait(Wait::Kind::receive, "channel '" + key.name + (waiter.from ? "'" : "', from anyone"),
-                              key.step, waiter.since, std::move(awaited));
+      if (waiter.from) awaited.push_back(status.task_of(waiter.from->member));
+      status.add_wait(Wait::Kind::receive, "channel '" + key.name + (waiter.from ? "'" : "', from anyone"), key.step,
+                      waiter.since, std::move(awaited));
     }
   }
 }

@@ -63,7 +63,7 @@ class Inflow {
   void fail(std::optional<StepId> step, const Error& error);
 
   void add_to(Stats& stats) const;
-  void add_to(StatusBuilder& status_builder) const;
+  void add_to(StatusBuilder& status) const;
 
  private:
   enum class State : std::uint8_t { offered, arriving, arrived };
@@ -75,7 +75,7 @@ class Inflow {
   struct Waiter {
     std::optional<Place> from;
     Promise<Delivery> promise;
-    Instant since = rough_now();
+    Instant since = coarse_now();
   };
   using Queues = RecycledMap<Place, std::deque<Arrival, Recycled<Arrival>>>;  // none is empty
   struct Inbox {

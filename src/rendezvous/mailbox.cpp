@@ -83,16 +83,16 @@ class MailQueue {
     return {messages_.size(), bytes_};
   }
 
-  void add_to(StatusBuilder& status_builder, const std::string& name) const {
+  void add_to(StatusBuilder& status, const std::string& name) const {
     const std::lock_guard lock(mutex_);
     for (const Receiver& receiver : receivers_)
-      status_builder.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
+      status.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
   }
 
  private:
   struct Receiver {
     Promise<Message> promise;
-    Instant since = rough_now();
+    Instant since = coarse_now();
   };
   struct Post {
     Message message;
@@ -215,10 +215,10 @@ void Mailboxes::free_name(const std::string& name, const MailQueue& queue) {
   if (found != queues_.end() && found->second.get() == &queue) queues_.erase(found);
 }
 
-void Mailboxes::add_to(StatusBuilder& status_builder) const {
+void Mailboxes::add_to(StatusBuilder& status) const {
   const std::lock_guard lock(mutex_);
-  status_builder.enter(0, nullptr);
-  for (const auto& [name, queue] : queues_) queue->add_to(status_builder, name);
+  status.begin_session(0, nullptr);
+  for (const auto& [name, queue] : queues_) queue->add_to(status, name);
 }
 
 std::size_t Mailboxes::bytes() const {

@@ -24,7 +24,7 @@ class Mailboxes : public std::enable_shared_from_this<Mailboxes> {
   /// Does nothing unless `name` still belongs to `queue`.
   void free_name(const std::string& name, const MailQueue& queue);
   std::size_t bytes() const;
-  void add_to(StatusBuilder& status_builder) const;
+  void add_to(StatusBuilder& status) const;
 
  private:
   mutable std::mutex mutex_;

@@ -140,12 +140,12 @@ void Outflow::drop_held(std::optional<StepId> step) {
   }
 }
 
-void Outflow::add_to(StatusBuilder& status_builder) const {
+void Outflow::add_to(StatusBuilder& status) const {
   for (const auto& [channel, budget] : channels_) {
     for (const Waiting& send : budget.waiting) {
       if (!send.accepted.wanted()) continue;
-      status_builder.add_wait(Wait::Kind::send, "channel '" + channel.name + "', which is full", channel.step,
-                              send.since, {status_builder.task_of(peer_)});
+      status.add_wait(Wait::Kind::send, "channel '" + channel.name + "', which is full", channel.step, send.since,
+                      {status.task_of(peer_)});
     }
   }
 }

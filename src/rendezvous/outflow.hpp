@@ -48,13 +48,13 @@ class Outflow {
 
   /// Tensors that are kept until the peer pulls them.
   std::size_t held_bytes() const noexcept;
-  void add_to(StatusBuilder& status_builder) const;
+  void add_to(StatusBuilder& status) const;
 
  private:
   struct Waiting {
     Tensor tensor;
     Promise<> accepted;
-    Instant since = rough_now();
+    Instant since = coarse_now();
   };
   struct Budget {
     std::size_t used = 0;

@@ -57,8 +57,8 @@ Async<LinkHold> Admissions::admit(std::string peer, Async<LinkHold> handshake) {
         fmt::format("too many have yet to finish their handshake (the quota strangers is {})", most_strangers_));
   }
   Stranger stranger(*this, executor);
-  const Keep<LinkHold> accepted = make_keep<LinkHold>();
-  stranger.scope.spawn(keep_result(within(patience, std::move(handshake)), accepted));
+  const ResultSlot<LinkHold> accepted = make_result_slot<LinkHold>();
+  stranger.scope.spawn(store_result(within(patience, std::move(handshake)), accepted));
   const Result<> ended = co_await attempt(stranger.scope.join());
   if (accepted->has_value()) co_return take_result<LinkHold>(accepted);
   if (!ended) {

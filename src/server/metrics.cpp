@@ -136,7 +136,7 @@ void Service::report_metrics() {
 
 Async<> Service::keep_reporting(std::shared_ptr<Service> self) {
   for (Ticker ticker(self->metrics_period_);;) {
-    co_await ticker.beat();
+    co_await ticker.tick();
     self->report_metrics();
   }
 }

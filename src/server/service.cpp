@@ -190,7 +190,7 @@ Error Service::why_gone(Key key) const {
 
 Async<> Service::watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive) {
   Ticker ticker(Silence::beat_for(keep_alive));
-  for (Silence silence(keep_alive); !silence.beat(link->heard());) co_await ticker.beat();
+  for (Silence silence(keep_alive); !silence.beat(link->heard());) co_await ticker.tick();
   if (const auto lease = self->leases_.find(key); lease == self->leases_.end() || lease->second.link != link) co_return;
   ++self->totals_.expired_leases;
   self->end_lease(key, Code::aborted,
@@ -240,11 +240,11 @@ Stats Service::stats() const {
 }
 
 TaskStatus Service::status(bool with_waits) const {
-  StatusBuilder status_builder(with_waits);
-  if (own_session_) own_session_->core()->add_to(status_builder);
-  for (const auto& [key, lease] : leases_) lease.session->add_to(status_builder);
-  if (with_waits) mailboxes()->add_to(status_builder);
-  TaskStatus status = std::move(status_builder).finish();
+  StatusBuilder builder(with_waits);
+  if (own_session_) own_session_->core()->add_to(builder);
+  for (const auto& [key, lease] : leases_) lease.session->add_to(builder);
+  if (with_waits) mailboxes()->add_to(builder);
+  TaskStatus status = std::move(builder).finish();
   status.uptime = strand_->clock().now() - started_;
   status.stats = stats();
   return status;

@@ -84,16 +84,16 @@ ClusterSpec Session::cluster() const { return checked_session(state_).cluster; }
 Rendezvous Session::rendezvous() const { return {checked_session(state_).channels, 0, 0}; }
 
 Rendezvous Session::rendezvous(StepId step) const {
-  return {checked_session(state_).channels, detail::marked(step), 0};
+  return {checked_session(state_).channels, detail::to_internal_step(step), 0};
 }
 
 void Session::end_step(StepId step) const {
   const SessionState& state = checked_session(state_);
   // The step's channels end before this call returns. The rest follows on the strand.
-  state.steps->mark_ended(detail::marked(step));
-  state.channels->end_step(detail::marked(step));
+  state.steps->mark_ended(detail::to_internal_step(step));
+  state.channels->end_step(detail::to_internal_step(step));
   state.strand->post([weak = state.session, step] {
-    if (const auto session = weak.lock()) session->core()->end_step(detail::marked(step));
+    if (const auto session = weak.lock()) session->core()->end_step(detail::to_internal_step(step));
   });
 }
 
@@ -132,7 +132,7 @@ Async<> Session::stop_tracing() const { return switch_tracing(state_, std::nullo
 Async<Timeline> Session::collect_trace(std::optional<StepId> step) const {
   return visit_session<Timeline>(state_, [step](std::shared_ptr<PeerSession> session) {
     return detail::TraceCollector::collect(session->core()->tracer(),
-                                           step ? std::optional(detail::marked(*step)) : std::nullopt);
+                                           step ? std::optional(detail::to_internal_step(*step)) : std::nullopt);
   });
 }
 

@@ -162,7 +162,7 @@ void SessionCore::turn_soon() {
 
 Async<> SessionCore::send_heartbeats(std::weak_ptr<SessionCore> weak, Duration period) {
   for (Ticker ticker(period);;) {
-    co_await ticker.beat();
+    co_await ticker.tick();
     const auto self = weak.lock();
     if (!self || self->ended_) co_return;
     self->channels_->flush_acks();
@@ -234,7 +234,7 @@ void SessionCore::abandon() {
 }
 
 void SessionCore::add_to(StatusBuilder& status) const {
-  status.enter(executor_host_ ? alias_of(setup_.context) : 0, membership().view());
+  status.begin_session(executor_host_ ? alias_of(setup_.context) : 0, membership().view());
   links().add_to(status);
   if (!status.with_waits()) return;
   if (executor_host_) executor_host_->add_to(status);

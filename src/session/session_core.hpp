@@ -40,7 +40,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   struct ListedWait {
     std::string what;
     std::function<std::vector<DeviceName>()> awaited;
-    Instant since = rough_now();
+    Instant since = coarse_now();
   };
 
   static std::shared_ptr<SessionCore> start(Setup setup);

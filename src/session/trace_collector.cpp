@@ -27,9 +27,9 @@ class TimelineBuilder {
     const std::uint32_t task = place_of(member.task);
     std::map<std::uint16_t, std::uint32_t> devices{{Recorder::whole_task, task}};
     std::map<std::uint32_t, std::uint32_t> peers;
-    for (const TraceRecord& record : page.marks) {
+    for (const TraceRecord& record : page.records) {
       Timeline::Event event{.name = page.names[record.name],
-                            .step = unmarked(record.step),
+                            .step = to_public_step(record.step),
                             .start = aligned(record.start),
                             .bytes = record.bytes,
                             .failed = record.failed};
@@ -142,13 +142,14 @@ Async<> TraceCollector::fetch(std::shared_ptr<TraceCollector> self, std::shared_
   // No task was given more room than `most_records_`, so one that sends more is not heard out.
   for (std::size_t records = 0; records <= self->most_records_ && !trace->whole;) {
     const Tracing::Reply& page = trace->pages.emplace_back(co_await self->ask(trace->member, request));
-    trace->whole = !page.more || page.marks.empty();
-    records += page.marks.size();
+    trace->whole = !page.more || page.records.empty();
+    records += page.records.size();
   }
 }
 
 Async<Timeline> TraceCollector::collect(std::shared_ptr<TraceCollector> self, std::optional<StepId> step) {
-  if (!self->first_started_) throw Error(Code::failed_precondition, "nothing has been traced: call start_tracing first");
+  if (!self->first_started_)
+    throw Error(Code::failed_precondition, "nothing has been traced: call start_tracing first");
   const auto origin = static_cast<double>(Recorder::ticks(*self->first_started_));
   std::vector<std::shared_ptr<TaskTrace>> traces;
   std::vector<Async<Result<>>> calls;

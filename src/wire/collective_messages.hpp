@@ -53,10 +53,10 @@ inline std::string_view to_string(CollectiveSpec::Kind kind) noexcept {
 /// One message of a collective.
 struct Piece {
   std::uint64_t group = 0;
-  CollectiveId turn{};
+  CollectiveId collective{};
   /// If set, the piece has the `spec` of rank `index`, and that rank's tensor if it is small. If not, `index` is the
   /// plan's tag for a run of elements, and `joiners` and `spec` are not sent.
-  bool opening = false;
+  bool has_spec = false;
   /// Whether rank `index` knows of a task that wants to join.
   bool joiners = false;
   std::uint32_t index = 0;

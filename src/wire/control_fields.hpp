@@ -53,7 +53,7 @@ auto members(Is<TaskStatus> auto& m) {
   return std::tie(m.version, m.uptime, m.stats, m.links, m.waits, m.unlisted_waits);
 }
 auto members(Is<Tracing> auto& m) { return std::tie(m.action, m.capacity, m.step); }
-auto members(Is<Tracing::Reply> auto& m) { return std::tie(m.now, m.marks, m.names, m.dropped, m.more, m.host); }
+auto members(Is<Tracing::Reply> auto& m) { return std::tie(m.now, m.records, m.names, m.dropped, m.more, m.host); }
 
 auto members(Is<Contact> auto& m) { return std::tie(m.task, m.address, m.incarnation); }
 auto members(Is<Greet> auto& m) { return std::tie(m.from, m.to, m.incarnation, m.rejoin); }
@@ -107,7 +107,7 @@ inline void validate(TaskStatus& status) {
   expect_valid(std::max(status.links.size(), status.waits.size()) <= 65'536, "it lists too many links or waits");
 }
 inline void validate(Tracing::Reply& reply) {
-  for (const TraceRecord& record : reply.marks)
+  for (const TraceRecord& record : reply.records)
     expect_valid(record.name < reply.names.size(), "an event of a trace has no name");
 }
 

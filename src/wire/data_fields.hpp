@@ -50,9 +50,9 @@ void fields(auto& io, Is<CollectiveId> auto& m) { io(m.step, m.number); }
 void fields(auto& io, Is<CollectiveSpec> auto& m) { io(m.kind, m.reduce, m.has_tensor, m.dtype, m.root, m.shape); }
 void fields(auto& io, Is<Piece> auto& m) {
   io.fixed(m.group);
-  io(m.turn, m.index, m.source, m.target);
-  io.flag(m.opening);
-  if (m.opening) io(m.joiners, m.spec);
+  io(m.collective, m.index, m.source, m.target);
+  io.flag(m.has_spec);
+  if (m.has_spec) io(m.joiners, m.spec);
   io(m.outcome);
 }
 void fields(auto& io, Is<CollectiveAbort> auto& m) { io(m.group, m.failure, m.first, m.running, m.source, m.target); }

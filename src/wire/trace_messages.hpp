@@ -37,7 +37,7 @@ struct Tracing {
   struct Reply {
     std::int64_t now = 0;
     // The next four fields answer `collect`, which the client repeats while `more` is set.
-    std::vector<TraceRecord> marks{};
+    std::vector<TraceRecord> records{};
     std::vector<std::string> names{};
     std::uint64_t dropped = 0;
     bool more = false;

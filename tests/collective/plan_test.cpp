@@ -267,9 +267,9 @@ TEST_CASE("the opening reaches everyone in ceil(log2 N) rounds", "[plan]") {
 TEST_CASE("the opening carries a tensor of up to 256 KiB / (ranks - 1)", "[plan]") {
   for (std::uint32_t ranks = 2; ranks <= most_ranks; ++ranks) {
     const std::size_t floats = std::size_t{256} * 1024 / (ranks - 1) / 4;
-    CHECK(travels_in_opening(CollectiveSpec{.kind = CollectiveSpec::Kind::all_reduce, .shape = {floats}}, ranks));
+    CHECK(travels_with_spec(CollectiveSpec{.kind = CollectiveSpec::Kind::all_reduce, .shape = {floats}}, ranks));
     CHECK_FALSE(
-        travels_in_opening(CollectiveSpec{.kind = CollectiveSpec::Kind::all_reduce, .shape = {floats + 1}}, ranks));
+        travels_with_spec(CollectiveSpec{.kind = CollectiveSpec::Kind::all_reduce, .shape = {floats + 1}}, ranks));
   }
 }
 

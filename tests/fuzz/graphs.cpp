@@ -324,8 +324,8 @@ std::uint64_t execute(std::string_view input) {
       if (++count % 2 == 0) loop.settle();
     }
     loop.settle();
-    StatusBuilder status_builder(true);
-    session->add_to(status_builder);
+    StatusBuilder status(true);
+    session->add_to(status);
     session->trace({Tracing::Action::collect});
     session->end(over);
     device_set->retire(over);

@@ -192,7 +192,7 @@ TEST_CASE("extreme fields read back, and the commonest headers are short", "[fra
   CHECK((wire_of(receiver.messages) == wire_of(extremes())));
   const Piece& piece = std::get<Piece>(receiver.messages.at(3));
   CHECK((piece.spec == std::get<Piece>(extremes()[3]).spec));
-  CHECK((piece.opening && piece.joiners && piece.source == 300 && piece.target == ~0U));
+  CHECK((piece.has_spec && piece.joiners && piece.source == 300 && piece.target == ~0U));
   const auto& abort = std::get<CollectiveAbort>(receiver.messages.at(7));
   CHECK((abort.first == CollectiveId{2, 3} && abort.source == 6 && abort.target == 7));
   CHECK(abort.failure->error.message().size() == 8192);

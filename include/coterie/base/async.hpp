@@ -24,27 +24,27 @@ namespace detail {
 /// Holds a coroutine's result. The slot is shared, because a child can outlive its parent's frame when their loop is
 /// destroyed.
 template <class T>
-using Keep = std::shared_ptr<std::optional<Stored<T>>>;
+using ResultSlot = std::shared_ptr<std::optional<Stored<T>>>;
 
 template <class T>
-Keep<T> make_keep() {
+ResultSlot<T> make_result_slot() {
   return std::make_shared<std::optional<Stored<T>>>();
 }
 
 /// Stores the result of `body` in `keep`. This erases `T`, so that the `run_` functions below are compiled once.
 template <class T>
-Async<> keep_result(Async<T> body, Keep<T> keep) {
+Async<> store_result(Async<T> body, ResultSlot<T> slot) {
   if constexpr (std::is_void_v<T>) {
     co_await std::move(body);
-    keep->emplace();
+    slot->emplace();
   } else {
-    keep->emplace(co_await std::move(body));
+    slot->emplace(co_await std::move(body));
   }
 }
 
 template <class T>
-Stored<T> take_result(const Keep<T>& keep) {
-  return std::move(keep->value());  // NOLINT(bugprone-unchecked-optional-access)
+Stored<T> take_result(const ResultSlot<T>& slot) {
+  return std::move(slot->value());  // NOLINT(bugprone-unchecked-optional-access)
 }
 
 /// Returns `thrown`, with Asio's own exception for cancellation turned into an `Error`.
@@ -55,16 +55,16 @@ Async<> run_all(std::vector<Async<>> bodies);
 Async<std::optional<Error>> run_attempt(Async<> body);
 /// Runs `body` shielded from cancellation. A caller that may be cancelled already must first turn `throw_if_cancelled`
 /// off.
-Async<> sheltered(Async<> body);
+Async<> shielded(Async<> body);
 Async<> run_finally(Async<> body, Async<> cleanup);
 
 template <class... T, std::size_t... I>
 Async<std::tuple<Stored<T>...>> all_of(std::index_sequence<I...> /*places*/, Async<T>... bodies) {
-  const std::tuple<Keep<T>...> keeps{make_keep<T>()...};
+  const std::tuple<ResultSlot<T>...> slots{make_result_slot<T>()...};
   std::vector<Async<>> erased;
-  (erased.push_back(keep_result(std::move(bodies), std::get<I>(keeps))), ...);
+  (erased.push_back(store_result(std::move(bodies), std::get<I>(slots))), ...);
   co_await run_all(std::move(erased));
-  co_return std::tuple<Stored<T>...>(take_result<T>(std::get<I>(keeps))...);
+  co_return std::tuple<Stored<T>...>(take_result<T>(std::get<I>(slots))...);
 }
 
 /// Paces a periodic job. After a stall `beat` does not catch up, so that the loop reads its sockets between any two
@@ -72,7 +72,7 @@ Async<std::tuple<Stored<T>...>> all_of(std::index_sequence<I...> /*places*/, Asy
 class Ticker {
  public:
   explicit Ticker(Duration period) : period_(period) {}
-  Async<> beat();
+  Async<> tick();
 
  private:
   Duration period_;
@@ -88,9 +88,9 @@ Async<> sleep(Duration duration);
 /// `body` got before it noticed is returned, never lost.
 template <class T>
 Async<T> within(Duration limit, Async<T> body) {
-  const auto keep = detail::make_keep<T>();
-  co_await detail::run_within(limit, detail::keep_result(std::move(body), keep));
-  if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(keep);
+  const auto slot = detail::make_result_slot<T>();
+  co_await detail::run_within(limit, detail::store_result(std::move(body), slot));
+  if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(slot);
 }
 
 /// `within` with a deadline, which is turned into a duration when the wait begins.
@@ -110,16 +110,16 @@ Async<std::tuple<detail::Stored<T>...>> all(Async<T>... bodies) {
 /// `all` for any number of bodies of one type, whose results keep their order.
 template <class T>
 Async<std::vector<T>> all(std::vector<Async<T>> bodies) {
-  std::vector<detail::Keep<T>> keeps;
+  std::vector<detail::ResultSlot<T>> slots;
   std::vector<Async<>> erased;
   for (Async<T>& body : bodies) {
-    keeps.push_back(detail::make_keep<T>());
-    erased.push_back(detail::keep_result(std::move(body), keeps.back()));
+    slots.push_back(detail::make_result_slot<T>());
+    erased.push_back(detail::store_result(std::move(body), slots.back()));
   }
   co_await detail::run_all(std::move(erased));
   std::vector<T> results;
-  results.reserve(keeps.size());
-  for (const auto& keep : keeps) results.push_back(detail::take_result<T>(keep));
+  results.reserve(slots.size());
+  for (const auto& slot : slots) results.push_back(detail::take_result<T>(slot));
   co_return results;
 }
 
@@ -129,18 +129,18 @@ inline Async<> all(std::vector<Async<>> bodies) { return detail::run_all(std::mo
 /// Returns the value of `body`, or what it threw as an `Error`. Cancellation of the awaiting coroutine is still thrown.
 template <class T>
 Async<Result<T>> attempt(Async<T> body) {
-  const auto keep = detail::make_keep<T>();
-  const std::optional<Error> error = co_await detail::run_attempt(detail::keep_result(std::move(body), keep));
+  const auto slot = detail::make_result_slot<T>();
+  const std::optional<Error> error = co_await detail::run_attempt(detail::store_result(std::move(body), slot));
   if (error) co_return Result<T>(*error);
-  co_return Result<T>(detail::take_result<T>(keep));
+  co_return Result<T>(detail::take_result<T>(slot));
 }
 
 /// Runs `body` and then `cleanup`, which no cancellation reaches. If both throw, the error of `body` wins.
 template <class T>
 Async<T> finally(Async<T> body, Async<> cleanup) {
-  const auto keep = detail::make_keep<T>();
-  co_await detail::run_finally(detail::keep_result(std::move(body), keep), std::move(cleanup));
-  if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(keep);
+  const auto slot = detail::make_result_slot<T>();
+  co_await detail::run_finally(detail::store_result(std::move(body), slot), std::move(cleanup));
+  if constexpr (!std::is_void_v<T>) co_return detail::take_result<T>(slot);
 }
 
 }  // namespace coterie

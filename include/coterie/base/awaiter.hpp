@@ -64,17 +64,17 @@ class [[nodiscard]] Awaiter {
   void await_suspend(std::coroutine_handle<> waiter) { erased_.suspend(waiter); }
   T await_resume() {
     erased_.check();
-    if constexpr (!std::is_void_v<T>) return detail::take_result<T>(keep_);
+    if constexpr (!std::is_void_v<T>) return detail::take_result<T>(slot_);
   }
 
  private:
   friend class Runtime;
 
   Awaiter(const asio::any_io_executor& executor, Async<T> body, Resume resume, std::stop_token stop)
-      : erased_(executor, detail::keep_result(detail::valid(std::move(body)), keep_), std::move(resume),
+      : erased_(executor, detail::store_result(detail::valid(std::move(body)), slot_), std::move(resume),
                 std::move(stop)) {}
 
-  detail::Keep<T> keep_ = detail::make_keep<T>();
+  detail::ResultSlot<T> slot_ = detail::make_result_slot<T>();
   detail::ErasedAwaiter erased_;
 };
 

@@ -30,7 +30,7 @@ inline Instant later(Instant start, Duration wait) {
 
 /// Reads a coarse steady clock, which lags by a few milliseconds at most and is several times cheaper. Use it only to
 /// show people how long something has waited.
-Instant rough_now() noexcept;
+Instant coarse_now() noexcept;
 
 /// Formats `duration`, as in `250 ms` or `1.5 s`.
 std::string describe(Duration duration);

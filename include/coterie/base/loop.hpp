@@ -4,9 +4,9 @@
 #endif
 
 #include <coterie/base/asio.hpp>
-#include <coterie/base/chain.hpp>
 #include <coterie/base/clock.hpp>
 #include <coterie/base/error.hpp>
+#include <coterie/base/intrusive_list.hpp>
 #include <coterie/base/task.hpp>
 
 #include <list>
@@ -30,7 +30,7 @@ class Suspended {
   virtual void abandon() noexcept = 0;
   virtual void destroy() noexcept = 0;
 
-  Hook<Suspended> hook;
+  ListHook<Suspended> hook;
 
  protected:
   ~Suspended() = default;
@@ -79,7 +79,7 @@ class Loop {
   std::recursive_mutex mutex_;
   bool ended_ = false;
   std::list<std::shared_ptr<LoopOwned>> owned_;
-  Chain<Suspended, &Suspended::hook> suspended_;
+  IntrusiveList<Suspended, &Suspended::hook> suspended_;
   std::shared_ptr<Clock> clock_ = system_clock();
   std::shared_ptr<Random> random_ = system_random();
   bool one_thread_ = false;

@@ -22,9 +22,9 @@ void run_on_this_thread(Async<> body);
 /// Contexts and servers that were started on the loop end with it. To keep them between blocking calls, use `Runtime`.
 template <class T>
 T sync_wait(Async<T> body) {
-  const auto keep = detail::make_keep<T>();
-  detail::run_on_this_thread(detail::keep_result(std::move(body), keep));
-  if constexpr (!std::is_void_v<T>) return detail::take_result<T>(keep);
+  const auto slot = detail::make_result_slot<T>();
+  detail::run_on_this_thread(detail::store_result(std::move(body), slot));
+  if constexpr (!std::is_void_v<T>) return detail::take_result<T>(slot);
 }
 
 /// Owns one I/O thread, for programs with no Asio loop of their own. Leases stay alive between its calls. Destroying
@@ -41,9 +41,9 @@ class Runtime {
   /// thread itself, which gets `failed_precondition` instead of a deadlock.
   template <class T>
   T wait(Async<T> body) {
-    const auto keep = detail::make_keep<T>();
-    run(detail::keep_result(std::move(body), keep));
-    if constexpr (!std::is_void_v<T>) return detail::take_result<T>(keep);
+    const auto slot = detail::make_result_slot<T>();
+    run(detail::store_result(std::move(body), slot));
+    if constexpr (!std::is_void_v<T>) return detail::take_result<T>(slot);
   }
 
   /// Starts `body` on the I/O thread at once. Dropping the future neither waits nor cancels. A request on `stop`
@@ -51,17 +51,17 @@ class Runtime {
   /// on the future on the I/O thread.
   template <class T>
   std::future<T> future(Async<T> body, std::stop_token stop = {}) {
-    const auto keep = detail::make_keep<T>();
+    const auto slot = detail::make_result_slot<T>();
     const auto promise = std::make_shared<std::promise<T>>();
     std::future<T> result = promise->get_future();
-    detail::spawn_with_callback(executor(), detail::keep_result(detail::valid(std::move(body)), keep), std::move(stop),
-                                [keep, promise](std::exception_ptr thrown) {
+    detail::spawn_with_callback(executor(), detail::store_result(detail::valid(std::move(body)), slot), std::move(stop),
+                                [slot, promise](std::exception_ptr thrown) {
                                   if (thrown) {
                                     promise->set_exception(std::move(thrown));
                                   } else if constexpr (std::is_void_v<T>) {
                                     promise->set_value();
                                   } else {
-                                    promise->set_value(detail::take_result<T>(keep));
+                                    promise->set_value(detail::take_result<T>(slot));
                                   }
                                 });
     return result;

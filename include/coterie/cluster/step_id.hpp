@@ -19,12 +19,12 @@ inline constexpr StepId step_id_count = StepId{1} << 57U;
 
 /// Sets bit 57 in a peer program's step id. Such an id may be zero, which inside the library means the session's own
 /// scope.
-inline StepId marked(StepId step) {
+inline StepId to_internal_step(StepId step) {
   if (step < step_id_count) return step | step_id_count;
   throw Error(Code::invalid_argument, "a step's id must be below 2^57, but is " + std::to_string(step));
 }
 
-constexpr StepId unmarked(StepId step) noexcept { return step & ~step_id_count; }
+constexpr StepId to_public_step(StepId step) noexcept { return step & ~step_id_count; }
 
 }  // namespace detail
 }  // namespace coterie

@@ -11,24 +11,25 @@ namespace coterie::detail {
 
 /// An Asio executor that runs its handlers one at a time as `Job`s, on compute threads. Timers and sockets made with
 /// it belong to `context`, whose destruction waits for the running handler and drops the rest.
-class Lane {
+class ComputeStrand {
  public:
   /// `submit` must neither throw nor run the job inline. If a job is dropped unrun, the lane runs nothing more, and
   /// calls `on_dropped`.
-  Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped, JobLabelPtr label = {});
+  ComputeStrand(asio::execution_context& context, Compute submit, std::function<void()> on_dropped,
+                JobLabelPtr label = {});
 
   asio::execution_context& query(asio::execution::context_t /*property*/) const noexcept { return *context_; }
   static constexpr asio::execution::blocking_t query(asio::execution::blocking_t /*property*/) noexcept {
     return asio::execution::blocking_t::never;
   }
-  Lane require(asio::execution::blocking_t::never_t /*property*/) const { return *this; }
+  ComputeStrand require(asio::execution::blocking_t::never_t /*property*/) const { return *this; }
 
   template <class F>
   void execute(F f) const {
     push(std::make_unique<HandlerOf<F>>(std::move(f)));
   }
 
-  friend bool operator==(const Lane& a, const Lane& b) noexcept { return a.queue_ == b.queue_; }
+  friend bool operator==(const ComputeStrand& a, const ComputeStrand& b) noexcept { return a.queue_ == b.queue_; }
 
  private:
   class Queue;

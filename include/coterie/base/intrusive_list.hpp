@@ -8,15 +8,15 @@
 namespace coterie::detail {
 
 template <class T>
-struct Hook {
+struct ListHook {
   T* previous = nullptr;
   T* next = nullptr;
 };
 
-/// An intrusive doubly linked list that does not own its elements. An element with several `Hook`s can be in several
-/// lists, and can leave each in constant time.
-template <class T, Hook<T> T::* Member>
-class Chain {
+/// An intrusive doubly linked list that does not own its elements. An element with several `ListHook`s can be in
+/// several lists, and can leave each in constant time.
+template <class T, ListHook<T> T::* Member>
+class IntrusiveList {
  public:
   T* front() const noexcept { return first_; }
   static T* after(const T* element) noexcept { return (element->*Member).next; }
@@ -28,7 +28,7 @@ class Chain {
   }
 
   void erase(T* element) noexcept {
-    const Hook<T> hook = std::exchange(element->*Member, {});
+    const ListHook<T> hook = std::exchange(element->*Member, {});
     (hook.previous != nullptr ? (hook.previous->*Member).next : first_) = hook.next;
     (hook.next != nullptr ? (hook.next->*Member).previous : last_) = hook.previous;
   }

@@ -1,4 +1,4 @@
-#include "base/lane.hpp"
+#include "base/compute_strand.hpp"
 
 #include <coterie/base/loop.hpp>
 
@@ -8,7 +8,7 @@
 
 namespace coterie::detail {
 
-class Lane::Queue : public std::enable_shared_from_this<Queue> {
+class ComputeStrand::Queue : public std::enable_shared_from_this<Queue> {
  public:
   Queue(std::shared_ptr<Loop> loop, Compute submit, std::function<void()> on_dropped, JobLabelPtr label)
       : loop_(std::move(loop)),
@@ -126,13 +126,14 @@ class Lane::Queue : public std::enable_shared_from_this<Queue> {
   bool closed_ = false;
 };
 
-Lane::Lane(asio::execution_context& context, Compute submit, std::function<void()> on_dropped, JobLabelPtr label)
+ComputeStrand::ComputeStrand(asio::execution_context& context, Compute submit, std::function<void()> on_dropped,
+                             JobLabelPtr label)
     : context_(&context),
       queue_(std::make_shared<Queue>(Loop::of(context), std::move(submit), std::move(on_dropped), std::move(label))) {
   queue_->register_with_loop();
 }
 
-void Lane::push(std::unique_ptr<Handler> handler) const {
+void ComputeStrand::push(std::unique_ptr<Handler> handler) const {
   // The handler may own the last executor that refers to this queue.
   const std::shared_ptr<Queue> queue = queue_;
   queue->push(std::move(handler));

@@ -130,7 +130,7 @@ bool ContextMembership::attach(const Attach& request, std::shared_ptr<Link> link
 
 void ContextMembership::on_broken(MemberId member, const Error& cause, bool was_linked) {
   const auto kept = shared_from_this();  // the callback may end the session
-  links().drop(member, Error(Code::unavailable, cause.message(), view()->find(member)->task.str()));
+  links().drop(member, explain_broken_link(member, cause.message()));
   if (self() == client_member || member == client_member) return on_client_link_broken_(member, cause);
 
   WorkerLink& state = worker_links_[member];
@@ -142,8 +142,7 @@ void ContextMembership::on_broken(MemberId member, const Error& cause, bool was_
 }
 
 void ContextMembership::reset(MemberId member, std::uint64_t generation) {
-  const View::Member* known = view()->find(member);
-  links().drop(member, Error(Code::unavailable, "the link was reset", known != nullptr ? known->task.str() : ""));
+  links().drop(member, explain_broken_link(member, "it was reset"));
   WorkerLink& state = worker_links_[member];
   state.generation = generation;
   state.awaits_reset = false;

@@ -5,6 +5,10 @@
 
 namespace coterie::detail {
 
+Error link_failure(const DeviceName& here, const DeviceName& there, const std::string& reason) {
+  return {Code::unavailable, "its link to " + here.str() + " failed: " + reason, there.str()};
+}
+
 void Membership::start(LinkTable::Setup setup, Listener& listener) {
   listener_ = &listener;
   LinkTable::Policy& policy = *this;
@@ -22,9 +26,11 @@ void Membership::check_open() const {
   if (closed_) throw Error(*closed_);
 }
 
-Error Membership::explain(MemberId member, const Error& error) const {
-  const FailurePtr failure = failure_of(member);
-  return closed_.value_or(failure ? failure->error : error);
+Error Membership::explain_broken_link(MemberId member, const std::string& reason) const {
+  if (closed_) return *closed_;
+  if (const FailurePtr failure = failure_of(member)) return failure->error;
+  const View::Member* other = view_->find(member);
+  return link_failure(own_task_, other != nullptr ? other->task : DeviceName(), reason);
 }
 
 Async<Event> Membership::next_event() {

@@ -8,6 +8,9 @@
 
 namespace coterie::detail {
 
+/// The failure of the link between two live tasks, as `here` reports it. It names both, since either may be at fault.
+Error link_failure(const DeviceName& here, const DeviceName& there, const std::string& reason);
+
 /// Who is in a session's cluster, and the link to each. It owns the `View`, and turns each change of it into events.
 /// Who decides on a change is up to the derived policy: the client in `ContextMembership`, and each end of a link in
 /// `PeerMembership`. Used on the session's strand.
@@ -67,11 +70,11 @@ class Membership : public std::enable_shared_from_this<Membership>, protected Li
       co_return std::get<typename Call::Reply>(std::move(reply));
     }
     const std::shared_ptr<Link> link = links_->link_to(to);
-    if (!link) throw explain(to, Error(Code::unavailable, "the link to the task has broken"));
+    if (!link) throw explain_broken_link(to, "it broke");
     try {
       co_return co_await link->call(std::move(request));
     } catch (const Error& error) {
-      throw error.code() == Code::cancelled || link->open() ? error : explain(to, error);
+      throw error.code() == Code::cancelled || link->open() ? error : explain_broken_link(to, error.message());
     }
   }
 
@@ -81,12 +84,12 @@ class Membership : public std::enable_shared_from_this<Membership>, protected Li
   bool closed() const noexcept { return closed_.has_value(); }
   /// Makes `view` the present one, emits the events that lead to it, and tells the listener.
   void publish(ViewPtr view);
+  /// Why `member` cannot be reached: the session's end or the member's loss if there is one, else a `link_failure`.
+  Error explain_broken_link(MemberId member, const std::string& reason) const;
   /// False for a view that only completes the first one, as at the end of `Context::connect`.
   virtual bool announces_joiners() const noexcept { return true; }
 
  private:
-  /// Why a call to `member` failed: the session's end or the member's loss if there is one, and else `error`.
-  Error explain(MemberId member, const Error& error) const;
   void emit_events(const View& before);
 
   const MemberId self_;

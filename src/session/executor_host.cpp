@@ -79,12 +79,9 @@ void ExecutorHost::report() {
 void ExecutorHost::on_reset(MemberId member, std::uint64_t generation, const std::string& reason) {
   const std::optional<Contact> other = membership_.contact_of(member);
   if (member == client_member || member == membership_.self() || !other || failure_of(member)) return;
-  const auto link_failed = [&](const DeviceName& here, const DeviceName& there) {
-    return Error(Code::unavailable, fmt::format("its link to {} failed: {}", here.str(), reason), there.str());
-  };
-  const FailurePtr failure = make_failure(link_failed(membership_.own_task(), other->task), origin_of(member));
+  const FailurePtr failure = make_failure(link_failure(membership_.own_task(), other->task, reason), origin_of(member));
   membership_.reset(member, generation);
-  session_.channels_->reset(member, failure, make_failure(link_failed(other->task, membership_.own_task())));
+  session_.channels_->reset(member, failure, make_failure(link_failure(other->task, membership_.own_task(), reason)));
   session_.engines_.on_reset(member, failure);
   transfers_.fail([&](MemberId from) { return from == member ? failure : nullptr; }, false);
 }
@@ -96,7 +93,8 @@ Async<Group> ExecutorHost::form_group(std::shared_ptr<Strand> strand, std::weak_
     const auto self = session.lock();
     if (!self) throw Error(Code::aborted, "the context has ended on this task");
     const std::vector<DeviceName> tasks = self->executor_host_->tasks_for_group(members, updates);
-    return SessionCore::form_group(self, {name, choose_founders(name, members, tasks, self->membership().own_task()), true, 1, updates}, {});
+    return SessionCore::form_group(
+        self, {name, choose_founders(name, members, tasks, self->membership().own_task()), true, 1, updates}, {});
   };
   std::shared_ptr<GroupShared> shared = co_await strand->run(std::move(form));
   co_return Group(std::make_shared<GroupState>(GroupState{std::move(shared), step}));
@@ -106,7 +104,8 @@ std::vector<DeviceName> ExecutorHost::tasks_for_group(const std::vector<DeviceNa
                                                       std::uint64_t updates) const {
   const auto view = views_.find(updates);
   if (view == views_.end()) throw Error(Code::failed_precondition, "the op that asks for the group has ended");
-  const bool names_client = std::ranges::any_of(patterns, [](const DeviceName& name) { return name.job() == "client"; });
+  const bool names_client =
+      std::ranges::any_of(patterns, [](const DeviceName& name) { return name.job() == "client"; });
   std::vector<DeviceName> tasks;
   for (const View::Member& member : view->second->members) {
     if (member.id != client_member || names_client) tasks.push_back(member.task);

@@ -60,8 +60,9 @@ if get_option('tests').allowed()
 endif
 
 if get_option('tests').allowed()
-  test('tour', executable('tour', 'tour.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
-  test('peers', executable('peers', 'peers.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
+  foreach name : ['groups', 'peers', 'tour']
+    test(name, executable(name, name + '.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
+  endforeach
 endif
 
 subdir('embedding')

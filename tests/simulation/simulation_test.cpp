@@ -156,6 +156,7 @@ TEST_CASE("the messages for connect and update grow linearly", "[scale]") {
     CHECK(cost.connect.messages >= tasks);
     CHECK(cost.update.messages >= tasks);
     CHECK(cost.connect.messages * fewest <= base.connect.messages * tasks * 11 / 10);
+    CHECK(cost.update.bytes * fewest <= base.update.bytes * tasks * 11 / 10);
     CHECK(cost.update.messages * fewest <= base.update.messages * tasks * 11 / 10);
   }
 }

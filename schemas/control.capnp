@@ -283,6 +283,7 @@ struct AwaitGroupView {
   minSize @3 :UInt32;
   list @4 :UInt64;
   updates @5 :UInt64;
+  closed @6 :UInt64;
 }
 
 struct GroupView {

@@ -97,7 +97,8 @@ void EngineTable::send_when_linked(const std::string& group, const Contact& proc
 
 void EngineTable::open_op(Id op, std::uint32_t rank, std::span<const Place> places,
                           std::function<void(Outcome)> deliver) {
-  if (op <= last_op_ || op <= rank || is_named(op) || rank >= places.size() || places[rank].member != membership_.self())
+  if (op <= last_op_ || op <= rank || is_named(op) || rank >= places.size() ||
+      places[rank].member != membership_.self())
     throw Error(Code::data_loss, "a malformed instruction: a collective's id or rank is wrong");
   last_op_ = op;
   const auto shared = std::make_shared<GroupShared>();
@@ -154,8 +155,9 @@ void EngineTable::on_message(MemberId from, DataMessage&& message) {
   if (!is_named(key)) {
     if (key > last_op_) early_[key].emplace_back(from, std::move(message));
   } else if (std::ranges::count(closed_, key) == 0) {
+    // A sender that has aborted and runs nothing waits for nobody. Answering it could start an endless exchange.
+    if (abort == nullptr || abort->first.step != 0 || !abort->running.empty()) unknown_senders_.emplace(key, from);
     keep_early(key, from, std::move(message));
-    unknown_senders_.emplace(key, from);
     abort_unknown_groups();
   }
 }

@@ -95,9 +95,9 @@ Async<> Formation::agree() {
       adopted = co_await follow();
       if (!adopted) adopted = co_await coordinate();
     }
-    // A round that brought no view has found every member dead. One whose view leaves this task out is followed by a
-    // round as a joiner.
-    founding = group_->view->id == before;
+    // A round that brought no view has found that every member is dead or has closed the group. One whose view leaves
+    // this task out is followed by a round as a joiner.
+    founding = !group_->view || group_->view->id == before;
     if (!founding && group_->engine) co_return;
   }
 }
@@ -151,7 +151,10 @@ Async<> Formation::join() {
     if (awaited_.empty()) break;
     co_await await_change();
   }
-  adopt_best_answer();
+  const auto has_closed = [](const CandidatePtr& candidate) {
+    return candidate->member && candidate->failure && candidate->failure->code() == Code::aborted;
+  };
+  if (!adopt_best_answer() && std::ranges::any_of(candidates_, has_closed)) groups_->forget_view(*group_);
 }
 
 Async<> Formation::await_change() {
@@ -168,7 +171,8 @@ void Formation::begin_round(const asio::any_io_executor& executor, bool founding
            .previous = view ? view->id : 0,
            .min_size = request_.min_size,
            .list = founding && request_.exact ? group_->list : 0,
-           .updates = group_->key.first};
+           .updates = group_->key.first,
+           .closed = groups_->forgotten_view(group_->key)};
   candidates_.clear();
   rivals_.clear();
   if (founding) {

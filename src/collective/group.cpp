@@ -62,6 +62,17 @@ Async<T> begin_collective(const std::shared_ptr<GroupState>& state, CollectiveSp
   return await_collective<T>(shared, std::move(finished));
 }
 
+Async<> close_on_strand(std::shared_ptr<GroupShared> shared) {
+  shared->close();
+  co_return;
+}
+
+Async<> close_group(std::shared_ptr<GroupState> state) {
+  const std::shared_ptr<GroupShared> shared = checked_group(state).shared;
+  std::function<Async<>()> make = [shared] { return close_on_strand(shared); };
+  co_await shared->strand->run(std::move(make));
+}
+
 }  // namespace
 
 Async<Tensor> Group::all_reduce(Tensor tensor, Reduce reduce) const {
@@ -87,6 +98,8 @@ Async<Tensor> Group::all_to_all(Tensor tensor) const {
 }
 
 Async<> Group::barrier() const { return begin_collective<void>(state_, {}, {}); }
+
+Async<> Group::close() const { return close_group(state_); }
 
 Group Group::in_step(StepId step) const {
   const std::shared_ptr<GroupShared>& shared = checked_group(state_).shared;

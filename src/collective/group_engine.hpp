@@ -32,6 +32,8 @@ struct GroupShared {
   /// Whether users' step ids need `to_internal_step`, as a peer program's do.
   bool peer_steps = false;
   std::weak_ptr<GroupEngine> engine{};  // locked only on the strand
+  /// Does `Group::close`, on the strand.
+  std::function<void()> close{};
   /// Why `engine` has gone. Used on the strand.
   std::optional<Error> ended{};
   /// Counts the calls that are posted to the strand and have not run. A call made on the strand must not overtake them.

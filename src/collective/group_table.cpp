@@ -14,6 +14,10 @@ bool includes(const GroupView& view, const Contact& process) {
   return found != view.members.end() && found->task == process.task && found->incarnation == process.incarnation;
 }
 
+Error was_closed(const std::string& name, const DeviceName& task) {
+  return {Code::aborted, fmt::format("it has closed group '{}'", name), task.str()};
+}
+
 Error was_updated(const std::string& name, const DeviceName& task) {
   return {Code::aborted,
           fmt::format("group '{}' is from before an update of the cluster: get it again from Call::group, in ops that "
@@ -63,7 +67,9 @@ void GroupTable::end_forming(const std::shared_ptr<Entry>& group, bool succeeded
                                   [table = weak_from_this(), weak = std::weak_ptr(group)] {
                                     const auto self = table.lock();
                                     const auto expired = weak.lock();
-                                    if (self && expired && !expired->forming) self->stop_expecting(*expired);
+                                    if (!self || !expired || expired->forming) return;
+                                    self->stop_expecting(*expired);
+                                    self->erase_if_unused(expired);
                                   });
 }
 
@@ -90,6 +96,9 @@ void GroupTable::adopt(Entry& group, GroupView view, MemberId told_by) {
     shared->name = name;
     shared->generation = group.key.first + adopted.generation;
     shared->peer_steps = peer_steps_;
+    shared->close = [table = weak_from_this(), key = group.key, id = adopted.id] {
+      if (const auto self = table.lock()) self->close(key, id);
+    };
     std::vector<MemberId> members;
     for (const Contact& contact : adopted.members) {
       members.push_back(membership_->member_for(contact, told_by));
@@ -108,13 +117,50 @@ Async<Reply> GroupTable::await_view(std::shared_ptr<GroupTable> self, MemberId f
   const OnExit withdraw([&] {
     group->waiters.erase(waiter);
     self->review(*group);
+    self->erase_if_unused(group);
   });
   self->review(*group);
-  while (!group->view || group->view->generation < waiter->request.generation) {
+  const AwaitGroupView& call = waiter->request;
+  while (!group->view || group->view->generation < call.generation || group->view->id == call.closed) {
     if (waiter->refusal) throw Error(*waiter->refusal);
+    if (call.previous != 0 && call.previous == self->forgotten_view(group->key))
+      throw was_closed(call.group, self->membership_->own_task());
     co_await waiter->answerable.wait();
   }
   co_return *group->view;
+}
+
+void GroupTable::close(const Key& key, std::uint64_t id) {
+  const auto found = entries_.find(key);
+  if (found == entries_.end() || !found->second->engine || found->second->view->id != id) return;
+  const std::shared_ptr<Entry> group = found->second;
+  if (group->forming) throw Error(Code::failed_precondition, fmt::format("group '{}' is regrouping", key.second));
+  const Error closed = was_closed(key.second, membership_->own_task());
+  group->engine->leave(make_failure(Error(Code::unavailable, closed.message(), closed.task())));
+  engines_.close_group(*std::exchange(group->engine, nullptr), closed);
+  group->list = 0;
+  stop_expecting(*group);
+  forget_view(*group);
+  erase_if_unused(group);
+}
+
+void GroupTable::forget_view(Entry& group) {
+  constexpr std::size_t remembered = 1024;
+  if (forgotten_.size() == remembered) forgotten_.pop_back();
+  forgotten_.emplace_front(group.key, std::exchange(group.view, std::nullopt)->id);
+  for (Waiter& waiter : group.waiters) waiter.answerable.notify();
+}
+
+std::uint64_t GroupTable::forgotten_view(const Key& key) const {
+  const auto found = std::ranges::find(forgotten_, key, &std::pair<Key, std::uint64_t>::first);
+  return found != forgotten_.end() ? found->second : 0;
+}
+
+void GroupTable::erase_if_unused(const std::shared_ptr<Entry>& group) {
+  // A `Formation` or a call that is being served holds a third reference.
+  const bool unused = group.use_count() <= 2 && !group->view && !group->failure && !group->expecting;
+  if (const auto found = entries_.find(group->key); unused && found != entries_.end() && found->second == group)
+    entries_.erase(found);
 }
 
 /// Tells the engine whether a task is waiting to join, and wakes the formation.

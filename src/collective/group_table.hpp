@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <list>
 #include <map>
 #include <memory>
@@ -67,6 +68,10 @@ class GroupTable : public std::enable_shared_from_this<GroupTable> {
   bool is_waiting(const Waiter& waiter) const { return !waiter.refusal && !membership_->failure_of(waiter.from); }
   void begin_forming(Entry& group);
   void end_forming(const std::shared_ptr<Entry>& group, bool succeeded);
+  /// Drops the group's view, so that its name can be founded afresh.
+  void forget_view(Entry& group);
+  /// The id of the last view of that group that was forgotten here lately, or zero.
+  std::uint64_t forgotten_view(const Key& key) const;
   /// Refuses the present and all later calls for the group, this task's own included.
   static void give_up(Entry& group, const Error& error);
 
@@ -78,6 +83,8 @@ class GroupTable : public std::enable_shared_from_this<GroupTable> {
   void end(const Error& reason);
 
  private:
+  void close(const Key& key, std::uint64_t id);
+  void erase_if_unused(const std::shared_ptr<Entry>& group);
   void review(Entry& group);
   void stop_expecting(Entry& group);
 
@@ -86,6 +93,8 @@ class GroupTable : public std::enable_shared_from_this<GroupTable> {
   EngineTable& engines_;
   const bool peer_steps_;
   std::map<Key, std::shared_ptr<Entry>> entries_;
+  /// The latest views to have been forgotten. Other members may still have them.
+  std::deque<std::pair<Key, std::uint64_t>> forgotten_;
   std::uint64_t oldest_updates_ = 0;
 };
 

@@ -63,7 +63,7 @@ auto members(Is<RegisterAddress::Reply> auto& m) { return std::tie(m.contacts); 
 auto members(Is<GetStepIds> auto& m) { return std::tie(m.keys, m.draw); }
 auto members(Is<GetStepIds::Reply> auto& m) { return std::tie(m.ids); }
 auto members(Is<AwaitGroupView> auto& m) {
-  return std::tie(m.group, m.generation, m.previous, m.min_size, m.list, m.updates);
+  return std::tie(m.group, m.generation, m.previous, m.min_size, m.list, m.updates, m.closed);
 }
 auto members(Is<GroupView> auto& m) { return std::tie(m.generation, m.id, m.members); }
 

@@ -80,6 +80,8 @@ struct AwaitGroupView {
   std::uint64_t list = 0;
   /// In a context, the `View::updates` under which the caller's op was issued.
   std::uint64_t updates = 0;
+  /// The id of a generation that the caller has closed, and that is therefore no answer.
+  std::uint64_t closed = 0;
 };
 
 }  // namespace coterie::detail

@@ -1,4 +1,4 @@
-// What a peer session reports of itself: membership events, and traces.
+// A peer session's membership events and traces, and how its groups and tensors end.
 
 #include <set>
 #include <sstream>
@@ -106,6 +106,54 @@ TEST_CASE("a group that was founded just as a member gave up works after a retry
     barrier.get();
   }
   SECTION("none") { check_blames(barrier.error(), co::Code::unavailable, 1, "another part"); }
+}
+
+TEST_CASE("closing a group fails only what has yet to end, and frees its name", "[groups]") {
+  PeerCluster c(3);
+  c.found();
+  const std::vector<co::Group> first = c.groups;
+  std::vector<Pending<co::Tensor>> sums = c.start_sum(c.all(), 600 * kib);
+  sums[1].get();
+  Pending<> unfinished = c.start(first[1].barrier());
+  c.wait(first[1].close());
+  for (const int index : {0, 2}) CHECK(sums[index].get() == sum_of_ramps(600 * kib, c.all()));
+  check_error(unfinished.error(), co::Code::aborted, "closed group 'all'");
+  check_error(c.error_of(first[1].barrier()), co::Code::aborted, "closed group 'all'");
+  for (const int index : {0, 2}) {
+    c.start(first[index].barrier()).result();  // it may match the barrier that task 1 had begun
+    check_blames(c.error_of(first[index].barrier()), co::Code::unavailable, 1, "closed group 'all'");
+  }
+
+  // Task 1 asks the others while they still have the old group.
+  Pending<co::Group> early = c.start(c.session(1).group("all"));
+  CHECK(c.still_waits(early));
+  for (const int index : {0, 2}) c.wait(first[index].close());
+  c.found({0, 2});
+  c.groups[1] = early.get();
+  for (const co::Group& old : first) c.wait(old.close());
+  c.check_sums(c.all());
+}
+
+TEST_CASE("a closed group's name can go to other members", "[groups]") {
+  PeerCluster c(3);
+  const auto pair = c.wait_on({0, 1}, [&](int index) { return c.session(index).group("all", workers({0, 1})); });
+  Pending<co::Group> newcomer = c.start(c.session(2).group("all"));
+  CHECK(c.still_waits(newcomer));
+  for (const co::Group& group : pair) c.wait(group.close());
+  c.found({0, 1});
+  c.groups[2] = newcomer.get();
+  c.check_sums(c.all());
+}
+
+TEST_CASE("more groups than a session has room for can be made, if they are closed", "[groups]") {
+  const PeerCluster c(1);
+  c.wait([](co::Session session) -> co::Async<> {
+    for (int number = 0; number < 66'000; ++number) {
+      const co::Group group = co_await session.group(std::to_string(number));
+      co_await group.close();
+    }
+  }(c.session(0)));
+  CHECK(holds_nothing(c.stats(0)));
 }
 
 TEST_CASE("a server refuses limits with which no send could end", "[limits]") {

@@ -53,6 +53,11 @@ class Group {
   /// The same members, with an order of collectives of their own that lasts until that step ends on this task.
   Group in_step(StepId step) const;
 
+  /// Frees the group, and its name, on this member, for all copies. Its unfinished and later collectives here throw
+  /// `aborted`. Other members still finish the collectives that have ended here, and their later ones throw
+  /// `unavailable`. It waits for nobody, and does nothing to a generation that has ended already.
+  Async<> close() const;
+
   /// This task's place among the members of this generation, from zero.
   int rank() const;
   /// The number of members in this generation.

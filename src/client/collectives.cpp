@@ -110,29 +110,33 @@ std::vector<Device> places_of(CollectiveKind kind, const std::vector<Device>& de
     }
     places.push_back(within_step(step, device));
   }
-  // Each member's instruction lists all the members, and its task keeps about this much for each.
-  constexpr std::size_t bytes_a_pair = 512;
-  if (places.size() > 1024 &&
-      places.size() * places.size() > context_of(places[0])->limits.pending_bytes / bytes_a_pair) {
-    refuse_collective(kind, fmt::format("{} members would pass the limit pending_bytes", places.size()),
-                      Code::resource_exhausted);
-  }
   return places;
 }
 
+std::vector<Device> places_of(CollectiveKind kind, const Handles& members, const Step& step) {
+  std::vector<Device> devices;
+  devices.reserve(members.size());
+  for (const Handle& member : members) devices.push_back(member ? member.device() : Device());
+  return places_of(kind, devices, step);
+}
+
 Handles issue(const CollectiveCall& call) {
-  Handles results(call.ranks.size());
+  // Each member's instruction lists all the members, and its task keeps about this much for each.
+  constexpr std::size_t bytes_a_pair = 512;
+  const std::size_t ranks = call.ranks.size();
+  if (ranks > 1024 && ranks * ranks > call.ranks[0].device->context->limits.pending_bytes / bytes_a_pair) {
+    refuse_collective(call.spec.kind, fmt::format("{} members would pass the limit pending_bytes", ranks),
+                      Code::resource_exhausted);
+  }
+  Handles results(ranks);
   detail::issue_collective(call, results);
   return results;
 }
 
 Handles run_on(const Handles& members, CollectiveKind kind, Reduce reduce, const Step& step) {
   if (reduce > Reduce::mean) refuse_collective(kind, fmt::format("{} is no Reduce", static_cast<int>(reduce)));
-  std::vector<Device> devices;
-  devices.reserve(members.size());
-  for (const Handle& member : members) devices.push_back(member ? member.device() : Device());
   CollectiveCall call{{kind, static_cast<std::uint8_t>(reduce)}, {}};
-  for (const Device& place : places_of(kind, devices, step)) {
+  for (const Device& place : places_of(kind, members, step)) {
     const Handle& member = members[call.ranks.size()];
     CollectiveCall::Rank& rank = call.ranks.emplace_back(CollectiveCall::Rank{detail::state_of(place)});
     (kind == CollectiveKind::barrier ? rank.after : rank.input) = member;
@@ -159,7 +163,26 @@ std::vector<Handle> all_to_all(const std::vector<Handle>& members, const Step& s
 }
 
 std::vector<Handle> barrier(const std::vector<Handle>& members, const Step& step) {
-  return run_on(members, CollectiveKind::barrier, Reduce::sum, step);
+  constexpr CollectiveKind kind = CollectiveKind::barrier;
+  constexpr std::size_t width = 32;
+  if (members.size() <= width) return run_on(members, kind, Reduce::sum, step);
+
+  // A collective costs the square of its members. So they meet in rows, the rows' first members meet, and then each
+  // row meets again.
+  places_of(kind, members, step);
+  std::vector<Handles> rows;
+  Handles firsts;
+  for (std::size_t begin = 0; begin < members.size(); begin += width) {
+    const auto row = std::span(members).subspan(begin, std::min(width, members.size() - begin));
+    firsts.push_back(rows.emplace_back(barrier({row.begin(), row.end()}, step)).front());
+  }
+  firsts = barrier(firsts, step);
+  Handles results;
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    rows[row].front() = firsts[row];
+    std::ranges::move(barrier(rows[row], step), std::back_inserter(results));
+  }
+  return results;
 }
 
 std::vector<Handle> broadcast(const Handle& root, const std::vector<Device>& devices, const Step& step) {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/scoped_flag.hpp"
-
 namespace coterie::detail {
 namespace {
 
@@ -221,9 +219,12 @@ void EngineTable::end_step(StepId step) {
   for (const auto& [id, engine] : groups_) engine->end_step(step);
 }
 
+void EngineTable::flush() {
+  if (has_work()) host_.turn_soon();
+  membership_.links().flush();
+}
+
 void EngineTable::work() {
-  if (working_) return;  // a tensor's release callback has started a collective
-  const ScopedFlag working(working_);
   for (DataMessage& message : std::exchange(local_, {})) on_message(membership_.self(), std::move(message));
   // Engines that are scheduled meanwhile go behind these, and wait for the next turn.
   const auto count = static_cast<std::ptrdiff_t>(ready_.size());

@@ -12,9 +12,6 @@
 
 namespace coterie::detail {
 
-/// Set in the id of every named group's generation. The id of an op's collective is an instruction's, which is smaller.
-inline constexpr std::uint64_t named_group_bit = std::uint64_t{1} << 63U;
-
 /// A session's `GroupEngine`s. It routes pieces and aborts to them, keeps the messages that come before their engine
 /// is opened, and gives time to the engines that have work. Used on the session's strand.
 ///
@@ -26,7 +23,6 @@ class EngineTable final : private GroupEngine::Owner {
   class Host {
    public:
     virtual bool has_ended(StepId step) const = 0;
-    virtual void turn() = 0;
     virtual void turn_soon() = 0;
     virtual bool observed() const noexcept = 0;
     virtual void record(CollectiveSpec::Kind kind, StepId step, Instant start, std::size_t bytes, bool failed) = 0;
@@ -44,6 +40,7 @@ class EngineTable final : private GroupEngine::Owner {
   /// `shared` needs no strand or engine yet.
   std::shared_ptr<GroupEngine> open_group(std::shared_ptr<GroupShared> shared, std::uint64_t id,
                                           std::vector<MemberId> members);
+  GroupEngine* find(std::uint64_t key) const noexcept;
   /// Ends the engine. Later messages for it are dropped.
   void close_group(GroupEngine& engine, const Error& reason);
   /// While any group is being formed here, a generation that includes this task may be on its way. At other times, a
@@ -90,7 +87,7 @@ class EngineTable final : private GroupEngine::Owner {
   void watch(MemberId member) override { membership_.watch(member); }
   bool has_ended(StepId step) const override { return host_.has_ended(step); }
   void schedule(GroupEngine& engine) override { ready_.push_back(engine.shared_from_this()); }
-  void turn() override { host_.turn(); }
+  void flush() override;
   void turn_soon() override { host_.turn_soon(); }
   bool observed() const noexcept override { return host_.observed(); }
   void record(CollectiveSpec::Kind kind, StepId step, Instant start, std::size_t bytes, bool failed) override {
@@ -99,7 +96,6 @@ class EngineTable final : private GroupEngine::Owner {
 
   std::shared_ptr<GroupEngine> open(GroupEngine::Setup setup);
   void catch_up(GroupEngine& engine, std::uint64_t key, std::span<const MemberId> members);
-  GroupEngine* find(std::uint64_t key) const noexcept;
   void keep_early(std::uint64_t id, MemberId from, DataMessage&& message);
   void abort_unknown_groups();
   void drop_early_from(MemberId member, const FailurePtr& failure);
@@ -115,7 +111,6 @@ class EngineTable final : private GroupEngine::Owner {
   /// Ops arrive in the order of their ids, so a message for an unknown op up to this one is late, not early.
   Id last_op_ = 0;
   std::vector<std::shared_ptr<GroupEngine>> ready_;
-  bool working_ = false;
   /// Messages between two ranks on this task.
   std::vector<DataMessage> local_;
 

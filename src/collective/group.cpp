@@ -19,7 +19,7 @@ const GroupState& checked_group(const std::shared_ptr<GroupState>& state) {
 void start_on_strand(GroupShared& shared, StepId step, CollectiveSpec spec, Tensor tensor, Finishing promise) {
   if (const auto engine = shared.engine.lock()) {
     engine->start(step, std::move(spec), std::move(tensor), std::move(promise));
-    engine->write_now();
+    engine->flush();
   } else {
     promise.fail(shared.ended.value_or(detail::loop_has_ended()));
   }

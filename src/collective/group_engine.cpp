@@ -339,7 +339,7 @@ void GroupEngine::flush_slow_exchanges() {
       any_new = !std::exchange(run->slow, true) || any_new;
     }
     if (any_new) self->flush_slow_exchanges();
-    self->owner_.turn();
+    self->flush();
   });
 }
 

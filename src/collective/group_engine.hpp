@@ -61,8 +61,9 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
     virtual bool has_ended(StepId step) const = 0;
     /// Asks for a call of `engine.work` in the session's next turn.
     virtual void schedule(GroupEngine& engine) = 0;
-    /// Asks for a turn of the session, which also writes what was sent: now, or from the loop.
-    virtual void turn() = 0;
+    /// Writes what was sent. It runs no engine or op, so a kernel or a tensor's release callback may call it.
+    virtual void flush() = 0;
+    /// Asks for a turn of the session, which also writes what was sent.
     virtual void turn_soon() = 0;
     /// Whether metrics or a trace want `record`.
     virtual bool observed() const noexcept = 0;
@@ -99,9 +100,9 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   void watch_neighbours();
   void set_joiners(bool waiting) noexcept { joiners_ = waiting; }
 
-  /// The caller then asks for a turn of the session, as `write_now` does.
+  /// The caller then calls `flush`, or asks for a turn of the session.
   void start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise);
-  void write_now() { owner_.turn(); }
+  void flush() { owner_.flush(); }
   /// Ends the wait of `promise` with an error that says who is missing. The collective goes on.
   void cancel(const Promise<Finished>& promise);
 

@@ -79,6 +79,8 @@ void GroupTable::stop_expecting(Entry& group) {
 
 void GroupTable::adopt(Entry& group, GroupView view, MemberId told_by) {
   const std::string& name = group.key.second;
+  if (const GroupEngine* other = engines_.find(view.id); other != nullptr && other != group.engine.get())
+    throw Error(Code::data_loss, fmt::format("group '{}' was given the id of another group", name));
   if (const auto old = std::exchange(group.engine, nullptr)) {
     engines_.close_group(
         *old, Error(Code::aborted, fmt::format("group '{}' has regrouped: use the group that regroup gave", name)));

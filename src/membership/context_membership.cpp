@@ -21,6 +21,9 @@ ContextMembership::ContextMembership(const ContextSettings& settings, MemberId s
 void ContextMembership::apply(ViewPtr view) {
   if (closed()) return;
   task_in(*view, self());
+  if (const View::Member* client = view->find(client_member);
+      client == nullptr || (client->lost && self() != client_member))
+    throw Error(Code::invalid_argument, "the view has no client");
   const ViewPtr before = this->view();
   if (view->updates < before->updates) throw Error(Code::invalid_argument, "the view is older than the present one");
   if (view->next_member < before->next_member) {

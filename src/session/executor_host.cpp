@@ -121,6 +121,7 @@ void ExecutorHost::end_step(StepId step) { session_.end_step(step); }
 
 void ExecutorHost::open_collective(Id op, std::uint32_t rank, std::span<const Place> places,
                                    std::function<void(Outcome)> deliver) {
+  if (places.size() >= Op::any_number) throw Error(Code::data_loss, "a malformed instruction: it has too many ranks");
   session_.engines_.open_op(op, rank, places, std::move(deliver));
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/scoped_flag.hpp"
 #include "kernel/combine.hpp"
 
 namespace coterie::detail {
@@ -55,8 +56,12 @@ void SessionCore::send(MemberId to, DataMessage&& message) {
 void SessionCore::on_message(MemberId from, DataMessage&& message) {
   if (ended_) return;
   if (auto* value = std::get_if<Value>(&message)) return on_value(from, std::move(*value));
-  if (std::holds_alternative<Piece>(message) || std::holds_alternative<CollectiveAbort>(message))
-    return engines_.on_message(from, std::move(message));
+  const auto* piece = std::get_if<Piece>(&message);
+  if (const auto* abort = std::get_if<CollectiveAbort>(&message); piece != nullptr || abort != nullptr) {
+    // Only a context has collectives without a name.
+    if (executor_host_ || ((piece != nullptr ? piece->group : abort->group) & named_group_bit) != 0)
+      return engines_.on_message(from, std::move(message));
+  }
   if (const auto* acks = std::get_if<Acks>(&message)) return channels_->on_acks(from, *acks);
   if (const auto* abort = std::get_if<Abort>(&message)) return channels_->on_abort(*abort);
   if (!executor_host_ || !executor_host_->take(from, std::move(message)))
@@ -136,8 +141,10 @@ void SessionCore::record(CollectiveSpec::Kind kind, StepId step, Instant start, 
 
 void SessionCore::turn() {
   if (ended_) return;
+  if (turning_) return turn_soon();  // called from a kernel, or from a tensor's release callback
   // A kernel or a report may end a context's session in mid-turn.
   const std::shared_ptr<SessionCore> kept = executor_host_ ? shared_from_this() : nullptr;
+  const ScopedFlag turning(turning_);
   if (executor_host_) executor_host_->run();
   channels_->drain();
   if (engines_.has_work()) {

@@ -60,7 +60,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   /// To another member or, for the client's batches and puts, to this one. It is written in the next `turn`.
   void send(MemberId to, DataMessage&& message) override;
   /// Runs what is ready, and writes everything that has been sent.
-  void turn() override;
+  void turn();
   void turn_soon() override;
 
   /// Ends the step's channels, collectives and resources on this task.
@@ -126,6 +126,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   Scope background_;
   bool beating_ = false;
   bool turn_posted_ = false;
+  bool turning_ = false;
   bool ended_ = false;
 };
 

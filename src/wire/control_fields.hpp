@@ -124,6 +124,8 @@ inline void validate(std::vector<Contact>& list) {
 inline void validate(Greet& greet) {
   expect_valid(!greet.from.address.empty() && greet.from.incarnation != 0, "the caller does not say who it is");
 }
-inline void validate(GroupView& view) { expect_valid(view.id != 0 && !view.members.empty(), "a group is empty"); }
+inline void validate(GroupView& view) {
+  expect_valid((view.id & named_group_bit) != 0 && !view.members.empty(), "a group has no id or no members");
+}
 
 }  // namespace coterie::detail

@@ -58,10 +58,13 @@ struct GetStepIds {
   bool draw = false;
 };
 
+/// Set in the id of every named group's generation. The id of an op's collective is an instruction's, which is smaller.
+inline constexpr std::uint64_t named_group_bit = std::uint64_t{1} << 63U;
+
 /// One generation of a group.
 struct GroupView {
   std::uint64_t generation = 0;
-  /// Random, with its top bit set: it names the generation on the data plane.
+  /// Random, with `named_group_bit` set. It names the generation on the data plane.
   std::uint64_t id = 0;
   /// In rank order, which is sorted by task.
   std::vector<Contact> members{};

@@ -327,6 +327,26 @@ TEST_CASE("a barrier holds every member until the last is ready") {
   for (Pending<>& wait : waits) wait.get();
 }
 
+TEST_CASE("a barrier may have more members than other collectives") {
+  const Gate gate;
+  const Cluster c(2, {.limits = {.pending_bytes = 1U << 28U}}, {.ops = gate.added_to(), .threads = 2});
+  Handles members;
+  for (int rank = 0; rank < 1100; ++rank) members.push_back(c.worker(rank % 2).put(number(rank)));
+  check_error(error_of([&] { co::ops::all_reduce(members); }), co::Code::resource_exhausted, "pending_bytes");
+
+  members.push_back(c.worker(1).run("Hold", number(1)));
+  const Handles passed = co::ops::barrier(members);
+  CHECK(devices_of(passed) == devices_of(members));
+  std::vector<Pending<>> waits;
+  for (const int rank : {0, 1, 33, 1023, 1099}) waits.push_back(c.start(passed.at(rank).ready()));
+  eventually([&] { return gate.entered() == 1; });
+  for (const int worker : {0, 1}) c.fetch(c.worker(worker).run("Neg", number(1)));
+  for (const Pending<>& wait : waits) CHECK_FALSE(wait.done());
+  gate.open();
+  for (Pending<>& wait : waits) wait.get();
+  c.wait(c.ctx.sync());
+}
+
 TEST_CASE("collectives can be traced, and follow their arguments", "[function]") {
   const Cluster c(3, {.placement = co::Placement::strict});
   const Handles members = put_round(c, {ramp(20, 1), ramp(20, 10), ramp(20, 100)});

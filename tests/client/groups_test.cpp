@@ -142,6 +142,21 @@ TEST_CASE("kernels that give a group different members are refused, and may try 
   check_totals(c, 1 + 11 + 21);
 }
 
+TEST_CASE("an inline kernel may start a collective while other ops are ready", "[groups]") {
+  co::Registry ops = group_ops();
+  const auto start_barrier = [](co::Call& call, const co::Tensor& x) {
+    const auto group = call.resource<co::Group>("kept", co::Lifetime::context, [] { return co::Group(); });
+    const co::Async<> unawaited = group->barrier();
+    return x;
+  };
+  ops.add("Start", start_barrier, {.run_inline = true});
+  const Cluster c(1, {}, {.ops = ops});
+  const co::Handle first = c.worker(0).run("Kept");
+  std::vector<co::Handle> results;
+  for (int i = 0; i < 8; ++i) results.push_back(c.worker(0).run("Start", number(i), co::after(first)));
+  for (int i = 0; i < 8; ++i) CHECK(c.fetch(results.at(i)) == number(i));
+}
+
 TEST_CASE("each step has an order of collectives of its own, which ends with it", "[groups][step]") {
   const Cluster c(2, {}, {.ops = group_ops()});
   const std::array steps{c.ctx.step(), c.ctx.step(), c.ctx.step()};

@@ -213,7 +213,7 @@ Reply reply_to(const Request& request) {
   if (std::holds_alternative<Explain>(request)) throw Error(Code::aborted, "the session is gone");
   if (const auto* enrol = std::get_if<RegisterAddress>(&request)) return RegisterAddress::Reply{enrol->known};
   if (const auto* steps = std::get_if<GetStepIds>(&request)) return GetStepIds::Reply{steps->keys};
-  if (std::holds_alternative<AwaitGroupView>(request)) return GroupView{1, 2, {contact(0), contact(1)}};
+  if (std::holds_alternative<AwaitGroupView>(request)) return GroupView{1, named_group_bit, {contact(0), contact(1)}};
   if (std::holds_alternative<CreateContext>(request)) return CreateContext::Reply{7, "h", 1, {{"Op", 1, 2, 1}}, {"X"}};
   if (std::holds_alternative<Tracing>(request)) return Tracing::Reply{1, {TraceRecord{.start = 1, .end = 2}}, {"Op"}};
   if (std::holds_alternative<GetStatus>(request)) {

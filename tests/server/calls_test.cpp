@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "link/link.hpp"
+#include "membership/context_membership.hpp"
 #include "support/cluster.hpp"
 #include "wire/capnp.hpp"
 #include "wire/control_codec.hpp"
@@ -202,7 +203,7 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
                                    Greet::Reply{1, true},
                                    RegisterAddress::Reply{{contact}},
                                    GetStepIds::Reply{{1}},
-                                   GroupView{1, 2, {contact}},
+                                   GroupView{1, named_group_bit + 2, {contact}},
                                    co::TaskStatus{.version = "1", .links = {{contact.task, 9}}, .waits = {wait}},
                                    Tracing::Reply{1, {record}, {"Op"}, 2, true, "host"}};
   CHECK(replies.size() == std::variant_size_v<Reply>);
@@ -213,6 +214,17 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
   }
   CHECK(std::get<co::Stats>(*std::get<co::Result<Reply>>(decode_control(encode_answer(0, Reply(stats))).body)) ==
         stats);
+}
+
+TEST_CASE("a group with an op's id, and a view with no client, are refused", "[calls]") {
+  const auto bytes = encode_answer(1, Reply(GroupView{1, 2, {Contact{task(0)}}}));
+  CHECK(!std::get<co::Result<Reply>>(decode_control(bytes).body));
+
+  const View::Member worker{2, task(0)};
+  const auto view = std::make_shared<const View>(View{3, {{client_member, "/job:client/task:0"}, worker}});
+  const auto membership = std::make_shared<ContextMembership>(ContextSettings{}, worker.id, view, nullptr);
+  check_error(error_of([&] { membership->apply(std::make_shared<const View>(View{3, {worker}})); }),
+              co::Code::invalid_argument, "no client");
 }
 
 TEST_CASE("a request of an unknown kind is unimplemented, and damage gives nothing but an Error", "[calls]") {

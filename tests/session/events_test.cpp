@@ -134,6 +134,22 @@ TEST_CASE("closing a group fails only what has yet to end, and frees its name", 
   c.check_sums(c.all());
 }
 
+TEST_CASE("a tensor's release callback may start a collective on a group that is failing", "[groups]") {
+  PeerCluster c(2);
+  c.found();
+  const std::vector<float> values(1U << 18U);
+  std::atomic<int> released = 0;
+  const auto start_barrier = [&released, group = c.groups[0]] {
+    const co::Async<> unawaited = group.barrier();
+    ++released;
+  };
+  Pending<co::Tensor> sum = c.start(c.groups[0].all_reduce(co::Tensor::wrap<float>({1 << 18}, values, start_barrier)));
+  CHECK(c.still_waits(sum));
+  c.wait(c.servers[1].stop());
+  check_error(sum.error(), co::Code::unavailable, task(1));
+  eventually([&] { return released == 1; });
+}
+
 TEST_CASE("a closed group's name can go to other members", "[groups]") {
   PeerCluster c(3);
   const auto pair = c.wait_on({0, 1}, [&](int index) { return c.session(index).group("all", workers({0, 1})); });

@@ -136,8 +136,8 @@ class Call {
   /// In a step it gives `Group::in_step` of that step. Throws like `Session::group`.
   ///
   /// The tasks are those of the cluster when the op was issued, and each `Context::update` starts a new generation,
-  /// which also replaces one that a loss has broken. So issue matching ops between the same two updates, and call this
-  /// in each kernel: a generation ends once the ops that were issued under it have.
+  /// which also replaces one that a lost task or a broken link has failed. So issue matching ops between the same two
+  /// updates, and call this in each kernel: a generation ends once the ops that were issued under it have.
   Async<Group> group(std::string name, std::vector<DeviceName> members = {}) const;
   /// A mailbox of this device's server.
   Mailbox mailbox(const std::string& name) const;

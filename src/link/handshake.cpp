@@ -37,7 +37,7 @@ static_assert(sizeof(Hello) == 48);
 
 using Proof = std::array<unsigned char, 32>;
 
-/// What a proof covers: the dialler's hello, the acceptor's and, with TLS, the connection's seal.
+/// What a proof covers: the dialler's hello, the acceptor's and, with TLS, the channel binding.
 using Transcript = std::vector<std::byte>;
 
 void check_agreement(const Hello& ours, const Hello& theirs) {
@@ -75,16 +75,17 @@ Proof prove(const std::string& secret, Side prover, Transcript transcript) {
 
 bool same(const Proof& a, const Proof& b) { return CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0; }
 
-/// Starts TLS. The hellos were sent in plain text, so the sides compare a seal derived from them to detect tampering.
-Async<TlsEngine::Seal> upgrade_to_tls(std::shared_ptr<HandshakeIo> io, Side side, LinkOptions options,
-                                      Transcript hellos) {
+/// Starts TLS. The hellos were sent in plain text, so the sides compare a channel binding derived from them to detect
+/// tampering.
+Async<TlsEngine::ChannelBinding> upgrade_to_tls(std::shared_ptr<HandshakeIo> io, Side side, LinkOptions options,
+                                                Transcript hellos) {
   std::optional<std::string> host;
   if (side == Side::dialler) host = options.host;
   auto engine = std::make_unique<TlsEngine>(options.tls, host);
-  const TlsEngine::Seal ours = co_await io->start_tls(std::move(engine), std::move(hellos));
+  const TlsEngine::ChannelBinding ours = co_await io->start_tls(std::move(engine), std::move(hellos));
   // The dialler's TLS handshake ends before the acceptor has checked its certificate, so the acceptor writes first.
   if (side == Side::acceptor) co_await io->write(ours);
-  const TlsEngine::Seal theirs = co_await io->read<TlsEngine::Seal>();
+  const TlsEngine::ChannelBinding theirs = co_await io->read<TlsEngine::ChannelBinding>();
   if (side == Side::dialler) co_await io->write(ours);
   if (!same(ours, theirs)) throw Error(Code::unauthenticated, "the opening of the handshake was changed on the way");
   co_return ours;
@@ -112,8 +113,8 @@ Async<Hello> authenticate(std::shared_ptr<HandshakeIo> io, Side side, Hello ours
   append_to(transcript, side == Side::dialler ? ours : theirs);
   append_to(transcript, side == Side::dialler ? theirs : ours);
   if (options.tls) {
-    const TlsEngine::Seal seal = co_await upgrade_to_tls(io, side, options, transcript);
-    append_to(transcript, seal);
+    const TlsEngine::ChannelBinding binding = co_await upgrade_to_tls(io, side, options, transcript);
+    append_to(transcript, binding);
   }
   if (!options.secret.empty()) co_await prove_secret(io, side, std::move(options.secret), std::move(transcript));
   co_return theirs;

@@ -16,11 +16,12 @@ Async<> HandshakeIo::fill_buffer(std::size_t size, std::span<const std::byte> ma
   }
 }
 
-Async<TlsEngine::Seal> HandshakeIo::start_tls(std::unique_ptr<TlsEngine> engine, std::vector<std::byte> hellos) {
+Async<TlsEngine::ChannelBinding> HandshakeIo::start_tls(std::unique_ptr<TlsEngine> engine,
+                                                        std::vector<std::byte> hellos) {
   tls_ = engine.get();
   starting_tls_ = std::move(engine);
   for (;;) {
-    const bool done = tls_->shake();
+    const bool done = tls_->handshake();
     if (tls_->failure()) {
       co_await attempt(within(Duration(0.5), send_alert()));
       throw Error(*tls_->failure());
@@ -28,12 +29,12 @@ Async<TlsEngine::Seal> HandshakeIo::start_tls(std::unique_ptr<TlsEngine> engine,
     co_await write_all(tls_->output());
     tls_->sent(tls_->output().size());
     if (done) break;
-    const std::size_t count = co_await read_some(tls_->room());
+    const std::size_t count = co_await read_some(tls_->input_buffer());
     tls_->received(count);
   }
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   stream_ = make_tls_stream(executor, std::move(stream_), std::move(starting_tls_));
-  co_return tls_->seal(hellos);
+  co_return tls_->channel_binding(hellos);
 }
 
 Async<std::size_t> HandshakeIo::read_some(std::span<std::byte> into) {
@@ -60,7 +61,7 @@ Async<> HandshakeIo::write_all(std::span<const std::byte> rest) {
 Async<> HandshakeIo::send_alert() {
   co_await write_all(tls_->output());
   stream_->end_writing();
-  for (;;) co_await read_some(tls_->room());
+  for (;;) co_await read_some(tls_->input_buffer());
 }
 
 void HandshakeIo::on_read(std::size_t bytes, std::error_code error) {

@@ -34,8 +34,8 @@ class HandshakeIo final : public Stream::Observer, public std::enable_shared_fro
     co_await write_all(std::as_bytes(std::span(&value, 1)));
   }
 
-  /// Runs the TLS handshake, after which `read` and `write` go through TLS. Returns the seal of `hellos`.
-  Async<TlsEngine::Seal> start_tls(std::unique_ptr<TlsEngine> engine, std::vector<std::byte> hellos);
+  /// Runs the TLS handshake, after which `read` and `write` go through TLS. Returns the channel binding of `hellos`.
+  Async<TlsEngine::ChannelBinding> start_tls(std::unique_ptr<TlsEngine> engine, std::vector<std::byte> hellos);
 
   std::unique_ptr<Stream> release() noexcept { return std::move(stream_); }
   void close() {

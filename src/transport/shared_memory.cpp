@@ -174,7 +174,7 @@ class RingStream final : public PolledStream {
   /// Makes sure that `poll` is called soon.
   void schedule_poll() {
     if (polled_ || posted_) return;
-    if (std::exchange(resting_, false)) in_.reader_asleep = out_.writer_asleep = 0;
+    if (std::exchange(asleep_, false)) in_.reader_asleep = out_.writer_asleep = 0;
     if (start_polling(false)) return;
     posted_ = true;
     asio::post(executor_, [this, waiting = waiting_] {
@@ -208,7 +208,7 @@ class RingStream final : public PolledStream {
 
   void on_polling_stopped() override {
     polled_ = false;
-    resting_ = true;
+    asleep_ = true;
     if (waiting_->reader) in_.reader_asleep = 1;
     if (waiting_->writer) out_.writer_asleep = 1;
     if (can_read() || can_write()) schedule_poll();
@@ -223,7 +223,7 @@ class RingStream final : public PolledStream {
   const std::string peer_;
   std::deque<File> descriptors_;
   bool posted_ = false;
-  bool resting_ = false;
+  bool asleep_ = false;
   bool peer_gone_ = false;
   bool closed_ = false;
 };

@@ -104,7 +104,7 @@ void TlsEngine::sent(std::size_t bytes) noexcept {
 
 bool TlsEngine::input_left() const noexcept { return !unread_.empty() || SSL_pending(ssl_.get()) > 0; }
 
-bool TlsEngine::shake() {
+bool TlsEngine::handshake() {
   needs_input_ = false;
   if (SSL_do_handshake(ssl_.get()) == 1) return true;
   record_failure();
@@ -112,14 +112,14 @@ bool TlsEngine::shake() {
   return false;
 }
 
-TlsEngine::Seal TlsEngine::seal(std::span<const std::byte> context) const {
+TlsEngine::ChannelBinding TlsEngine::channel_binding(std::span<const std::byte> context) const {
   constexpr std::string_view label = "EXPORTER-coterie-link";
-  Seal seal{};
-  if (SSL_export_keying_material(ssl_.get(), seal.data(), seal.size(), label.data(), label.size(),
+  ChannelBinding binding{};
+  if (SSL_export_keying_material(ssl_.get(), binding.data(), binding.size(), label.data(), label.size(),
                                  reinterpret_cast<const unsigned char*>(context.data()), context.size(), 1) != 1) {
     cannot_start_tls();
   }
-  return seal;
+  return binding;
 }
 
 std::size_t TlsEngine::encrypt(std::span<const std::byte> bytes) {

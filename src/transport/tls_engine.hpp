@@ -15,7 +15,7 @@
 
 namespace coterie::detail {
 
-/// One end of a TLS connection, without I/O: ciphertext comes in through `room`, and goes out through `output`.
+/// One end of a TLS connection, without I/O: ciphertext comes in through `input_buffer`, and goes out through `output`.
 class TlsEngine {
  public:
   static constexpr std::size_t longest_record = 16U << 10U;
@@ -23,7 +23,7 @@ class TlsEngine {
   /// within minutes.
   static constexpr std::uint32_t records_per_key = 1U << 16U;
 
-  using Seal = std::array<unsigned char, 32>;
+  using ChannelBinding = std::array<unsigned char, 32>;
 
   /// If `dialled_host` is given, this is the end that dialled.
   TlsEngine(std::shared_ptr<const Credentials> credentials, const std::optional<std::string>& dialled_host);
@@ -32,8 +32,8 @@ class TlsEngine {
   ~TlsEngine() = default;
 
   /// The buffer to read the next ciphertext into. Use it only while `input_left` is false.
-  std::span<std::byte> room() noexcept { return *input_; }
-  void received(std::size_t bytes) noexcept { unread_ = room().first(bytes); }
+  std::span<std::byte> input_buffer() noexcept { return *input_; }
+  void received(std::size_t bytes) noexcept { unread_ = input_buffer().first(bytes); }
   /// Whether `decrypt` has something to work on.
   bool input_left() const noexcept;
 
@@ -43,10 +43,10 @@ class TlsEngine {
 
   /// Advances the handshake as far as the input allows. Returns true once the handshake is over, and the peer's
   /// certificate has passed.
-  bool shake();
+  bool handshake();
   /// Exports keying material: a value that only the two ends of this connection can compute, and on which they agree
   /// only if they give the same `context`.
-  Seal seal(std::span<const std::byte> context) const;
+  ChannelBinding channel_binding(std::span<const std::byte> context) const;
 
   /// Adds one record to the output, and returns how many of `bytes` it holds.
   std::size_t encrypt(std::span<const std::byte> bytes);

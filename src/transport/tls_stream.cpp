@@ -102,7 +102,8 @@ class TlsStream final : public Stream, private Stream::Observer {
   };
 
   void fetch(const std::shared_ptr<Stream::Observer>& reader) {
-    inner_->read(engine_->room(), {}, std::shared_ptr<Stream::Observer>(reader, static_cast<Stream::Observer*>(this)));
+    inner_->read(engine_->input_buffer(), {},
+                 std::shared_ptr<Stream::Observer>(reader, static_cast<Stream::Observer*>(this)));
   }
 
   void on_read(std::size_t bytes, std::error_code error) override {

@@ -103,8 +103,8 @@ struct Tunnel {
     auto dialler = std::make_unique<TlsEngine>(credentials, "127.0.0.1");
     auto acceptor = std::make_unique<TlsEngine>(credentials, std::nullopt);
     const auto turn = [](TlsEngine& from, TlsEngine& to) {
-      const bool done = from.shake();
-      std::ranges::copy(from.output(), to.room().begin());
+      const bool done = from.handshake();
+      std::ranges::copy(from.output(), to.input_buffer().begin());
       to.received(from.output().size());
       from.sent(from.output().size());
       return done;
@@ -112,7 +112,7 @@ struct Tunnel {
     turn(*dialler, *acceptor);
     turn(*acceptor, *dialler);
     REQUIRE(turn(*dialler, *acceptor));
-    REQUIRE(acceptor->shake());
+    REQUIRE(acceptor->handshake());
     REQUIRE(acceptor->output().empty());  // no session ticket
     sender->stream = make_tls_stream(io->get_executor(), std::make_unique<Carrier>(back, forth), std::move(dialler));
     taker->stream = make_tls_stream(io->get_executor(), std::make_unique<Carrier>(forth, back), std::move(acceptor));

@@ -26,7 +26,7 @@ class ComputeStrand::Queue : public std::enable_shared_from_this<Queue> {
     closed_ = !loop_->unless_ended([&](auto& owned) { registration_ = owned.insert(owned.end(), registration); });
   }
 
-  void push(std::unique_ptr<Handler> handler) {
+  void push(Task handler) {
     std::unique_lock lock(mutex_);
     if (closed_) {
       lock.unlock();
@@ -73,14 +73,13 @@ class ComputeStrand::Queue : public std::enable_shared_from_this<Queue> {
     std::unique_lock lock(mutex_);
     running_ = true;
     for (int i = 0; i < handlers_per_batch && !closed_ && !handlers_.empty(); ++i) {
-      std::unique_ptr<Handler> handler = std::move(handlers_.front());
-      handlers_.pop_front();
-      lock.unlock();
       try {
-        handler->run();
+        Task handler = std::move(handlers_.front());
+        handlers_.pop_front();
+        lock.unlock();
+        handler();
       } catch (...) {  // NOLINT(bugprone-empty-catch): a kernel's stray callback must not end the process.
       }
-      handler.reset();
       lock.lock();
     }
     running_ = false;
@@ -120,7 +119,7 @@ class ComputeStrand::Queue : public std::enable_shared_from_this<Queue> {
 
   std::mutex mutex_;
   std::condition_variable idle_;
-  std::deque<std::unique_ptr<Handler>> handlers_;
+  std::deque<Task> handlers_;
   bool scheduled_ = false;
   bool running_ = false;
   bool closed_ = false;
@@ -133,7 +132,7 @@ ComputeStrand::ComputeStrand(asio::execution_context& context, Compute submit, s
   queue_->register_with_loop();
 }
 
-void ComputeStrand::push(std::unique_ptr<Handler> handler) const {
+void ComputeStrand::push(Task handler) const {
   // The handler may own the last executor that refers to this queue.
   const std::shared_ptr<Queue> queue = queue_;
   queue->push(std::move(handler));

@@ -2,6 +2,7 @@
 
 #include <coterie/base/asio.hpp>
 #include <coterie/base/job.hpp>
+#include <coterie/base/task.hpp>
 
 #include <functional>
 #include <memory>
@@ -13,7 +14,7 @@ namespace coterie::detail {
 /// it belong to `context`, whose destruction waits for the running handler and drops the rest.
 class ComputeStrand {
  public:
-  /// `submit` must neither throw nor run the job inline. If a job is dropped unrun, the lane runs nothing more, and
+  /// `submit` must neither throw nor run the job inline. If a job is dropped unrun, the strand runs nothing more, and
   /// calls `on_dropped`.
   ComputeStrand(asio::execution_context& context, Compute submit, std::function<void()> on_dropped,
                 JobLabelPtr label = {});
@@ -26,7 +27,7 @@ class ComputeStrand {
 
   template <class F>
   void execute(F f) const {
-    push(std::make_unique<HandlerOf<F>>(std::move(f)));
+    push(Task(std::move(f)));
   }
 
   friend bool operator==(const ComputeStrand& a, const ComputeStrand& b) noexcept { return a.queue_ == b.queue_; }
@@ -34,18 +35,7 @@ class ComputeStrand {
  private:
   class Queue;
 
-  struct Handler {
-    virtual ~Handler() = default;
-    virtual void run() = 0;
-  };
-  template <class F>
-  struct HandlerOf final : Handler {
-    explicit HandlerOf(F function) : f(std::move(function)) {}
-    void run() override { std::move(f)(); }
-    F f;
-  };
-
-  void push(std::unique_ptr<Handler> handler) const;
+  void push(Task handler) const;
 
   asio::execution_context* context_;
   std::shared_ptr<Queue> queue_;

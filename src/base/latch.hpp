@@ -1,9 +1,6 @@
 #pragma once
 
-#include <coterie/base/promise.hpp>
-
-#include <utility>
-#include <vector>
+#include "base/condition.hpp"
 
 namespace coterie::detail {
 
@@ -14,20 +11,18 @@ class Latch {
 
   void open() {
     open_ = true;
-    for (const Promise<>& waiter : std::exchange(waiters_, {})) waiter.set();
+    opened_.notify();
   }
 
   Async<> wait() {
-    const Future<> opened;
-    std::erase_if(waiters_, [](const Promise<>& waiter) { return !waiter.wanted(); });
-    waiters_.push_back(opened.promise());
-    if (open_) open();
-    return opened.get();
+    Async<> waiting = opened_.wait();
+    if (open_) opened_.notify();
+    return waiting;
   }
 
  private:
   bool open_ = false;
-  std::vector<Promise<>> waiters_;
+  Condition opened_;
 };
 
 }  // namespace coterie::detail

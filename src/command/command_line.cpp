@@ -53,8 +53,26 @@ CLI::Option* add_option(CLI::App& app, const std::string& name, const std::strin
 CLI::Option* repeatable(CLI::Option* option) { return option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll); }
 
 void add_credentials(CLI::App& app, CredentialFlags& flags) {
-  add_credential_options(flags, [&](const std::string& name, const std::string& value, const std::string& help,
-                                    Take take) { add_option(app, name, value, help, std::move(take)); });
+  const auto into = [](std::string& field) {
+    return [&field](const std::string& text) {
+      // Refuse an empty value, so that an unset variable in a script cannot turn TLS off.
+      if (text.empty()) throw Error(Code::invalid_argument, "it is empty");
+      field = text;
+    };
+  };
+  add_option(app, "--secret-file", "FILE",
+             "Holds the cluster's shared secret (default: COTERIE_SECRET_FILE or COTERIE_SECRET)",
+             [&flags](const std::string& text) { flags.secret_file = text; });
+  add_option(app, "--tls-certificate", "FILE", "Use TLS, with this PEM certificate (default: COTERIE_TLS_CERTIFICATE)",
+             into(flags.tls.certificate));
+  add_option(app, "--tls-key", "FILE", "Its private key, not encrypted (default: COTERIE_TLS_KEY)",
+             into(flags.tls.key));
+  add_option(app, "--tls-authority", "FILE",
+             "The authorities whose certificates are accepted (default: COTERIE_TLS_AUTHORITY)",
+             into(flags.tls.authority));
+  add_option(app, "--tls-peer-name", "NAME",
+             "What all others' certificates must name, in place of their hosts (default: COTERIE_TLS_PEER_NAME)",
+             into(flags.tls.peer_name));
 }
 
 void add_transport_option(CLI::App& app, std::optional<Transport>& transport) {

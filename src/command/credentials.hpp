@@ -2,9 +2,10 @@
 
 #include <coterie/cluster/tls.hpp>
 
-#include <functional>
 #include <optional>
 #include <string>
+
+#include "cluster/variables.hpp"
 
 namespace coterie::detail {
 
@@ -14,14 +15,8 @@ struct CredentialFlags {
   TlsOptions tls;
 
   /// `read_secret` and `read_tls` use the flags, and fall back on the environment.
-  std::string read_secret() const;
-  TlsOptions read_tls() const;
+  std::string read_secret() const { return Variables::of_process().secret(secret_file); }
+  TlsOptions read_tls() const { return Variables::of_process().tls(tls); }
 };
-
-/// Adds an option with one value to a command.
-using AddOption = std::function<void(const std::string& name, const std::string& value, const std::string& help,
-                                     std::function<void(const std::string&)> take)>;
-
-void add_credential_options(CredentialFlags& flags, const AddOption& add);
 
 }  // namespace coterie::detail

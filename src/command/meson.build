@@ -1,7 +1,6 @@
 sources += files(
   'cluster.cpp',
   'command_line.cpp',
-  'credentials.cpp',
   'descendants.cpp',
   'exporter.cpp',
   'launch.cpp',

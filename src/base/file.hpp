@@ -75,17 +75,20 @@ inline void write_fully(int descriptor, std::span<const std::byte> bytes) {
   }
 }
 
+/// Appends up to `count` bytes, and returns how many that was: fewer only at the end of the file.
+inline std::size_t read_more(int descriptor, std::string& bytes, std::size_t count) {
+  const std::size_t before = bytes.size();
+  bytes.resize(before + count);
+  bytes.resize(before + read_fully(descriptor, std::as_writable_bytes(std::span(bytes).subspan(before))));
+  return bytes.size() - before;
+}
+
 /// Reads a file or a pipe to its end, but stops soon after `most` bytes.
 inline std::string read_start_of_file(const std::string& path, std::size_t most) {
   constexpr std::size_t chunk = 4096;
   const File file(path, O_RDONLY);
   std::string text;
-  for (std::size_t count = chunk; count == chunk && text.size() <= most;) {
-    const std::size_t before = text.size();
-    text.resize(before + chunk);
-    count = read_fully(file.descriptor(), std::as_writable_bytes(std::span(text).subspan(before)));
-    text.resize(before + count);
-  }
+  for (bool more = true; more && text.size() <= most;) more = read_more(file.descriptor(), text, chunk) == chunk;
   return text;
 }
 

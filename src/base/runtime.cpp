@@ -2,11 +2,8 @@
 
 #include <coterie/base/loop.hpp>
 
-#include <algorithm>
 #include <future>
 #include <thread>
-
-#include <asio/executor_work_guard.hpp>
 
 #include "base/own_loop.hpp"
 

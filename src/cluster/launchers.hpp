@@ -2,7 +2,6 @@
 
 #include <coterie/cluster/cluster_spec.hpp>
 
-#include <cstdint>
 #include <string>
 
 #include "cluster/address.hpp"

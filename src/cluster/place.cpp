@@ -1,6 +1,5 @@
 #include "cluster/place.hpp"
 
-#include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>

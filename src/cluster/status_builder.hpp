@@ -3,7 +3,6 @@
 #include <coterie/cluster/status.hpp>
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <vector>
 

@@ -3,7 +3,6 @@
 #include <coterie/base/metrics.hpp>
 
 #include <memory>
-#include <string>
 
 #include "cluster/address.hpp"
 

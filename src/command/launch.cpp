@@ -9,7 +9,6 @@
 #include <array>
 #include <csignal>
 #include <exception>
-#include <string>
 #include <vector>
 
 #include <fmt/format.h>

@@ -5,13 +5,13 @@
 #include <pthread.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <chrono>
 #include <ctime>
 #include <memory>
 #include <mutex>
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include "base/text.hpp"
@@ -39,12 +39,7 @@ void print_line(int descriptor, std::string_view text) { write_text(descriptor, 
 std::string timestamp() {
   using namespace std::chrono;
   const auto millis = duration_cast<milliseconds>(system_clock::now().time_since_epoch()).count();
-  const std::time_t whole = millis / 1000;
-  std::tm utc{};
-  gmtime_r(&whole, &utc);
-  std::array<char, 32> text{};
-  std::strftime(text.data(), text.size(), "%FT%T", &utc);
-  return fmt::format("{}.{:03}Z", text.data(), millis % 1000);
+  return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(static_cast<std::time_t>(millis / 1000)), millis % 1000);
 }
 
 std::string log_line(LogFormat format, LogLevel level, std::string_view text) {

@@ -37,7 +37,7 @@ inline void swap_bytes(Tensor& tensor) {
   });
 }
 
-/// Like `read_npy`, but refuses any bytes after the array, unless they begin another array.
+/// Reads one array from a file or a pipe. Refuses any bytes after it, unless they begin another array.
 Tensor read_npy_file(int descriptor, const Allocate& allocate);
 FileImage npy_image(const Tensor& tensor, NpyOptions options = {});
 

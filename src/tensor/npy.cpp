@@ -23,13 +23,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Appends up to `count` bytes: fewer at the end of the file.
-void read_more(int descriptor, std::string& bytes, std::size_t count) {
-  const std::size_t before = bytes.size();
-  bytes.resize(before + count);
-  bytes.resize(before + read_fully(descriptor, std::as_writable_bytes(std::span(bytes).subspan(before))));
-}
-
 NpyHeader read_header(int descriptor) {
   std::string bytes;
   read_more(descriptor, bytes, npy_prefix_size);
@@ -115,11 +108,6 @@ fs::path follow_links(fs::path path) {
 
 }  // namespace
 
-Tensor read_npy(int descriptor, const std::shared_ptr<Allocator>& allocator) {
-  return read_array(descriptor, read_header(descriptor),
-                    [&](DType dtype, const Shape& shape) { return TensorAccess::allocate(dtype, shape, allocator); });
-}
-
 Tensor read_npy_file(int descriptor, const Allocate& allocate) {
   const NpyHeader header = read_header(descriptor);
   const std::optional<std::size_t> left = bytes_left(descriptor);
@@ -151,10 +139,6 @@ FileImage npy_image(const Tensor& tensor, NpyOptions options) {
   return {std::move(header), {std::move(data)}};
 }
 
-void write_npy(int descriptor, const Tensor& tensor, NpyOptions options) {
-  write_image(descriptor, npy_image(tensor, options));
-}
-
 }  // namespace detail
 
 Tensor load_npy(const std::filesystem::path& path) {
@@ -167,7 +151,7 @@ Tensor load_npy(const std::filesystem::path& path) {
 
 void save_npy(const std::filesystem::path& path, const Tensor& tensor, NpyOptions options) {
   try {
-    const auto write = [&](int descriptor) { detail::write_npy(descriptor, tensor, options); };
+    const auto write = [&](int descriptor) { detail::write_image(descriptor, detail::npy_image(tensor, options)); };
     struct stat old{};
     if (stat(path.c_str(), &old) == 0 && !S_ISREG(old.st_mode)) {
       write(detail::File(path, O_WRONLY).descriptor());

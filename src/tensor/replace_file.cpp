@@ -67,10 +67,8 @@ void replace_file(int folder, const std::string& name, const WriteFile& write) {
 }
 
 void sync_folder(int folder) noexcept {
-  const int readable = openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (readable < 0) return;
-  fsync(readable);
-  close(readable);
+  const File readable(openat(folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (readable.descriptor() >= 0) fsync(readable.descriptor());
 }
 
 }  // namespace coterie::detail

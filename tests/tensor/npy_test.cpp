@@ -13,6 +13,7 @@
 
 #include "support/catch.hpp"
 #include "support/scratch.hpp"
+#include "tensor/formats.hpp"
 #include "tensor/npy_header.hpp"
 
 using co::Code;
@@ -58,7 +59,9 @@ Tensor read_from_pipe(const std::string& bytes, const std::shared_ptr<co::detail
     [[maybe_unused]] const ssize_t written = write(ends[1], bytes.data(), bytes.size());
     close(ends[1]);
   });
-  return co::detail::read_npy(*reader, allocator);
+  return co::detail::read_npy_file(*reader, [&](DType dtype, const co::Shape& shape) {
+    return co::detail::TensorAccess::allocate(dtype, shape, allocator);
+  });
 }
 
 const std::string little_rows = "\1\0\2\0\3\0\4\0\5\0\6\1"s;
@@ -93,7 +96,7 @@ TEST_CASE("every dtype and shape survives every layout", "[npy][shapes]") {
       const Tensor tensor = noise(dtype, shape);
       const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(scratch.path("a.npy").c_str(), "w"), std::fclose);
       REQUIRE(file);
-      co::detail::write_npy(fileno(file.get()), tensor, options);
+      co::detail::write_image(fileno(file.get()), co::detail::npy_image(tensor, options));
       CHECK(co::load_npy(scratch.path("a.npy")) == noise(dtype, shape));
       CHECK(tensor == noise(dtype, shape));
     }

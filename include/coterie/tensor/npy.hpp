@@ -7,7 +7,6 @@
 
 #include <bit>
 #include <filesystem>
-#include <memory>
 
 namespace coterie {
 
@@ -31,11 +30,4 @@ Tensor load_npy(const std::filesystem::path& path);
 /// one; a pipe or a device is simply written to. Throws `invalid_argument` for `bf16`, which the format lacks.
 void save_npy(const std::filesystem::path& path, const Tensor& tensor, NpyOptions options = {});
 
-namespace detail {
-
-/// Reads one array from the descriptor's position, and leaves the position just after that array.
-Tensor read_npy(int descriptor, const std::shared_ptr<Allocator>& allocator = {});
-void write_npy(int descriptor, const Tensor& tensor, NpyOptions options = {});
-
-}  // namespace detail
 }  // namespace coterie

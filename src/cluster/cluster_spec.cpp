@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 #include "cluster/address.hpp"
 
@@ -42,13 +43,13 @@ bool ClusterSpec::contains(std::string_view job, int index) const noexcept {
 std::string ClusterSpec::address(std::string_view job, int index) const {
   const auto found = jobs_.find(job);
   if (found == jobs_.end()) {
-    throw Error(Code::not_found, fmt::format("the cluster has no job {}; it has {}", detail::quote(job),
-                                             empty() ? "none" : fmt::to_string(fmt::join(jobs(), ", "))));
+    detail::refuse<Code::not_found>("the cluster has no job {}; it has {}", detail::quote(job),
+                                    empty() ? "none" : fmt::to_string(fmt::join(jobs(), ", ")));
   }
   const auto& addresses = found->second;
   if (const auto task = addresses.find(index); task != addresses.end()) return task->second;
-  throw Error(Code::not_found, fmt::format("job '{}' has no task {}; it has {}, with indices from {} to {}", job, index,
-                                           addresses.size(), addresses.begin()->first, addresses.rbegin()->first));
+  detail::refuse<Code::not_found>("job '{}' has no task {}; it has {}, with indices from {} to {}", job, index,
+                                  addresses.size(), addresses.begin()->first, addresses.rbegin()->first);
 }
 
 std::vector<std::string> ClusterSpec::jobs() const {
@@ -85,8 +86,8 @@ void ClusterSpec::validate() const {
   for (const Task& task : tasks()) {
     const auto [owner, fresh] = owners.try_emplace(detail::Address::parse(task.address).canonical(), task);
     if (fresh) continue;
-    throw Error(Code::invalid_argument, fmt::format("address {} is used twice: by {} and by {}", task.address,
-                                                    owner->second.name().str(), task.name().str()));
+    detail::refuse("address {} is used twice: by {} and by {}", task.address, owner->second.name().str(),
+                   task.name().str());
   }
 }
 

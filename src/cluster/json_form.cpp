@@ -10,6 +10,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 #include "cluster/paste_errors.hpp"
 #include "cluster/spec_formats.hpp"
@@ -18,8 +19,6 @@ namespace coterie::detail {
 namespace {
 
 using Json = nlohmann::json;
-
-[[noreturn]] void refuse(std::string why) { throw Error(Code::invalid_argument, std::move(why)); }
 
 /// A hint for the commonest JSON mistakes, or nothing. The parser stopped at the last character of `read`.
 std::string_view advice(std::string_view read) {
@@ -44,7 +43,7 @@ class StrictPass final : public Json::json_sax_t {
   bool end_object() override { return leave(); }
   bool end_array() override { return leave(); }
   bool key(std::string& key) override {
-    if (!keys_.back().insert(key).second) refuse(fmt::format("the JSON key {} is given twice", quote(key)));
+    if (!keys_.back().insert(key).second) refuse("the JSON key {} is given twice", quote(key));
     return true;
   }
   bool parse_error(std::size_t position, const std::string& token, const Json::exception& error) override {
@@ -53,7 +52,7 @@ class StrictPass final : public Json::json_sax_t {
     std::string_view why = error.what();
     why.remove_prefix(why.find(' ') + 1);  // "[json.exception.parse_error.101] "
     why.remove_prefix(why.find(' ') + 1);
-    refuse(fmt::format("the cluster is not valid JSON: {}{}", printable(why, 300), advice(read)));
+    refuse("the cluster is not valid JSON: {}{}", printable(why, 300), advice(read));
   }
 
   bool null() override { return count(); }
@@ -85,10 +84,10 @@ class StrictPass final : public Json::json_sax_t {
   bool count() {
     // A task takes two values at most: its address, and its job's list.
     if (++values_ <= other_values || (values_ - other_values) / 2 <= max_tasks_) return true;
-    refuse(fmt::format("the JSON holds more values than the limit of {} tasks (max_tasks) allows", max_tasks_));
+    refuse("the JSON holds more values than the limit of {} tasks (max_tasks) allows", max_tasks_);
   }
   bool enter() {
-    if (keys_.size() == deepest) refuse(fmt::format("the JSON is nested more than {} levels deep", deepest));
+    if (keys_.size() == deepest) refuse("the JSON is nested more than {} levels deep", deepest);
     keys_.emplace_back();
     return count();
   }
@@ -111,7 +110,7 @@ Json read_object(std::string_view text, std::size_t max_tasks) {
   Json::sax_parse(text, &strict, Json::input_format_t::json, /*strict=*/true, ignore_comments);
   Json root = Json::parse(text, nullptr, /*allow_exceptions=*/false, ignore_comments);
   if (!root.is_object()) {
-    refuse(fmt::format(R"(the JSON must be an object, such as {{"worker":["HOST:PORT"]}}, not {})", describe(root)));
+    refuse(R"(the JSON must be an object, such as {{"worker":["HOST:PORT"]}}, not {})", describe(root));
   }
   return root;
 }
@@ -123,13 +122,13 @@ const Json& member(const Json& object, std::string_view path) {
   if (found != object.end()) return *found;
   std::vector<std::string> keys;
   for (auto it = object.begin(); it != object.end() && keys.size() < 8; ++it) keys.push_back(quote(it.key()));
-  refuse(fmt::format("TF_CONFIG has no field '{}'; found {}", path,
-                     keys.empty() ? "no keys" : fmt::to_string(fmt::join(keys, ", "))));
+  refuse("TF_CONFIG has no field '{}'; found {}", path,
+         keys.empty() ? "no keys" : fmt::to_string(fmt::join(keys, ", ")));
 }
 
 const Json& object_member(const Json& object, std::string_view path) {
   const Json& value = member(object, path);
-  if (!value.is_object()) refuse(fmt::format("TF_CONFIG's '{}' must be an object, not {}", path, describe(value)));
+  if (!value.is_object()) refuse("TF_CONFIG's '{}' must be an object, not {}", path, describe(value));
   return value;
 }
 
@@ -144,10 +143,9 @@ std::optional<int> as_index(const Json& value) {
 void read_task(ClusterSpec& cluster, const std::string& job, int index, const Json& address, TaskCount& count) {
   count.add();
   if (!address.is_string()) {
-    refuse(
-        fmt::format(R"(task {} of job {} must be a string "HOST:PORT", not {})", index, quote(job), describe(address)));
+    refuse(R"(task {} of job {} must be a string "HOST:PORT", not {})", index, quote(job), describe(address));
   }
-  if (cluster.contains(job, index)) refuse(fmt::format("task {} of job {} is given twice", index, quote(job)));
+  if (cluster.contains(job, index)) refuse("task {} of job {} is given twice", index, quote(job));
   const auto& text = address.get_ref<const std::string&>();
   if (!is_plain(job)) refuse_character("the name of a job", job);
   if (!is_plain(text)) refuse_character(fmt::format("the address of task {} of job {}", index, quote(job)), text);
@@ -164,12 +162,12 @@ ClusterSpec read_jobs(const Json& jobs, std::size_t max_tasks) {
     } else if (job->is_object()) {
       for (auto task = job->begin(); task != job->end(); ++task) {
         const auto index = parse_digits<int>(trim(task.key()));
-        if (!index) refuse(fmt::format("in job {}, key {} is no task index", quote(job.key()), quote(task.key())));
+        if (!index) refuse("in job {}, key {} is no task index", quote(job.key()), quote(task.key()));
         read_task(cluster, job.key(), *index, *task, count);
       }
     } else {
-      refuse(fmt::format("job {} must be a list of addresses or a map from index to address, not {}", quote(job.key()),
-                         describe(*job)));
+      refuse("job {} must be a list of addresses or a map from index to address, not {}", quote(job.key()),
+             describe(*job));
     }
   }
   return cluster;
@@ -200,19 +198,18 @@ TfConfig read_tf_config(std::string_view text, std::size_t max_tasks) {
 
   const Json& task = object_member(root, "task");
   const Json& type = member(task, "task.type");
-  if (!type.is_string()) refuse(fmt::format("TF_CONFIG's 'task.type' must be a job's name, not {}", describe(type)));
+  if (!type.is_string()) refuse("TF_CONFIG's 'task.type' must be a job's name, not {}", describe(type));
   const auto& job = type.get_ref<const std::string&>();
   if (!is_plain(job)) refuse_character("TF_CONFIG's 'task.type'", job);
   const Json& number = member(task, "task.index");
   const std::optional<int> index = as_index(number);
-  if (!index) refuse(fmt::format("TF_CONFIG's 'task.index' must be a whole number from 0, not {}", describe(number)));
+  if (!index) refuse("TF_CONFIG's 'task.index' must be a whole number from 0, not {}", describe(number));
 
   std::string address;
   try {
     address = cluster.address(job, *index);
   } catch (const Error& error) {
-    refuse(fmt::format("TF_CONFIG's 'task.{}' is unknown: {}", cluster.tasks(job).empty() ? "type" : "index",
-                       error.message()));
+    refuse("TF_CONFIG's 'task.{}' is unknown: {}", cluster.tasks(job).empty() ? "type" : "index", error.message());
   }
   return {std::move(cluster), {job, *index, std::move(address)}};
 }

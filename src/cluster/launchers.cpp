@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 #include "cluster/slurm_lists.hpp"
 
@@ -76,9 +77,9 @@ ValueWithSource open_mpi_size(const Variables& variables) { return size_in(varia
 Address open_mpi_meeting(const Variables& variables) {
   if (!all_ranks_local(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")) {
     if (variables.has("MASTER_ADDR")) return master_address(variables);
-    throw Error(Code::failed_precondition,
-                "COTERIE_MEET_AT is not set, and mpirun does not tell ranks on several hosts where rank 0 is: "
-                "add -x COTERIE_MEET_AT=HOST:PORT, with rank 0's host and a free port");
+    refuse<Code::failed_precondition>(
+        "COTERIE_MEET_AT is not set, and mpirun does not tell ranks on several hosts where rank 0 is: "
+        "add -x COTERIE_MEET_AT=HOST:PORT, with rank 0's host and a free port");
   }
   if (const auto chosen = chosen_port(variables)) return address_at(loopback_host, *chosen);
   for (const char* name : {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) {
@@ -87,9 +88,9 @@ Address open_mpi_meeting(const Variables& variables) {
     for (const char c : variables.text(name)) job = (job * 131) + static_cast<unsigned char>(c);
     return address_at(loopback_host, port_of_job(job));
   }
-  throw Error(Code::failed_precondition,
-              "PMIX_NAMESPACE is not set, so there is no job to choose a port by: "
-              "set COTERIE_PORT");
+  refuse<Code::failed_precondition>(
+      "PMIX_NAMESPACE is not set, so there is no job to choose a port by: "
+      "set COTERIE_PORT");
 }
 
 // Slurm
@@ -137,9 +138,8 @@ int slurm_port(const Variables& variables, int count) {
   const std::optional<int> chosen = chosen_port(variables);
   const int first = chosen.value_or(port_of_job(id("SLURM_JOB_ID"), step < special_steps ? step : 0));
   if (first + count - 1 <= last_port) return first;
-  throw Error(Code::invalid_argument,
-              fmt::format("{}: {} tasks a node do not fit into the ports from {} up",
-                          chosen ? "COTERIE_PORT" : slurm_names(variables).counts, count, first));
+  refuse("{}: {} tasks a node do not fit into the ports from {} up",
+         chosen ? "COTERIE_PORT" : slurm_names(variables).counts, count, first);
 }
 
 /// Throws if this process is task `rank` but is not on `node`, where the other tasks would look for it.
@@ -148,10 +148,10 @@ void check_slurm_node(const Variables& variables, std::int64_t rank, std::size_t
   if (variables.number("SLURM_PROCID", 0, most_tasks - 1) != rank) return;
   const std::int64_t actual = variables.number("SLURM_NODEID", 0, most_tasks - 1);
   if (std::cmp_equal(actual, node)) return;
-  throw Error(Code::invalid_argument,
-              fmt::format("SLURM_NODEID: task {} is on node {}, but the others would look for it on node {}: "
-                          "set COTERIE_MEET_AT to task 0's HOST:PORT",
-                          rank, actual, node));
+  refuse(
+      "SLURM_NODEID: task {} is on node {}, but the others would look for it on node {}: "
+      "set COTERIE_MEET_AT to task 0's HOST:PORT",
+      rank, actual, node);
 }
 
 Address slurm_meeting(const Variables& variables) {
@@ -168,14 +168,12 @@ ClusterSpec slurm_cluster(const Variables& variables) {
 
   const std::vector<int> counts = variables.parse(names.counts, expand_task_counts);
   if (counts.size() != hosts.size()) {
-    throw Error(Code::invalid_argument, fmt::format("{} counts the tasks of {} nodes, but {} names {}", names.counts,
-                                                    counts.size(), names.nodes, hosts.size()));
+    refuse("{} counts the tasks of {} nodes, but {} names {}", names.counts, counts.size(), names.nodes, hosts.size());
   }
   const int total = std::accumulate(counts.begin(), counts.end(), 0);
   if (total == 0) throw Error(Code::invalid_argument, names.counts + " counts no task");
   if (const ValueWithSource size = slurm_size(variables); size.value != total) {
-    throw Error(Code::invalid_argument,
-                fmt::format("{} adds up to {} tasks, but {} is {}", names.counts, total, size.variable, size.value));
+    refuse("{} adds up to {} tasks, but {} is {}", names.counts, total, size.variable, size.value);
   }
 
   const int first_port = slurm_port(variables, std::ranges::max(counts));
@@ -195,16 +193,16 @@ ClusterSpec slurm_cluster(const Variables& variables) {
 
 ValueWithSource kubernetes_size(const Variables& variables) {
   if (variables.has("WORLD_SIZE")) return torchrun_size(variables);
-  throw Error(Code::failed_precondition,
-              "COTERIE_SIZE is not set, and an indexed job gives only JOB_COMPLETION_INDEX: set it to the job's "
-              "'completions'");
+  refuse<Code::failed_precondition>(
+      "COTERIE_SIZE is not set, and an indexed job gives only JOB_COMPLETION_INDEX: set it to the job's "
+      "'completions'");
 }
 
 Address kubernetes_meeting(const Variables& variables) {
   if (variables.has("MASTER_ADDR")) return master_address(variables);
-  throw Error(Code::failed_precondition,
-              "COTERIE_MEET_AT is not set, and an indexed job gives only JOB_COMPLETION_INDEX: set it to "
-              "JOB-0.SERVICE:PORT, where SERVICE is the headless service that is the pods' subdomain");
+  refuse<Code::failed_precondition>(
+      "COTERIE_MEET_AT is not set, and an indexed job gives only JOB_COMPLETION_INDEX: set it to "
+      "JOB-0.SERVICE:PORT, where SERVICE is the headless service that is the pods' subdomain");
 }
 
 constexpr Launcher torchrun{"RANK", torchrun_size, master_address, nullptr};

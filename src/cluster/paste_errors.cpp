@@ -5,8 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include <fmt/format.h>
-
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 
 namespace coterie::detail {
@@ -48,7 +47,7 @@ bool is_assignment(std::string_view text) {
 
 void check_unwrapped(std::string_view text) {
   const auto refuse_if = [](bool wrapped, std::string_view why) {
-    if (wrapped) throw Error(Code::invalid_argument, fmt::format("the cluster is {}", why));
+    if (wrapped) refuse("the cluster is {}", why);
   };
   text = trim(text);
   refuse_if(text.starts_with("```"), "inside a Markdown code fence: remove the lines with ```");
@@ -69,9 +68,8 @@ void refuse_character(std::string_view where, std::string_view text, std::size_t
       static_cast<std::size_t>(std::find_if_not(text.begin() + from, text.end(), is_plain_character) - text.begin());
   constexpr std::size_t context = 30;
   const std::string_view before = text.substr(plain - std::min(plain, context), std::min(plain, context));
-  throw Error(Code::invalid_argument, fmt::format("{} has {} {}: remove it, or retype it in plain ASCII", where,
-                                                  name_first_character(text.substr(plain)),
-                                                  plain == 0 ? "at its start" : "after " + quote(before)));
+  refuse("{} has {} {}: remove it, or retype it in plain ASCII", where, name_first_character(text.substr(plain)),
+         plain == 0 ? "at its start" : "after " + quote(before));
 }
 
 }  // namespace coterie::detail

@@ -4,8 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include <fmt/format.h>
-
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 #include "cluster/launchers.hpp"
 #include "cluster/slurm_lists.hpp"
@@ -67,8 +66,7 @@ TaskPlace find_place(const Variables& variables) {
   const std::vector<std::string> own = own_variables_set(variables);
   if (own.size() < own_variables.size() && variables.has("TF_CONFIG")) {
     if (own.empty()) return place_in_tf_config(variables);
-    throw Error(Code::invalid_argument,
-                fmt::format("{} is set beside TF_CONFIG, which gives a whole cluster: unset one of them", own.front()));
+    refuse("{} is set beside TF_CONFIG, which gives a whole cluster: unset one of them", own.front());
   }
   if (!has_place(variables)) throw no_launcher(variables);
 
@@ -78,8 +76,7 @@ TaskPlace find_place(const Variables& variables) {
   const auto rank = static_cast<int>(variables.number(rank_variable, 0, most_tasks - 1));
   const ValueWithSource size = is_own("COTERIE_SIZE") ? size_in(variables, "COTERIE_SIZE") : launcher->size(variables);
   if (rank >= size.value) {
-    throw Error(Code::invalid_argument, fmt::format("{} is {}, but ranks count from 0, and {} gives {} of them",
-                                                    rank_variable, rank, size.variable, size.value));
+    refuse("{} is {}, but ranks count from 0, and {} gives {} of them", rank_variable, rank, size.variable, size.value);
   }
 
   TaskPlace place{.task = DeviceName::of_task("worker", rank)};

@@ -4,15 +4,15 @@
 
 #include <cstdint>
 
-#include <fmt/format.h>
+#include "base/refuse.hpp"
 
 namespace coterie::detail {
 
 void check(const Quotas& quotas) {
   const auto require = [](std::string_view name, std::size_t value, std::size_t least, std::size_t most = SIZE_MAX) {
     if (value >= least && value <= most) return;
-    throw Error(Code::invalid_argument, fmt::format("the quota {} is {}, but must be at {} {}", name, value,
-                                                    value < least ? "least" : "most", value < least ? least : most));
+    refuse("the quota {} is {}, but must be at {} {}", name, value, value < least ? "least" : "most",
+           value < least ? least : most);
   };
   require("tensor_bytes", quotas.tensor_bytes, 1);
   require("tensor_rank", quotas.tensor_rank, 1, Shape::max_rank);

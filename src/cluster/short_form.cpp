@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 #include "cluster/paste_errors.hpp"
 #include "cluster/spec_formats.hpp"
@@ -31,9 +32,7 @@ std::string as_one_line(std::string_view text) {
     if (line.empty()) return;
     if (!is_plain(line)) refuse_character(fmt::format("line {}", line_number(text, line)), line);
     if (joined.empty()) check_unwrapped(line);
-    if (joined.empty() && line.starts_with('{')) {
-      throw Error(Code::invalid_argument, "the cluster is JSON, whose comments start with '//', not '#'");
-    }
+    if (joined.empty() && line.starts_with('{')) refuse("the cluster is JSON, whose comments start with '//', not '#'");
     const bool continues = joined.ends_with(',') || joined.ends_with('=');
     if (!continues || line.substr(0, line.find(';')).find('=') != std::string_view::npos) joined += ';';
     joined += line;
@@ -43,7 +42,7 @@ std::string as_one_line(std::string_view text) {
 
 void read_job(ClusterSpec& cluster, std::string_view job, std::string_view list, TaskCount& count) {
   if (list.ends_with(',')) list.remove_suffix(1);
-  if (list.empty()) throw Error(Code::invalid_argument, fmt::format("job {} has no address", quote(job)));
+  if (list.empty()) refuse("job {} has no address", quote(job));
 
   constexpr int last_index = std::numeric_limits<int>::max();
   std::int64_t index = 0;
@@ -55,21 +54,16 @@ void read_job(ClusterSpec& cluster, std::string_view job, std::string_view list,
       address = entry.substr(at + 1);
     }
     if (index < 0 || index > last_index) {
-      throw Error(Code::invalid_argument, fmt::format("in job {}, the index of {} must be a number from 0 to {}",
-                                                      quote(job), quote(entry), last_index));
+      refuse("in job {}, the index of {} must be a number from 0 to {}", quote(job), quote(entry), last_index);
     }
     if (address.find('=') != std::string_view::npos) {
-      throw Error(Code::invalid_argument,
-                  fmt::format("in job {}, {} holds another job: put ';' between jobs", quote(job), quote(entry)));
+      refuse("in job {}, {} holds another job: put ';' between jobs", quote(job), quote(entry));
     }
     if (trim(address).find_first_of(" \t") != std::string_view::npos) {
-      throw Error(Code::invalid_argument,
-                  fmt::format("in job {}, {} has a space in it: put ',' between addresses, and '#' before a comment",
-                              quote(job), quote(entry)));
+      refuse("in job {}, {} has a space in it: put ',' between addresses, and '#' before a comment", quote(job),
+             quote(entry));
     }
-    if (cluster.contains(job, static_cast<int>(index))) {
-      throw Error(Code::invalid_argument, fmt::format("task {} of job {} is given twice", index, quote(job)));
-    }
+    if (cluster.contains(job, static_cast<int>(index))) refuse("task {} of job {} is given twice", index, quote(job));
     cluster.set(job, static_cast<int>(index++), address);
   });
 }
@@ -85,11 +79,10 @@ ClusterSpec read_short_form(std::string_view text, std::size_t max_tasks) {
     if (part.empty()) return;
     const std::size_t equals = part.find('=');
     if (equals == std::string_view::npos) {
-      throw Error(Code::invalid_argument,
-                  fmt::format("{} names no job: write JOB=HOST:PORT,HOST:PORT, with ';' between jobs", quote(part)));
+      refuse("{} names no job: write JOB=HOST:PORT,HOST:PORT, with ';' between jobs", quote(part));
     }
     const std::string_view job = trim(part.substr(0, equals));
-    if (!jobs.insert(job).second) throw Error(Code::invalid_argument, fmt::format("job {} is given twice", quote(job)));
+    if (!jobs.insert(job).second) refuse("job {} is given twice", quote(job));
     read_job(cluster, job, trim(part.substr(equals + 1)), count);
   });
   return cluster;

@@ -4,9 +4,8 @@
 #include <string>
 #include <system_error>
 
-#include <fmt/format.h>
-
 #include "base/file.hpp"
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 #include "cluster/paste_errors.hpp"
 #include "cluster/spec_formats.hpp"
@@ -17,7 +16,7 @@ namespace {
 /// Converts UTF-16 to UTF-8. Surrogates become `?`: every valid field is ASCII, so other characters matter only in
 /// error messages.
 std::string from_utf16(std::string_view bytes, bool little_endian) {
-  if (bytes.size() % 2 != 0) throw Error(Code::invalid_argument, "the cluster is UTF-16, but ends in half a character");
+  if (bytes.size() % 2 != 0) detail::refuse("the cluster is UTF-16, but ends in half a character");
   std::string text;
   for (std::size_t i = 0; i < bytes.size(); i += 2) {
     const unsigned low = static_cast<unsigned char>(bytes[little_endian ? i : i + 1]);
@@ -39,8 +38,7 @@ std::string from_utf16(std::string_view bytes, bool little_endian) {
 
 std::string decode(std::string_view bytes, std::size_t max_bytes) {
   if (bytes.size() > max_bytes) {
-    throw Error(Code::invalid_argument,
-                fmt::format("the cluster is longer than the limit of {} bytes (max_bytes)", max_bytes));
+    detail::refuse("the cluster is longer than the limit of {} bytes (max_bytes)", max_bytes);
   }
   std::string text;
   if (bytes.starts_with("\xff\xfe") || bytes.starts_with("\xfe\xff")) {
@@ -52,7 +50,7 @@ std::string decode(std::string_view bytes, std::size_t max_bytes) {
   }
   // The JSON library would take a zero byte for the end of the text, and ignore the rest.
   if (text.find('\0') != std::string::npos) {
-    throw Error(Code::invalid_argument, "the cluster holds a zero byte, so it is neither UTF-8 nor UTF-16 text");
+    detail::refuse("the cluster holds a zero byte, so it is neither UTF-8 nor UTF-16 text");
   }
   detail::check_unwrapped(text);
   return text;
@@ -65,9 +63,7 @@ bool is_json(std::string_view text) {
 }
 
 void check_whole(const ClusterSpec& cluster) {
-  if (cluster.empty()) {
-    throw Error(Code::invalid_argument, "the cluster has no task: list some, as in worker=HOST:PORT,HOST:PORT");
-  }
+  if (cluster.empty()) detail::refuse("the cluster has no task: list some, as in worker=HOST:PORT,HOST:PORT");
   cluster.validate();
 }
 

@@ -1,18 +1,17 @@
 #include "cluster/variables.hpp"
 
-#include "base/file.hpp"
-#include "base/text.hpp"
-
 #include <cstdlib>
 
-#include <fmt/format.h>
+#include "base/file.hpp"
+#include "base/refuse.hpp"
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {
 
 std::string checked_secret(std::string secret) {
   while (secret.ends_with('\n') || secret.ends_with('\r')) secret.pop_back();
-  if (secret.empty()) throw Error(Code::invalid_argument, "the secret is empty");
+  if (secret.empty()) refuse("the secret is empty");
   return secret;
 }
 
@@ -44,8 +43,7 @@ std::string Variables::text(const std::string& name) const {
 std::int64_t Variables::number(const std::string& name, std::int64_t least, std::int64_t most) const {
   const std::string digits = text(name);
   if (const auto value = parse_digits<std::int64_t>(digits); value && *value >= least && *value <= most) return *value;
-  throw Error(Code::invalid_argument,
-              fmt::format("{}: {} is no whole number from {} to {}", name, quote(digits), least, most));
+  refuse("{}: {} is no whole number from {} to {}", name, quote(digits), least, most);
 }
 
 std::string Variables::secret(const std::optional<std::string>& file) const {
@@ -53,7 +51,7 @@ std::string Variables::secret(const std::optional<std::string>& file) const {
   const std::optional<std::string> path = lookup_("COTERIE_SECRET_FILE");
   const std::optional<std::string> value = lookup_("COTERIE_SECRET");
   try {
-    if (path && path->empty()) throw Error(Code::invalid_argument, "the path is empty");
+    if (path && path->empty()) refuse("the path is empty");
     if (path) return secret_in_file(*path);
     return value ? checked_secret(*value) : std::string();
   } catch (const Error& error) {

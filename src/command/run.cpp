@@ -6,8 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include <fmt/format.h>
-
+#include "base/refuse.hpp"
 #include "client/state.hpp"
 #include "cluster/variables.hpp"
 #include "command/commands.hpp"
@@ -22,12 +21,11 @@ ClusterSpec::Task choose_task(const ClusterSpec& cluster, const DeviceName& devi
   std::vector<ClusterSpec::Task> matches = cluster.tasks();
   std::erase_if(matches, [&](const ClusterSpec::Task& task) { return !device.task_name().matches(task.name()); });
   if (matches.empty()) {
-    throw Error(Code::not_found, fmt::format("--on {} matches no task of the cluster {}", device.str(), cluster.str()));
+    refuse<Code::not_found>("--on {} matches no task of the cluster {}", device.str(), cluster.str());
   }
   if (matches.size() > 1) {
-    throw Error(Code::invalid_argument,
-                fmt::format("--on '{}' is ambiguous: it matches {} tasks, such as {} and {}", device.str(),
-                            matches.size(), matches[0].name().str(), matches[1].name().str()));
+    refuse("--on '{}' is ambiguous: it matches {} tasks, such as {} and {}", device.str(), matches.size(),
+           matches[0].name().str(), matches[1].name().str());
   }
   return matches.front();
 }
@@ -40,13 +38,11 @@ void check_outputs(const std::vector<std::string>& outputs) {
     std::error_code ignored;
     const fs::path path = fs::absolute(output, ignored);
     if (!fs::is_directory(path.parent_path(), ignored)) {
-      throw Error(Code::not_found, fmt::format("-o {}: there is no such folder", output));
+      refuse<Code::not_found>("-o {}: there is no such folder", output);
     }
-    if (fs::is_directory(path, ignored)) throw Error(Code::invalid_argument, fmt::format("-o {} is a folder", output));
+    if (fs::is_directory(path, ignored)) refuse("-o {} is a folder", output);
     if (fs::is_character_file(path, ignored)) continue;  // `/dev/null` may stand for any number of unwanted outputs
-    if (!seen.insert(path.lexically_normal()).second) {
-      throw Error(Code::invalid_argument, fmt::format("-o {} is given twice", output));
-    }
+    if (!seen.insert(path.lexically_normal()).second) refuse("-o {} is given twice", output);
   }
 }
 
@@ -59,9 +55,8 @@ void check_output_count(const Device& device, const RunCommand& command) {
   if (ops == nullptr) return;
   const std::size_t outputs = ops->find(command.op, command.inputs.size(), state.name).outputs;
   if (outputs == command.outputs.size()) return;
-  throw Error(Code::invalid_argument,
-              fmt::format("{} has {} output{}, so it needs as many -o files, not {}", command.op, outputs,
-                          outputs == 1 ? "" : "s", command.outputs.size()));
+  refuse("{} has {} output{}, so it needs as many -o files, not {}", command.op, outputs, outputs == 1 ? "" : "s",
+         command.outputs.size());
 }
 
 Async<std::vector<Tensor>> run_and_fetch(Context context, RunCommand command, std::vector<Tensor> inputs) {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base/file.hpp"
+#include "base/refuse.hpp"
 #include "cluster/place.hpp"
 #include "command/commands.hpp"
 #include "command/status_report.hpp"
@@ -26,11 +27,11 @@ ClusterSpec cluster_to_ask(const StatusCommand& command, const Variables& variab
   // Read only the cluster from TF_CONFIG, because `status` needs no task of its own.
   if (variables.has("TF_CONFIG")) return variables.parse("TF_CONFIG", ClusterSpec::parse);
   if (!has_place(variables)) {
-    throw Error(Code::failed_precondition, "the environment has no cluster: give --cluster SPEC, or set TF_CONFIG");
+    refuse<Code::failed_precondition>("the environment has no cluster: give --cluster SPEC, or set TF_CONFIG");
   }
   ClusterSpec cluster = find_place(variables).cluster;
   if (!cluster.empty()) return cluster;
-  throw Error(Code::failed_precondition, "the launcher gives ranks, but not their addresses: give --cluster SPEC");
+  refuse<Code::failed_precondition>("the launcher gives ranks, but not their addresses: give --cluster SPEC");
 }
 
 /// Raises the limit on descriptors. All tasks are dialled at once, and none must look down because descriptors ran out.

@@ -14,6 +14,8 @@
 
 #include <fmt/format.h>
 
+#include "base/refuse.hpp"
+
 namespace coterie {
 class Registry;
 }
@@ -38,11 +40,6 @@ struct Arity {
 
 void define(Registry& registry, const char* name, Arity arity, void (*kernel)(Call&, Tensors, Tensors),
             Op::IsSmall is_small, std::initializer_list<const char*> attributes = {});
-
-template <Code Why = Code::invalid_argument, class... Args>
-[[noreturn]] void refuse(fmt::format_string<const Args&...> format, const Args&... arguments) {
-  throw Error(Why, fmt::format(format, arguments...));
-}
 
 [[noreturn]] void refuse_dtype(DType dtype, std::string_view wanted);
 void expect_same_dtype(const Tensor& a, const Tensor& b);

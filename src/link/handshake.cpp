@@ -8,11 +8,11 @@
 #include <optional>
 #include <vector>
 
-#include <fmt/format.h>
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 
+#include "base/refuse.hpp"
 #include "link/handshake_io.hpp"
 #include "link/shared_memory_upgrade.hpp"
 
@@ -42,8 +42,8 @@ using Transcript = std::vector<std::byte>;
 
 void check_agreement(const Hello& ours, const Hello& theirs) {
   if (theirs.version != ours.version) {
-    throw Error(Code::failed_precondition,
-                fmt::format("the peer speaks protocol version {}, and this side {}", theirs.version, ours.version));
+    refuse<Code::failed_precondition>("the peer speaks protocol version {}, and this side {}", theirs.version,
+                                      ours.version);
   }
   if (theirs.has_tls != ours.has_tls) {
     throw Error(Code::unauthenticated, ours.has_tls != 0 ? "this side uses TLS, and the peer does not"
@@ -68,7 +68,7 @@ Proof prove(const std::string& secret, Side prover, Transcript transcript) {
   if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
            reinterpret_cast<const unsigned char*>(transcript.data()), transcript.size(), proof.data(),
            nullptr) == nullptr) {
-    throw Error(Code::internal, "OpenSSL could not compute an HMAC");
+    refuse<Code::internal>("OpenSSL could not compute an HMAC");
   }
   return proof;
 }
@@ -87,7 +87,7 @@ Async<TlsEngine::ChannelBinding> upgrade_to_tls(std::shared_ptr<HandshakeIo> io,
   if (side == Side::acceptor) co_await io->write(ours);
   const TlsEngine::ChannelBinding theirs = co_await io->read<TlsEngine::ChannelBinding>();
   if (side == Side::dialler) co_await io->write(ours);
-  if (!same(ours, theirs)) throw Error(Code::unauthenticated, "the opening of the handshake was changed on the way");
+  if (!same(ours, theirs)) refuse<Code::unauthenticated>("the opening of the handshake was changed on the way");
   co_return ours;
 }
 
@@ -99,7 +99,7 @@ Async<> prove_secret(std::shared_ptr<HandshakeIo> io, Side side, std::string sec
   const bool known = same(theirs, prove(secret, side == Side::dialler ? Side::acceptor : Side::dialler, transcript));
   const Proof answer = known ? ours : Proof{};
   if (side == Side::acceptor) co_await io->write(answer);
-  if (!known) throw Error(Code::unauthenticated, "the two sides have different shared secrets");
+  if (!known) refuse<Code::unauthenticated>("the two sides have different shared secrets");
 }
 
 /// Exchanges hellos, then starts TLS and proves the secret if `options` ask for them. Returns the peer's hello.
@@ -156,7 +156,7 @@ LinkOptions link_options(std::string secret, Transport transport, const TlsOptio
 std::uint64_t alias_of(std::uint64_t context) {
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   if (EVP_Digest(&context, sizeof context, digest.data(), nullptr, EVP_sha256(), nullptr) != 1)
-    throw Error(Code::internal, "OpenSSL could not compute a digest");
+    refuse<Code::internal>("OpenSSL could not compute a digest");
   std::uint64_t alias = 0;
   std::memcpy(&alias, digest.data(), sizeof alias);
   return alias | 1U;  // zero stands for no context

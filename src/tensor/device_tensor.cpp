@@ -2,7 +2,7 @@
 
 #include <coterie/tensor/tensor.hpp>
 
-#include <fmt/format.h>
+#include "base/refuse.hpp"
 
 namespace coterie {
 namespace {
@@ -12,7 +12,7 @@ struct Allocation {
   Allocation(std::shared_ptr<DeviceMemory> owner, std::size_t bytes)
       : memory(std::move(owner)), size(bytes), address(memory->allocate(size)) {
     if (address != nullptr) return;
-    throw Error(Code::resource_exhausted, fmt::format("the device has no memory for a tensor of {} bytes", size));
+    detail::refuse<Code::resource_exhausted>("the device has no memory for a tensor of {} bytes", size);
   }
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
@@ -31,9 +31,9 @@ struct Allocation {
 
 const void* Tensor::device_address() const& {
   if (on_device()) return Allocation::behind(buffer_).address;
-  if (!buffer_) throw Error(Code::invalid_argument, "the tensor holds nothing");
+  if (!buffer_) detail::refuse("the tensor holds nothing");
   if (size() == 0) return nullptr;
-  throw Error(Code::failed_precondition, "the tensor is in the host's memory, not a device's; use Call::to_device");
+  detail::refuse<Code::failed_precondition>("the tensor is in the host's memory, not a device's; use Call::to_device");
 }
 
 void* Tensor::mutable_device_address() & {
@@ -46,10 +46,10 @@ void* Tensor::mutable_device_address() & {
 Tensor Tensor::to_host() const { return detail::TensorAccess::to_host(*this, nullptr); }
 
 void Tensor::refuse_host_access() const {
-  throw Error(Code::failed_precondition,
-              fmt::format("the tensor {}{} is in a device's memory, which the host cannot read; use device_address or "
-                          "to_host",
-                          to_string(dtype_), to_string(shape_)));
+  detail::refuse<Code::failed_precondition>(
+      "the tensor {}{} is in a device's memory, which the host cannot read; use device_address or "
+      "to_host",
+      to_string(dtype_), to_string(shape_));
 }
 
 namespace detail {

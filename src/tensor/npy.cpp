@@ -10,9 +10,8 @@
 #include <string>
 #include <vector>
 
-#include <fmt/format.h>
-
 #include "base/file.hpp"
+#include "base/refuse.hpp"
 #include "tensor/formats.hpp"
 #include "tensor/npy_header.hpp"
 #include "tensor/replace_file.hpp"
@@ -45,8 +44,8 @@ Tensor read_data(int descriptor, const NpyHeader& header, const Allocate& alloca
   const std::size_t size = data_size(header);
   const auto expect_all = [&](std::size_t found) {
     if (found >= size) return;
-    throw Error(Code::data_loss, fmt::format("the file is truncated: shape {} of {} needs {} bytes, but it has {}",
-                                             to_string(header.shape), to_string(header.dtype), size, found));
+    refuse<Code::data_loss>("the file is truncated: shape {} of {} needs {} bytes, but it has {}",
+                            to_string(header.shape), to_string(header.dtype), size, found);
   };
 
   if (const std::optional<std::size_t> left = bytes_left(descriptor)) {
@@ -86,8 +85,8 @@ void expect_end(int descriptor, const NpyHeader& header) {
   std::string next;
   read_more(descriptor, next, npy_magic.size());
   if (next.empty() || next == npy_magic) return;
-  throw Error(Code::data_loss, fmt::format("the file has more than the {} bytes of data that shape {} of {} needs",
-                                           data_size(header), to_string(header.shape), to_string(header.dtype)));
+  refuse<Code::data_loss>("the file has more than the {} bytes of data that shape {} of {} needs", data_size(header),
+                          to_string(header.shape), to_string(header.dtype));
 }
 
 void seek(int descriptor, off_t bytes, int from) {
@@ -124,7 +123,7 @@ Tensor read_npy_file(int descriptor, const Allocate& allocate) {
 }
 
 FileImage npy_image(const Tensor& tensor, NpyOptions options) {
-  if (!tensor) throw Error(Code::invalid_argument, "the tensor holds nothing");
+  if (!tensor) refuse("the tensor holds nothing");
   std::string header =
       print_npy_header({tensor.dtype(), tensor.shape(), options.order, options.endian}, options.version);
 

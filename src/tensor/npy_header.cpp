@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 
 namespace coterie::detail {
@@ -23,12 +24,13 @@ constexpr std::array<std::string_view, dtype_count> type_codes{"b1", "i1", "i2",
 /// Where the header's text begins: after a length of two bytes in version 1, and of four in the others.
 constexpr std::size_t text_offset(int version) { return length_offset + (version == 1 ? 2 : 4); }
 
-[[noreturn]] void truncated() { throw Error(Code::data_loss, "the file is truncated: it ends inside its .npy header"); }
+[[noreturn]] void truncated() { refuse<Code::data_loss>("the file is truncated: it ends inside its .npy header"); }
 
 [[noreturn]] void unsupported(std::string_view what) {
-  throw Error(Code::unimplemented, fmt::format("the array holds {}; a tensor holds only booleans, integers, float16, "
-                                               "float32 or float64, so convert it with astype",
-                                               what));
+  refuse<Code::unimplemented>(
+      "the array holds {}; a tensor holds only booleans, integers, float16, "
+      "float32 or float64, so convert it with astype",
+      what);
 }
 
 std::string_view describe_type(std::string_view code) {
@@ -141,7 +143,7 @@ class DictReader {
   }
 
   [[noreturn]] static void malformed(std::string_view why) {
-    throw Error(Code::data_loss, fmt::format("the .npy header is malformed: {}", why));
+    refuse<Code::data_loss>("the .npy header is malformed: {}", why);
   }
 
   std::string_view rest_;
@@ -151,7 +153,7 @@ class DictReader {
 }  // namespace
 
 std::size_t npy_header_size(std::string_view prefix) {
-  if (prefix.empty()) throw Error(Code::data_loss, "the file is empty");
+  if (prefix.empty()) refuse<Code::data_loss>("the file is empty");
   if (!npy_magic.starts_with(prefix.substr(0, npy_magic.size()))) {
     std::string why = fmt::format("it begins {}", quote(prefix.substr(0, npy_prefix_size)));
     if (prefix.starts_with("PK")) why = "it is a zip archive, as .npz files are; unzip it first";
@@ -164,13 +166,13 @@ std::size_t npy_header_size(std::string_view prefix) {
   const int version = byte(npy_magic.size());
   const int minor = byte(npy_magic.size() + 1);
   if (version < 1 || version > 3 || minor != 0) {
-    throw Error(Code::unimplemented, fmt::format(".npy format version {}.{} is not one of 1.0 to 3.0", version, minor));
+    refuse<Code::unimplemented>(".npy format version {}.{} is not one of 1.0 to 3.0", version, minor);
   }
   std::size_t length = 0;
   for (std::size_t i = text_offset(version); i-- > length_offset;) length = length << 8U | byte(i);
   const std::size_t size = text_offset(version) + length;
   if (size < npy_prefix_size || size > longest_header) {
-    throw Error(Code::data_loss, fmt::format("the .npy header is malformed: it claims to be {} bytes long", length));
+    refuse<Code::data_loss>("the .npy header is malformed: it claims to be {} bytes long", length);
   }
   return size;
 }
@@ -182,12 +184,8 @@ NpyHeader parse_npy_header(std::string_view bytes) {
 }
 
 std::string print_npy_header(const NpyHeader& header, int version) {
-  if (version < 1 || version > 3) {
-    throw Error(Code::invalid_argument, fmt::format("the .npy format has versions 1, 2 and 3, but no {}", version));
-  }
-  if (header.dtype == DType::bf16) {
-    throw Error(Code::invalid_argument, "the .npy format has no bf16: Cast the tensor to f32, which loses nothing");
-  }
+  if (version < 1 || version > 3) refuse("the .npy format has versions 1, 2 and 3, but no {}", version);
+  if (header.dtype == DType::bf16) refuse("the .npy format has no bf16: Cast the tensor to f32, which loses nothing");
   char endian = header.endian == std::endian::little ? '<' : '>';
   if (size_of(header.dtype) == 1) endian = '|';
   std::string text = fmt::format(

@@ -15,6 +15,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 #include "tensor/formats.hpp"
 
@@ -32,12 +33,11 @@ constexpr std::array<std::string_view, dtype_count> dtype_names{"BOOL", "I8",  "
                                                                 "U32",  "U64", "F16", "BF16", "F32", "F64"};
 
 [[noreturn]] void bad_header(std::string_view why) {
-  throw Error(Code::data_loss, fmt::format("the safetensors header is malformed: {}", why));
+  refuse<Code::data_loss>("the safetensors header is malformed: {}", why);
 }
 
 [[noreturn]] void cut_short(std::string_view part, std::uint64_t needed, std::uint64_t found) {
-  throw Error(Code::data_loss,
-              fmt::format("the file is truncated: {} needs {} bytes, but it has {}", part, needed, found));
+  refuse<Code::data_loss>("the file is truncated: {} needs {} bytes, but it has {}", part, needed, found);
 }
 
 void read_exactly(int descriptor, std::span<std::byte> into, std::string_view part) {
@@ -206,8 +206,7 @@ void check_layout(const Entries& entries, std::uint64_t data_size) {
   }
   if (filled > data_size) cut_short("its data", filled, data_size);
   if (filled == data_size) return;
-  throw Error(Code::data_loss,
-              fmt::format("the file has {} bytes of data, but its tensors need only {}", data_size, filled));
+  refuse<Code::data_loss>("the file has {} bytes of data, but its tensors need only {}", data_size, filled);
 }
 
 const Entries::value_type& choose(const Entries& entries, const std::optional<std::string>& name) {
@@ -221,18 +220,16 @@ const Entries::value_type& choose(const Entries& entries, const std::optional<st
   }
   std::string held = entries.empty() ? "none" : fmt::format("{}", fmt::join(shown, ", "));
   if (entries.size() > most_shown) held += fmt::format(" and {} more", entries.size() - most_shown);
-  if (name) throw Error(Code::not_found, fmt::format("there is no tensor {}; the file holds {}", quote(*name), held));
+  if (name) refuse<Code::not_found>("there is no tensor {}; the file holds {}", quote(*name), held);
   throw Error(Code::invalid_argument, "attribute 'name' must say which tensor to load; the file holds " + held);
 }
 
 std::string json_name(const std::string& name) {
-  if (name.empty() || name == metadata_key) {
-    throw Error(Code::invalid_argument, fmt::format("a tensor cannot be named {}", quote(name)));
-  }
+  if (name.empty() || name == metadata_key) refuse("a tensor cannot be named {}", quote(name));
   try {
     return Json(name).dump();
   } catch (const Json::exception&) {
-    throw Error(Code::invalid_argument, fmt::format("the name {} is not UTF-8", quote(name)));
+    refuse("the name {} is not UTF-8", quote(name));
   }
 }
 
@@ -275,9 +272,8 @@ Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, 
 
 FileImage safetensors_image(std::span<const std::string> names, std::span<const Tensor> tensors) {
   if (names.size() != tensors.size()) {
-    throw Error(Code::invalid_argument,
-                fmt::format("attribute 'names' must give each input a name, with commas between: it has {} for {}",
-                            names.size(), tensors.size()));
+    refuse("attribute 'names' must give each input a name, with commas between: it has {} for {}", names.size(),
+           tensors.size());
   }
   // The widest elements come first, so that each tensor is aligned for readers that map the file.
   std::vector<std::size_t> order(tensors.size());
@@ -290,9 +286,7 @@ FileImage safetensors_image(std::span<const std::string> names, std::span<const 
   std::vector<std::string> entries;
   std::size_t offset = 0;
   for (const std::size_t i : order) {
-    if (!taken.insert(names[i]).second) {
-      throw Error(Code::invalid_argument, fmt::format("the name {} is given twice", quote(names[i])));
-    }
+    if (!taken.insert(names[i]).second) refuse("the name {} is given twice", quote(names[i]));
     Tensor& tensor = image.tensors.emplace_back(tensors[i]);
     if (std::endian::native != std::endian::little) swap_bytes(tensor);
     entries.push_back(fmt::format(R"({}:{{"dtype":"{}","shape":{},"data_offsets":[{},{}]}})", json_name(names[i]),

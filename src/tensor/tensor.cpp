@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include <fmt/format.h>
+#include "base/refuse.hpp"
 
 namespace coterie {
 namespace {
@@ -47,15 +47,14 @@ void transpose_planes(const Shape& shape, const std::byte* from, std::byte* to) 
 
 void check(DType dtype) {
   if (static_cast<std::size_t>(dtype) < detail::dtype_count) return;
-  throw Error(Code::invalid_argument, fmt::format("{} is no dtype", static_cast<int>(dtype)));
+  detail::refuse("{} is no dtype", static_cast<int>(dtype));
 }
 
 void check_filled(DType dtype, const Shape& shape, std::span<const std::byte> bytes) {
   check(dtype);
   if (bytes.size() == shape.elements() * size_of(dtype)) return;
-  throw Error(Code::invalid_argument,
-              fmt::format("shape {} holds {} values of {}, but {} were given ({} bytes)", to_string(shape),
-                          shape.elements(), to_string(dtype), bytes.size() / size_of(dtype), bytes.size()));
+  detail::refuse("shape {} holds {} values of {}, but {} were given ({} bytes)", to_string(shape), shape.elements(),
+                 to_string(dtype), bytes.size() / size_of(dtype), bytes.size());
 }
 
 /// Owns the user's memory behind a wrapped tensor: calls the user's `release` when it is destroyed.
@@ -106,21 +105,20 @@ Tensor Tensor::wrap(DType dtype, Shape shape, std::span<const std::byte> bytes, 
   check_filled(dtype, shape, bytes);
   if (!bytes.empty() &&
       (bytes.data() == nullptr || reinterpret_cast<std::uintptr_t>(bytes.data()) % size_of(dtype) != 0)) {
-    throw Error(Code::invalid_argument,
-                fmt::format("the memory to wrap is null, or not aligned for {}", to_string(dtype)));
+    detail::refuse("the memory to wrap is null, or not aligned for {}", to_string(dtype));
   }
   if (dtype == DType::boolean && std::ranges::any_of(bytes, [](std::byte byte) { return byte > std::byte{1}; })) {
-    throw Error(Code::invalid_argument, "a boolean to wrap is neither 0 nor 1");
+    detail::refuse("a boolean to wrap is neither 0 nor 1");
   }
   return {dtype, std::move(shape),
           detail::Buffer::borrow(bytes.data(), bytes.size(), std::make_shared<ReleaseCallback>(std::move(callback)))};
 }
 
 Tensor Tensor::reshaped(Shape shape) const {
-  if (!buffer_) throw Error(Code::invalid_argument, "the tensor holds nothing");
+  if (!buffer_) detail::refuse("the tensor holds nothing");
   if (shape.elements() != size()) {
-    throw Error(Code::invalid_argument, fmt::format("shape {} has {} elements and cannot become {}, which has {}",
-                                                    to_string(shape_), size(), to_string(shape), shape.elements()));
+    detail::refuse("shape {} has {} elements and cannot become {}, which has {}", to_string(shape_), size(),
+                   to_string(shape), shape.elements());
   }
   Tensor same(dtype_, std::move(shape), buffer_);
   same.on_device_ = on_device_;
@@ -134,14 +132,11 @@ bool operator==(const Tensor& a, const Tensor& b) {
 }
 
 void Tensor::refuse_dtype(DType wanted) const {
-  if (!buffer_) throw Error(Code::invalid_argument, "the tensor holds nothing");
-  throw Error(Code::invalid_argument,
-              fmt::format("the tensor holds {}, but was read as {}", to_string(dtype_), to_string(wanted)));
+  if (!buffer_) detail::refuse("the tensor holds nothing");
+  detail::refuse("the tensor holds {}, but was read as {}", to_string(dtype_), to_string(wanted));
 }
 
-void Tensor::refuse_item() const {
-  throw Error(Code::invalid_argument, fmt::format("item() needs one element, but the tensor has {}", size()));
-}
+void Tensor::refuse_item() const { detail::refuse("item() needs one element, but the tensor has {}", size()); }
 
 void detail::copy_from_column_major(DType dtype, const Shape& shape, const std::byte* from, std::byte* to) {
   if (shape.elements() == 0) return;

@@ -13,6 +13,7 @@
 #include <openssl/x509v3.h>
 
 #include "base/file.hpp"
+#include "base/refuse.hpp"
 #include "base/text.hpp"
 
 namespace coterie::detail {
@@ -41,7 +42,7 @@ class PemFile {
     const bool at_end = ERR_GET_REASON(ERR_peek_last_error()) == PEM_R_NO_START_LINE;
     const std::string reason = take_openssl_reason();
     if (!at_end) throw Error(Code::invalid_argument, "a certificate in it is damaged: " + reason);
-    if (found.empty()) throw Error(Code::invalid_argument, "it holds no certificate in PEM form");
+    if (found.empty()) refuse("it holds no certificate in PEM form");
     return found;
   }
 
@@ -89,17 +90,13 @@ const TlsOptions& checked_tls_options(const TlsOptions& options) {
     // Refuse PEM text in place of a path, because the error for a missing file would print the text, which may be a
     // key.
     if (path->find("-----BEGIN") != std::string::npos || path->find('\n') != std::string::npos) {
-      throw Error(Code::invalid_argument, fmt::format("the TLS {} must be a file's name, not its contents", role));
+      refuse("the TLS {} must be a file's name, not its contents", role);
     }
   }
-  if (!missing.empty()) {
-    throw Error(Code::invalid_argument,
-                fmt::format("TLS needs a certificate, a key and an authority, and was given {}", missing));
-  }
+  if (!missing.empty()) refuse("TLS needs a certificate, a key and an authority, and was given {}", missing);
   const auto fits = [](char c) { return is_letter(c) || is_digit(c) || c == '.' || c == '-' || c == '_' || c == ':'; };
   if (options.peer_name.starts_with('.') || !std::ranges::all_of(options.peer_name, fits)) {
-    throw Error(Code::invalid_argument,
-                fmt::format("the TLS peer name {} is no host name or IP address", quote(options.peer_name)));
+    refuse("the TLS peer name {} is no host name or IP address", quote(options.peer_name));
   }
   return options;
 }
@@ -190,9 +187,8 @@ void Credentials::check_dates() const {
   const auto check = [&](const X509& one) {
     const bool early = X509_cmp_current_time(X509_get0_notBefore(&one)) > 0;
     if (!early && X509_cmp_current_time(X509_get0_notAfter(&one)) > 0) return;
-    throw Error(Code::failed_precondition,
-                fmt::format("TLS certificate {}: {} {}: it is {}", options_.certificate, subject_of(one),
-                            early ? "is not yet valid" : "has expired", dates_of(one)));
+    refuse<Code::failed_precondition>("TLS certificate {}: {} {}: it is {}", options_.certificate, subject_of(one),
+                                      early ? "is not yet valid" : "has expired", dates_of(one));
   };
   check(certificate());
   STACK_OF(X509)* issuers = nullptr;

@@ -13,18 +13,18 @@ Async<FailurePtr> Driver::ask_all(Instruction instruction, Members members, OnLo
   {
     Outbox::Writer writer(*outbox_);
     writer.check_open();
-    instruction.id = writer.name();
+    instruction.id = writer.new_ids();
     for (const auto& [id, member] : members) writer.add(member, instruction);
   }
-  Question& question = questions_[instruction.id];
-  const OnExit forget([this, id = instruction.id] { questions_.erase(id); });
-  question.waiting = std::move(members);
+  PendingBarrier& pending = pending_barriers_[instruction.id];
+  const OnExit forget([this, id = instruction.id] { pending_barriers_.erase(id); });
+  pending.waiting = std::move(members);
 
-  while (!question.waiting.empty()) {
-    co_await question.changed.wait();
-    const auto lost = std::ranges::find_if(question.waiting, is_lost);
-    if (lost != question.waiting.end() && on_loss == OnLoss::stop_waiting) co_return lost->second->failure;
-    std::erase_if(question.waiting, is_lost);
+  while (!pending.waiting.empty()) {
+    co_await pending.changed.wait();
+    const auto lost = std::ranges::find_if(pending.waiting, is_lost);
+    if (lost != pending.waiting.end() && on_loss == OnLoss::stop_waiting) co_return lost->second->failure;
+    std::erase_if(pending.waiting, is_lost);
   }
   co_return nullptr;
 }
@@ -34,8 +34,8 @@ void Driver::on_barrier(MemberId from, Id barrier) {
     holding_for_.reset();
     strand_->post([self = shared_from_this()] { self->collect(); });
   }
-  const auto found = questions_.find(barrier);
-  if (found == questions_.end()) return;
+  const auto found = pending_barriers_.find(barrier);
+  if (found == pending_barriers_.end()) return;
   found->second.waiting.erase(from);
   if (found->second.waiting.empty()) found->second.changed.notify();
 }

@@ -39,7 +39,7 @@ void write_collective(const CollectiveCall& call, std::span<Handle> results, std
   const auto departed = std::ranges::find_if(members, [](const auto& member) { return member->failure != nullptr; });
 
   Placer placer(context, writer, log);
-  const Id first = writer.name(members.size());
+  const Id first = writer.new_ids(members.size());
   for (std::uint32_t rank = 0; rank < members.size(); ++rank) {
     const auto& [device, input, after] = call.ranks[rank];
     const std::shared_ptr<Member>& member = members[rank];

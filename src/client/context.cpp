@@ -86,10 +86,10 @@ Async<> close_context(State state) {
 
 Async<> throttle_on(State state) { co_await checked(state)->outbox->throttle(); }
 
-Device device_at(const State& state, const Roster& roster, Place place) {
-  const DeviceName name = roster.view->name_of(place);
+Device device_at(const State& state, const ClusterSnapshot& snapshot, Place place) {
+  const DeviceName name = snapshot.view->name_of(place);
   return ClientAccess::make<Device>(std::make_shared<const DeviceState>(
-      DeviceState{state, roster.slots.at(place.member), place.device, name, name.type() == "CPU"}));
+      DeviceState{state, snapshot.slots.at(place.member), place.device, name, name.type() == "CPU"}));
 }
 
 }  // namespace
@@ -108,18 +108,18 @@ Async<Context> Context::connect(ClusterSpec cluster, ContextOptions options) {
 }
 
 Device Context::device(const DeviceName& name) const {
-  const auto roster = detail::open(state_)->outbox->roster();
-  return detail::device_at(state_, *roster, roster->view->resolve(name));
+  const auto snapshot = detail::open(state_)->outbox->snapshot();
+  return detail::device_at(state_, *snapshot, snapshot->view->resolve(name));
 }
 
 std::vector<Device> Context::devices(const DeviceName& pattern) const {
-  const auto roster = detail::open(state_)->outbox->roster();
+  const auto snapshot = detail::open(state_)->outbox->snapshot();
   std::vector<Device> devices;
-  for (const detail::View::Member& member : roster->view->members) {
+  for (const detail::View::Member& member : snapshot->view->members) {
     if (member.id == detail::client_member && !pattern.job()) continue;
     for (std::uint16_t index = 0; index == 0 || index < member.devices + member.device_types.size(); ++index) {
       if (pattern.matches(member.name_of(index))) {
-        devices.push_back(detail::device_at(state_, *roster, {member.id, index}));
+        devices.push_back(detail::device_at(state_, *snapshot, {member.id, index}));
       }
     }
   }
@@ -128,7 +128,7 @@ std::vector<Device> Context::devices(const DeviceName& pattern) const {
   return devices;
 }
 
-Device Context::local() const { return detail::device_at(state_, *detail::open(state_)->outbox->roster(), {}); }
+Device Context::local() const { return detail::device_at(state_, *detail::open(state_)->outbox->snapshot(), {}); }
 
 std::vector<DeviceName> Context::tasks(std::string_view job) const {
   const ClusterSpec spec = cluster();
@@ -137,9 +137,9 @@ std::vector<DeviceName> Context::tasks(std::string_view job) const {
   return names;
 }
 
-ClusterSpec Context::cluster() const { return detail::checked(state_)->outbox->roster()->cluster; }
+ClusterSpec Context::cluster() const { return detail::checked(state_)->outbox->snapshot()->cluster; }
 
-std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox->roster()->view->updates; }
+std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox->snapshot()->view->updates; }
 
 Rendezvous Context::rendezvous() const { return {detail::checked(state_)->channels, 0, 0}; }
 

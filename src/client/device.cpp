@@ -47,7 +47,7 @@ std::shared_ptr<const DeviceState> in_step(const std::shared_ptr<const DeviceSta
 namespace {
 
 /// Mailboxes are in the host's memory, whichever device of their server is named.
-Device beside_mailboxes(const Device& device) {
+Device mailbox_device(const Device& device) {
   const auto& state = state_of(device);
   if (state->is_cpu) return device;
   auto cpu = std::make_shared<const DeviceState>(
@@ -56,13 +56,13 @@ Device beside_mailboxes(const Device& device) {
 }
 
 Async<> post_to(Device device, std::string mailbox, Tensor tensor) {
-  const Handle posted = beside_mailboxes(device).run(builtin::post, tensor, attr("name", mailbox));
+  const Handle posted = mailbox_device(device).run(builtin::post, tensor, attr("name", mailbox));
   tensor = {};
   co_await posted.ready();
 }
 
 Async<bool> try_post_to(Device device, std::string mailbox, Tensor tensor) {
-  const Handle posted = beside_mailboxes(device).run(builtin::try_post, tensor, attr("name", mailbox));
+  const Handle posted = mailbox_device(device).run(builtin::try_post, tensor, attr("name", mailbox));
   tensor = {};
   const Tensor accepted = co_await posted.fetch();
   co_return accepted.item<bool>();

@@ -63,7 +63,7 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
       .context = self->settings_.context,
       .on_report = [driver](MemberId from, const Report& report) { driver->on_report(from, report); },
   });
-  self->outbox_->on_mail(self);
+  self->outbox_->set_collector(self);
   self->publish({}, 0);
   self->background_.spawn(trim_memory(self->device_set_->allocator()));
   self->strand_->keep(self);
@@ -100,7 +100,7 @@ void Driver::collect_early() {
 
 void Driver::dispatch(OutgoingBatch& outgoing) {
   const MemberId member = outgoing.member->id;
-  if (outgoing.member->failure) return refuse(outgoing);
+  if (outgoing.member->failure) return fail_batch(outgoing);
   if (outgoing.barrier != 0) {
     holding_for_.emplace(member, outgoing.barrier);
     return;
@@ -121,7 +121,7 @@ void Driver::dispatch(OutgoingBatch& outgoing) {
   }
 }
 
-void Driver::refuse(OutgoingBatch& outgoing) {
+void Driver::fail_batch(OutgoingBatch& outgoing) {
   const auto is_work = [](const Instruction& instruction) {
     return instruction.kind <= Instruction::Kind::receive || instruction.kind == Instruction::Kind::call;
   };
@@ -276,7 +276,7 @@ Async<> Driver::shut_down(std::shared_ptr<Driver> self) {
   std::vector<std::shared_ptr<Link>> links;
   for (auto& [member, link] : self->end(Error(Code::aborted, "the context was closed")))
     links.push_back(std::move(link));
-  co_await dismiss(std::move(links));
+  co_await close_contexts(std::move(links));
   if (const auto change = self->change_ended_) co_await change->wait();
   co_await attempt(self->background_.join());
   self->device_set_->retire(Error(Code::aborted, "the context was closed"));
@@ -291,7 +291,7 @@ Async<> Driver::close(std::shared_ptr<Driver> self) {
 
 Links Driver::end(const Error& reason) {
   background_.cancel();
-  for (auto& [id, question] : questions_) question.changed.close(reason);
+  for (auto& [id, pending] : pending_barriers_) pending.changed.close(reason);
   for (const auto& [member, waits] : std::exchange(awaiting_cause_, {})) {
     for (const Promise<Tensor>& wait : waits) wait.fail(reason);
   }

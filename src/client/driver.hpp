@@ -48,7 +48,7 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   using Members = std::map<MemberId, std::shared_ptr<Member>>;
 
   /// The members that have yet to report an instruction of `ask_all`.
-  struct Question {
+  struct PendingBarrier {
     Members waiting{};
     /// Notified when `waiting` is empty, and when one of them is lost.
     Condition changed{};
@@ -59,7 +59,7 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   void collect() override;
   void collect_early() override;
   void dispatch(OutgoingBatch& outgoing);
-  void refuse(OutgoingBatch& outgoing);
+  void fail_batch(OutgoingBatch& outgoing);
   void on_report(MemberId from, const Report& report);
   static Async<Reply> reset_link(std::weak_ptr<Driver> weak, MemberId from, Request request);
   void fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure);
@@ -79,7 +79,7 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   void cancel_step(StepId step);
 
   // Membership: update.cpp.
-  static Async<> change_in_turn(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first);
+  static Async<> ping_and_change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first);
   static Async<> join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first, Candidates candidates);
   std::vector<Future<Reply>> send_view_changes();
   std::shared_ptr<Member> member_named(const DeviceName& task) const;
@@ -117,7 +117,7 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   std::optional<std::pair<MemberId, Id>> holding_for_;
   std::deque<OutgoingBatch> held_;
   IdMap<Promise<Tensor>> fetches_;
-  std::map<Id, Question> questions_;
+  std::map<Id, PendingBarrier> pending_barriers_;
   /// The steps that are cancelled and have not ended, which tasks that join must be told of.
   std::set<StepId> cancelled_;
   /// Lost members that can still be asked whether they restarted, and how many timeouts each has left.

@@ -44,7 +44,7 @@ class FunctionState {
       check(plan, call, writer);
 
       Placer placer(*context_, writer, log);
-      const Id base = writer.name(plan.span);
+      const Id base = writer.new_ids(plan.span);
       for (const FunctionPlan::Share& share : plan.shares) {
         SmallVector<Id, 8> operands;
         for (const FunctionPlan::Binding& binding : share.bindings)
@@ -104,7 +104,8 @@ class FunctionState {
   const FunctionPlan& plan_for(std::span<const Handle> arguments, Outbox::Writer& writer) {
     constexpr std::size_t most_plans = 1024;
     for (auto plan = plans_.begin(); plan != plans_.end(); ++plan) {
-      if (!plan->suits(arguments) || !plan->current() || plan->exhaustions != writer.exhaustions()) continue;
+      if (!plan->matches_arguments(arguments) || !plan->is_current() || plan->exhaustions != writer.exhaustions())
+        continue;
       plans_.splice(plans_.begin(), plans_, plan);
       return *plan;
     }
@@ -119,7 +120,7 @@ class FunctionState {
     });
     fresh.exhaustions = writer.exhaustions();
     for (FunctionPlan::Share& share : fresh.shares) {
-      share.part->id = writer.name();
+      share.part->id = writer.new_ids();
       writer.define(share.member, share.part);
       for (FunctionPlan::Binding& binding : share.bindings) {
         if (binding.node == nullptr || binding.node->kind != Graph::Node::Kind::put) continue;

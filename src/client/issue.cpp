@@ -62,7 +62,7 @@ class Issue {
     for (const Handle* handle : arguments_.predecessors) {
       operands.push_back(placer.predecessor(*ClientAccess::state(*handle), member, device_.index));
     }
-    Id id = writer.name(outputs.size());
+    Id id = writer.new_ids(outputs.size());
     writer.add(member,
                {.device = device_.index,
                 .inputs = static_cast<std::uint16_t>(arguments_.inputs.size()),

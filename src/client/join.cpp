@@ -27,54 +27,55 @@ Async<> renew(std::shared_ptr<Link> link, Duration keep_alive) {
   co_await attempt(all(renew_for_ever(link, keep_alive), stop_with(link)));
 }
 
-Async<> try_once(std::shared_ptr<Candidate> candidate, std::shared_ptr<const Invitation> invitation,
+Async<> try_once(std::shared_ptr<Candidate> candidate, std::shared_ptr<const JoinOptions> join_options,
                  std::uint32_t number) {
-  LinkHold hold = co_await Link::dial(candidate->place.address, invitation->links);
-  const CreateContext request{invitation->settings, candidate->place.id, number, invitation->view};
+  LinkHold hold = co_await Link::dial(candidate->place.address, join_options->links);
+  const CreateContext request{join_options->settings, candidate->place.id, number, join_options->view};
   candidate->reply = co_await hold.link()->call(request);
   if (candidate->reply.devices == 0) throw Error(Code::failed_precondition, "the worker has no device");
   candidate->hold = std::move(hold);
 }
 
-bool worth_repeating(Code code) {
+bool is_retryable(Code code) {
   return code == Code::unavailable || code == Code::deadline_exceeded || code == Code::aborted ||
          code == Code::cancelled;
 }
 
-Async<> keep_trying(std::shared_ptr<Candidate> candidate, std::shared_ptr<const Invitation> invitation, Scope* leases) {
+Async<> keep_trying(std::shared_ptr<Candidate> candidate, std::shared_ptr<const JoinOptions> join_options,
+                    Scope* leases) {
   const Clock& clock = Loop::of(co_await asio::this_coro::executor)->clock();
   const Instant deadline =
-      later(clock.now(), candidate->optional ? std::min<Duration>(invitation->timeout, 1s) : invitation->timeout);
+      later(clock.now(), candidate->optional ? std::min<Duration>(join_options->timeout, 1s) : join_options->timeout);
   const std::string task = candidate->place.task.str();
   Instant next_log = clock.now();
   Duration pause = 2ms;
-  Duration patience = 2s;
+  Duration attempt_timeout = 2s;
   for (std::uint32_t number = 1;; ++number) {
     // A try that meets silence is given up for a fresh one, with more patience.
-    const Duration limit = std::min<Duration>(patience, deadline - clock.now());
-    const Result<> tried = co_await attempt(within(limit, try_once(candidate, invitation, number)));
+    const Duration limit = std::min<Duration>(attempt_timeout, deadline - clock.now());
+    const Result<> tried = co_await attempt(within(limit, try_once(candidate, join_options, number)));
     if (tried) break;
 
     const Error& error = tried.error();
     const bool silent = error.code() == Code::deadline_exceeded;
-    if (silent && limit == patience) patience *= 2;
+    if (silent && limit == attempt_timeout) attempt_timeout *= 2;
     if (!silent) candidate->error = error;
     if (candidate->optional) co_return;
     const std::string cause = fmt::format("at {}: {}", candidate->place.address, candidate->error.message());
-    if (!worth_repeating(error.code())) throw Error(error.code(), cause, task);
+    if (!is_retryable(error.code())) throw Error(error.code(), cause, task);
     if (clock.now() >= next_log) {
-      log(invitation->log, LogLevel::info, fmt::format("waiting for {} {}", task, cause));
+      log(join_options->log, LogLevel::info, fmt::format("waiting for {} {}", task, cause));
       next_log = later(clock.now(), 5s);
     }
     co_await sleep(std::min<Duration>(pause, deadline - clock.now()));
     if (clock.now() >= deadline) co_return;
     pause = std::min<Duration>(2 * pause, 100ms);
   }
-  if (invitation->settings.keep_alive > Duration::zero())
-    leases->spawn(renew(candidate->hold.link(), invitation->settings.keep_alive));
+  if (join_options->settings.keep_alive > Duration::zero())
+    leases->spawn(renew(candidate->hold.link(), join_options->settings.keep_alive));
 }
 
-Async<> dismiss_one(std::shared_ptr<Link> link) {
+Async<> close_context_on(std::shared_ptr<Link> link) {
   // The worker's answer, or its goodbye, comes once it has freed everything.
   const Result<Done> closed = co_await attempt(within(1s, link->call(CloseContext{})));
   const Error reason(Code::aborted, "the context was closed");
@@ -85,17 +86,17 @@ Async<> dismiss_one(std::shared_ptr<Link> link) {
 
 }  // namespace
 
-Async<> invite(std::shared_ptr<std::vector<Candidate>> candidates, Invitation invitation, Scope& leases) {
-  const auto shared = std::make_shared<const Invitation>(std::move(invitation));
+Async<> join_candidates(std::shared_ptr<std::vector<Candidate>> candidates, JoinOptions join_options, Scope& leases) {
+  const auto shared = std::make_shared<const JoinOptions>(std::move(join_options));
   std::vector<Async<>> tries;
   for (Candidate& candidate : *candidates) tries.push_back(keep_trying({candidates, &candidate}, shared, &leases));
   return all(std::move(tries));
 }
 
-Async<> dismiss(std::vector<std::shared_ptr<Link>> links) {
+Async<> close_contexts(std::vector<std::shared_ptr<Link>> links) {
   std::vector<Async<>> closings;
   closings.reserve(links.size());
-  for (std::shared_ptr<Link>& link : links) closings.push_back(dismiss_one(std::move(link)));
+  for (std::shared_ptr<Link>& link : links) closings.push_back(close_context_on(std::move(link)));
   return all(std::move(closings));
 }
 

@@ -25,7 +25,7 @@ struct Candidate {
   bool joined() const noexcept { return hold.link() && hold.link()->open(); }
 };
 
-struct Invitation {
+struct JoinOptions {
   ContextSettings settings;
   ViewPtr view;
   LinkOptions links;
@@ -35,9 +35,9 @@ struct Invitation {
 
 /// Creates the context on all candidates at once, trying again and again until the timeout. It throws only for a
 /// refusal that waiting cannot mend, such as a wrong secret. `leases` gets a coroutine that renews each lease.
-Async<> invite(std::shared_ptr<std::vector<Candidate>> candidates, Invitation invitation, Scope& leases);
+Async<> join_candidates(std::shared_ptr<std::vector<Candidate>> candidates, JoinOptions join_options, Scope& leases);
 
 /// Closes the context at the other end of each link, and the link, within a second and a half.
-Async<> dismiss(std::vector<std::shared_ptr<Link>> links);
+Async<> close_contexts(std::vector<std::shared_ptr<Link>> links);
 
 }  // namespace coterie::detail

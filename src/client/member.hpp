@@ -95,7 +95,7 @@ struct TaskSlot {
 };
 
 /// The client's picture of its cluster. Immutable.
-struct Roster {
+struct ClusterSnapshot {
   ClusterSpec cluster{};
   ViewPtr view{};
   std::map<MemberId, std::shared_ptr<TaskSlot>> slots{};

@@ -82,7 +82,7 @@ void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instructio
   filled_ = filled_ || outgoing.batch.program.instructions.size() == most_instructions;
   if (instruction.step != 0 && (instruction.is_op() || instruction.kind == Kind::call)) touch(member, instruction.step);
   ++member->issued;
-  outbox_.judge(*member);
+  outbox_.update_congestion(*member);
 }
 
 void Outbox::Writer::touch(const std::shared_ptr<Member>& member, StepId step) {
@@ -102,7 +102,7 @@ void Outbox::Writer::release(const std::shared_ptr<Member>& member, Id id) {
 }
 
 Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t device, Tensor tensor) {
-  const Id id = name();
+  const Id id = new_ids();
   member->put_bytes += static_cast<std::int64_t>(tensor.size_bytes());
   add(member,
       {.kind = Kind::receive, .device = device, .peer = client_member, .id = id, .amount = tensor.size_bytes()});
@@ -112,7 +112,7 @@ Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t devi
 
 Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to,
                         std::uint16_t device, bool with_tensor) {
-  const Id id = name();
+  const Id id = new_ids();
   // A task that joined after `from` had left cannot say what became of it, so the client sends the failure instead.
   add(to, {.kind = Kind::receive, .device = device, .peer = from->failure ? client_member : from->id, .id = id});
   if (from->failure) outbox_.batches_[to->outgoing].puts.push_back({id, step_, {.failure = from->failure}});
@@ -121,7 +121,7 @@ Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const st
 }
 
 void Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise) {
-  const Id id = name();
+  const Id id = new_ids();
   add(from, send_instruction(client_member, id, with_tensor, step_), std::span(&source, 1));
   outbox_.batches_[from->outgoing].fetches.emplace_back(id, std::move(promise));
 }
@@ -151,19 +151,19 @@ void Outbox::Writer::cancel(StepId step) {
 }
 
 void Outbox::Writer::hold_for(const std::shared_ptr<Member>& member) {
-  const Id id = name();
+  const Id id = new_ids();
   add(member, {.kind = Kind::barrier, .id = id});
   // What the member waits for may be in a parcel that was begun after its own.
   outbox_.batches_.push_back({.member = member, .barrier = id});
   ++outbox_.round_;
 }
 
-std::shared_ptr<const Roster> Outbox::roster() const {
+std::shared_ptr<const ClusterSnapshot> Outbox::snapshot() const {
   const std::lock_guard lock(mutex_);
-  return roster_;
+  return snapshot_;
 }
 
-void Outbox::judge(Member& member) noexcept {
+void Outbox::update_congestion(Member& member) noexcept {
   const bool congested =
       !member.failure && (member.issued - member.ended >= limits_.throttle_ops ||
                           std::cmp_greater_equal(member.put_bytes - member.drained, limits_.throttle_bytes));
@@ -224,7 +224,7 @@ void Outbox::on_progress(Member& member, std::uint64_t ended, std::int64_t drain
   member.ended = std::min(ended, member.issued);
   constexpr std::int64_t most_backlog = std::int64_t{1} << 62;
   member.drained = std::clamp(drained, -most_backlog, member.put_bytes);
-  judge(member);
+  update_congestion(member);
   wake_producers(lock);
 }
 
@@ -232,15 +232,16 @@ bool Outbox::fail(Member& member, FailurePtr failure) {
   std::unique_lock lock(mutex_);
   const bool had_work = !member.failure && member.issued != member.ended;
   member.failure = std::move(failure);
-  judge(member);
+  update_congestion(member);
   wake_producers(lock);
   return had_work;
 }
 
-void Outbox::publish(std::shared_ptr<const Roster> roster, const std::map<MemberId, std::shared_ptr<Member>>& members) {
+void Outbox::publish(std::shared_ptr<const ClusterSnapshot> snapshot,
+                     const std::map<MemberId, std::shared_ptr<Member>>& members) {
   const std::lock_guard lock(mutex_);
-  for (const auto& [id, slot] : roster->slots) slot->member = members.at(id);
-  roster_.swap(roster);
+  for (const auto& [id, slot] : snapshot->slots) slot->member = members.at(id);
+  snapshot_.swap(snapshot);
 }
 
 void Outbox::close(const Error& reason) {

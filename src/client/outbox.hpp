@@ -52,7 +52,7 @@ class Outbox {
     void check_room(const Member& member, std::size_t bytes = 0) const;
 
     /// The first of `count` consecutive ids.
-    Id name(std::size_t count = 1) noexcept { return std::exchange(outbox_.next_id_, outbox_.next_id_ + count); }
+    Id new_ids(std::size_t count = 1) noexcept { return std::exchange(outbox_.next_id_, outbox_.next_id_ + count); }
     void add(const std::shared_ptr<Member>& member, const Instruction& instruction, std::span<const Id> operands = {},
              std::span<Attribute> attributes = {});
     void release(const std::shared_ptr<Member>& member, Id id);
@@ -101,9 +101,9 @@ class Outbox {
   };
 
   Outbox(std::shared_ptr<Strand> strand, const Limits& limits) : strand_(std::move(strand)), limits_(limits) {}
-  void on_mail(std::weak_ptr<Collector> collector) { collector_ = std::move(collector); }
+  void set_collector(std::weak_ptr<Collector> collector) { collector_ = std::move(collector); }
 
-  std::shared_ptr<const Roster> roster() const;
+  std::shared_ptr<const ClusterSnapshot> snapshot() const;
   Async<> throttle();
 
   /// After `Writer::has_filled_batch`, with the lock let go.
@@ -119,11 +119,12 @@ class Outbox {
   /// Marks the member gone, and says whether it had unfinished work.
   bool fail(Member& member, FailurePtr failure);
   /// Also moves each post on to the member that `members` has under the same id.
-  void publish(std::shared_ptr<const Roster> roster, const std::map<MemberId, std::shared_ptr<Member>>& members);
+  void publish(std::shared_ptr<const ClusterSnapshot> snapshot,
+               const std::map<MemberId, std::shared_ptr<Member>>& members);
   void close(const Error& reason);
 
  private:
-  void judge(Member& member) noexcept;
+  void update_congestion(Member& member) noexcept;
   void wake_producers(std::unique_lock<std::mutex>& lock);
 
   const std::shared_ptr<Strand> strand_;
@@ -131,7 +132,7 @@ class Outbox {
   std::weak_ptr<Collector> collector_;
 
   mutable std::mutex mutex_;
-  std::shared_ptr<const Roster> roster_;
+  std::shared_ptr<const ClusterSnapshot> snapshot_;
   std::vector<OutgoingBatch> batches_;
   std::vector<StepId> cancelled_;
   std::map<StepId, std::map<MemberId, std::shared_ptr<Member>>> members_of_steps_;

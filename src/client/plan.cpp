@@ -47,7 +47,8 @@ class Planner {
     if (!device->trace) return plain(device);
     const auto& real = ClientAccess::state(arguments_[device->parameter])->device;
     const std::pair entry(device->parameter, real);
-    if (std::ranges::find(plan_.followed, entry) == plan_.followed.end()) plan_.followed.push_back(entry);
+    if (std::ranges::find(plan_.argument_devices, entry) == plan_.argument_devices.end())
+      plan_.argument_devices.push_back(entry);
     return real;
   }
 
@@ -212,12 +213,12 @@ FunctionPlan FunctionPlan::make(const Graph& graph, std::span<const Handle> argu
   return Planner(graph, arguments, locked).plan();
 }
 
-bool FunctionPlan::current() const noexcept {
+bool FunctionPlan::is_current() const noexcept {
   return std::ranges::all_of(members, [](const auto& entry) { return entry.first->member == entry.second; });
 }
 
-bool FunctionPlan::suits(std::span<const Handle> arguments) const noexcept {
-  return std::ranges::all_of(followed, [&](const auto& entry) {
+bool FunctionPlan::matches_arguments(std::span<const Handle> arguments) const noexcept {
+  return std::ranges::all_of(argument_devices, [&](const auto& entry) {
     const DeviceState& now = *ClientAccess::state(arguments[entry.first])->device;
     return now.slot == entry.second->slot && now.index == entry.second->index;
   });

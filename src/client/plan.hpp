@@ -56,15 +56,15 @@ struct FunctionPlan {
   static FunctionPlan make(const Graph& graph, std::span<const Handle> arguments, const Outbox::Writer& locked);
 
   /// Whether every device that the graph names still means the member that it did.
-  bool current() const noexcept;
+  bool is_current() const noexcept;
   /// Whether the arguments live where they did, as far as ops follow them.
-  bool suits(std::span<const Handle> arguments) const noexcept;
+  bool matches_arguments(std::span<const Handle> arguments) const noexcept;
 
   Id span = 0;
   std::vector<Share> shares;
   std::vector<Output> outputs;
   std::vector<std::pair<std::shared_ptr<TaskSlot>, std::shared_ptr<Member>>> members;
-  std::vector<std::pair<std::uint32_t, std::shared_ptr<const DeviceState>>> followed;
+  std::vector<std::pair<std::uint32_t, std::shared_ptr<const DeviceState>>> argument_devices;
   /// The steps that ops were bound to while they were traced.
   std::vector<const StepState*> steps;
   std::uint64_t exhaustions = 0;

@@ -37,10 +37,10 @@ Async<TaskStatus> status_of_task(ClusterSpec::Task task, LinkOptions links, GetS
 Async<std::vector<TaskStatus>> cluster_status(ClusterSpec cluster, StatusOptions options) {
   if (!(options.timeout > Duration::zero())) throw Error(Code::invalid_argument, "the timeout must be positive");
   const detail::LinkOptions links = detail::link_options(std::move(options.secret), Transport::automatic, options.tls);
-  std::vector<Async<TaskStatus>> questions;
+  std::vector<Async<TaskStatus>> requests;
   for (const ClusterSpec::Task& task : cluster.tasks())
-    questions.push_back(detail::status_of_task(task, links, {options.waits}, options.timeout));
-  co_return co_await all(std::move(questions));
+    requests.push_back(detail::status_of_task(task, links, {options.waits}, options.timeout));
+  co_return co_await all(std::move(requests));
 }
 
 }  // namespace coterie

@@ -16,7 +16,7 @@ const std::shared_ptr<StepState>& checked(const std::shared_ptr<StepState>& stat
 }
 
 /// Gives up one share. The last begins the end, and only then is `ended` kept waiting.
-void give_up(StepState& step, const detail::Promise<>& ended) {
+void release_share(StepState& step, const detail::Promise<>& ended) {
   if (--step.shares != 0) {
     ended.set();
     return;
@@ -58,7 +58,7 @@ Step& Step::operator=(Step other) noexcept {
 }
 
 Step::~Step() {
-  if (counted_) give_up(*state_, {});
+  if (counted_) release_share(*state_, {});
 }
 
 std::uint64_t Step::id() const { return checked(state_)->id; }
@@ -94,7 +94,7 @@ Async<> Step::finish(Step share) {
   checked(share.state_);
   if (!share.counted_.exchange(false)) co_return;
   const detail::Future<> ended;
-  give_up(*share.state_, ended.promise());
+  release_share(*share.state_, ended.promise());
   co_await ended.get();
 }
 

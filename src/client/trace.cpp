@@ -122,7 +122,7 @@ Handle Trace::copy(const Handle& source, const std::shared_ptr<const DeviceState
 }
 
 /// A value that ends when every op has.
-std::uint32_t Trace::join_loose_ends() {
+std::uint32_t Trace::join_unused_results() {
   std::vector<bool> used(graph_.values);
   for (const Graph::Node& node : graph_.nodes) {
     if (node.kind != NodeKind::run) continue;
@@ -150,7 +150,7 @@ std::uint32_t Trace::join_loose_ends() {
 
 Graph Trace::finish(std::vector<Handle> results) {
   for (const Handle& result : results) graph_.outputs.push_back(value_of(result));
-  if (results.empty()) graph_.outputs.push_back(join_loose_ends());
+  if (results.empty()) graph_.outputs.push_back(join_unused_results());
   return std::move(graph_);
 }
 

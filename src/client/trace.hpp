@@ -73,7 +73,7 @@ class Trace {
   std::uint32_t value_of(const Handle& handle);
   std::uint32_t add(Graph::Node node);
   Handle handle_for(std::uint32_t value, const std::shared_ptr<const DeviceState>& device) const;
-  std::uint32_t join_loose_ends();
+  std::uint32_t join_unused_results();
 
   const std::shared_ptr<ContextState> context_;
   const std::shared_ptr<const TraceTag> tag_;

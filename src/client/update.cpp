@@ -12,7 +12,7 @@ namespace {
 using namespace std::chrono_literals;
 
 /// How long an update waits for a task that it leaves unchanged. One that is paused gets the view when it resumes.
-constexpr Duration patience = 1s;
+constexpr Duration reply_timeout = 1s;
 constexpr int timeouts_for_cause = 4;
 
 bool keeps(const ClusterSpec& cluster, const Member& member) {
@@ -31,7 +31,7 @@ View::Member place_of(const Member& member) {
 
 bool as_proposed(const Candidate& candidate) { return candidate.joined() && candidate.reply.device_types.empty(); }
 
-Async<> await_briefly(Future<Reply> reply) { co_await attempt(within(patience, reply.get())); }
+Async<> await_briefly(Future<Reply> reply) { co_await attempt(within(reply_timeout, reply.get())); }
 
 Async<> await_briefly(const std::vector<Future<Reply>>& replies) {
   std::vector<Async<>> waits;
@@ -40,12 +40,12 @@ Async<> await_briefly(const std::vector<Future<Reply>>& replies) {
   return all(std::move(waits));
 }
 
-Async<> dismiss_uncommitted(std::shared_ptr<std::vector<Candidate>> candidates) {
+Async<> close_uncommitted(std::shared_ptr<std::vector<Candidate>> candidates) {
   std::vector<std::shared_ptr<Link>> links;
   for (const Candidate& candidate : *candidates) {
     if (candidate.joined() && !candidate.hold.link()->ever_owned()) links.push_back(candidate.hold.link());
   }
-  if (!links.empty()) co_await dismiss(std::move(links));
+  if (!links.empty()) co_await close_contexts(std::move(links));
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool f
   const auto ended = self->change_ended_ = std::make_shared<Latch>();
   Scope scope(self->strand_->executor());
   self->change_ = &scope;
-  scope.spawn(change_in_turn(self, std::move(cluster), first));
+  scope.spawn(ping_and_change(self, std::move(cluster), first));
   std::exception_ptr thrown;
   try {
     co_await scope.join();
@@ -74,7 +74,7 @@ Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool f
   if (thrown) std::rethrow_exception(thrown);
 }
 
-Async<> Driver::change_in_turn(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
+Async<> Driver::ping_and_change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
   // A worker may have restarted so lately that its broken link has not been noticed.
   self->collect();
   std::vector<Future<Reply>> replies;
@@ -83,26 +83,26 @@ Async<> Driver::change_in_turn(std::shared_ptr<Driver> self, ClusterSpec cluster
   }
   co_await await_briefly(replies);
   const auto candidates = std::make_shared<std::vector<Candidate>>();
-  co_await finally(join_and_commit(self, std::move(cluster), first, candidates), dismiss_uncommitted(candidates));
+  co_await finally(join_and_commit(self, std::move(cluster), first, candidates), close_uncommitted(candidates));
 }
 
 Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first, Candidates candidates) {
   const ContextOptions& options = self->options_;
   const ViewPtr proposed = self->propose(cluster, *candidates, first ? 0 : self->membership_->view()->updates + 1);
-  Invitation invitation{self->settings_, proposed, self->link_options_, options.connect_timeout, options.log};
-  co_await invite(candidates, std::move(invitation), self->background_);
+  JoinOptions join_options{self->settings_, proposed, self->link_options_, options.connect_timeout, options.log};
+  co_await join_candidates(candidates, std::move(join_options), self->background_);
   if (self->closed_) co_return;
   self->check_joined(cluster, *candidates);
 
-  std::vector<Async<>> news;
-  news.push_back(dismiss(self->commit(std::move(cluster), *candidates, proposed)));
+  std::vector<Async<>> notifications;
+  notifications.push_back(close_contexts(self->commit(std::move(cluster), *candidates, proposed)));
   // At a connect that found everyone, and only CPU devices, each task has the view already.
   if (!first || !std::ranges::all_of(*candidates, as_proposed)) {
-    news.push_back(await_briefly(self->send_view_changes()));
+    notifications.push_back(await_briefly(self->send_view_changes()));
   }
   // The update is committed, so it is too late to cancel it.
   co_await asio::this_coro::throw_if_cancelled(false);
-  co_await shielded(all(std::move(news)));
+  co_await shielded(all(std::move(notifications)));
 }
 
 /// Tells each live worker how the view differs from the one that it has.
@@ -245,7 +245,7 @@ void Driver::on_lost(MemberId id, const Error& cause) {
   if (cause.code() == Code::unavailable) cause_unknown_.emplace(id, timeouts_for_cause);
   log(options_.log, LogLevel::warning, error.what());
   retire(member, error);
-  publish(outbox_->roster()->cluster, membership_->view()->updates);
+  publish(outbox_->snapshot()->cluster, membership_->view()->updates);
   send_view_changes();
 }
 
@@ -254,8 +254,8 @@ void Driver::retire(Member& member, const Error& error) {
   if (outbox_->fail(member, failure)) unseen_failures_.record_again(failure);
   std::erase_if(generations_,
                 [&](const auto& entry) { return entry.first.first == member.id || entry.first.second == member.id; });
-  for (auto& [id, question] : questions_) {
-    if (question.waiting.contains(member.id)) question.changed.notify();
+  for (auto& [id, pending] : pending_barriers_) {
+    if (pending.waiting.contains(member.id)) pending.changed.notify();
   }
   if (holding_for_ && holding_for_->first == member.id) on_barrier(member.id, holding_for_->second);
 }
@@ -264,17 +264,17 @@ void Driver::publish(ClusterSpec cluster, std::uint64_t updates) {
   // Not `next_member_`: to the workers, the candidates of an update in progress would seem to have left already.
   const MemberId next_member = std::max(membership_->view()->next_member, members_.rbegin()->first + 1);
   View view{.next_member = next_member, .updates = updates};
-  Roster roster{std::move(cluster)};
+  ClusterSnapshot snapshot{std::move(cluster)};
   std::erase_if(slots_, [](const auto& entry) { return entry.second.expired(); });
   for (const auto& [id, member] : members_) {
     view.members.push_back(place_of(*member));
     std::weak_ptr<TaskSlot>& known = slots_[member->task];
-    std::shared_ptr<TaskSlot>& post = roster.slots[id] = known.lock();
-    if (!post) known = post = std::make_shared<TaskSlot>();
+    std::shared_ptr<TaskSlot>& slot = snapshot.slots[id] = known.lock();
+    if (!slot) known = slot = std::make_shared<TaskSlot>();
   }
-  roster.view = std::make_shared<const View>(std::move(view));
-  membership_->apply(roster.view);
-  outbox_->publish(std::make_shared<const Roster>(std::move(roster)), members_);
+  snapshot.view = std::make_shared<const View>(std::move(view));
+  membership_->apply(snapshot.view);
+  outbox_->publish(std::make_shared<const ClusterSnapshot>(std::move(snapshot)), members_);
 }
 
 }  // namespace coterie::detail

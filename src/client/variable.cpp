@@ -9,7 +9,7 @@ namespace {
 namespace builtin = detail::builtin;
 
 /// The number under which ops on one name take turns. Should two names share one, their ops merely wait for each other.
-std::uint64_t turn_of(const detail::DeviceState& device, const std::string& name, Lifetime lifetime) {
+std::uint64_t ordering_key(const detail::DeviceState& device, const std::string& name, Lifetime lifetime) {
   constexpr std::uint64_t fnv_prime = 0x100000001b3U;
   std::uint64_t hash = 0xcbf29ce484222325U;
   const auto mix = [&](std::uint64_t part) { hash = (hash ^ part) * fnv_prime; };
@@ -20,8 +20,8 @@ std::uint64_t turn_of(const detail::DeviceState& device, const std::string& name
   return hash != 0 ? hash : 1;
 }
 
-Handle run_in_turn(const Device& device, std::string_view op, const std::string& name, Lifetime lifetime,
-                   detail::Arguments arguments) {
+Handle run_in_order(const Device& device, std::string_view op, const std::string& name, Lifetime lifetime,
+                    detail::Arguments arguments) {
   const detail::DeviceState& state = *detail::state_of(device);
   if (state.trace)
     throw Error(Code::invalid_argument, "variable '" + name + "' needs a device of its own, not an argument's");
@@ -31,14 +31,14 @@ Handle run_in_turn(const Device& device, std::string_view op, const std::string&
   }
   arguments.add(attr("name", name));
   arguments.add(attr("lifetime", static_cast<int>(lifetime)));
-  arguments.turn = turn_of(state, name, lifetime);
+  arguments.turn = ordering_key(state, name, lifetime);
   Handle result;
   detail::issue_op(device, op, std::move(arguments), std::span(&result, 1));
   return result;
 }
 
 /// Not in a function, which may outlive the task's membership, nor after that has ended.
-bool still_matters(const Handle& made) {
+bool should_wait_for_creation(const Handle& made) {
   const auto& state = detail::ClientAccess::state(made);
   if (!state || state->trace || detail::Trace::of(*state->device->context) != nullptr) return false;
   const detail::Outbox::Writer locked(*state->device->context->outbox);
@@ -68,15 +68,15 @@ Variable Device::variable(std::string name, const Tensor& initial, Lifetime life
 }
 
 Handle Device::drop_resource(const std::string& name, Lifetime lifetime) const {
-  return run_in_turn(*this, builtin::drop_resource, name, lifetime, {});
+  return run_in_order(*this, builtin::drop_resource, name, lifetime, {});
 }
 
 Handle Variable::issue(std::string_view op, detail::Arguments::Input input) const {
   if (!device_) throw Error(Code::failed_precondition, "the variable is empty: get one from Device::variable");
   detail::Arguments arguments;
   if (input.handle != nullptr || input.tensor != nullptr) arguments.inputs.push_back(input);
-  if (still_matters(made_)) arguments.predecessors.push_back(&made_);
-  return run_in_turn(device_, op, name_, lifetime_, std::move(arguments));
+  if (should_wait_for_creation(made_)) arguments.predecessors.push_back(&made_);
+  return run_in_order(device_, op, name_, lifetime_, std::move(arguments));
 }
 
 Handle Variable::read() const { return issue(builtin::read_variable, {}); }

@@ -39,7 +39,7 @@ void Collective::reset() {
   }
   present_ = 0;
   next_round_ = 1;
-  started_ = opened_ = flushed_ = joiners_ = false;
+  started_ = exchanged_ = flushed_ = joiners_ = false;
   mismatch_.reset();
   input_ = {};
   output_ = {};
@@ -65,7 +65,7 @@ void Collective::start(CollectiveSpec spec, Tensor tensor, bool joiners) {
 void Collective::on_piece(std::uint32_t from, Piece&& piece) {
   if (piece.outcome.failure) throw Error(piece.outcome.failure->error);
   if (!piece.has_spec) {
-    if (opened_) return take_run(from, piece.index, std::move(piece.outcome.tensor));
+    if (exchanged_) return take_segment(from, piece.index, std::move(piece.outcome.tensor));
     early_.emplace_back(from, std::move(piece));
     return;
   }
@@ -83,7 +83,7 @@ void Collective::on_piece(std::uint32_t from, Piece&& piece) {
 
 void Collective::flush_exchange() {
   flushed_ = true;
-  if (!opened_) advance_exchange();
+  if (!exchanged_) advance_exchange();
 }
 
 void Collective::pass_on(std::uint32_t move) {
@@ -107,11 +107,11 @@ void Collective::advance_exchange() {
     for (move = next_round_; move < end; ++move) pass_on(move);
   }
   for (std::uint32_t move = next_round_; flushed_ && move < exchange.ranks; ++move) pass_on(move);
-  if (present_ == exchange.ranks) open();
+  if (present_ == exchange.ranks) end_exchange();
 }
 
-void Collective::open() {
-  opened_ = true;
+void Collective::end_exchange() {
+  exchanged_ = true;
   for (std::size_t rank = 0; rank < entries_.size(); ++rank) {
     specs_[rank] = &entries_[rank].spec;
     joiners_ = joiners_ || entries_[rank].joiners;
@@ -170,13 +170,13 @@ void Collective::begin_large(const CollectiveSpec& spec) {
   plan_ = setting_.host.plan(spec);
   moves_left_ = plan_->moves.size();
   progress_.resize(moves_left_);
-  owed_.assign(ranks, 0);
+  pieces_due_.assign(ranks, 0);
   std::uint32_t folds = 0;
   for (std::uint32_t place = 0; place < moves_left_; ++place) {
     const Plan::Move& move = plan_->moves[place];
     progress_[place].arrived = 0;
     if (move.kind == MoveKind::store) {
-      ++owed_[move.peer];
+      ++pieces_due_[move.peer];
     } else if (move.kind == MoveKind::fold) {
       ++folds;
     } else if (move.after == Plan::none) {
@@ -184,10 +184,10 @@ void Collective::begin_large(const CollectiveSpec& spec) {
     }
   }
   for (std::uint32_t other = 0; other < ranks; ++other) {
-    if (other != rank) owed_[other] += folds;
-    if (owed_[other] != 0) setting_.host.expect(other);
+    if (other != rank) pieces_due_[other] += folds;
+    if (pieces_due_[other] != 0) setting_.host.expect(other);
   }
-  for (auto& [from, piece] : early_) take_run(from, piece.index, std::move(piece.outcome.tensor));
+  for (auto& [from, piece] : early_) take_segment(from, piece.index, std::move(piece.outcome.tensor));
   early_.clear();
 }
 
@@ -200,7 +200,7 @@ Tensor Collective::place_for(std::uint32_t from, std::uint32_t tag, DType dtype,
                             TensorAccess::buffer(output_).view(move.output * size_of(dtype), length));
 }
 
-void Collective::take_run(std::uint32_t from, std::uint32_t tag, Tensor tensor) {
+void Collective::take_segment(std::uint32_t from, std::uint32_t tag, Tensor tensor) {
   const auto refuse = [&] {
     throw Error(Code::data_loss, "it sent a piece that is not in the plan", setting_.members[from].str());
   };
@@ -214,7 +214,7 @@ void Collective::take_run(std::uint32_t from, std::uint32_t tag, Tensor tensor) 
   Tensor& slot = progress.pieces[folds ? from : 0];
   if (slot || progress.arrived == wanted || tensor.dtype() != output_.dtype() || tensor.size() != move.count) refuse();
   slot = std::move(tensor);
-  --owed_[from];
+  --pieces_due_[from];
   if (++progress.arrived == wanted) ready_.push_back(*place);
 }
 
@@ -274,7 +274,7 @@ bool Collective::is_small() const noexcept {
 }
 
 bool Collective::needs(std::uint32_t rank) const {
-  if (opened_) return plan_ && owed_[rank] != 0;
+  if (exchanged_) return plan_ && pieces_due_[rank] != 0;
   for (std::uint32_t origin = 0; origin < entries_.size(); ++origin) {
     if (origin != setting_.exchange.rank && !entries_[origin].present && setting_.exchange.source(origin) == rank)
       return true;
@@ -285,7 +285,7 @@ bool Collective::needs(std::uint32_t rank) const {
 std::vector<std::uint32_t> Collective::missing() const {
   std::vector<std::uint32_t> ranks;
   for (std::uint32_t rank = 0; rank < entries_.size(); ++rank) {
-    if (opened_ ? needs(rank) : !entries_[rank].present) ranks.push_back(rank);
+    if (exchanged_ ? needs(rank) : !entries_[rank].present) ranks.push_back(rank);
   }
   return ranks;
 }

@@ -54,7 +54,7 @@ class Collective {
   bool has_work() const noexcept { return next_ready_ < ready_.size(); }
 
   bool started() const noexcept { return started_; }
-  bool done() const noexcept { return opened_ && moves_left_ == 0; }
+  bool done() const noexcept { return exchanged_ && moves_left_ == 0; }
   /// Whether only its neighbours in the opening can be waiting for this member.
   bool is_small() const noexcept;
   /// Whether it has yet to get something straight from that rank.
@@ -89,10 +89,10 @@ class Collective {
 
   void advance_exchange();
   void pass_on(std::uint32_t move);
-  void open();
+  void end_exchange();
   void finish_small(const CollectiveSpec& spec);
   void begin_large(const CollectiveSpec& spec);
-  void take_run(std::uint32_t from, std::uint32_t tag, Tensor tensor);
+  void take_segment(std::uint32_t from, std::uint32_t tag, Tensor tensor);
   void release(std::uint32_t move);
   void perform(std::uint32_t move);
   void complete(std::uint32_t move);
@@ -103,7 +103,7 @@ class Collective {
   std::uint32_t present_ = 0;
   std::uint32_t next_round_ = 1;
   bool started_ = false;
-  bool opened_ = false;
+  bool exchanged_ = false;
   bool flushed_ = false;
   bool joiners_ = false;
   std::optional<Error> mismatch_;
@@ -113,7 +113,7 @@ class Collective {
   Reduce reduce_ = Reduce::sum;
   std::shared_ptr<const Plan> plan_;
   std::vector<Progress> progress_;
-  std::vector<std::uint32_t> owed_;  // pieces, by rank
+  std::vector<std::uint32_t> pieces_due_;  // pieces, by rank
   std::vector<std::uint32_t> ready_;
   std::size_t next_ready_ = 0;
   std::size_t moves_left_ = 0;

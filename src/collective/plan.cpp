@@ -15,7 +15,7 @@ class Planner {
  public:
   Planner(Plan& plan, const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, std::size_t segment)
       : plan_(plan),
-        intent_(spec),
+        spec_(spec),
         ranks_(ranks),
         rank_(rank),
         segment_(segment),
@@ -38,7 +38,7 @@ class Planner {
 
   /// The root deals the tensor out, and the others pass their shares round.
   void broadcast() {
-    const auto root = static_cast<std::uint32_t>(intent_.root);
+    const auto root = static_cast<std::uint32_t>(spec_.root);
     const auto share = [&](std::uint32_t owner) {
       return share_of(total_, ranks_ - 1, owner - (owner > root ? 1 : 0));
     };
@@ -59,17 +59,16 @@ class Planner {
   }
 
   /// Each rank sends each other one run of its input, and folds or joins what it gets.
-  void deal() {
+  void exchange_shares() {
     const auto share = [&](std::uint32_t owner) {
-      return intent_.kind == CollectiveSpec::Kind::all_gather ? Share{0, total_}
-                                                              : rows_for(intent_.shape, ranks_, owner);
+      return spec_.kind == CollectiveSpec::Kind::all_gather ? Share{0, total_} : rows_for(spec_.shape, ranks_, owner);
     };
     const Share mine = share(rank_);
     for (std::uint32_t s = 0; s < stripes(share(0)); ++s) {
       for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share(peer), s)); });
       const Share own = cut(mine, s);
       const std::size_t offset = own.begin - mine.begin;
-      if (intent_.kind == CollectiveSpec::Kind::reduce_scatter) {
+      if (spec_.kind == CollectiveSpec::Kind::reduce_scatter) {
         add({Move::Kind::fold, Plan::none, 2 * s, own.begin, offset, own.count});
         continue;
       }
@@ -112,7 +111,7 @@ class Planner {
   }
 
   Plan& plan_;
-  const CollectiveSpec& intent_;
+  const CollectiveSpec& spec_;
   const std::uint32_t ranks_;
   const std::uint32_t rank_;
   const std::size_t segment_;
@@ -154,7 +153,7 @@ Plan::Plan(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, 
   } else if (spec.kind == CollectiveSpec::Kind::broadcast) {
     planner.broadcast();
   } else {
-    planner.deal();
+    planner.exchange_shares();
   }
   for (auto place = static_cast<std::uint32_t>(moves.size()); place-- != 0;) {
     Move& move = moves[place];

@@ -13,19 +13,19 @@ void bring_to_device(const Call& call, std::span<Tensor> outputs) {
   for (Tensor& output : outputs) output = call.to_device(output);
 }
 
-Async<> await_and_bring(std::shared_ptr<const CoroutineKernel> kernel, Call& call, std::span<Tensor> inputs,
-                        std::span<Tensor> outputs) {
+Async<> run_and_bring_to_device(std::shared_ptr<const CoroutineKernel> kernel, Call& call, std::span<Tensor> inputs,
+                                std::span<Tensor> outputs) {
   co_await kernel->run(call, inputs, outputs);
   bring_to_device(call, outputs);
 }
 
 /// `op`, made to leave its outputs in its device's memory. The executor thus needs no test for that on its hot path.
-Op staying_on_device(Op op) {
+Op with_device_outputs(Op op) {
   op.pure = false;
   if (op.coroutine) {
     op.coroutine = std::make_shared<const CoroutineKernel>(
         CoroutineKernel{[inner = op.coroutine](Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs) {
-          return await_and_bring(inner, call, inputs, outputs);
+          return run_and_bring_to_device(inner, call, inputs, outputs);
         }});
   } else {
     op.kernel = [inner = std::move(op.kernel)](Call& call, std::span<Tensor> inputs, std::span<Tensor> outputs) {
@@ -50,7 +50,7 @@ Op addition_for(const Registry& ops) {
     bring_to_device(there, inputs);
     on_host(there, inputs, outputs);
   };
-  return staying_on_device(std::move(add));
+  return with_device_outputs(std::move(add));
 }
 
 /// Checks them, and sorts them by type, so that the order of different types does not change their numbers.
@@ -95,7 +95,7 @@ DeviceSet::DeviceSet(Registry ops, std::size_t cpu_devices, std::size_t max_memo
 
 void DeviceSet::add_device(DeviceOptions options) {
   Registry ops;
-  for (const auto& op : RegistryAccess::ops(options.ops)) RegistryAccess::insert(ops, staying_on_device(*op));
+  for (const auto& op : RegistryAccess::ops(options.ops)) RegistryAccess::insert(ops, with_device_outputs(*op));
   const Op add = addition_for(ops);
   builtin::add_to(ops, &add);
   for (const auto& op : RegistryAccess::ops(ops)) {

@@ -53,12 +53,12 @@ void Executor::make_ready(Node* node) noexcept {
 
 bool Executor::run() {
   constexpr Duration slice = std::chrono::microseconds(100);
-  constexpr unsigned between_looks = 8;
+  constexpr unsigned nodes_per_clock_read = 8;
   Instant deadline;
   if (first_ready_ != nullptr && observed()) lap_ = strand_->clock().now();
   for (unsigned count = 1; first_ready_ != nullptr; ++count) {
-    if (count == between_looks) deadline = later(strand_->clock().now(), slice);
-    if (count % between_looks == 0 && strand_->clock().now() > deadline) return true;
+    if (count == nodes_per_clock_read) deadline = later(strand_->clock().now(), slice);
+    if (count % nodes_per_clock_read == 0 && strand_->clock().now() > deadline) return true;
     advance(std::exchange(first_ready_, first_ready_->next_ready));
   }
   return false;
@@ -83,7 +83,7 @@ void Executor::run_op(Node* node) {
   // One look at the clock ends this op's time and begins the next one's.
   const auto lap = [&](bool failed) {
     const Instant start = std::exchange(lap_, strand_->clock().now());
-    note(*node, start, lap_, outputs_, failed);
+    record_op(*node, start, lap_, outputs_, failed);
   };
   try {
     for (std::size_t i = 0; i < node->instruction.inputs; ++i) {
@@ -94,8 +94,8 @@ void Executor::run_op(Node* node) {
         inputs_, {}, node->attributes.list, node->step != nullptr ? node->step->scope.get() : nullptr};
     outputs_.resize(op.outputs);
     invocation.outputs = outputs_;
-    if (node->strip != nullptr) {
-      if (!node->strip->run_if_small(device_context, invocation, registers_)) return launch(node, false);
+    if (node->fused_ops != nullptr) {
+      if (!node->fused_ops->run_if_small(device_context, invocation, registers_)) return launch(node, false);
     } else {
       const bool small = op.is_small != nullptr && op.is_small(Call(device_context, invocation), inputs_);
       if (!small || op.coroutine) return launch(node, small);
@@ -112,15 +112,15 @@ void Executor::run_op(Node* node) {
   outputs_.clear();
 }
 
-Launch::Done Executor::report_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch) {
+Launch::Done Executor::completion_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch) {
   return [strand = strand_, weak = weak_from_this(), node, stopwatch = std::move(stopwatch)](
              std::vector<Tensor> outputs, std::optional<Error> error) {
     strand->post([weak, node, stopwatch, outputs = std::move(outputs), error = std::move(error)]() mutable {
       const auto self = weak.lock();
       if (!self || self->closed_) return;
       if (stopwatch && stopwatch->start != 0 && stopwatch->end != 0) {
-        self->note(*node, Instant(Instant::duration(stopwatch->start)), Instant(Instant::duration(stopwatch->end)),
-                   outputs, error.has_value());
+        self->record_op(*node, Instant(Instant::duration(stopwatch->start)), Instant(Instant::duration(stopwatch->end)),
+                        outputs, error.has_value());
       }
       self->on_kernel_ended(node, outputs, error);
     });
@@ -129,17 +129,17 @@ Launch::Done Executor::report_for(Node* node, std::shared_ptr<const Stopwatch> s
 
 void Executor::launch(Node* node, bool small) {
   std::shared_ptr<const Op> op = device_set_->ops()[node->instruction.op];
-  if (node->strip != nullptr) op = {node->attributes.owner, &node->strip->op()};
+  if (node->fused_ops != nullptr) op = {node->attributes.owner, &node->fused_ops->op()};
   const auto stopwatch = observed() ? std::make_shared<Stopwatch>(strand_) : nullptr;
   Launch launch{std::move(op),
                 device_contexts_[node->instruction.device],
                 node->step != nullptr ? node->step->scope : nullptr,
                 std::exchange(inputs_, {}),
-                node->strip != nullptr ? node->attributes : std::move(node->attributes),
+                node->fused_ops != nullptr ? node->attributes : std::move(node->attributes),
                 {},
                 stopwatch,
                 node->updates};
-  launch.done = report_for(node, stopwatch);
+  launch.done = completion_for(node, stopwatch);
   if (launch.op->coroutine) {
     node->coroutine = start_coroutine(std::move(launch), strand_, small);
   } else {
@@ -153,7 +153,7 @@ void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<co
                     Tensor tensor) {
   std::vector<Tensor> inputs;
   inputs.push_back(std::move(tensor));
-  Launch launch{std::move(op), std::move(device_context), nullptr, std::move(inputs), {}, report_for(node)};
+  Launch launch{std::move(op), std::move(device_context), nullptr, std::move(inputs), {}, completion_for(node)};
   start(std::move(launch));
 }
 
@@ -291,7 +291,7 @@ void Executor::finish(Node* node, std::span<Tensor> outputs, const FailurePtr& f
     slot.waiters.clear();
   }
   if (node->step != nullptr) leave_step(node);
-  if (node->instruction.kind == Kind::run && node->instruction.amount != 0) give_up_turn(node);
+  if (node->instruction.kind == Kind::run && node->instruction.amount != 0) leave_variable_queue(node);
   const bool was_oldest = node == nodes_.front();
   destroy(node);
   ++ended_;
@@ -306,14 +306,14 @@ void Executor::leave_step(Node* node) noexcept {
   if (was_oldest && nodes.front() != nullptr && !nodes.front()->instruction.is_op()) make_ready(nodes.front());
 }
 
-void Executor::give_up_turn(Node* node) {
-  auto& line = *turns_.find(node->instruction.amount);
-  const bool had_turn = node == line.front();
-  line.erase(node);
-  if (line.front() == nullptr) {
-    turns_.take(node->instruction.amount);
-  } else if (had_turn && --line.front()->missing == 0) {
-    make_ready(line.front());
+void Executor::leave_variable_queue(Node* node) {
+  auto& queue = *variable_queues_.find(node->instruction.amount);
+  const bool was_first = node == queue.front();
+  queue.erase(node);
+  if (queue.front() == nullptr) {
+    variable_queues_.take(node->instruction.amount);
+  } else if (was_first && --queue.front()->missing == 0) {
+    make_ready(queue.front());
   }
 }
 
@@ -332,7 +332,7 @@ void Executor::close() noexcept {
   drop_locals();
   table_.release_all();
   parts_ = {};
-  turns_ = {};
+  variable_queues_ = {};
   steps_.clear();
   resources_->clear();
 }

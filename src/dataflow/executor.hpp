@@ -98,7 +98,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void activate(Node* node);
   StepRun& step_run(StepId step);
   void drop_locals() noexcept;
-  FailurePtr refusal_of_handles(Id first, std::size_t count);
+  FailurePtr handle_quota_failure(Id first, std::size_t count);
 
   // Running it: executor.cpp.
   void make_ready(Node* node) noexcept;
@@ -108,7 +108,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const DeviceContext> device_context,
             Tensor tensor);
   void copy_to_host(Node* node, Tensor tensor);
-  Launch::Done report_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch = {});
+  Launch::Done completion_for(Node* node, std::shared_ptr<const Stopwatch> stopwatch = {});
   void on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error);
   void send(Node* node);
   void deliver(Node* node, Outcome outcome);
@@ -119,7 +119,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void fail_here(Node* node, const Error& error);
   void finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure);
   void leave_step(Node* node) noexcept;
-  void give_up_turn(Node* node);
+  void leave_variable_queue(Node* node);
   void destroy(Node* node) noexcept;
 
   // Collectives: collective_op.cpp.
@@ -132,7 +132,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void record_collective(const Node& node, const Outcome& outcome);
   std::string_view name_of(const Instruction& instruction) const;
   bool observed() const noexcept { return meters_ != nullptr || recorder_.on(); }
-  void note(const Node& node, Instant start, Instant end, std::span<const Tensor> outputs, bool failed);
+  void record_op(const Node& node, Instant start, Instant end, std::span<const Tensor> outputs, bool failed);
 
   const MemberId self_;
   const std::string task_;
@@ -150,11 +150,12 @@ class Executor : public std::enable_shared_from_this<Executor> {
   Instant lap_;      // while it is observed: when the last node ended
 
   HandleTable table_;
-  IdMap<std::shared_ptr<const Routine>> parts_;
+  IdMap<std::shared_ptr<const CompiledPart>> parts_;
   Pool<Node> pool_;
   IntrusiveList<Node, &Node::in_session> nodes_;  // in the order of their arrival
   std::map<StepId, StepRun> steps_;
-  IdMap<IntrusiveList<Node, &Node::in_turn>> turns_;  // for each variable, its ops in the order of their arrival
+  IdMap<IntrusiveList<Node, &Node::in_variable_queue>>
+      variable_queues_;  // for each variable, its ops in the order of their arrival
   Node* first_ready_ = nullptr;
   Node* last_ready_ = nullptr;
   std::vector<Slot*> locals_;   // of the call being installed

@@ -50,7 +50,7 @@ void Executor::install(Batch batch) {
     }
     const Id id = part->id;
     if (part->span > Part::longest_span ||
-        !parts_.insert(id, std::make_shared<const Routine>(std::move(part), device_set_->ops())))
+        !parts_.insert(id, std::make_shared<const CompiledPart>(std::move(part), device_set_->ops())))
       malformed("a function's size or name");
   }
 
@@ -72,7 +72,7 @@ void Executor::install(Batch batch) {
     check(instruction);
     Node* node = add_node(instruction, share(own_attributes, owner));
     for (const Id id : own_operands) add_operand(node, table_.use(id));
-    if (const FailurePtr refusal = refusal_of_handles(instruction.id, node->outputs.size())) {
+    if (const FailurePtr refusal = handle_quota_failure(instruction.id, node->outputs.size())) {
       add_operand(node, table_.failed(refusal));
     } else {
       for (Id i = 0; i < node->outputs.size(); ++i) table_.name(instruction.id + i, node->outputs[i]);
@@ -87,25 +87,25 @@ void Executor::install(Batch batch) {
 
 /// The part's results get no names but its exports, so each is freed, or reused, as soon as its last user has run.
 void Executor::call(const Instruction& instruction, std::span<const Id> arguments) {
-  const std::shared_ptr<const Routine>* found = parts_.find(instruction.amount);
+  const std::shared_ptr<const CompiledPart>* found = parts_.find(instruction.amount);
   if (found == nullptr) malformed("a call of an unknown function");
-  const std::shared_ptr<const Routine>& routine = *found;
-  const Part* part = routine->part.get();
+  const std::shared_ptr<const CompiledPart>& compiled = *found;
+  const Part* part = compiled->part.get();
   const auto local = [this](Id id) {
     if (id >= locals_.size() || locals_[id] == nullptr) malformed("a function uses a value that it has not made");
     return locals_[id];
   };
 
-  const FailurePtr refusal = refusal_of_handles(instruction.id, part->exports.size());
+  const FailurePtr refusal = handle_quota_failure(instruction.id, part->exports.size());
   locals_.resize(part->span);
   for (const Id argument : arguments) locals_.push_back(table_.use(argument));
-  for (const Routine::Entry& entry : routine->entries) {
+  for (const CompiledPart::Entry& entry : compiled->entries) {
     Instruction placed = entry.instruction;
     placed.id += instruction.id;
     if (placed.is_op() && placed.step == 0) placed.step = instruction.step;
     if (placed.kind == Kind::send) placed.amount = instruction.step;
-    Node* node = add_node(placed, entry.strip ? SharedAttributes{{}, routine} : share(entry.attributes, routine));
-    node->strip = entry.strip.get();
+    Node* node = add_node(placed, entry.fused_ops ? SharedAttributes{{}, compiled} : share(entry.attributes, compiled));
+    node->fused_ops = entry.fused_ops.get();
     for (const Id id : entry.operands) add_operand(node, HandleTable::hold(local(id)));
     if (refusal && placed.is_op()) add_operand(node, table_.failed(refusal));
     for (Id i = 0, id = entry.instruction.id; i < node->outputs.size(); ++i, ++id) {
@@ -115,7 +115,7 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
     activate(node);
   }
   // The client counts the part's instructions, however few nodes they became.
-  const std::size_t fused = part->program.instructions.size() - routine->entries.size();
+  const std::size_t fused = part->program.instructions.size() - compiled->entries.size();
   installed_ += fused;
   ended_ += fused;
   if (!refusal) {
@@ -125,7 +125,7 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
 }
 
 /// Past the quota results get no names, so nothing is kept of them: a use of any unknown name gives the refusal.
-FailurePtr Executor::refusal_of_handles(Id first, std::size_t count) {
+FailurePtr Executor::handle_quota_failure(Id first, std::size_t count) {
   const std::size_t quota = device_set_->quotas().handles;
   if (count == 0) return nullptr;
   if (std::max(table_.handles() + count, releasing_) - releasing_ <= quota) {
@@ -206,8 +206,8 @@ void Executor::activate(Node* node) {
       if (instruction.kind == Kind::collective) {
         open_collective(node);
       } else if (instruction.amount != 0) {
-        if (!turns_.insert(instruction.amount, {})) ++node->missing;
-        turns_.find(instruction.amount)->push_back(node);
+        if (!variable_queues_.insert(instruction.amount, {})) ++node->missing;
+        variable_queues_.find(instruction.amount)->push_back(node);
       }
       if (node->step != nullptr && node->step->cancellation) return abandon({&node, 1});
       [[fallthrough]];

@@ -92,14 +92,14 @@ ComputeStrand compute_strand_for(const std::shared_ptr<Strand>& strand, Launch& 
     if (!ended->exchange(true)) done(std::move(outputs), std::move(error));
   };
   const std::shared_ptr<Threads> threads = launch.device_context->threads;
-  Compute hand_over = [threads](Job job) { submit(*threads, std::move(job)); };
+  Compute submit_job = [threads](Job job) { submit(*threads, std::move(job)); };
   if (threads->hosted()) {
     // A coroutine is woken under locks, and a host may run a job on the spot, so the host is called from the strand.
-    hand_over = [strand, threads](Job job) {
+    submit_job = [strand, threads](Job job) {
       strand->post([threads, job = std::move(job)] { submit(*threads, job); });
     };
   }
-  return {asio::query(strand->executor(), asio::execution::context), std::move(hand_over),
+  return {asio::query(strand->executor(), asio::execution::context), std::move(submit_job),
           [done = launch.done] { done({}, job_was_dropped()); }, label_of(launch)};
 }
 

@@ -1,5 +1,6 @@
 sources += files(
   'collective_op.cpp',
+  'compiled_part.cpp',
   'device_set.cpp',
   'executor.cpp',
   'handle_table.cpp',
@@ -7,5 +8,4 @@ sources += files(
   'launch.cpp',
   'monitoring.cpp',
   'recorder.cpp',
-  'routine.cpp',
 )

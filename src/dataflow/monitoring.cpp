@@ -7,7 +7,7 @@
 
 namespace coterie::detail {
 
-void Executor::note(const Node& node, Instant start, Instant end, std::span<const Tensor> outputs, bool failed) {
+void Executor::record_op(const Node& node, Instant start, Instant end, std::span<const Tensor> outputs, bool failed) {
   const std::uint32_t op = node.instruction.op;
   if (recorder_.on()) {
     std::uint64_t bytes = 0;
@@ -15,7 +15,7 @@ void Executor::note(const Node& node, Instant start, Instant end, std::span<cons
     recorder_.add({.start = Recorder::ticks(start),
                    .end = Recorder::ticks(end),
                    .step = node.instruction.step,
-                   .id = node.strip != nullptr ? node.strip->stages().size() : 1,
+                   .id = node.fused_ops != nullptr ? node.fused_ops->stages().size() : 1,
                    .bytes = bytes,
                    .name = op,
                    .device = node.instruction.device,
@@ -24,10 +24,10 @@ void Executor::note(const Node& node, Instant start, Instant end, std::span<cons
   if (meters_ == nullptr) return;
   meters_->ops.resize(device_set_->ops().size());
   Meters::OfOp& meter = meters_->ops[op];
-  if (node.strip == nullptr) {
+  if (node.fused_ops == nullptr) {
     ++meter.ran;
   } else {
-    for (const Strip::Stage& stage : node.strip->stages()) ++meters_->ops[stage.number].ran;
+    for (const FusedOps::Stage& stage : node.fused_ops->stages()) ++meters_->ops[stage.number].ran;
   }
   meter.failed += failed ? 1 : 0;
   meter.running.add(end - start);

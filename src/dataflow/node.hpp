@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <memory>
 
+#include "dataflow/compiled_part.hpp"
 #include "dataflow/handle_table.hpp"
 #include "dataflow/launch.hpp"
-#include "dataflow/routine.hpp"
 
 namespace coterie::detail {
 
@@ -20,7 +20,7 @@ struct Node {
   SmallVector<Slot*, 1> outputs;
   SharedAttributes attributes;
   /// If set, it stands in for the op, and the owner of the attributes keeps it alive.
-  const Strip* strip = nullptr;
+  const FusedOps* fused_ops = nullptr;
   /// Operands that are not ready, and one more while it is not its turn.
   std::uint32_t missing = 0;
   /// A send whose receiver has given up, or an op that is being abandoned.
@@ -38,7 +38,7 @@ struct Node {
 
   ListHook<Node> in_session;
   ListHook<Node> in_step;
-  ListHook<Node> in_turn;
+  ListHook<Node> in_variable_queue;
   Node* next_ready = nullptr;
 };
 

@@ -11,9 +11,9 @@ namespace coterie::detail::builtin {
 namespace {
 
 /// A variable's value is replaced, never written to, so a value once read never changes.
-class Cell {
+class VariableValue {
  public:
-  explicit Cell(Tensor initial) : value_(std::move(initial)) {}
+  explicit VariableValue(Tensor initial) : value_(std::move(initial)) {}
 
   Tensor read() const {
     const std::lock_guard lock(mutex_);
@@ -42,11 +42,12 @@ Lifetime lifetime_of(const Call& call) {
   return Lifetime{number};
 }
 
-std::shared_ptr<Cell> cell_of(const Call& call) {
+std::shared_ptr<VariableValue> variable_of(const Call& call) {
   const std::string name = name_of(call);
   const Lifetime lifetime = lifetime_of(call);
-  if (auto cell = CallAccess::resources(call, lifetime).find({CallAccess::device(call), name, typeid(Cell)})) {
-    return std::static_pointer_cast<Cell>(cell);
+  if (auto variable =
+          CallAccess::resources(call, lifetime).find({CallAccess::device(call), name, typeid(VariableValue)})) {
+    return std::static_pointer_cast<VariableValue>(variable);
   }
   throw Error(Code::not_found,
               fmt::format("{} has no variable '{}' of {} lifetime", call.device(), name, to_string(lifetime)));
@@ -59,22 +60,24 @@ void check_dtype(const Call& call, const Tensor& present, const Tensor& given) {
 }
 
 void create(Call& call, Tensor initial) {
-  check_dtype(call, call.resource<Cell>(name_of(call), lifetime_of(call), [&] { return Cell(initial); })->read(),
-              initial);
+  check_dtype(
+      call,
+      call.resource<VariableValue>(name_of(call), lifetime_of(call), [&] { return VariableValue(initial); })->read(),
+      initial);
 }
 
-Tensor read(Call& call) { return cell_of(call)->read(); }
+Tensor read(Call& call) { return variable_of(call)->read(); }
 
 void assign(Call& call, Tensor value) {
-  const std::shared_ptr<Cell> cell = cell_of(call);
-  check_dtype(call, cell->read(), value);
-  cell->replace(std::move(value));
+  const std::shared_ptr<VariableValue> variable = variable_of(call);
+  check_dtype(call, variable->read(), value);
+  variable->replace(std::move(value));
 }
 
 void accumulate(const Op& add, Call& call, const Tensor& delta) {
-  const std::shared_ptr<Cell> cell = cell_of(call);
+  const std::shared_ptr<VariableValue> variable = variable_of(call);
   for (bool replaced = false; !replaced;) {
-    const Tensor before = cell->read();
+    const Tensor before = variable->read();
     check_dtype(call, before, delta);
     std::array terms{before, delta};
     Tensor sum;
@@ -84,13 +87,13 @@ void accumulate(const Op& add, Call& call, const Tensor& delta) {
                   fmt::format("variable '{}' has shape {}, to which {} cannot be added", name_of(call),
                               to_string(before.shape()), to_string(delta.shape())));
     }
-    replaced = cell->replace(std::move(sum), &before);
+    replaced = variable->replace(std::move(sum), &before);
   }
 }
 
 bool accumulation_is_small(const Call& call, std::span<const Tensor> inputs) {
   constexpr std::size_t small = 4096;
-  const std::size_t present = cell_of(call)->read().size();
+  const std::size_t present = variable_of(call)->read().size();
   return present <= small && inputs[0].size() <= small && (present == inputs[0].size() || inputs[0].size() == 1);
 }
 

@@ -138,10 +138,10 @@ std::optional<Future<>> ChannelTable::begin_send(End end, const DeviceName& to, 
   return accepted;
 }
 
-void ChannelTable::sweep(End end, const std::string& name) {
+void ChannelTable::drop_cancelled(End end, const std::string& name) {
   const Guard guard(*this);
-  inflow_.sweep({end.step, end.device, name});
-  for (auto& [member, outflow] : outflows_) outflow.sweep(end.step);
+  inflow_.drop_cancelled({end.step, end.device, name});
+  for (auto& [member, outflow] : outflows_) outflow.drop_cancelled(end.step);
 }
 
 Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, const std::string& name) {
@@ -150,22 +150,22 @@ Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, co
   check_open(end.step);
   check_name(name);
   std::optional<Place> source;
-  std::optional<Error> hopeless;
+  std::optional<Error> loss;
   if (from != nullptr) {
     const Resolved& sender = resolve(*from);
     source = sender.place;
-    if (sender.member->lost) hopeless = sender.member->lost;
-    if (!hopeless && sender.outflow == nullptr) watch(source->member);
+    if (sender.member->lost) loss = sender.member->lost;
+    if (!loss && sender.outflow == nullptr) watch(source->member);
   } else {
-    hopeless = nobody_left();
+    loss = error_if_all_lost();
   }
   if (!source && !std::exchange(watching_all_, true)) {
     for (const View::Member& member : view_->members) {
       if (!member.lost) watch(member.id);
     }
   }
-  if (!inflow_.receive(end.step, end.device, name, source, delivery.promise(), hopeless.has_value()) && hopeless)
-    throw Error(*hopeless);
+  if (!inflow_.receive(end.step, end.device, name, source, delivery.promise(), loss.has_value()) && loss)
+    throw Error(*loss);
   return delivery;
 }
 
@@ -175,7 +175,7 @@ void ChannelTable::watch(MemberId member) {
   if (outflows_.try_emplace(member, member, limits_, sink, dropped_).second) to_watch_.push_back(member);
 }
 
-std::optional<Error> ChannelTable::nobody_left() const {
+std::optional<Error> ChannelTable::error_if_all_lost() const {
   std::optional<Error> last;
   for (const View::Member& member : view_->members) {
     if (member.id != self_ && !member.lost) return std::nullopt;
@@ -273,7 +273,7 @@ void ChannelTable::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>
     if (departed_.size() == remembered) departed_.erase(departed_.begin());
     departed_.emplace(was.id, was);
   }
-  if (const std::optional<Error> hopeless = nobody_left()) inflow_.fail_open_waiters(*hopeless);
+  if (const std::optional<Error> loss = error_if_all_lost()) inflow_.fail_any_source_waiters(*loss);
 }
 
 void ChannelTable::reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there) {

@@ -61,7 +61,7 @@ class ChannelTable final : private MessageSink {
   std::optional<Future<>> begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor);
   Future<Delivery> begin_receive(End end, const DeviceName* from, const std::string& name);
   /// After such a wait has failed.
-  void sweep(End end, const std::string& name);
+  void drop_cancelled(End end, const std::string& name);
   void abort(StepId step, const Error& error);
   DeviceName name_of(Place place) const;
 
@@ -113,7 +113,7 @@ class ChannelTable final : private MessageSink {
   void check_open(StepId step) const;
   /// The flow to that task, with the channel chosen, and whether that has room.
   std::pair<Outflow*, bool> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
-  std::optional<Error> nobody_left() const;
+  std::optional<Error> error_if_all_lost() const;
   void watch(MemberId member);
   bool is_idle() const noexcept { return outgoing_.empty() && to_watch_.empty() && to_relay_.empty(); }
 

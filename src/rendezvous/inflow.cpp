@@ -27,7 +27,7 @@ bool Inflow::receive(StepId step, std::uint16_t device, const std::string& name,
   return true;
 }
 
-void Inflow::sweep(const Key& key) {
+void Inflow::drop_cancelled(const Key& key) {
   const auto place = inboxes_.find(key);
   if (place == inboxes_.end()) return;
   place->second.waiters.remove_if([](const Waiter& waiter) { return !waiter.promise.wanted(); });
@@ -49,7 +49,7 @@ bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value, Sour
   }
   inbox.last_served = sender;
   inbox.waiters.pop_front();
-  claim(sender.member, source, value.serial, bytes);
+  acknowledge(sender.member, source, value.serial, bytes);
   return true;
 }
 
@@ -81,7 +81,7 @@ void Inflow::on_value(MemberId from, Value&& value, bool unwanted) {
     }
   }
   dropped_.push_back(std::move(value.outcome.tensor));
-  claim(from, value.serial, limits_.channel_bytes);
+  acknowledge(from, value.serial, limits_.channel_bytes);
 }
 
 /// Also asks for the front value's tensor, if its sender still has it.
@@ -125,7 +125,7 @@ void Inflow::match(Inboxes::iterator place) {
     const FailurePtr& failure = front.outcome.failure;
     if (failure ? waiter->promise.fail(failure->error) : waiter->promise.offer(delivery)) {
       inbox.last_served = queue->first;
-      claim(queue->first.member, front.serial, bytes);
+      acknowledge(queue->first.member, front.serial, bytes);
       queue->second.pop_front();
       if (queue->second.empty()) inbox.queues.erase(queue);
     } else {
@@ -136,14 +136,14 @@ void Inflow::match(Inboxes::iterator place) {
   if (inbox.queues.empty() && inbox.waiters.empty() && place != recent_) inboxes_.erase(place);
 }
 
-void Inflow::claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes) {
-  constexpr std::size_t most_held_back = 64;
-  source.acks.taken.reserve(most_held_back);
+void Inflow::acknowledge(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes) {
+  constexpr std::size_t most_delayed_acks = 64;
+  source.acks.taken.reserve(most_delayed_acks);
   source.acks.taken.push_back(serial);
-  source.claimed_bytes += cost_of(bytes);
+  source.unacked_bytes += cost_of(bytes);
   if (from == self_ || source.ack_now ||
-      source.claimed_bytes >= std::min(limits_.channel_bytes, limits_.peer_bytes) / 8 ||
-      source.acks.taken.size() >= std::min(most_held_back, limits_.peer_channels / 8)) {
+      source.unacked_bytes >= std::min(limits_.channel_bytes, limits_.peer_bytes) / 8 ||
+      source.acks.taken.size() >= std::min(most_delayed_acks, limits_.peer_channels / 8)) {
     send_acks(from, source);
   }
 }
@@ -151,7 +151,7 @@ void Inflow::claim(MemberId from, Source& source, std::uint64_t serial, std::siz
 void Inflow::send_acks(MemberId member, Source& source) {
   if (source.acks.taken.empty() && source.acks.pulled.empty()) return;
   if (!source.acks.taken.empty()) source.ack_now = false;
-  source.claimed_bytes = 0;
+  source.unacked_bytes = 0;
   sink_.send(member, std::exchange(source.acks, {}));
 }
 
@@ -185,7 +185,7 @@ void Inflow::interrupt(MemberId member, const FailurePtr& failure) {
       for (const Waiter& waiter : left->second.waiters) {
         if (waiter.from && waiter.from->member == member) waiter.promise.fail(failure->error);
       }
-      sweep(key);
+      drop_cancelled(key);
     }
     place = inboxes_.upper_bound(key);
   }
@@ -203,7 +203,7 @@ void Inflow::forget(MemberId member) {
   }
 }
 
-void Inflow::fail_open_waiters(const Error& error) {
+void Inflow::fail_any_source_waiters(const Error& error) {
   for (auto place = inboxes_.begin(); place != inboxes_.end();) {
     place->second.waiters.remove_if([&](const Waiter& waiter) { return !waiter.from && waiter.promise.fail(error); });
     match(place++);
@@ -216,7 +216,7 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
     for (const Waiter& waiter : place->second.waiters) waiter.promise.fail(error);
     for (auto& [sender, queue] : place->second.queues) {
       for (Arrival& arrival : queue) {
-        claim(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
+        acknowledge(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
         dropped_.push_back(std::move(arrival.outcome.tensor));
       }
       flush_acks(sender.member);

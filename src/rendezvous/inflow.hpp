@@ -45,7 +45,7 @@ class Inflow {
   bool receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
                Promise<Delivery> promise, bool only_arrived);
   /// Drops the waiters that have been cancelled.
-  void sweep(const Key& key);
+  void drop_cancelled(const Key& key);
 
   /// A value that is `unwanted` is claimed and dropped.
   void on_value(MemberId from, Value&& value, bool unwanted);
@@ -58,7 +58,7 @@ class Inflow {
   /// Drops what has arrived from `member` too.
   void forget(MemberId member);
   /// Fails the waiters that would take any source.
-  void fail_open_waiters(const Error& error);
+  void fail_any_source_waiters(const Error& error);
   /// Drops the values and fails the waiters of `step`, or of every step.
   void fail(std::optional<StepId> step, const Error& error);
 
@@ -87,7 +87,7 @@ class Inflow {
   struct Source {
     std::uint64_t highest_serial = 0;
     Acks acks{};
-    std::size_t claimed_bytes = 0;
+    std::size_t unacked_bytes = 0;
     bool ack_now = false;
   };
 
@@ -97,8 +97,10 @@ class Inflow {
   bool hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source);
   Queues::iterator next_for(Inbox& inbox, const Waiter& waiter);
   bool front_has_arrived(Queues::iterator queue);
-  void claim(MemberId from, std::uint64_t serial, std::size_t bytes) { claim(from, sources_[from], serial, bytes); }
-  void claim(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes);
+  void acknowledge(MemberId from, std::uint64_t serial, std::size_t bytes) {
+    acknowledge(from, sources_[from], serial, bytes);
+  }
+  void acknowledge(MemberId from, Source& source, std::uint64_t serial, std::size_t bytes);
   void send_acks(MemberId member, Source& source);
 
   const MemberId self_;

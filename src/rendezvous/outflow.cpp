@@ -34,7 +34,7 @@ void Outflow::wait_to_send(Tensor tensor, Promise<> accepted) {
   has_waited_ = true;
 }
 
-void Outflow::sweep(StepId step) {
+void Outflow::drop_cancelled(StepId step) {
   if (!has_waited_) return;
   for (auto channel = channels_.lower_bound(Channel{.step = step});
        channel != channels_.end() && channel->first.step == step; ++channel) {
@@ -55,7 +55,7 @@ void Outflow::emit(Channels::iterator channel, Tensor&& tensor) {
   value.stage = eager ? Value::Stage::whole : Value::Stage::offered;
   value.serial = next_serial_++;
   value.channel = channel->first;
-  unclaimed_.insert(value.serial, {channel, cost, eager});
+  unacked_.insert(value.serial, {channel, cost, eager});
   (eager ? value.outcome.tensor : held_[value.serial]) = std::move(tensor);
   channel->second.used += cost;
   if (eager) eager_bytes_ += cost;
@@ -87,11 +87,11 @@ void Outflow::on_acks(const Acks& acks) {
     if (!held) continue;
     sink_.send(peer_, Value{.stage = Value::Stage::filled,
                             .serial = serial,
-                            .channel = unclaimed_.find(serial)->channel->first,
+                            .channel = unacked_.find(serial)->channel->first,
                             .outcome = {std::move(held.mapped())}});
   }
   for (const std::uint64_t serial : acks.taken) {
-    const Unclaimed value = unclaimed_.take(serial);
+    const Unacked value = unacked_.take(serial);
     if (value.cost == 0) continue;
     if (const auto held = value.eager ? decltype(held_)::node_type() : held_.extract(serial))
       dropped_.push_back(std::move(held.mapped()));
@@ -109,12 +109,12 @@ void Outflow::resend_as(const FailurePtr& failure) {
   asked_to_ack_ = false;
   drop_held(std::nullopt);
   std::vector<std::uint64_t> serials;
-  unclaimed_.for_each([&](std::uint64_t serial, const Unclaimed& /*value*/) { serials.push_back(serial); });
+  unacked_.for_each([&](std::uint64_t serial, const Unacked& /*value*/) { serials.push_back(serial); });
   std::ranges::sort(serials);
   for (const std::uint64_t serial : serials) {
     sink_.send(
         peer_,
-        Value{.serial = serial, .channel = unclaimed_.find(serial)->channel->first, .outcome = {.failure = failure}});
+        Value{.serial = serial, .channel = unacked_.find(serial)->channel->first, .outcome = {.failure = failure}});
   }
 }
 
@@ -134,7 +134,7 @@ void Outflow::fail(std::optional<StepId> step, const Error& error, bool drop_acc
 
 void Outflow::drop_held(std::optional<StepId> step) {
   for (auto held = held_.begin(); held != held_.end();) {
-    const bool goes = !step || unclaimed_.find(held->first)->channel->first.step == *step;
+    const bool goes = !step || unacked_.find(held->first)->channel->first.step == *step;
     if (goes) dropped_.push_back(std::move(held->second));
     held = goes ? held_.erase(held) : std::next(held);
   }

@@ -37,7 +37,7 @@ class Outflow {
   /// If not: the send waits its turn for room, and is dropped if it is no longer wanted by then.
   void wait_to_send(Tensor tensor, Promise<> accepted);
   /// Drops the step's waiting sends that have been cancelled.
-  void sweep(StepId step);
+  void drop_cancelled(StepId step);
 
   void on_acks(const Acks& acks);
   /// After the link was reset, any unclaimed value may be lost: `failure` is sent again in the place of each, and the
@@ -61,7 +61,7 @@ class Outflow {
     std::list<Waiting> waiting;
   };
   using Channels = RecycledMap<Channel, Budget>;
-  struct Unclaimed {
+  struct Unacked {
     Channels::iterator channel{};
     std::size_t cost = 0;
     bool eager = false;
@@ -81,7 +81,7 @@ class Outflow {
   Channels channels_;
   /// The one that was sent on last, which is kept even while nothing is on it.
   std::optional<Channels::iterator> recent_;
-  IdMap<Unclaimed> unclaimed_;
+  IdMap<Unacked> unacked_;
   /// Of those, the tensors that are yet to be pulled.
   std::map<std::uint64_t, Tensor> held_;
   std::uint64_t next_serial_ = 1;

@@ -21,7 +21,7 @@ Async<> send_on(std::shared_ptr<ChannelTable> channels, ChannelTable::End end, D
     co_await accepted->wait();
     accepted->take();
   } catch (const Error&) {
-    channels->sweep(end, name);
+    channels->drop_cancelled(end, name);
     throw;
   }
 }
@@ -41,7 +41,7 @@ Async<T> receive_on(std::shared_ptr<ChannelTable> channels, ChannelTable::End en
       co_return std::move(delivery.tensor);
     }
   } catch (const Error&) {
-    channels->sweep(end, name);
+    channels->drop_cancelled(end, name);
     throw;
   }
 }

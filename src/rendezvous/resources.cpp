@@ -18,15 +18,15 @@ Resources::Object Resources::find(const Key& key) const {
 }
 
 Resources::Object Resources::find_or_make(const Key& key, const std::function<Object()>& make) {
-  std::shared_ptr<std::mutex> turn;
+  std::shared_ptr<std::mutex> maker_mutex;
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = objects_.find(key); found != objects_.end()) return found->second;
     std::erase_if(makers_, [](const auto& maker) { return maker.second.expired(); });
-    turn = makers_[key].lock();
-    if (!turn) makers_[key] = turn = std::make_shared<std::mutex>();
+    maker_mutex = makers_[key].lock();
+    if (!maker_mutex) makers_[key] = maker_mutex = std::make_shared<std::mutex>();
   }
-  const std::lock_guard making(*turn);
+  const std::lock_guard making(*maker_mutex);
   if (Object made_meanwhile = find(key)) return made_meanwhile;
   const Object made = make();
   const std::lock_guard lock(mutex_);

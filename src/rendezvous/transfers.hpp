@@ -18,8 +18,8 @@ class Transfers {
  public:
   using Receiver = std::function<void(Outcome)>;
 
-  void receive(Id transfer, MemberId from, Receiver receiver) { meet(transfer, {from, std::move(receiver), {}}); }
-  void arrive(Id transfer, MemberId from, Outcome outcome) { meet(transfer, {from, {}, std::move(outcome)}); }
+  void receive(Id transfer, MemberId from, Receiver receiver) { match(transfer, {from, std::move(receiver), {}}); }
+  void arrive(Id transfer, MemberId from, Outcome outcome) { match(transfer, {from, {}, std::move(outcome)}); }
 
   /// Fails the receivers that wait for a member for which `failure_of` gives a failure. With `drop_values`, what has
   /// arrived from it goes too.
@@ -49,7 +49,7 @@ class Transfers {
     Outcome outcome;
   };
 
-  void meet(Id transfer, Half half) {
+  void match(Id transfer, Half half) {
     const Half* other = open_.find(transfer);
     if (other == nullptr) {
       open_.insert(transfer, std::move(half));

@@ -58,14 +58,14 @@ Async<LinkHold> Admissions::admit(std::string peer, Async<LinkHold> handshake) {
   }
   Stranger stranger(*this, executor);
   const ResultSlot<LinkHold> accepted = make_result_slot<LinkHold>();
-  stranger.scope.spawn(store_result(within(patience, std::move(handshake)), accepted));
+  stranger.scope.spawn(store_result(within(handshake_timeout, std::move(handshake)), accepted));
   const Result<> ended = co_await attempt(stranger.scope.join());
   if (accepted->has_value()) co_return take_result<LinkHold>(accepted);
   if (!ended) {
     refuse(peer, ended.error());
   } else {
     ++refused_[static_cast<std::size_t>(Refusal::strangers)];
-    crowd_lines_.spend(log_, clock_.now(), LogLevel::warning,
+    quota_lines_.spend(log_, clock_.now(), LogLevel::warning,
                        fmt::format("dropped a connection from {}: {}", peer, stranger.why_dropped));
   }
   co_return LinkHold();

@@ -39,7 +39,7 @@ class Admissions {
   static constexpr std::array refusal_names{"unauthenticated", "protocol", "timeout", "strangers", "hangup"};
 
   /// How long a connection may take over its handshake, and then again to name its context.
-  static constexpr Duration patience{10.0};
+  static constexpr Duration handshake_timeout{10.0};
 
   Admissions(const Clock& clock, std::size_t most_strangers, LogSink sink)
       : clock_(clock), most_strangers_(most_strangers), log_(std::move(sink)) {}
@@ -67,7 +67,7 @@ class Admissions {
   std::map<std::uint64_t, Stranger*> strangers_;  // by arrival
   std::uint64_t arrived_ = 0;
   std::array<std::uint64_t, refusal_names.size()> refused_{};
-  LineBudget crowd_lines_{1};
+  LineBudget quota_lines_{1};
   LineBudget fault_lines_{50};
   LineBudget hangup_lines_{50};
 };

@@ -1,1 +1,1 @@
-sources += files('admissions.cpp', 'environment.cpp', 'metrics.cpp', 'placing.cpp', 'server.cpp', 'service.cpp')
+sources += files('admissions.cpp', 'environment.cpp', 'metrics.cpp', 'placement.cpp', 'server.cpp', 'service.cpp')

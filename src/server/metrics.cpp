@@ -45,7 +45,7 @@ class Snapshot {
   std::vector<Metric> metrics_;
 };
 
-void add_holdings(Snapshot& out, const Stats& stats) {
+void add_stats(Snapshot& out, const Stats& stats) {
   out.gauge("contexts", "Contexts that have a session here.", stats.contexts);
   out.gauge("handles", "Tensors that a client has a name for.", stats.handles);
   out.gauge("handle_bytes", "Bytes of the tensors that handles and unfinished ops hold.", stats.bytes);
@@ -108,7 +108,7 @@ std::vector<Metric> Service::metrics() const {
   Snapshot out;
   out.gauge("build_info", "Always 1; the label names the release.", 1, {{"version", std::string(version())}});
   out.gauge("uptime_seconds", "How long ago the server started.", Duration(strand_->clock().now() - started_).count());
-  add_holdings(out, now);
+  add_stats(out, now);
   out.counter("contexts_started_total", "Contexts that were given a session.", totals_.contexts);
   out.counter("contexts_refused_total", "Contexts that the quota refused.", totals_.refused_contexts);
   out.counter("contexts_broken_total", "Contexts that ended because the link to their client did.",

@@ -4,7 +4,7 @@
 
 #include <fmt/format.h>
 
-#include "server/placing.hpp"
+#include "server/placement.hpp"
 #include "server/service.hpp"
 #include "session/peer_session.hpp"
 
@@ -51,37 +51,37 @@ struct Server::State {
     if (options.limits.channel_bytes == 0 || options.limits.peer_channels == 0) {
       throw Error(Code::invalid_argument, "the limits channel_bytes and peer_channels must be positive");
     }
-    const detail::Placing placing(options);
+    const detail::ServerPlacement placement(options);
     std::optional<Address> advertised;
     if (!options.advertise.empty()) advertised = Address::parse(options.advertise);
     PeerSession::Setup own{
         .core = {.strand = state->strand, .limits = options.limits, .peer_timeout = options.peer_timeout},
-        .self = {placing.task},
-        .tasks = placing.tasks,
-        .leader = placing.leader,
+        .self = {placement.task},
+        .tasks = placement.tasks,
+        .leader = placement.leader,
         .connect_timeout = options.connect_timeout,
         .exchanges_addresses = !options.meet_at.empty()};
     const auto service = std::make_shared<Service>(state->strand, std::move(options));
-    const Address bound = co_await Service::listen(service, placing.listen);
+    const Address bound = co_await Service::listen(service, placement.listen);
     if (advertised && advertised->port == 0) advertised->port = bound.port;
     state->address = advertised.value_or(bound).str();
     state->bound_address = bound.str();
     state->service = service;
     state->mailboxes = service->mailboxes();
-    if (placing.tasks.empty()) co_return;
+    if (placement.tasks.empty()) co_return;
 
     const bool as_expected =
-        !advertised && !placing.expected_at.empty() && Address::parse(placing.expected_at).port == bound.port;
-    own.self.address = as_expected ? placing.expected_at : state->address;
+        !advertised && !placement.expected_at.empty() && Address::parse(placement.expected_at).port == bound.port;
+    own.self.address = as_expected ? placement.expected_at : state->address;
     own.self.incarnation = service->incarnation();
     own.core.links = service->link_options();
     own.core.device_set = service->device_set();
     const auto session = PeerSession::start(std::move(own));
-    service->host(session);
+    service->host_session(session);
     const auto introduced = std::make_shared<bool>(false);
     state->session = co_await finally(introduce(session, introduced), stop_unless(introduced, service));
     if (bound.is_wildcard() && !advertised)
-      state->address = state->session->cluster.address(*placing.task.job(), *placing.task.task());
+      state->address = state->session->cluster.address(*placement.task.job(), *placement.task.task());
   }
 
   static Async<Stats> stats_of(std::weak_ptr<Service> weak) {

@@ -24,7 +24,7 @@ Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
       incarnation_(strand_->random().identifier()),
       admissions_(strand_->clock(), options.quotas.strangers, log_),
       serving_(strand_->executor()),
-      leaving_(strand_->executor()),
+      closing_links_(strand_->executor()),
       stopping_(strand_->executor()),
       guarded_(options.insecure || !links_.secret.empty() || links_.tls) {}
 
@@ -39,21 +39,21 @@ Async<Address> Service::listen(std::shared_ptr<Service> self, Address address) {
   co_return self->listener_->address();
 }
 
-void Service::host(std::shared_ptr<PeerSession> session) {
+void Service::host_session(std::shared_ptr<PeerSession> session) {
   own_session_ = std::move(session);
   if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
 }
 
 Async<> Service::accept_all(std::shared_ptr<Service> self) {
   const auto is_over = [&] { return self->stop_begun_ && !self->own_session_; };
-  LineBudget complaints(1);
+  LineBudget error_lines(1);
   for (bool failing = false; !is_over();) {
     Result<std::unique_ptr<Stream>> stream = co_await attempt(self->listener_->accept());
     if (is_over()) co_return;
     if (stream) self->serving_.spawn(admit(self, std::move(*stream)));
     if (!stream && !failing) {
-      complaints.spend(self->log_, self->strand_->clock().now(), LogLevel::error,
-                       "cannot accept connections: " + stream.error().message());
+      error_lines.spend(self->log_, self->strand_->clock().now(), LogLevel::error,
+                        "cannot accept connections: " + stream.error().message());
     }
     failing = !stream;
     if (!failing) continue;
@@ -75,7 +75,7 @@ Async<> Service::admit(std::shared_ptr<Service> self, std::unique_ptr<Stream> st
   const std::shared_ptr<Link>& link = accepted.link();
   if (!link) co_return;
 
-  co_await attempt(within(Admissions::patience, link->ended()));
+  co_await attempt(within(Admissions::handshake_timeout, link->ended()));
   if (link->ever_owned() || *asked_status) co_return;
   const Error cause = link->error().value_or(Error(Code::deadline_exceeded, "it named no context in time"));
   if (cause.code() != Code::cancelled) self->admissions_.refuse(peer, cause);
@@ -208,11 +208,11 @@ void Service::end_lease(Key key, Code code, const std::string& why, LogLevel lev
   ended_.emplace_back(key, reason);
   log(log_, level, fmt::format("context {:016x} ended: {}", alias_of(key.first), plain_text(why)));
   totals_.keep_traffic_of(*lease.session);
-  leaving_.spawn(say_goodbye(lease.session->end(reason), reason));
+  closing_links_.spawn(close_links(lease.session->end(reason), reason));
 }
 
 /// The client hears last: it tells everyone that this task is lost, after which they would read no more from it.
-Async<> Service::say_goodbye(Links links, Error reason) {
+Async<> Service::close_links(Links links, Error reason) {
   const auto client = links.extract(client_member);
   for (const auto& [member, link] : links) link->close(reason);
   for (const auto& [member, link] : links) co_await link->ended();
@@ -271,7 +271,7 @@ Async<> Service::shut_down(std::shared_ptr<Service> self) {
   while (!self->leases_.empty()) {
     self->end_lease(self->leases_.begin()->first, Code::unavailable, "the worker was stopped", LogLevel::info);
   }
-  co_await attempt(self->leaving_.join());
+  co_await attempt(self->closing_links_.join());
   co_await attempt(self->serving_.join());
   self->device_set_->retire(Error(Code::aborted, "the server was stopped"));
   self->report_metrics();

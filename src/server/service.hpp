@@ -26,7 +26,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   /// Starts serving, and gives the bound address. From then on the loop owns the service, until it is stopped.
   static Async<Address> listen(std::shared_ptr<Service> self, Address address);
   /// From now on it takes the links of that session too, and stops it with the rest.
-  void host(std::shared_ptr<PeerSession> session);
+  void host_session(std::shared_ptr<PeerSession> session);
   static Async<> stop(std::shared_ptr<Service> self);
   /// The same, for when nobody is left to wait.
   void stop_unattended();
@@ -74,7 +74,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   static Async<Reply> answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> link, Request request);
   static Async<Reply> answer_in_context(std::weak_ptr<Service> weak, Key key, MemberId from, Request request);
   static Async<> watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive);
-  static Async<> say_goodbye(Links links, Error reason);
+  static Async<> close_links(Links links, Error reason);
   static Async<> trim_memory(std::shared_ptr<Service> self);
   static Async<> keep_reporting(std::shared_ptr<Service> self);
   static Async<> shut_down(std::shared_ptr<Service> self);
@@ -108,7 +108,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   std::shared_ptr<PeerSession> own_session_;
   std::deque<std::pair<Key, Error>> ended_;  // the latest, to tell late callers why
   Scope serving_;
-  Scope leaving_;
+  Scope closing_links_;
   Scope stopping_;
   /// Whether it may listen beyond loopback.
   const bool guarded_;

@@ -14,7 +14,7 @@ namespace coterie::detail {
 
 /// Consecutive pure ops of a function, all of whose results feed only the last. Nobody can tell whether they run as a
 /// dataflow or one after another once all their inputs exist, and the second costs a node for all instead of one each.
-class Strip {
+class FusedOps {
  public:
   struct Stage {
     std::shared_ptr<const Op> op;
@@ -24,10 +24,10 @@ class Strip {
     std::vector<std::uint32_t> inputs;
   };
 
-  Strip(std::size_t inputs, std::vector<Stage> stages);
-  Strip(const Strip&) = delete;
-  Strip& operator=(const Strip&) = delete;
-  ~Strip() = default;
+  FusedOps(std::size_t inputs, std::vector<Stage> stages);
+  FusedOps(const FusedOps&) = delete;
+  FusedOps& operator=(const FusedOps&) = delete;
+  ~FusedOps() = default;
 
   const std::vector<Stage>& stages() const noexcept { return stages_; }
   /// The whole strip as one op, for a compute thread.
@@ -51,17 +51,17 @@ class Strip {
 };
 
 /// A function's part, checked and made ready for its calls.
-struct Routine {
+struct CompiledPart {
   struct Entry {
     Instruction instruction;
     std::vector<Id> operands{};
     std::span<const Attribute> attributes{};
     /// If set, it stands in for `instruction.op`.
-    std::unique_ptr<const Strip> strip{};
+    std::unique_ptr<const FusedOps> fused_ops{};
   };
 
   /// The part's op numbers must be places in `ops`.
-  Routine(std::shared_ptr<const Part> source, const std::vector<std::shared_ptr<const Op>>& ops);
+  CompiledPart(std::shared_ptr<const Part> source, const std::vector<std::shared_ptr<const Op>>& ops);
 
   std::shared_ptr<const Part> part;
   std::vector<Entry> entries;

@@ -1,4 +1,4 @@
-#include "dataflow/routine.hpp"
+#include "dataflow/compiled_part.hpp"
 
 #include <algorithm>
 #include <map>
@@ -7,17 +7,17 @@
 namespace coterie::detail {
 namespace {
 
-using Entry = Routine::Entry;
+using Entry = CompiledPart::Entry;
 using Ops = std::vector<std::shared_ptr<const Op>>;
 
-constexpr std::size_t longest_strip = 64;
+constexpr std::size_t most_fused_ops = 64;
 /// What a strip may make on the strand: about 100 µs of work.
 constexpr std::size_t most_small_bytes = 256U << 10U;
 
 /// Finds the strips among a part's entries.
-class Stripper {
+class Fuser {
  public:
-  Stripper(std::vector<Entry>& entries, const Part& part, const Ops& ops) : entries_(entries), ops_(ops) {
+  Fuser(std::vector<Entry>& entries, const Part& part, const Ops& ops) : entries_(entries), ops_(ops) {
     for (std::size_t i = 0; i < entries.size(); ++i) {
       for (const Id id : entries[i].operands) last_use_[id] = i;
     }
@@ -28,7 +28,7 @@ class Stripper {
   std::size_t end_of(std::size_t first) const {
     std::size_t best = first;
     std::size_t reach = first;
-    for (std::size_t i = first; i < std::min(entries_.size(), first + longest_strip) && may_join(i, first); ++i) {
+    for (std::size_t i = first; i < std::min(entries_.size(), first + most_fused_ops) && may_join(i, first); ++i) {
       if (reach <= i) best = i;
       const Instruction& instruction = entries_[i].instruction;
       std::size_t used_until = 0;
@@ -56,17 +56,17 @@ class Stripper {
         made.emplace(entry.instruction.id + output, results++);
     }
     const auto inputs = static_cast<std::uint32_t>(fused.operands.size());
-    std::vector<Strip::Stage> stages;
+    std::vector<FusedOps::Stage> stages;
     for (const Entry& entry : members) {
-      Strip::Stage& stage =
-          stages.emplace_back(Strip::Stage{ops_[entry.instruction.op], entry.instruction.op, entry.attributes, {}});
+      FusedOps::Stage& stage =
+          stages.emplace_back(FusedOps::Stage{ops_[entry.instruction.op], entry.instruction.op, entry.attributes, {}});
       for (const Id id : entry.operands) {
         const auto outer = static_cast<std::uint32_t>(std::ranges::find(fused.operands, id) - fused.operands.begin());
         stage.inputs.push_back(outer < inputs ? outer : inputs + made.at(id));
       }
     }
     fused.instruction.inputs = static_cast<std::uint16_t>(inputs);
-    fused.strip = std::make_unique<const Strip>(inputs, std::move(stages));
+    fused.fused_ops = std::make_unique<const FusedOps>(inputs, std::move(stages));
     return fused;
   }
 
@@ -86,7 +86,7 @@ class Stripper {
 
 }  // namespace
 
-Strip::Strip(std::size_t inputs, std::vector<Stage> stages) : stages_(std::move(stages)), registers_(inputs) {
+FusedOps::FusedOps(std::size_t inputs, std::vector<Stage> stages) : stages_(std::move(stages)), registers_(inputs) {
   for (const Stage& stage : stages_) {
     registers_ += stage.op->outputs;
     widest_ = std::max(widest_, stage.inputs.size());
@@ -106,8 +106,8 @@ Strip::Strip(std::size_t inputs, std::vector<Stage> stages) : stages_(std::move(
   };
 }
 
-bool Strip::run(const DeviceContext& device_context, const Invocation& invocation, std::vector<Tensor>& scratch,
-                bool only_small) const {
+bool FusedOps::run(const DeviceContext& device_context, const Invocation& invocation, std::vector<Tensor>& scratch,
+                   bool only_small) const {
   const std::unique_ptr<std::vector<Tensor>, void (*)(std::vector<Tensor>*)> emptied(&scratch,
                                                                                      [](auto* used) { used->clear(); });
   scratch.resize(registers_ + widest_);
@@ -142,7 +142,7 @@ bool Strip::run(const DeviceContext& device_context, const Invocation& invocatio
   return true;
 }
 
-Routine::Routine(std::shared_ptr<const Part> source, const Ops& ops) : part(std::move(source)) {
+CompiledPart::CompiledPart(std::shared_ptr<const Part> source, const Ops& ops) : part(std::move(source)) {
   std::vector<Entry> plain;
   std::span<const Id> operands = part->program.operands;
   std::span<const Attribute> attributes = part->program.attributes;
@@ -153,10 +153,10 @@ Routine::Routine(std::shared_ptr<const Part> source, const Ops& ops) : part(std:
     attributes = attributes.subspan(instruction.attributes);
   }
 
-  const Stripper stripper(plain, *part, ops);
+  const Fuser fuser(plain, *part, ops);
   for (std::size_t first = 0, last = 0; first < plain.size(); first = last + 1) {
-    last = stripper.end_of(first);
-    entries.push_back(last == first ? std::move(plain[first]) : stripper.fuse(first, last));
+    last = fuser.end_of(first);
+    entries.push_back(last == first ? std::move(plain[first]) : fuser.fuse(first, last));
   }
 }
 

@@ -1,4 +1,4 @@
-#include "server/placing.hpp"
+#include "server/placement.hpp"
 
 #include <fmt/format.h>
 
@@ -39,7 +39,7 @@ std::vector<Contact> tasks_to_register(const ServerOptions& options) {
 
 }  // namespace
 
-Placing::Placing(const ServerOptions& options) : listen{"127.0.0.1", 0} {
+ServerPlacement::ServerPlacement(const ServerOptions& options) : listen{"127.0.0.1", 0} {
   constexpr int most_devices = 1024;
   if (options.cpu_devices < 1 || options.cpu_devices > most_devices) {
     throw Error(Code::invalid_argument,

@@ -10,9 +10,9 @@
 namespace coterie::detail {
 
 /// Where a server's options put it.
-struct Placing {
+struct ServerPlacement {
   /// Throws `invalid_argument`, naming the option, if they make no sense.
-  explicit Placing(const ServerOptions& options);
+  explicit ServerPlacement(const ServerOptions& options);
 
   Address listen;
   /// The rest is empty for a server that has no session of its own. The tasks are sorted.

@@ -32,15 +32,13 @@ struct Server::State {
     return *state;
   }
 
-  static Async<detail::SessionState> introduce(std::shared_ptr<PeerSession> session, std::shared_ptr<bool> done) {
-    detail::SessionState introduced = co_await PeerSession::await_cluster(std::move(session));
-    *done = true;
-    co_return introduced;
+  static Async<> await_cluster(std::shared_ptr<State> state, std::shared_ptr<PeerSession> session) {
+    state->session = co_await PeerSession::await_cluster(std::move(session));
   }
 
   /// A start that fails, or is cancelled, has freed its port by the time it throws.
-  static Async<> stop_unless(std::shared_ptr<bool> started, std::shared_ptr<Service> service) {
-    if (!*started) co_await Service::stop(std::move(service));
+  static Async<> stop_unless_started(std::shared_ptr<State> state, std::shared_ptr<Service> service) {
+    if (!state->session) co_await Service::stop(std::move(service));
   }
 
   static Async<> start(std::shared_ptr<State> state, ServerOptions options) {
@@ -78,49 +76,34 @@ struct Server::State {
     own.core.device_set = service->device_set();
     const auto session = PeerSession::start(std::move(own));
     service->host_session(session);
-    const auto introduced = std::make_shared<bool>(false);
-    state->session = co_await finally(introduce(session, introduced), stop_unless(introduced, service));
+    co_await finally(await_cluster(state, session), stop_unless_started(state, service));
     if (bound.is_wildcard() && !advertised)
       state->address = state->session->cluster.address(*placement.task.job(), *placement.task.task());
   }
 
-  static Async<Stats> stats_of(std::weak_ptr<Service> weak) {
-    const auto service = weak.lock();
+  /// Awaits `call` on the strand. Once the server has stopped, `call` gets a null service and needs no strand.
+  template <class T>
+  static Async<T> run(std::shared_ptr<State> state,
+                      Async<T> (*call)(std::shared_ptr<State>, std::shared_ptr<Service>)) {
+    if (checked(state).stopped) co_return co_await call(state, nullptr);
+    std::function<Async<T>()> make = [state, call] { return call(state, state->service.lock()); };
+    co_return co_await state->strand->run(std::move(make));
+  }
+
+  static Async<Stats> stats(std::shared_ptr<State> /*state*/, std::shared_ptr<Service> service) {
     co_return service ? service->stats() : Stats{};
   }
 
-  static Async<Stats> stats(std::shared_ptr<State> state) {
-    std::function<Async<Stats>()> make = [weak = checked(state).service] { return stats_of(weak); };
-    if (state->stopped) co_return Stats{};
-    co_return co_await state->strand->run(std::move(make));
+  static Async<TaskStatus> status(std::shared_ptr<State> state, std::shared_ptr<Service> service) {
+    TaskStatus status = service ? service->status(true) : TaskStatus();
+    if (!service) status.error = Error(Code::aborted, "the server was stopped");
+    status.address = state->address;
+    if (state->session) status.task = state->session->tasks.at(static_cast<std::size_t>(state->session->rank));
+    co_return status;
   }
 
-  static TaskStatus status_now(const State& state, const Service* service) {
-    TaskStatus status;
-    if (service != nullptr) status = service->status(true);
-    if (service == nullptr) status.error = Error(Code::aborted, "the server was stopped");
-    status.address = state.address;
-    if (state.session) status.task = state.session->tasks.at(static_cast<std::size_t>(state.session->rank));
-    return status;
-  }
-
-  static Async<TaskStatus> status_of(std::shared_ptr<State> state) {
-    co_return status_now(*state, state->service.lock().get());
-  }
-
-  static Async<TaskStatus> status(std::shared_ptr<State> state) {
-    if (checked(state).stopped) co_return status_now(*state, nullptr);
-    std::function<Async<TaskStatus>()> make = [state] { return status_of(state); };
-    co_return co_await state->strand->run(std::move(make));
-  }
-
-  static Async<> stop_if_running(std::weak_ptr<Service> weak) {
-    if (const auto service = weak.lock()) co_await Service::stop(service);
-  }
-
-  static Async<> stop(std::shared_ptr<State> state) {
-    std::function<Async<>()> make = [weak = checked(state).service] { return stop_if_running(weak); };
-    if (!state->stopped) co_await state->strand->run(std::move(make));
+  static Async<> stop(std::shared_ptr<State> state, std::shared_ptr<Service> service) {
+    if (service) co_await Service::stop(service);
     state->stopped = true;
   }
 
@@ -155,14 +138,14 @@ Session Server::session() const {
               "ServerOptions::from_environment()");
 }
 
-Async<Stats> Server::stats() const { return State::stats(state_); }
+Async<Stats> Server::stats() const { return State::run(state_, &State::stats); }
 
-Async<TaskStatus> Server::status() const { return State::status(state_); }
+Async<TaskStatus> Server::status() const { return State::run(state_, &State::status); }
 
 Mailbox Server::mailbox(const std::string& name, std::optional<MailboxCapacity> capacity) const {
   return State::checked(state_).mailboxes->open(name, capacity);
 }
 
-Async<> Server::stop() const { return State::stop(state_); }
+Async<> Server::stop() const { return State::run(state_, &State::stop); }
 
 }  // namespace coterie

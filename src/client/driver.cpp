@@ -18,14 +18,6 @@ Async<> trim_memory(std::shared_ptr<Allocator> allocator) {
   }
 }
 
-Async<> ask_why(std::string address, LinkOptions options, Explain request) {
-  options.transport = Transport::tcp;
-  const LinkHold hold = co_await Link::dial(std::move(address), std::move(options));
-  const Result<Done> answer = co_await attempt(hold.link()->call(request));
-  hold.link()->close(Error(Code::cancelled, "the question has been answered"));
-  answer.value();
-}
-
 }  // namespace
 
 Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, ContextOptions options)
@@ -144,7 +136,10 @@ void Driver::fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tens
 
 Async<> Driver::ask_for_cause(std::shared_ptr<Driver> self, std::shared_ptr<Member> member) {
   const Explain request{self->settings_.context, member->id, member->incarnation};
-  const Result<> answer = co_await attempt(within(250ms, ask_why(member->address, self->link_options_, request)));
+  LinkOptions options = self->link_options_;
+  options.transport = Transport::tcp;
+  const Result<Done> answer =
+      co_await attempt(within(250ms, call_once<Done>(member->address, std::move(options), request)));
   // An address that refuses at once costs nothing to ask again. One that is silent is given up after a few tries.
   const Code code = answer ? Code::unknown : answer.error().code();
   const auto open = self->cause_unknown_.find(member->id);

@@ -45,7 +45,6 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
 
  private:
   using Candidates = std::shared_ptr<std::vector<Candidate>>;
-  using Members = std::map<MemberId, std::shared_ptr<Member>>;
 
   /// The members that have yet to report an instruction of `ask_all`.
   struct PendingBarrier {

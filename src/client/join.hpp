@@ -40,4 +40,13 @@ Async<> join_candidates(std::shared_ptr<std::vector<Candidate>> candidates, Join
 /// Closes the context at the other end of each link, and the link, within a second and a half.
 Async<> close_contexts(std::vector<std::shared_ptr<Link>> links);
 
+/// Dials `address`, makes one call, and closes the link.
+template <class Answer, class Call>
+Async<Answer> call_once(std::string address, LinkOptions options, Call request) {
+  const LinkHold hold = co_await Link::dial(std::move(address), std::move(options));
+  Result<Answer> answer = co_await attempt(hold.link()->call(request));
+  hold.link()->close(Error(Code::cancelled, "the question has been answered"));
+  co_return std::move(answer).value();
+}
+
 }  // namespace coterie::detail

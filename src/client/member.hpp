@@ -89,6 +89,8 @@ struct Member {
   std::uint64_t faults = 0;
 };
 
+using Members = std::map<MemberId, std::shared_ptr<Member>>;
+
 /// A task across its memberships, so that a `Device` follows a replacement. Guarded by the outbox's lock.
 struct TaskSlot {
   std::shared_ptr<Member> member;

@@ -89,9 +89,9 @@ void Outbox::Writer::touch(const std::shared_ptr<Member>& member, StepId step) {
   if (std::exchange(member->last_step, step) != step) outbox_.members_of_steps_[step].emplace(member->id, member);
 }
 
-std::map<MemberId, std::shared_ptr<Member>> Outbox::Writer::take_members_of(StepId step) {
+Members Outbox::Writer::take_members_of(StepId step) {
   auto found = outbox_.members_of_steps_.extract(step);
-  return found ? std::move(found.mapped()) : std::map<MemberId, std::shared_ptr<Member>>();
+  return found ? std::move(found.mapped()) : Members();
 }
 
 void Outbox::Writer::release(const std::shared_ptr<Member>& member, Id id) {
@@ -237,8 +237,7 @@ bool Outbox::fail(Member& member, FailurePtr failure) {
   return had_work;
 }
 
-void Outbox::publish(std::shared_ptr<const ClusterSnapshot> snapshot,
-                     const std::map<MemberId, std::shared_ptr<Member>>& members) {
+void Outbox::publish(std::shared_ptr<const ClusterSnapshot> snapshot, const Members& members) {
   const std::lock_guard lock(mutex_);
   for (const auto& [id, slot] : snapshot->slots) slot->member = members.at(id);
   snapshot_.swap(snapshot);

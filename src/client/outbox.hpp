@@ -68,7 +68,7 @@ class Outbox {
     /// Notes that `member` has ops of `step`. `add` does so for the instruction's own step.
     void touch(const std::shared_ptr<Member>& member, StepId step);
     /// The members that have been given ops of a step that is ending.
-    std::map<MemberId, std::shared_ptr<Member>> take_members_of(StepId step);
+    Members take_members_of(StepId step);
     /// It is taken with the parcels, and overtakes them.
     void cancel(StepId step);
     /// Holds back everything later until all that `member` has been given has ended.
@@ -119,8 +119,7 @@ class Outbox {
   /// Marks the member gone, and says whether it had unfinished work.
   bool fail(Member& member, FailurePtr failure);
   /// Also moves each post on to the member that `members` has under the same id.
-  void publish(std::shared_ptr<const ClusterSnapshot> snapshot,
-               const std::map<MemberId, std::shared_ptr<Member>>& members);
+  void publish(std::shared_ptr<const ClusterSnapshot> snapshot, const Members& members);
   void close(const Error& reason);
 
  private:
@@ -135,7 +134,7 @@ class Outbox {
   std::shared_ptr<const ClusterSnapshot> snapshot_;
   std::vector<OutgoingBatch> batches_;
   std::vector<StepId> cancelled_;
-  std::map<StepId, std::map<MemberId, std::shared_ptr<Member>>> members_of_steps_;
+  std::map<StepId, Members> members_of_steps_;
   /// A member's parcel can be added to only in the round in which it was begun.
   std::uint64_t round_ = 1;
   /// Whether the last parcels were taken early, so that the next are likely to fill too.

@@ -70,17 +70,21 @@ class Planner {
     return bound + bindings.size() - 1;
   }
 
+  Program& append(const Location& where, const Instruction& instruction, std::span<const Id> operands = {}) {
+    Program& program = share_of(where).part->program;
+    program.instructions.push_back(instruction);
+    program.operands.insert(program.operands.end(), operands.begin(), operands.end());
+    return program;
+  }
+
   Id transfer(const Location& from, Id source, const Location& to, bool with_tensor) {
     // A task that joined after the other had left cannot say what became of it.
     if (from.member->failure && !to.member->failure) {
       return bind(to, {.device = to.device, .with_tensor = false, .departed = from.member});
     }
     const Id id = plan_.span++;
-    Program& sender = share_of(from).part->program;
-    sender.instructions.push_back(send_instruction(to.member->id, id, with_tensor));
-    sender.operands.push_back(source);
-    share_of(to).part->program.instructions.push_back(
-        {.kind = Instruction::Kind::receive, .device = to.device, .peer = from.member->id, .id = id});
+    append(from, send_instruction(to.member->id, id, with_tensor), std::span(&source, 1));
+    append(to, {.kind = Instruction::Kind::receive, .device = to.device, .peer = from.member->id, .id = id});
     return id;
   }
 
@@ -120,16 +124,15 @@ class Planner {
     for (const std::uint32_t value : node.inputs) operands.push_back(bring(value, where, true, true));
     for (const std::uint32_t value : node.predecessors) operands.push_back(bring(value, where, false, true));
 
-    Program& program = share_of(where).part->program;
-    program.instructions.push_back({.device = where.device,
-                                    .inputs = static_cast<std::uint16_t>(node.inputs.size()),
-                                    .predecessors = static_cast<std::uint16_t>(node.predecessors.size()),
-                                    .attributes = static_cast<std::uint16_t>(node.attributes.size()),
-                                    .op = number,
-                                    .id = plan_.span,
-                                    .step = node.device->step ? node.device->step->id : 0,
-                                    .amount = node.turn});
-    program.operands.insert(program.operands.end(), operands.begin(), operands.end());
+    const Instruction instruction{.device = where.device,
+                                  .inputs = static_cast<std::uint16_t>(node.inputs.size()),
+                                  .predecessors = static_cast<std::uint16_t>(node.predecessors.size()),
+                                  .attributes = static_cast<std::uint16_t>(node.attributes.size()),
+                                  .op = number,
+                                  .id = plan_.span,
+                                  .step = node.device->step ? node.device->step->id : 0,
+                                  .amount = node.turn};
+    Program& program = append(where, instruction, operands);
     program.attributes.insert(program.attributes.end(), node.attributes.begin(), node.attributes.end());
     return std::exchange(plan_.span, plan_.span + node.outputs);
   }
@@ -158,10 +161,7 @@ class Planner {
       instruction.step = device->step_id();
       instruction.inputs = input ? 1 : 0;
       instruction.predecessors = static_cast<std::uint16_t>(operands.size() - instruction.inputs);
-      Program& program = share_of(where).part->program;
-      program.instructions.push_back(instruction);
-      program.operands.insert(program.operands.end(), operands.begin(), operands.end());
-      program.attributes.push_back(places_attribute(places));
+      append(where, instruction, operands).attributes.push_back(places_attribute(places));
     }
   }
 

@@ -1,21 +1,14 @@
 #include <coterie/client/status.hpp>
 
-#include "link/link.hpp"
+#include "client/join.hpp"
 
 namespace coterie {
 namespace detail {
 namespace {
 
-Async<TaskStatus> ask_for_status(std::string address, LinkOptions links, GetStatus request) {
-  const LinkHold hold = co_await Link::dial(std::move(address), std::move(links));
-  Result<TaskStatus> answer = co_await attempt(hold.link()->call(request));
-  hold.link()->close(Error(Code::cancelled, "the question has been answered"));
-  co_return std::move(answer).value();
-}
-
 Async<TaskStatus> status_of_task(ClusterSpec::Task task, LinkOptions links, GetStatus request, Duration timeout) {
   Result<TaskStatus> answer =
-      co_await attempt(within(timeout, ask_for_status(task.address, std::move(links), request)));
+      co_await attempt(within(timeout, call_once<TaskStatus>(task.address, std::move(links), request)));
   TaskStatus status;
   if (answer) {
     status = std::move(*answer);

@@ -87,7 +87,7 @@ DeviceSet::DeviceSet(Registry ops, std::size_t cpu_devices, std::size_t max_memo
       copy_to_host_(std::make_shared<const Op>(make_op("coterie.CopyToHost", download_kernel))),
       allocator_(std::make_shared<Allocator>(max_memory, quotas.tensor_bytes)),
       threads_(std::make_shared<Threads>(threads, std::move(compute))),
-      devices_(cpu_devices, LocalDevice{allocator_, threads_}) {
+      devices_(cpu_devices, LocalDevice{threads_}) {
   builtin::add_to(ops);
   ops_ = RegistryAccess::ops(ops);
   for (auto& [type, device] : by_type(std::move(own_devices))) add_device(std::move(device));
@@ -104,7 +104,7 @@ void DeviceSet::add_device(DeviceOptions options) {
     ops_.push_back(std::move(own));
   }
   types_.push_back(std::move(options.type));
-  devices_.push_back({allocator_, options.compute ? std::make_shared<Threads>(1, std::move(options.compute)) : threads_,
+  devices_.push_back({options.compute ? std::make_shared<Threads>(1, std::move(options.compute)) : threads_,
                       std::move(options.memory)});
 }
 

@@ -19,7 +19,6 @@ namespace coterie::detail {
 
 /// Where tensors live and kernels run. A server owns its devices, and its sessions borrow them.
 struct LocalDevice {
-  std::shared_ptr<Allocator> allocator;
   std::shared_ptr<Threads> threads;
   /// Null for a CPU device.
   std::shared_ptr<DeviceMemory> memory{};

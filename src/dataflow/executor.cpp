@@ -34,7 +34,7 @@ Executor::Executor(const Setup& setup, Host& host)
     device_context->index = static_cast<std::uint16_t>(device_contexts_.size());
     device_context->device =
         name_device(setup.task, device_set_->cpu_devices(), device_set_->device_types(), device_context->index).str();
-    device_context->allocator = device.allocator;
+    device_context->allocator = device_set_->allocator();
     device_context->memory = device.memory;
     device_context->threads = device.threads;
     device_context->channels = setup.channels;

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <fmt/format.h>
-
 #include "client/driver.hpp"
 #include "client/state.hpp"
 

@@ -3,7 +3,6 @@
 #include <coterie/base/log.hpp>
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 

@@ -1,6 +1,5 @@
 #include "kernel/builtin.hpp"
 
-#include <cstring>
 #include <mutex>
 
 #include <fmt/format.h>

@@ -2,8 +2,6 @@
 
 #include <atomic>
 
-#include <fmt/format.h>
-
 #include "server/placement.hpp"
 #include "server/service.hpp"
 #include "session/peer_session.hpp"

@@ -42,7 +42,7 @@ void Driver::on_barrier(MemberId from, Id barrier) {
 
 Async<> Driver::sync(std::shared_ptr<Driver> self) {
   self->check_open();
-  // With no worker left, a context that has expired is gone as a whole, and says so every time.
+  // If no worker is left and a lease has expired, the whole context is gone, and every `sync` throws that error.
   const auto is_live_worker = [](const auto& entry) { return entry.first != client_member && !entry.second->failure; };
   if (std::ranges::none_of(self->members_, is_live_worker)) {
     for (const auto& [id, member] : self->members_) {
@@ -72,7 +72,7 @@ Async<> Driver::run_end_of_step(std::shared_ptr<Driver> self, StepId step, Promi
     const Instruction drain{.kind = Instruction::Kind::drain_step, .step = step};
     co_await self->ask_all(drain, touched, OnLoss::skip_member);
 
-    // The client ends it first, so that it tells no task that joins from now on of an abort or a cancellation.
+    // The client ends the step first, so that tasks that join from now on are not told of its abort or cancellation.
     self->session_->end_step(step);
     self->cancelled_.erase(step);
     touched.erase(client_member);

@@ -35,7 +35,7 @@ void write_collective(const CollectiveCall& call, std::span<Handle> results, std
   places.reserve(members.size());
   for (std::size_t rank = 0; rank < members.size(); ++rank)
     places.push_back({members[rank]->id, call.ranks[rank].device->index});
-  // A task that joined after another had left cannot say what became of it, so the client passes the failure on.
+  // A task that joined after `departed` left does not know its failure, so the client sends that as an operand.
   const auto departed = std::ranges::find_if(members, [](const auto& member) { return member->failure != nullptr; });
 
   Placer placer(context, writer, log);

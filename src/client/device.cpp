@@ -12,7 +12,7 @@ namespace coterie {
 namespace detail {
 namespace {
 
-/// A device follows its task's replacement only if it has the same number there.
+/// Whether `member` has `device` under the same index. Only then does a `Device` follow its task's replacement.
 bool has(const Member& member, const DeviceState& device) {
   return device.is_cpu ? device.index < member.devices : member.name_of(device.index) == device.name;
 }

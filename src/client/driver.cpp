@@ -40,7 +40,7 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
       .host = Network::of(self->strand_->executor())->host(),
       .ops = std::make_unique<OpTable>(self->device_set_->signatures()),
   });
-  Driver* driver = self.get();  // the session calls nobody once it has ended
+  Driver* driver = self.get();  // the session makes no callback after it has ended
   self->membership_ = std::make_shared<ContextMembership>(
       self->settings_, client_member, std::make_shared<View>(View{.members = {{.task = task, .devices = 1}}}),
       [driver](MemberId member, const Error& error) { driver->on_lost(member, error); });
@@ -81,7 +81,7 @@ void Driver::collect() {
   session_->turn();
 }
 
-/// It may be called from a kernel, or from the release of a tensor, so it runs no op.
+/// `collect_early` may be called from a kernel or from a tensor's release callback, so it must run no op.
 void Driver::collect_early() {
   if (collecting_ || holding_for_ || !held_.empty() || !outbox_->take_for_workers(taken_)) return;
   const ScopedFlag collecting(collecting_);
@@ -126,7 +126,8 @@ void Driver::fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure) {
   if (wait.fail(failure->error)) unseen_failures_.mark_seen(failure->origin);
 }
 
-/// A broken link does not say whether the worker has restarted since, so a later use asks whoever listens there now.
+/// Fails `wait` with the loss of `member`. A broken link does not show whether the worker has restarted, so while that
+/// is unknown, `ask_for_cause` first asks whoever listens at its address.
 void Driver::fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tensor> wait) {
   if (!cause_unknown_.contains(member->id)) return fail_wait(wait, member->failure);
   std::vector<Promise<Tensor>>& waits = awaiting_cause_[member->id];

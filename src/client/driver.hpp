@@ -21,7 +21,7 @@ namespace coterie::detail {
 /// decides who is a member. The client's own task runs in a `SessionCore` like any other.
 class Driver final : public LoopOwned, public Outbox::Collector, public std::enable_shared_from_this<Driver> {
  public:
-  /// A context with no task but its own. The loop owns it until it is closed.
+  /// Starts a context whose only task is the client's. The loop owns the driver until it is closed.
   static std::shared_ptr<Driver> start(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox,
                                        ContextOptions options);
   Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, ContextOptions options);
@@ -34,11 +34,11 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   static Async<Event> next_event(std::shared_ptr<Driver> self);
   static Async<Stats> stats(std::shared_ptr<Driver> self, DeviceName task);
   static Async<TaskStatus> status(std::shared_ptr<Driver> self);
-  /// Without `options` it stops tracing.
+  /// Starts tracing on every task, or stops it if `options` is empty.
   static Async<> switch_tracing(std::shared_ptr<Driver> self, std::optional<TracingOptions> options);
   static Async<Timeline> collect_trace(std::shared_ptr<Driver> self, std::optional<StepId> step);
   static Async<> close(std::shared_ptr<Driver> self);
-  /// `close`, for when nobody is left to wait.
+  /// Begins to close the context, and does not wait.
   void close_unattended();
   /// Ends the step in the background, and then settles `ended`.
   void end_step(StepId step, Promise<> ended);
@@ -49,7 +49,7 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   /// The members that have yet to report an instruction of `ask_all`.
   struct PendingBarrier {
     Members waiting{};
-    /// Notified when `waiting` is empty, and when one of them is lost.
+    /// Notified when `waiting` becomes empty, and when a member in it is lost.
     Condition changed{};
   };
   enum class OnLoss : std::uint8_t { stop_waiting, skip_member };

@@ -16,7 +16,7 @@ class FunctionState {
   /// The arguments of one call, all as handles.
   struct Call {
     std::vector<Handle> arguments;
-    /// Those that were given as tensors, which may go anywhere even under `Placement::strict`.
+    /// Bit i is set if argument i was given as a tensor, which may go anywhere even under `Placement::strict`.
     std::uint32_t tensors = 0;
     std::shared_ptr<StepState> step;
   };
@@ -33,7 +33,7 @@ class FunctionState {
   const std::shared_ptr<ContextState>& context() const noexcept { return context_; }
   const Graph& graph() const noexcept { return graph_; }
 
-  /// One instruction to each task.
+  /// Calls the function by sending one instruction to each task that has a part of it.
   void call(const Call& call, std::span<Handle> results) {
     std::vector<std::string> log;
     {
@@ -100,7 +100,8 @@ class FunctionState {
     return capture != nullptr ? capture->captured : call.arguments[value];
   }
 
-  /// A task that has been replaced, or that an argument leads to for the first time, is sent its part here.
+  /// Finds or makes the plan for `arguments`. After a task is replaced or an argument moves, a new plan is made, and
+  /// each task is sent its part.
   const FunctionPlan& plan_for(std::span<const Handle> arguments, Outbox::Writer& writer) {
     constexpr std::size_t most_plans = 1024;
     for (auto plan = plans_.begin(); plan != plans_.end(); ++plan) {

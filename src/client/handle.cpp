@@ -14,7 +14,7 @@ HandleState& checked(const std::shared_ptr<HandleState>& state) {
   return *state;
 }
 
-/// A wait is lazy, so by the time that it is awaited its trace has returned: this is the moment to object.
+/// Called when a wait is created. A wait is lazy, so by the time that it is awaited the trace has returned.
 void check_not_tracing(const std::shared_ptr<HandleState>& state) {
   if (!state || detail::Trace::of(*state->device->context) == nullptr) return;
   throw Error(Code::failed_precondition, "a value cannot be fetched or awaited inside a trace, which only records ops");

@@ -1,4 +1,4 @@
-// Issuing one op: everything is checked before anything is written, so a wrong call leaves no trace.
+// Issuing one op. Everything is checked before anything is written, so a wrong call has no effect.
 
 #include <algorithm>
 
@@ -17,7 +17,7 @@ class Issue {
   Issue(const DeviceState& device, std::string_view op, Arguments& arguments)
       : device_(device), op_(op), arguments_(arguments) {}
 
-  /// What does not depend on the state of the cluster. Returns the bytes of the inputs that are tensors.
+  /// Checks all that does not depend on the cluster's state. Returns the bytes of the inputs that are tensors.
   std::size_t check_arguments(bool tracing) const {
     if (std::max(arguments_.inputs.size(), arguments_.predecessors.size()) > Op::any_number) {
       refuse(fmt::format("an op takes at most {} inputs, and as many after handles", Op::any_number));
@@ -42,7 +42,7 @@ class Issue {
     return put_bytes;
   }
 
-  /// True if it has filled a batch.
+  /// Writes the op to the outbox. Returns true if that filled a batch.
   bool write(std::span<Handle> outputs, std::vector<std::string>& log) {
     const std::size_t put_bytes = check_arguments(false);
     Outbox::Writer writer(*device_.context->outbox, device_.step_id());

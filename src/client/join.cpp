@@ -51,7 +51,7 @@ Async<> keep_trying(std::shared_ptr<Candidate> candidate, std::shared_ptr<const 
   Duration pause = 2ms;
   Duration attempt_timeout = 2s;
   for (std::uint32_t number = 1;; ++number) {
-    // A try that meets silence is given up for a fresh one, with more patience.
+    // An attempt that gets no answer is dropped, and the next one has twice the `attempt_timeout`.
     const Duration limit = std::min<Duration>(attempt_timeout, deadline - clock.now());
     const Result<> tried = co_await attempt(within(limit, try_once(candidate, join_options, number)));
     if (tried) break;

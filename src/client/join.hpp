@@ -13,12 +13,12 @@ namespace coterie::detail {
 /// A task on which the client is trying to create its context.
 struct Candidate {
   View::Member place{};
-  /// A lost task at its old address gets one short try, and is not missed if that fails.
+  /// Set for a lost task at its old address. It gets one short attempt, whose failure does not fail the update.
   bool optional = false;
 
   LinkHold hold{};
   CreateContext::Reply reply{};
-  /// Why it has not joined, so far.
+  /// The latest reason why the task has not joined.
   Error error{Code::unavailable, "it did not answer"};
 
   bool joined() const noexcept { return hold.link() && hold.link()->open(); }
@@ -33,7 +33,7 @@ struct JoinOptions {
 };
 
 /// Creates the context on all candidates at once, trying again and again until the timeout. It throws only for a
-/// refusal that waiting cannot mend, such as a wrong secret. `leases` gets a coroutine that renews each lease.
+/// refusal that retrying cannot fix, such as a wrong secret. `leases` gets a coroutine that renews each lease.
 Async<> join_candidates(std::shared_ptr<std::vector<Candidate>> candidates, JoinOptions join_options, Scope& leases);
 
 /// Closes the context at the other end of each link, and the link, within a second and a half.

@@ -11,7 +11,7 @@
 namespace coterie::detail {
 namespace {
 
-/// Levenshtein's, with case ignored.
+/// The Levenshtein distance, with case ignored.
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   const auto lower = [](char c) { return std::tolower(static_cast<unsigned char>(c)); };
   std::vector<std::size_t> row(b.size() + 1);

@@ -23,7 +23,7 @@ class OpTable {
     std::uint32_t outputs = 0;
   };
 
-  /// `ops` are all of the task's, and `device` picks among them.
+  /// Keeps those of the task's `ops` that belong to `device`. Zero stands for all CPU devices.
   explicit OpTable(const std::vector<OpSignature>& ops, std::uint16_t device = 0);
   OpTable(const OpTable&) = delete;
   OpTable& operator=(const OpTable&) = delete;
@@ -35,12 +35,12 @@ class OpTable {
 
  private:
   std::vector<OpSignature> ops_;
-  std::vector<std::uint32_t> numbers_;  // of `ops_`, on the wire
+  std::vector<std::uint32_t> numbers_;  // the wire's number for each of `ops_`
   std::unordered_map<std::string_view, std::uint32_t> places_;
   bool of_cpus_;
 };
 
-/// What the client knows of one membership of one task. Handles keep it, so they can say what became of it.
+/// What the client knows of a task, from its join until it is replaced or removed. Handles keep it for its `failure`.
 struct Member {
   DeviceName name_of(std::uint16_t device) const { return name_device(task, devices, device_types, device); }
   /// Null if the task was never reached, or is lost and had no such device: everything fails there anyway.
@@ -55,14 +55,14 @@ struct Member {
   std::string address{};
   std::uint64_t incarnation = 0;
   std::string host{};
-  /// Its CPU devices.
+  /// The number of CPU devices.
   std::uint16_t devices = 1;
-  /// Theirs; null if the task was missing when it was added.
+  /// The ops of the CPU devices; null if the task was missing when it was added.
   std::unique_ptr<const OpTable> ops{};
   DeviceTypes device_types{};
-  /// One for each of `device_types`.
+  /// The ops of each of `device_types`.
   std::vector<std::unique_ptr<const OpTable>> device_ops{};
-  /// Of its `Quotas`.
+  /// These two come from the task's `Quotas`.
   std::uint64_t frame_bytes = Quotas().frame_bytes;
   std::uint64_t function_ops = Quotas().function_ops;
 
@@ -71,30 +71,30 @@ struct Member {
 
   // The rest is guarded by the outbox's lock.
 
-  /// Set once it is lost, removed or replaced.
+  /// Set once the member is lost, removed or replaced.
   FailurePtr failure{};
-  /// Where the parcel that is being filled for it lies, and in which round of the outbox.
+  /// The index of this member's open batch in `Outbox::batches_`, and the `Outbox::round_` in which it was begun.
   std::size_t outgoing = 0;
   std::uint64_t round = 0;
-  /// The step of the last op that it was given.
+  /// The step of the last op that was issued to this member.
   StepId last_step = 0;
   std::uint64_t issued = 0;
   std::uint64_t ended = 0;
   std::int64_t put_bytes = 0;
   std::int64_t drained = 0;
   bool congested = false;
-  /// Changes whenever a tensor on its way here may have failed that would arrive if it were sent again.
+  /// Counts the events after which a copy to this member is worth repeating: link resets and `resource_exhausted`.
   std::uint64_t faults = 0;
 };
 
 using Members = std::map<MemberId, std::shared_ptr<Member>>;
 
-/// A task across its memberships, so that a `Device` follows a replacement. Guarded by the outbox's lock.
+/// Points to a task's present `Member`, so that a `Device` follows a replacement. Guarded by the outbox's lock.
 struct TaskSlot {
   std::shared_ptr<Member> member;
 };
 
-/// The client's picture of its cluster. Immutable.
+/// The client's cluster at one moment. Immutable.
 struct ClusterSnapshot {
   ClusterSpec cluster{};
   ViewPtr view{};

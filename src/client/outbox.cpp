@@ -41,7 +41,7 @@ void Outbox::Writer::check_room(const Member& member, std::size_t bytes) const {
   if (member.issued - member.ended >= limits.pending_ops) {
     throw full(fmt::format("{} ops are pending (the limit pending_ops)", member.issued - member.ended));
   }
-  // Less than a report's step may be long gone, so it cannot count as a full queue.
+  // Workers report every `throttle_bytes / 8` bytes, so a smaller backlog may have drained and must not refuse a put.
   const std::int64_t pending = member.put_bytes - member.drained;
   if (bytes != 0 && std::cmp_greater(pending, limits.throttle_bytes / 8) &&
       static_cast<std::size_t>(pending) + bytes > limits.pending_bytes) {
@@ -57,7 +57,7 @@ OutgoingBatch& Outbox::Writer::batch_for(const std::shared_ptr<Member>& member) 
     if (outgoing.batch.program.instructions.size() < most_instructions && outgoing.weight < most_weight)
       return outgoing;
   }
-  wake_ = wake_ || (batches.empty() && !outbox_.streaming_);  // an early collection leaves the usual one to come
+  wake_ = wake_ || (batches.empty() && !outbox_.streaming_);  // if `streaming_`, a `collect` is posted already
   member->round = outbox_.round_;
   member->outgoing = batches.size();
   batches.emplace_back().member = member;
@@ -113,7 +113,7 @@ Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t devi
 Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to,
                         std::uint16_t device, bool with_tensor) {
   const Id id = new_ids();
-  // A task that joined after `from` had left cannot say what became of it, so the client sends the failure instead.
+  // A task that joined after `from` left does not know its failure, so the client sends the failure instead.
   add(to, {.kind = Kind::receive, .device = device, .peer = from->failure ? client_member : from->id, .id = id});
   if (from->failure) outbox_.batches_[to->outgoing].puts.push_back({id, step_, {.failure = from->failure}});
   add(from, send_instruction(to->id, id, with_tensor, step_), std::span(&source, 1));
@@ -153,7 +153,7 @@ void Outbox::Writer::cancel(StepId step) {
 void Outbox::Writer::hold_for(const std::shared_ptr<Member>& member) {
   const Id id = new_ids();
   add(member, {.kind = Kind::barrier, .id = id});
-  // What the member waits for may be in a parcel that was begun after its own.
+  // The barrier goes in a batch of its own, at the end: the member may need a batch that was begun after its own.
   outbox_.batches_.push_back({.member = member, .barrier = id});
   ++outbox_.round_;
 }

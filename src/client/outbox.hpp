@@ -26,38 +26,39 @@ struct OutgoingBatch {
   Batch batch{};
   List<Put> puts{};
   List<std::pair<Id, Promise<Tensor>>> fetches{};
-  /// In `Mode::sync`: later parcels wait until the member reports this barrier.
+  /// In `Mode::sync`: later batches wait until the member reports this barrier.
   Id barrier = 0;
   std::size_t weight = 0;
 };
 
-/// Where calls from any thread become batches. Its one lock gives a context's instructions their one order, and the
+/// Turns calls from any thread into batches. Its one lock puts all of a context's instructions in one order, and the
 /// strand collects whatever was written while it was busy.
 class Outbox {
  public:
-  /// Holds the lock. What is written through one `Writer` is contiguous in that order.
+  /// Holds the outbox's lock, so the instructions written through one `Writer` are consecutive.
   class Writer {
    public:
-    /// In a trace, the transfers that it writes belong to `step`.
+    /// A `Timeline` shows the transfers that this writer adds as part of `step`.
     explicit Writer(Outbox& outbox, StepId step = 0) : outbox_(outbox), lock_(outbox.mutex_), step_(step) {}
     Writer(const Writer&) = delete;
     Writer& operator=(const Writer&) = delete;
     ~Writer();
 
-    /// Throws why the context can no longer be used.
+    /// If the context is closed, throws the reason.
     void check_open() const;
     bool open() const noexcept { return !outbox_.closed_; }
     /// Throws `resource_exhausted` if the member's queue is full, or would be with `bytes` more.
     void check_room(const Member& member, std::size_t bytes = 0) const;
 
-    /// The first of `count` consecutive ids.
+    /// Reserves `count` consecutive ids, and returns the first.
     Id new_ids(std::size_t count = 1) noexcept { return std::exchange(outbox_.next_id_, outbox_.next_id_ + count); }
     void add(const std::shared_ptr<Member>& member, const Instruction& instruction, std::span<const Id> operands = {},
              std::span<Attribute> attributes = {});
     void release(const std::shared_ptr<Member>& member, Id id);
-    /// Names a new result on `member`, to which `tensor` is sent.
+    /// Sends `tensor` to `member`, and returns its id there.
     Id put(const std::shared_ptr<Member>& member, std::uint16_t device, Tensor tensor);
-    /// Names a new result on `to`, to which `from` sends its result `source`, or only how that ended.
+    /// Copies the result `source` from `from` to `to`, and returns its id there. Without `with_tensor`, only its
+    /// success or failure is sent.
     Id copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to, std::uint16_t device,
             bool with_tensor);
     void fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise);
@@ -68,14 +69,14 @@ class Outbox {
     void touch(const std::shared_ptr<Member>& member, StepId step);
     /// The members that have been given ops of a step that is ending.
     Members take_members_of(StepId step);
-    /// It is taken with the parcels, and overtakes them.
+    /// Queues the cancellation of `step`. It is collected with the batches, and sent before them.
     void cancel(StepId step);
     /// Holds back everything later until all that `member` has been given has ended.
     void hold_for(const std::shared_ptr<Member>& member);
 
     /// Whether an instruction has filled its batch.
     bool has_filled_batch() const noexcept { return filled_; }
-    /// Changes whenever a put may have found no memory.
+    /// Counts the `resource_exhausted` failures that tasks have reported. After one, an earlier put may have failed.
     std::uint64_t& exhaustions() noexcept { return outbox_.exhaustions_; }
 
    private:
@@ -88,11 +89,11 @@ class Outbox {
     bool filled_ = false;
   };
 
-  /// Who takes the parcels. It is used on the strand.
+  /// Takes the batches and sends them. It is used on the strand.
   class Collector {
    public:
     virtual void collect() = 0;
-    /// A producer on the strand has filled a batch, which could be on its way while it fills the next.
+    /// Called when a producer on the strand has filled a batch, so that it is sent while the next one fills.
     virtual void collect_early() = 0;
 
    protected:
@@ -105,19 +106,19 @@ class Outbox {
   std::shared_ptr<const ClusterSnapshot> snapshot() const;
   Async<> throttle();
 
-  /// After `Writer::has_filled_batch`, with the lock let go.
+  /// Calls `collect_early` if this is the strand. Use it after `Writer::has_filled_batch`, once the lock is released.
   void send_early();
 
   // For the strand.
 
   /// Swaps what has been written with `batches`, which must be empty, and returns the steps that have been cancelled.
   std::vector<StepId> take(std::vector<OutgoingBatch>& batches);
-  /// The same, but only if it is all for workers, and has no need of the rest of a turn.
+  /// Like `take`, but takes nothing and returns false unless all is for live workers, with no barrier or cancellation.
   bool take_for_workers(std::vector<OutgoingBatch>& batches);
   void on_progress(Member& member, std::uint64_t ended, std::int64_t drained);
   /// Marks the member gone, and says whether it had unfinished work.
   bool fail(Member& member, FailurePtr failure);
-  /// Also moves each post on to the member that `members` has under the same id.
+  /// Replaces the snapshot, and points each `TaskSlot` to the member that `members` has under the same id.
   void publish(std::shared_ptr<const ClusterSnapshot> snapshot, const Members& members);
   void close(const Error& reason);
 
@@ -134,11 +135,11 @@ class Outbox {
   std::vector<OutgoingBatch> batches_;
   std::vector<StepId> cancelled_;
   std::map<StepId, Members> members_of_steps_;
-  /// A member's parcel can be added to only in the round in which it was begun.
+  /// Grows whenever the open batches are closed. A batch can be added to only in the round in which it was begun.
   std::uint64_t round_ = 1;
-  /// Whether the last parcels were taken early, so that the next are likely to fill too.
+  /// Whether the last batches were taken early, so that the next are likely to fill too.
   bool streaming_ = false;
-  /// When `throttle` first saw the present parcels.
+  /// When `throttle` first saw the batches that are now unsent.
   std::optional<Instant> first_seen_;
   Id next_id_ = 1;
   std::uint64_t exhaustions_ = 0;

@@ -18,12 +18,12 @@ class Placer {
   Id input(HandleState& handle, const std::shared_ptr<Member>& member, std::uint16_t device) {
     return handle.member == member && handle.device->index == device ? handle.id : mirror(handle, member, device);
   }
-  /// The id there of something that ends when `handle` does, and as it does.
+  /// The id on `member` of a result that ends when `handle` does, and fails if that fails.
   Id predecessor(const HandleState& handle, const std::shared_ptr<Member>& member, std::uint16_t device);
-  /// A result that holds the failure of `departed`.
+  /// The id on `member` of a result that holds the failure of `departed`.
   Id failure(const std::shared_ptr<Member>& departed, const std::shared_ptr<Member>& member, std::uint16_t device);
   Id tensor(const Tensor& tensor, const std::shared_ptr<Member>& member, std::uint16_t device);
-  /// After the instructions that use them.
+  /// Releases the results that were made for this op alone. Call it after writing the instructions that use them.
   void release_temporaries();
 
  private:
@@ -36,7 +36,7 @@ class Placer {
   std::vector<std::pair<std::shared_ptr<Member>, Id>> temporaries_;
 };
 
-/// What `Placement::strict` says to an input that is elsewhere.
+/// The error message under `Placement::strict` for an input on another device.
 std::string misplaced(std::string_view input, const DeviceName& home, const DeviceName& needed);
 
 }  // namespace coterie::detail

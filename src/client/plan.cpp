@@ -29,10 +29,10 @@ class Planner {
   }
 
  private:
-  /// Marks the ids of bindings until the span is known.
+  /// Added to a binding's index to make its provisional id. `seal` renumbers those once the span is known.
   static constexpr Id bound = Id{1} << 32U;
 
-  /// Without a device it is a parameter or a capture, which each part that needs it is given from outside.
+  /// A value of the graph. One with no `device` is a parameter or a capture, which parts get through a `Binding`.
   struct Value {
     std::shared_ptr<const DeviceState> device;
     Location home;
@@ -78,7 +78,7 @@ class Planner {
   }
 
   Id transfer(const Location& from, Id source, const Location& to, bool with_tensor) {
-    // A task that joined after the other had left cannot say what became of it.
+    // A task that joined after `from` left does not know its failure, so the client binds the failure instead.
     if (from.member->failure && !to.member->failure) {
       return bind(to, {.device = to.device, .with_tensor = false, .departed = from.member});
     }
@@ -168,7 +168,7 @@ class Planner {
   void add_output(std::uint32_t number) {
     Value& value = values_[number];
     if (!value.device) return plan_.outputs.push_back({.value = number, .node = value.node});
-    // What a part was only given has a name already, so the caller gets a copy.
+    // A bound value has an id outside the part and cannot be exported, so export a copy.
     if (value.id >= bound) value.id = transfer(value.home, value.id, value.home, true);
     std::vector<Id>& exports = share_of(value.home).part->exports;
     if (std::ranges::find(exports, value.id) == exports.end()) exports.push_back(value.id);

@@ -10,7 +10,7 @@
 
 namespace coterie::detail {
 
-/// A function's graph split among the members that its devices mean at one moment, with transfers at the cuts.
+/// A function's graph, split into one part for each member that it now runs on, with transfers between the parts.
 struct FunctionPlan {
   struct Location {
     std::shared_ptr<Member> member;
@@ -27,9 +27,9 @@ struct FunctionPlan {
     const Graph::Node* node = nullptr;
     std::uint16_t device = 0;
     bool with_tensor = true;
-    /// Whether nobody asked for it to be moved here.
+    /// Whether a copy to `device` would be implicit, and not the result of `Handle::to`.
     bool silent = true;
-    /// For a `put`: the tensor's name there, once the plan is registered.
+    /// For a `put`: the tensor's id on the member, once the plan is registered.
     Id constant = 0;
     /// If set, the value would have come from this lost or removed member, and the part is given its failure.
     std::shared_ptr<Member> departed{};
@@ -57,7 +57,7 @@ struct FunctionPlan {
 
   /// Whether every device that the graph names still means the member that it did.
   bool is_current() const noexcept;
-  /// Whether the arguments live where they did, as far as ops follow them.
+  /// Whether each argument whose device an op runs on is still on the device in `argument_devices`.
   bool matches_arguments(std::span<const Handle> arguments) const noexcept;
 
   Id span = 0;

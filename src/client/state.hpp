@@ -53,7 +53,7 @@ struct StepState {
   explicit StepState(std::shared_ptr<ContextState> owner) noexcept
       : context(std::move(owner)), id(++context->last_step) {}
 
-  /// Throws `aborted` once it has begun to end.
+  /// Throws `aborted` once the step has begun to end.
   void check_open(const Outbox::Writer& locked) const;
 
   const std::shared_ptr<ContextState> context;
@@ -75,7 +75,7 @@ struct DeviceState {
   std::shared_ptr<StepState> step{};
   std::shared_ptr<const DeviceState> without_step{};
 
-  /// If set there is no `post`: the device is wherever this argument of the function lives.
+  /// If set there is no `slot`: the device is wherever the function's argument `parameter` lives.
   std::shared_ptr<const TraceTag> trace{};
   std::uint32_t parameter = 0;
 };
@@ -102,7 +102,7 @@ struct HandleState {
   ~HandleState();
 
   const std::shared_ptr<const DeviceState> device;
-  /// The step that made it, under which its fetch is traced.
+  /// The step that made the handle, under which its fetch is traced.
   StepId step;
   // Set when the op is issued.
   std::shared_ptr<Member> member;

@@ -15,7 +15,7 @@ const std::shared_ptr<StepState>& checked(const std::shared_ptr<StepState>& stat
   return state;
 }
 
-/// Gives up one share. The last begins the end, and only then is `ended` kept waiting.
+/// Releases one share of the step. The last begins to end it, and `ended` waits for that; otherwise it is set at once.
 void release_share(StepState& step, const detail::Promise<>& ended) {
   if (--step.shares != 0) {
     ended.set();
@@ -78,7 +78,7 @@ Rendezvous Step::rendezvous() const { return {checked(state_)->context->channels
 
 void Step::cancel() const {
   const detail::ContextState& context = *checked(state_)->context;
-  // Through the outbox, so that no op issued after this call can reach a task before the news does.
+  // Cancel through the outbox, so that no op issued after this call reaches a task before the cancellation does.
   detail::Outbox::Writer(*context.outbox).cancel(state_->id);
   context.channels->abort(state_->id, detail::cancellation_of(state_->id, {})->error);
 }

@@ -121,7 +121,7 @@ Handle Trace::copy(const Handle& source, const std::shared_ptr<const DeviceState
   return handle_for(add({.kind = NodeKind::copy, .device = device, .inputs = {value_of(source)}}), device);
 }
 
-/// A value that ends when every op has.
+/// Adds a `builtin::join` op that ends when every other op has, and returns its value.
 std::uint32_t Trace::join_unused_results() {
   std::vector<bool> used(graph_.values);
   for (const Graph::Node& node : graph_.nodes) {

@@ -17,7 +17,7 @@ struct Graph {
     enum class Kind : std::uint8_t { capture, put, copy, run, collective };
 
     Kind kind = Kind::run;
-    /// It may stand for wherever an argument lives.
+    /// The node's device, which may stand for wherever an argument lives.
     std::shared_ptr<const DeviceState> device{};
     std::uint32_t first_output = 0;
     std::uint32_t outputs = 1;
@@ -54,9 +54,9 @@ class Trace {
   Trace& operator=(const Trace&) = delete;
   ~Trace();
 
-  /// This thread's innermost, if any.
+  /// This thread's innermost trace on `context`, or null.
   static Trace* of(ContextState& context) { return context.traces_open == 0 ? nullptr : find(context); }
-  /// Throws what using a function's value or device outside its trace gives.
+  /// Throws the error for a function's value or device that is used outside its trace.
   [[noreturn]] static void refuse(const TraceTag& tag);
 
   std::span<Handle> parameters() noexcept { return parameters_; }

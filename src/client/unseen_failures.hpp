@@ -16,7 +16,7 @@ class UnseenFailures {
   void record(const FailurePtr& failure) {
     if (!seen_.contains(failure->origin) && unseen_.size() < most) unseen_.emplace(failure->origin, failure);
   }
-  /// For new work on a lost task: that somebody saw the loss before does not mean that they know of this.
+  /// Records `failure` even if it was seen before. For new work on a lost task, whose failure nobody knows of yet.
   void record_again(const FailurePtr& failure) {
     seen_.erase(failure->origin);
     record(failure);

@@ -56,7 +56,7 @@ Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool f
   while (const auto earlier = self->change_ended_) co_await earlier->wait();
   self->check_open();
 
-  // In a scope of its own, which `close` can cancel.
+  // The change runs in a scope of its own, which `close` can cancel.
   const auto ended = self->change_ended_ = std::make_shared<Latch>();
   Scope scope(self->strand_->executor());
   self->change_ = &scope;
@@ -75,7 +75,7 @@ Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool f
 }
 
 Async<> Driver::ping_and_change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
-  // A worker may have restarted so lately that its broken link has not been noticed.
+  // Ping first: a worker may have restarted so recently that its broken link has not been noticed.
   self->collect();
   std::vector<Future<Reply>> replies;
   for (const auto& [id, member] : self->members_) {
@@ -261,7 +261,7 @@ void Driver::retire(Member& member, const Error& error) {
 }
 
 void Driver::publish(ClusterSpec cluster, std::uint64_t updates) {
-  // Not `next_member_`: to the workers, the candidates of an update in progress would seem to have left already.
+  // Do not use `next_member_`: workers would take the candidates of an update in progress for members that have left.
   const MemberId next_member = std::max(membership_->view()->next_member, members_.rbegin()->first + 1);
   View view{.next_member = next_member, .updates = updates};
   ClusterSnapshot snapshot{std::move(cluster)};

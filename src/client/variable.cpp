@@ -8,7 +8,7 @@ namespace {
 
 namespace builtin = detail::builtin;
 
-/// The number under which ops on one name take turns. Should two names share one, their ops merely wait for each other.
+/// The `Arguments::turn` that orders the ops on one name. If two names collide, their ops merely wait for each other.
 std::uint64_t ordering_key(const detail::DeviceState& device, const std::string& name, Lifetime lifetime) {
   constexpr std::uint64_t fnv_prime = 0x100000001b3U;
   std::uint64_t hash = 0xcbf29ce484222325U;
@@ -37,7 +37,8 @@ Handle run_in_order(const Device& device, std::string_view op, const std::string
   return result;
 }
 
-/// Not in a function, which may outlive the task's membership, nor after that has ended.
+/// Whether a variable's op should wait for `made`, the op that created it. Not once its member is gone, nor in a
+/// function, which may outlive that member.
 bool should_wait_for_creation(const Handle& made) {
   const auto& state = detail::ClientAccess::state(made);
   if (!state || state->trace || detail::Trace::of(*state->device->context) != nullptr) return false;

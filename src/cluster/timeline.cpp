@@ -65,7 +65,7 @@ class Rows {
   std::string& text_;
   std::map<std::tuple<std::uint32_t, std::uint32_t, Timeline::Event::Kind>, Track> tracks_;
   std::map<DeviceName, std::size_t> processes_;
-  /// Above the processes' numbers, since viewers take a thread that has its process's number for its main one.
+  /// Threads are numbered above the processes, since viewers take a thread with its process's number for the main one.
   std::size_t threads_ = timeline_.places.size();
 };
 

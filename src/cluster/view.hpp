@@ -50,7 +50,7 @@ struct View {
     MemberId id = 0;
     DeviceName task{};
     std::string address{};
-    /// Its CPU devices; zero while that is not known.
+    /// The number of CPU devices; zero while that is not known.
     std::uint16_t devices = 0;
     std::optional<Error> lost{};
     DeviceTypes device_types{};
@@ -58,8 +58,7 @@ struct View {
     DeviceName name_of(std::uint16_t device) const { return name_device(task, devices, device_types, device); }
   };
 
-  /// Every member so far has a lower id than this: one that is lower and absent has left, a higher one is still to
-  /// come.
+  /// Every member so far has a lower id. A lower id that is absent has left, and any other is still to come.
   MemberId next_member = 1;
   /// Sorted by id; the client is the first.
   std::vector<Member> members{};
@@ -69,7 +68,7 @@ struct View {
   const Member* find(MemberId id) const noexcept;
   /// The one device that `pattern` means; for a task, its first. Throws `not_found` or `invalid_argument`.
   Place resolve(const DeviceName& pattern) const;
-  /// Open if the member is not in this view.
+  /// The device's full name; an empty `DeviceName` if its member is not in this view.
   DeviceName name_of(Place place) const;
 };
 using ViewPtr = std::shared_ptr<const View>;
@@ -82,7 +81,7 @@ struct ViewDelta {
     std::uint16_t devices = 0;
   };
 
-  // These two are the new view's.
+  // `next_member` and `updates` are those of the new view.
   MemberId next_member = 1;
   std::uint64_t updates = 0;
   /// Sorted by id, and all below `next_member`.

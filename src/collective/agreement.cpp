@@ -14,7 +14,7 @@ namespace {
 
 struct Field {
   std::string_view name;
-  /// Empty for a member that has no say in it.
+  /// The field's value as text; empty for a member that gave no tensor, and so is not compared.
   std::string (*text)(const CollectiveSpec&);
 };
 
@@ -39,7 +39,8 @@ void refuse_differences(std::span<const CollectiveSpec* const> specs, std::span<
         std::ranges::find_if(texts, [&](const std::string& text) { return !text.empty() && text != *usual; });
     const auto odd_rank = static_cast<std::size_t>(odd - texts.begin());
     const auto usual_rank = static_cast<std::size_t>(usual - texts.begin());
-    std::string why = fmt::format("its {} is {}, but that of {} is {}", field.name, *odd, members[usual_rank].str(), *usual);
+    std::string why =
+        fmt::format("its {} is {}, but that of {} is {}", field.name, *odd, members[usual_rank].str(), *usual);
     // Ranks that are devices may share a task, so the task alone does not identify one.
     if (members[odd_rank].type()) {
       const auto name = [&](std::size_t rank) { return fmt::format("rank {} ({})", rank, members[rank].str()); };

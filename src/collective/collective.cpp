@@ -14,8 +14,8 @@ std::byte* element_at(const Tensor& tensor, std::size_t index) {
   return TensorAccess::buffer(tensor).data() + (index * size_of(tensor.dtype()));
 }
 
-/// What is on loan cannot be lent on, and would be copied into a ring and out again. A copy of our own can, if there is
-/// memory for one.
+/// Copies a tensor that lies in another process's shared memory into our own, if there is room. Only our own can be
+/// sent on by reference; the other would be copied into a ring and out again.
 void make_lendable(Tensor& tensor, const std::shared_ptr<Allocator>& allocator) {
   const Pages* pages = TensorAccess::buffer(tensor).pages();
   if (pages == nullptr || pages->own) return;
@@ -98,7 +98,7 @@ void Collective::pass_on(std::uint32_t move) {
 
 void Collective::advance_exchange() {
   const SpecExchange& exchange = setting_.exchange;
-  // A round goes whole, in one write.
+  // Send a round only when all its entries are here, so that it takes one write.
   for (; next_round_ < exchange.ranks; next_round_ *= 2) {
     const std::uint32_t end = std::min(2 * next_round_, exchange.ranks);
     std::uint32_t move = next_round_;
@@ -129,7 +129,7 @@ void Collective::end_exchange() {
   begin_large(*spec);
 }
 
-/// `own` itself, if it fits and nothing else can see it.
+/// The tensor for the result: `own` itself, if it has the result's shape and nothing else shares it.
 Tensor Collective::output_for(const CollectiveSpec& spec, Tensor& own) const {
   const bool same_shape = spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::broadcast;
   if (same_shape && TensorAccess::buffer(own).unique()) return own;
@@ -218,7 +218,7 @@ void Collective::take_segment(std::uint32_t from, std::uint32_t tag, Tensor tens
   if (++progress.arrived == wanted) ready_.push_back(*place);
 }
 
-/// A send costs nothing here and lets its peer begin, so it does not queue behind the folds.
+/// Starts a move whose `after` has ended. A send is cheap and lets its peer begin, so it does not queue behind folds.
 void Collective::release(std::uint32_t move) {
   if (plan_->moves[move].kind == MoveKind::copy) return ready_.push_back(move);
   const Plan::Move& send = plan_->moves[move];

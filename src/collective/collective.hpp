@@ -18,10 +18,10 @@ class Collective {
  public:
   class Host {
    public:
-    /// Neither calls back. The piece names no group or turn yet.
+    /// `send` and `expect` must not call back into the collective. The host fills in the piece's group and id.
     virtual void send(Collective& from, std::uint32_t rank, Piece&& piece) = 0;
     virtual void expect(std::uint32_t rank) = 0;
-    /// Something whose destruction leads to a later `on_send_ended(move)`. It holds `buffer` until then.
+    /// A guard that holds `buffer`, and whose destruction leads to a later `on_send_ended(move)`.
     virtual std::shared_ptr<void> guard_send(Collective& from, std::uint32_t move, Buffer buffer) = 0;
     virtual std::shared_ptr<const Plan> plan(const CollectiveSpec& spec) = 0;
 
@@ -39,7 +39,7 @@ class Collective {
   };
 
   explicit Collective(const Setting& setting);
-  /// Lets go of every tensor, and is then as good as new.
+  /// Drops every tensor, so that the object can be reused for another collective.
   void reset();
 
   void start(CollectiveSpec spec, Tensor tensor, bool joiners);
@@ -47,24 +47,24 @@ class Collective {
   void on_send_ended(std::uint32_t move);
   /// See `Link::Owner::place`.
   Tensor place_for(std::uint32_t from, std::uint32_t tag, DType dtype, std::size_t length) const;
-  /// Passes on what it has of the opening without waiting for whole rounds, so that everyone learns who is missing.
+  /// Forwards the `SpecExchange` entries without waiting for whole rounds, so that every rank learns who is missing.
   void flush_exchange();
-  /// Does what is ready, until about `budget` bytes have been worked on.
+  /// Performs the moves that are ready, until about `budget` bytes have been processed.
   void work(std::size_t budget);
   bool has_work() const noexcept { return next_ready_ < ready_.size(); }
 
   bool started() const noexcept { return started_; }
   bool done() const noexcept { return exchanged_ && moves_left_ == 0; }
-  /// Whether only its neighbours in the opening can be waiting for this member.
+  /// Whether only this member's neighbours in the `SpecExchange` can be waiting for it.
   bool is_small() const noexcept;
-  /// Whether it has yet to get something straight from that rank.
+  /// Whether the collective still awaits a piece directly from `rank`.
   bool needs(std::uint32_t rank) const;
-  /// The ranks that have not been heard to start it or, once all have, that owe it pieces.
+  /// The ranks whose spec has not arrived or, once all have, the ranks whose pieces are still due.
   std::vector<std::uint32_t> missing() const;
   CollectiveSpec::Kind kind() const noexcept { return entries_[setting_.exchange.rank].spec.kind; }
   std::size_t held_bytes() const noexcept;
 
-  // Once it is done.
+  // These are valid once `done` is true.
   const std::optional<Error>& mismatch() const noexcept { return mismatch_; }
   Tensor take_result() noexcept { return std::move(output_); }
   bool joiners() const noexcept { return joiners_; }
@@ -75,7 +75,7 @@ class Collective {
   struct Entry {
     bool present = false;
     bool joiners = false;
-    /// Whether the opening's move of this number has been made.
+    /// Whether the `SpecExchange` move with this entry's index has been sent.
     bool moved = false;
     CollectiveSpec spec{};
     Tensor tensor{};

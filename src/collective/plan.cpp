@@ -29,14 +29,14 @@ class Planner {
       const std::uint32_t folded = add({Move::Kind::fold, Plan::none, 2 * s, own.begin, own.begin, own.count});
       for_others([&](std::uint32_t peer) {
         add({Move::Kind::send_output, peer, (2 * s) + 1, 0, own.begin, own.count, folded});
-        // The result shows that the owner has taken the segment in, which a send's own end does not.
+        // Gate later sends on the peer's result, which shows that it has consumed the segment. A send's end does not.
         const Share theirs = cut(share_of(total_, ranks_, peer), s);
         gate(peer, s) = add({Move::Kind::store, peer, (2 * s) + 1, 0, theirs.begin, theirs.count});
       });
     }
   }
 
-  /// The root deals the tensor out, and the others pass their shares round.
+  /// The root sends one share to each other rank, and those send their shares to each other.
   void broadcast() {
     const auto root = static_cast<std::uint32_t>(spec_.root);
     const auto share = [&](std::uint32_t owner) {
@@ -58,7 +58,8 @@ class Planner {
     }
   }
 
-  /// Each rank sends each other one run of its input, and folds or joins what it gets.
+  /// For `all_gather`, `reduce_scatter` and `all_to_all`: each rank sends each other rank one range of its input, and
+  /// folds or joins what it gets.
   void exchange_shares() {
     const auto share = [&](std::uint32_t owner) {
       return spec_.kind == CollectiveSpec::Kind::all_gather ? Share{0, total_} : rows_for(spec_.shape, ranks_, owner);
@@ -92,7 +93,7 @@ class Planner {
     return {share.begin + skipped, std::min(segment_, share.count - skipped)};
   }
 
-  /// Each rank begins with another, so that they do not all send to one at once.
+  /// Calls `f` for every other rank. Each rank starts with its successor, so that they do not all send to one at once.
   template <class F>
   void for_others(F f) const {
     for (std::uint32_t distance = 1; distance < ranks_; ++distance) f((rank_ + distance) % ranks_);
@@ -122,7 +123,7 @@ class Planner {
 }  // namespace
 
 bool travels_with_spec(const CollectiveSpec& spec, std::uint32_t ranks) noexcept {
-  // No more than one chunk, which a `CollectiveAbort` relies on to keep its place.
+  // At most one chunk of a link, so that a later `CollectiveAbort` cannot overtake the tensor.
   constexpr std::size_t most_bytes = std::size_t{256} << 10U;
   return ranks == 1 || spec.shape.elements() * size_of(spec.dtype) <= most_bytes / (ranks - 1);
 }
@@ -165,7 +166,7 @@ Plan::Plan(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, 
 }
 
 std::optional<std::uint32_t> Plan::find(std::uint32_t from, std::uint32_t tag) const noexcept {
-  // A fold stands alone under its tag, and its peer sorts last.
+  // A fold is the only entry with its tag, and its peer, `none`, sorts after any `from`.
   const auto found =
       std::ranges::lower_bound(receives, std::pair(tag, from), {}, [](const auto& entry) { return entry.first; });
   if (found == receives.end() || found->first.first != tag) return std::nullopt;

@@ -15,8 +15,8 @@
 
 namespace coterie::detail {
 
-/// Every collective opens with this exchange, which gives each rank every rank's intent, and its tensor if that is
-/// small, in ceil(log2(ranks)) rounds. A rank makes moves 1 to `ranks - 1`; a round is the moves of one bit width.
+/// Every collective opens with this exchange, which gives each rank every rank's spec, and its tensor if that is small,
+/// in ceil(log2(ranks)) rounds. A rank makes moves 1 to `ranks - 1`; a round is the moves of one bit width.
 struct SpecExchange {
   std::uint32_t ranks = 1;
   std::uint32_t rank = 0;
@@ -28,7 +28,7 @@ struct SpecExchange {
   constexpr std::uint32_t source(std::uint32_t origin) const noexcept {
     return back(std::bit_floor((rank + ranks - origin) % ranks));
   }
-  /// Whether the two exchange anything, in either direction.
+  /// Whether this rank and `other` exchange anything, in either direction.
   constexpr bool is_neighbour(std::uint32_t other) const noexcept {
     return std::has_single_bit((rank + ranks - other) % ranks) || std::has_single_bit((other + ranks - rank) % ranks);
   }
@@ -37,19 +37,19 @@ struct SpecExchange {
   constexpr std::uint32_t back(std::uint32_t distance) const noexcept { return (rank + ranks - distance) % ranks; }
 };
 
-/// Whether the opening carries the tensors themselves, so that nothing follows it.
+/// Whether the `SpecExchange` carries the tensors themselves, so that no `Plan` follows it.
 bool travels_with_spec(const CollectiveSpec& spec, std::uint32_t ranks) noexcept;
 
-/// Of the result on `rank`.
+/// The shape of the result on `rank`.
 Shape result_shape(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank);
 
-/// The elements of a member's tensor that `reduce_scatter` and `all_to_all` deal to `rank`.
+/// The elements of a member's tensor that `reduce_scatter` and `all_to_all` send to `rank`.
 Share rows_for(const Shape& shape, std::uint32_t ranks, std::uint32_t rank) noexcept;
 
-/// The rest of a large collective. Each rank owns a share of the tensor, gets that share straight from every other,
-/// combines them in the order of their ranks, and hands the result straight back. So no byte travels twice, the bits do
-/// not depend on sizes or timing, and halves are rounded once. Shares go in segments, so that combining overlaps
-/// sending.
+/// What follows the `SpecExchange` in a large collective. Each rank owns a share of the tensor, gets that share
+/// straight from every other, combines them in the order of their ranks, and hands the result straight back. So no byte
+/// travels twice, the bits do not depend on sizes or timing, and halves are rounded once. Shares go in segments, so
+/// that combining overlaps sending.
 struct Plan {
   static constexpr std::uint32_t none = ~0U;
 
@@ -65,7 +65,7 @@ struct Plan {
     Kind kind = Kind::copy;
     std::uint32_t peer = none;
     std::uint32_t tag = 0;
-    // In elements.
+    // The offsets and the length are in elements.
     std::size_t input = 0;
     std::size_t output = 0;
     std::size_t count = 0;
@@ -83,7 +83,7 @@ struct Plan {
   std::optional<std::uint32_t> find(std::uint32_t from, std::uint32_t tag) const noexcept;
 
   std::vector<Move> moves;
-  /// Sorted: for each store and fold, its tag and peer, and its place.
+  /// For each store and fold, its tag and peer, and its index in `moves`. Sorted.
   std::vector<std::pair<std::pair<std::uint32_t, std::uint32_t>, std::uint32_t>> receives;
 };
 

@@ -11,10 +11,10 @@ using Entry = CompiledPart::Entry;
 using Ops = std::vector<std::shared_ptr<const Op>>;
 
 constexpr std::size_t most_fused_ops = 64;
-/// What a strip may make on the strand: about 100 µs of work.
+/// The input bytes that a `FusedOps` may process on the strand: about 100 µs of work.
 constexpr std::size_t most_small_bytes = 256U << 10U;
 
-/// Finds the strips among a part's entries.
+/// Finds the runs of a part's entries that can become one `FusedOps`.
 class Fuser {
  public:
   Fuser(std::vector<Entry>& entries, const Part& part, const Ops& ops) : entries_(entries), ops_(ops) {
@@ -24,7 +24,7 @@ class Fuser {
     for (const Id id : part.exports) last_use_[id] = entries.size();
   }
 
-  /// The last entry of the longest strip that begins at `first`.
+  /// The last entry of the longest run from `first` that can be fused.
   std::size_t end_of(std::size_t first) const {
     std::size_t best = first;
     std::size_t reach = first;

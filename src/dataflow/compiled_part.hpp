@@ -12,15 +12,15 @@
 
 namespace coterie::detail {
 
-/// Consecutive pure ops of a function, all of whose results feed only the last. Nobody can tell whether they run as a
-/// dataflow or one after another once all their inputs exist, and the second costs a node for all instead of one each.
+/// Consecutive pure ops of a function, all of whose results feed only the last. Running them in sequence once all their
+/// inputs exist gives the same result as the dataflow, and takes one `Node` instead of one for each.
 class FusedOps {
  public:
   struct Stage {
     std::shared_ptr<const Op> op;
     std::uint32_t number;  // of the op
     std::span<const Attribute> attributes;
-    /// Registers: the strip's inputs, and then each stage's outputs in turn.
+    /// The stage's inputs, as registers. The fused ops' inputs are numbered first, and then each stage's outputs.
     std::vector<std::uint32_t> inputs;
   };
 
@@ -30,9 +30,9 @@ class FusedOps {
   ~FusedOps() = default;
 
   const std::vector<Stage>& stages() const noexcept { return stages_; }
-  /// The whole strip as one op, for a compute thread.
+  /// All the stages as one op, for a compute thread.
   const Op& op() const noexcept { return op_; }
-  /// Runs it here, or gives up with false, and the inputs untouched, when the work turns out not to be small.
+  /// Runs the stages on this thread. Returns false, with the inputs untouched, if the work turns out not to be small.
   /// `scratch` saves an allocation, and is left empty.
   bool run_if_small(const DeviceContext& device_context, const Invocation& invocation,
                     std::vector<Tensor>& scratch) const {
@@ -56,11 +56,11 @@ struct CompiledPart {
     Instruction instruction;
     std::vector<Id> operands{};
     std::span<const Attribute> attributes{};
-    /// If set, it stands in for `instruction.op`.
+    /// If set, these run in place of `instruction.op`.
     std::unique_ptr<const FusedOps> fused_ops{};
   };
 
-  /// The part's op numbers must be places in `ops`.
+  /// The part's op numbers must be indices in `ops`.
   CompiledPart(std::shared_ptr<const Part> source, const std::vector<std::shared_ptr<const Op>>& ops);
 
   std::shared_ptr<const Part> part;

@@ -36,7 +36,7 @@ Op with_device_outputs(Op op) {
   return op;
 }
 
-/// What the variables of a device with these ops add with.
+/// The op with which variables add on a device that has `ops`: its own `Add`, or else the standard one on the host.
 Op addition_for(const Registry& ops) {
   const Op* own = RegistryAccess::find(ops, "Add");
   if (own != nullptr && own->kernel && own->min_inputs <= 2 && own->max_inputs >= 2 && own->outputs == 1) return *own;
@@ -53,7 +53,7 @@ Op addition_for(const Registry& ops) {
   return with_device_outputs(std::move(add));
 }
 
-/// Checks them, and sorts them by type, so that the order of different types does not change their numbers.
+/// Checks `devices` and sorts them by type, so that the order of different types does not change their numbers.
 std::multimap<std::string, DeviceOptions> by_type(std::vector<DeviceOptions> devices) {
   if (devices.size() > most_own_devices) {
     throw Error(Code::invalid_argument,

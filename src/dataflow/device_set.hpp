@@ -31,10 +31,10 @@ class DeviceSet {
             std::vector<DeviceOptions> own_devices = {}, const Quotas& quotas = {},
             std::shared_ptr<Meters> meters = {});
 
-  /// Those of all devices. An op's place here is its number on the wire.
+  /// The ops of all devices. An op's index here is its number on the wire.
   const std::vector<std::shared_ptr<const Op>>& ops() const noexcept { return ops_; }
   std::vector<OpSignature> signatures() const;
-  /// What moves a transfer's tensor into and out of a device of the user's.
+  /// The ops that move a transfer's tensor into and out of a user's device.
   const std::shared_ptr<const Op>& copy_to_device() const noexcept { return copy_to_device_; }
   const std::shared_ptr<const Op>& copy_to_host() const noexcept { return copy_to_host_; }
 
@@ -42,14 +42,14 @@ class DeviceSet {
   const std::vector<LocalDevice>& devices() const noexcept { return devices_; }
   std::uint16_t cpu_devices() const noexcept { return static_cast<std::uint16_t>(devices_.size() - types_.size()); }
   const DeviceTypes& device_types() const noexcept { return types_; }
-  /// Tensors from other tasks arrive in its memory.
+  /// The allocator of host memory, in which tensors from other tasks also arrive.
   const std::shared_ptr<Allocator>& allocator() const noexcept { return allocator_; }
 
   const Quotas& quotas() const noexcept { return quotas_; }
-  /// Null unless somebody reads them.
+  /// Null unless the server has a `MetricSink`.
   const std::shared_ptr<Meters>& meters() const noexcept { return meters_; }
 
-  /// Those of `Lifetime::server`.
+  /// The resources of `Lifetime::server`.
   const std::shared_ptr<Resources>& resources() const noexcept { return resources_; }
   const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return mailboxes_; }
 

@@ -80,7 +80,7 @@ void Executor::advance(Node* node) {
 void Executor::run_op(Node* node) {
   const Op& op = *device_set_->ops()[node->instruction.op];
   const DeviceContext& device_context = *device_contexts_[node->instruction.device];
-  // One look at the clock ends this op's time and begins the next one's.
+  // One read of the clock ends this op's time and begins the next one's.
   const auto lap = [&](bool failed) {
     const Instant start = std::exchange(lap_, strand_->clock().now());
     record_op(*node, start, lap_, outputs_, failed);
@@ -148,7 +148,7 @@ void Executor::launch(Node* node, bool small) {
   if (stopwatch) lap_ = strand_->clock().now();
 }
 
-/// Transfers carry the host's memory, so one that begins or ends on a device of the user's has a job there.
+/// Runs the copy `op` on a device's threads. Transfers carry host memory, so one from or to a user's device needs that.
 void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<const DeviceContext> device_context,
                     Tensor tensor) {
   std::vector<Tensor> inputs;
@@ -245,7 +245,7 @@ void Executor::cancel(StepId step) {
   abandon(waiting);
 }
 
-/// Fails ops of a cancelled step that are not queued or running, without waiting for what they wait for.
+/// Fails ops of a cancelled step that are not queued or running, without waiting for their operands.
 void Executor::abandon(std::span<Node* const> nodes) {
   std::set<Slot*> awaited;
   for (Node* node : nodes) {

@@ -73,7 +73,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   bool has_ready() const noexcept { return first_ready_ != nullptr; }
   /// The instructions that arrive from now on were issued after so many updates of the cluster.
   void set_updates(std::uint64_t updates) noexcept { updates_ = updates; }
-  /// The least such number among the unfinished instructions and those to come.
+  /// The lowest `View::updates` among the unfinished instructions and those to come.
   std::uint64_t oldest_updates() const noexcept {
     return nodes_.front() != nullptr ? nodes_.front()->updates : updates_;
   }
@@ -100,7 +100,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void drop_locals() noexcept;
   FailurePtr handle_quota_failure(Id first, std::size_t count);
 
-  // Running it: executor.cpp.
+  // Running the graph: executor.cpp.
   void make_ready(Node* node) noexcept;
   void advance(Node* node);
   void run_op(Node* node);
@@ -147,7 +147,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   Recorder& recorder_;
   std::uint64_t updates_ = 0;
   Instant arrival_;  // of the batch being installed
-  Instant lap_;      // while it is observed: when the last node ended
+  Instant lap_;      // while `observed()`: when the last node ended
 
   HandleTable table_;
   IdMap<std::shared_ptr<const CompiledPart>> parts_;
@@ -163,7 +163,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::vector<Tensor> outputs_;
   std::vector<Tensor> registers_;
   bool closed_ = false;
-  // Of the batch being installed: whether its latest result was refused a name, and how many names it gives up.
+  // For the batch being installed: whether its latest result passed the quota `handles`, and how many ids it releases.
   bool refusing_ = false;
   std::size_t releasing_ = 0;
 

@@ -54,10 +54,10 @@ class HandleTable {
 
   std::size_t handles() const noexcept { return names_.size(); }
   std::size_t bytes() const noexcept { return bytes_; }
-  /// Of results that have been released, and that only unfinished ops keep.
+  /// The bytes of results that have been released, and that only unfinished ops keep.
   std::size_t backlog_bytes() const noexcept { return backlog_bytes_; }
 
-  /// Once a result has been refused its name: what the use of an unknown one gives.
+  /// Set once a result got no name because of the quota `handles`. `use` then gives it for any unknown name.
   FailurePtr refusal;
 
  private:

@@ -79,13 +79,13 @@ void Executor::install(Batch batch) {
     }
     activate(node);
   }
-  // Before anything runs, so that an op which is the last user of its input can reuse the buffer.
+  // Release before anything runs, so that an op which is the last user of its input can reuse the buffer.
   for (const Id id : batch.releases) {
     if (!table_.release(id)) parts_.take(id);
   }
 }
 
-/// The part's results get no names but its exports, so each is freed, or reused, as soon as its last user has run.
+/// Adds the nodes of one call. Only exports get names, so any other result is freed or reused after its last user.
 void Executor::call(const Instruction& instruction, std::span<const Id> arguments) {
   const std::shared_ptr<const CompiledPart>* found = parts_.find(instruction.amount);
   if (found == nullptr) malformed("a call of an unknown function");
@@ -124,7 +124,8 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
   drop_locals();
 }
 
-/// Past the quota results get no names, so nothing is kept of them: a use of any unknown name gives the refusal.
+/// Null if `count` more handles fit the quota. Otherwise the results get no names, so that nothing is kept of them, and
+/// a use of any unknown name gives the returned failure.
 FailurePtr Executor::handle_quota_failure(Id first, std::size_t count) {
   const std::size_t quota = device_set_->quotas().handles;
   if (count == 0) return nullptr;

@@ -9,7 +9,7 @@ namespace {
 
 Error job_was_dropped() { return {Code::cancelled, "the scheduler dropped the kernel's job without running it"}; }
 
-/// Sees to it that a launch ends exactly once, even if it is destroyed before or while it runs.
+/// Ensures that a launch ends exactly once, even if it is destroyed before or while it runs.
 class Run {
  public:
   explicit Run(Launch launch) : launch_(std::move(launch)), outputs_(launch_.op->outputs) {}
@@ -33,7 +33,7 @@ class Run {
 
   void end(std::optional<Error> error) {
     if (launch_.stopwatch) launch_.stopwatch->end = launch_.stopwatch->read();
-    // Everything is let go first: the host may keep a job for long, and the result must find its inputs freed.
+    // Drop the launch before `done`: the host may keep a job for long, and the inputs must be freed by then.
     const Launch::Done done = std::exchange(launch_, {}).done;
     done(std::move(outputs_), std::move(error));
   }
@@ -86,7 +86,8 @@ void submit(Threads& threads, Job job) noexcept {
 }
 
 ComputeStrand compute_strand_for(const std::shared_ptr<Strand>& strand, Launch& launch) {
-  // A dropped job may strand the coroutine asleep, waiting for a child, so the lane reports that itself.
+  // A dropped job may leave the coroutine waiting for a child for ever, so the `ComputeStrand` calls `done` too. Only
+  // the first call counts.
   launch.done = [done = std::move(launch.done), ended = std::make_shared<std::atomic<bool>>()](
                     std::vector<Tensor> outputs, std::optional<Error> error) {
     if (!ended->exchange(true)) done(std::move(outputs), std::move(error));

@@ -49,7 +49,7 @@ struct Launch {
 /// Hands a plain kernel to the device's threads. If they drop it, or refuse it, it ends with an error.
 void start(Launch launch) noexcept;
 
-/// The same for a coroutine kernel, which holds no thread while it waits. Destroying the scope cancels it.
+/// Starts a coroutine kernel, which holds no thread while it waits. Destroying the scope cancels it.
 std::unique_ptr<Scope> start_coroutine(Launch launch, const std::shared_ptr<Strand>& strand, bool on_strand);
 
 }  // namespace coterie::detail

@@ -50,7 +50,7 @@ std::string_view Executor::name_of(const Instruction& instruction) const {
 /// A node's operands come from earlier nodes, so one pass finds the tasks that each waits for in the end.
 void Executor::add_to(StatusBuilder& status) const {
   using Kind = Instruction::Kind;
-  // What merely waits for other nodes is listed sparingly, so that it cannot crowd out the causes.
+  // Few of the nodes that only wait for other nodes are listed, so that they cannot crowd out the causes.
   constexpr std::size_t most_dependants = 100;
   std::size_t causes = 0;
   std::size_t dependants = 0;

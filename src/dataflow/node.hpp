@@ -19,11 +19,11 @@ struct Node {
   SmallVector<Slot*, 3> operands;
   SmallVector<Slot*, 1> outputs;
   SharedAttributes attributes;
-  /// If set, it stands in for the op, and the owner of the attributes keeps it alive.
+  /// If set, these run in place of `instruction.op`. `attributes.owner` keeps them alive.
   const FusedOps* fused_ops = nullptr;
-  /// Operands that are not ready, and one more while it is not its turn.
+  /// The number of operands that are not ready, plus one while an earlier op on its variable has not ended.
   std::uint32_t missing = 0;
-  /// A send whose receiver has given up, or an op that is being abandoned.
+  /// Set for a send whose receiver has given up, and for an op that is being abandoned.
   bool voided = false;
   /// Where a collective is. Before and after the engine, a tensor may be on its way from or to a user's device.
   enum class Stage : std::uint8_t { before_engine, in_engine, after_engine };

@@ -8,7 +8,7 @@
 namespace coterie::detail {
 namespace {
 
-/// Untouched room costs nothing, whereas growing, and faulting small pages in, would cost more than recording does.
+/// Reserves huge pages. Untouched memory is free, whereas growing and page faults would cost more than recording.
 void make_room(std::vector<TraceRecord>& records, std::size_t capacity) {
   constexpr std::size_t huge_page = std::size_t{2} << 20U;
   constexpr std::size_t most_at_once = 4'000'000;

@@ -18,7 +18,7 @@ class VariableValue {
     const std::lock_guard lock(mutex_);
     return value_;
   }
-  /// With `expected`, only if the value is still that one: other contexts share a variable of the server.
+  /// With `expected`, replaces the value only if it is still that one, since contexts share a server's variables.
   bool replace(Tensor value, const Tensor* expected = nullptr) {
     const std::lock_guard lock(mutex_);
     if (expected != nullptr && (!TensorAccess::share_bytes(*expected, value_) || expected->shape() != value_.shape())) {

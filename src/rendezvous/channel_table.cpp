@@ -35,7 +35,7 @@ class ChannelTable::Guard {
     lock_.unlock();
   }
 
-  /// Sends past the queue, if nothing would be overtaken and this is the strand. The caller then has it written.
+  /// Makes sends bypass `outgoing_`, if that is empty and this is the strand. The caller must then call `write_sent`.
   bool go_direct() noexcept {
     return channels_.direct_ = was_idle_ && !channels_.closed_ && channels_.strand_->running_here();
   }
@@ -117,7 +117,7 @@ std::optional<Future<>> ChannelTable::begin_send(End end, const DeviceName& to, 
                                                  Tensor&& tensor) {
   std::optional<Future<>> accepted;
   bool direct = false;
-  Buffer kept;  // past the lock, since its release may run the user's code
+  Buffer kept;  // outlives the lock, since its release may run the user's code
   {
     Guard guard(*this);
     const auto [outflow, has_room] = route(end, to, name, tensor);
@@ -133,7 +133,7 @@ std::optional<Future<>> ChannelTable::begin_send(End end, const DeviceName& to, 
     outlet_.write_sent();
     return accepted;
   }
-  // A wait that is over already still lets the loop run, and so write.
+  // Return a future that is set already: awaiting it lets the loop run, and so write the value.
   accepted.emplace().promise().set();
   return accepted;
 }
@@ -169,7 +169,7 @@ Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, co
   return delivery;
 }
 
-/// A member that has an outflow has been sent to or watched already.
+/// Asks the session to notice the loss of `member`. One that has an outflow has been sent to or watched already.
 void ChannelTable::watch(MemberId member) {
   MessageSink& sink = *this;
   if (outflows_.try_emplace(member, member, limits_, sink, dropped_).second) to_watch_.push_back(member);

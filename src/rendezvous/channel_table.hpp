@@ -15,8 +15,8 @@
 
 namespace coterie::detail {
 
-/// One session's named channels, of all its steps. Users call it from any thread, with no hop to the strand; what it
-/// has for other members waits until the session drains it there, but for a send that is made on the strand.
+/// One session's named channels, of all its steps. Users call it from any thread, with no hop to the strand. Messages
+/// for other members are queued until the session calls `drain`, except for a send made on the strand.
 class ChannelTable final : private MessageSink {
  public:
   /// One device's place in one step's rendezvous.
@@ -27,7 +27,7 @@ class ChannelTable final : private MessageSink {
 
   static constexpr std::size_t longest_name = 1024;
 
-  /// The session. It is used on its strand, until `close`.
+  /// The table's interface to its session. It is used on the strand, until `close`.
   class Outlet : public MessageSink {
    public:
     virtual void write_sent() = 0;
@@ -57,10 +57,10 @@ class ChannelTable final : private MessageSink {
   // For users. Each throws an `Error`.
 
   bool try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
-  /// These give what to wait for: for a send, nothing if it is accepted and on its way.
+  /// These two return the future to await. `begin_send` returns none if the value is accepted and on its way.
   std::optional<Future<>> begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor);
   Future<Delivery> begin_receive(End end, const DeviceName* from, const std::string& name);
-  /// After such a wait has failed.
+  /// Drops the cancelled sends and receives. Call it after a wait on one of those futures has failed.
   void drop_cancelled(End end, const std::string& name);
   void abort(StepId step, const Error& error);
   DeviceName name_of(Place place) const;
@@ -94,7 +94,7 @@ class ChannelTable final : private MessageSink {
  private:
   class Guard;
 
-  /// It holds until the view changes.
+  /// The result of resolving a device's name. It is valid until the view changes.
   struct Resolved {
     DeviceName name;
     Place place;
@@ -111,7 +111,7 @@ class ChannelTable final : private MessageSink {
   void take_acks(MemberId from, const Acks& acks);
   void take_abort(const Abort& abort, bool made_here);
   void check_open(StepId step) const;
-  /// The flow to that task, with the channel chosen, and whether that has room.
+  /// The `Outflow` to the task of `to`, with the channel chosen, and whether that channel has room.
   std::pair<Outflow*, bool> route(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
   std::optional<Error> error_if_all_lost() const;
   void watch(MemberId member);
@@ -143,7 +143,7 @@ class ChannelTable final : private MessageSink {
   std::atomic<bool> has_outgoing_{false};
   std::vector<std::pair<MemberId, DataMessage>> drained_;  // on the strand; kept for its memory
   std::vector<DataMessage> local_;
-  /// The latest members to have left: a receiver may ask for a sender's name just after that.
+  /// The latest members to have left, since a receiver may ask for a sender's name just after it has left.
   std::map<MemberId, View::Member> departed_;
 };
 

@@ -34,7 +34,7 @@ void Inflow::drop_cancelled(const Key& key) {
   match(place);
 }
 
-/// The short way for a whole tensor that its receiver is waiting for.
+/// The fast path: gives a whole tensor straight to a receiver that is waiting for it.
 bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source) {
   Inbox& inbox = place->second;
   if (value.stage != Value::Stage::whole || value.outcome.failure || !inbox.queues.empty() || inbox.waiters.empty())
@@ -84,7 +84,7 @@ void Inflow::on_value(MemberId from, Value&& value, bool unwanted) {
   acknowledge(from, value.serial, limits_.channel_bytes);
 }
 
-/// Also asks for the front value's tensor, if its sender still has it.
+/// Whether the queue's first value is complete. If it has only been offered, this also pulls it from its sender.
 bool Inflow::front_has_arrived(Queues::iterator queue) {
   Arrival& front = queue->second.front();
   if (front.state == State::offered) {
@@ -178,7 +178,7 @@ void Inflow::interrupt(MemberId member, const FailurePtr& failure) {
         arrival = {arrival.serial, State::arrived, {.failure = failure}};
       }
     }
-    // Those that the values before, or these failures, can serve get them in order.
+    // First serve the waiters in order, from the earlier values and these failures. Then fail the rest.
     const Key key = place->first;
     match(place);
     if (const auto left = inboxes_.find(key); left != inboxes_.end()) {

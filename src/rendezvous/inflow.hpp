@@ -40,22 +40,22 @@ class Inflow {
   Inflow(MemberId self, const Limits& limits, MessageSink& sink, std::vector<Tensor>& dropped)
       : self_(self), limits_(limits), sink_(sink), dropped_(dropped) {}
 
-  /// From one source or, with none given, from each in turn. False, with nothing done, if `only_arrived` and no value
-  /// is there for it.
+  /// Receives from `from` or, if that is empty, from each source in turn. False, with nothing done, if `only_arrived`
+  /// and no value is there for it.
   bool receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
                Promise<Delivery> promise, bool only_arrived);
   /// Drops the waiters that have been cancelled.
   void drop_cancelled(const Key& key);
 
-  /// A value that is `unwanted` is claimed and dropped.
+  /// A value that is `unwanted` is acknowledged and dropped.
   void on_value(MemberId from, Value&& value, bool unwanted);
   void on_ack_now(MemberId from);
-  /// Claims wait for company, to save messages; this sends those for `member`, or for everyone.
+  /// Acks are delayed and batched, to save messages. This sends the delayed ones for `member`, or for everyone.
   void flush_acks(std::optional<MemberId> member);
 
-  /// Nothing that is on its way from `member` will arrive: it fails, and so does whoever waits for that member.
+  /// Fails the values that are still on their way from `member`, and the receivers that wait for that member.
   void interrupt(MemberId member, const FailurePtr& failure);
-  /// Drops what has arrived from `member` too.
+  /// Drops the values that have arrived from `member`, and its `Source`.
   void forget(MemberId member);
   /// Fails the waiters that would take any source.
   void fail_any_source_waiters(const Error& error);
@@ -91,7 +91,7 @@ class Inflow {
     bool ack_now = false;
   };
 
-  /// Finds or makes it, and makes it `recent_`.
+  /// Finds or makes the inbox, and makes it `recent_`.
   Inboxes::iterator open(StepId step, std::uint16_t device, const std::string& name);
   void match(Inboxes::iterator place);
   bool hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source);
@@ -108,7 +108,7 @@ class Inflow {
   MessageSink& sink_;
   std::vector<Tensor>& dropped_;
   Inboxes inboxes_;
-  /// The one that was used last, which is kept even while it is empty.
+  /// The inbox that was used last, which is kept even while it is empty.
   std::optional<Inboxes::iterator> recent_;
   std::map<MemberId, Source> sources_;
 };

@@ -99,7 +99,7 @@ void Outflow::on_acks(const Acks& acks) {
     value.channel->second.used -= value.cost;
     admit_waiting(value.channel);
   }
-  // A peer hurries once for each request.
+  // The receiver clears `ack_now` after one acknowledgement, so ask again if sends are still blocked.
   if (acks.taken.empty() || !std::exchange(asked_to_ack_, false)) return;
   if (std::ranges::any_of(channels_, [](const auto& channel) { return !channel.second.waiting.empty(); }))
     ask_to_ack_now();

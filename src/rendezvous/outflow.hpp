@@ -19,8 +19,8 @@ namespace coterie::detail {
 /// What a value counts against a budget. Even an empty one costs something, so their number is bounded too.
 constexpr std::size_t cost_of(std::size_t bytes) { return bytes + 256; }
 
-/// The sending half of the named channels from this member to one other, without I/O. It numbers the values, and
-/// counts each against its channel's budget and the peer's until the peer claims it.
+/// The sending half of the named channels from this member to one other, without I/O. It numbers the values, and counts
+/// each against its channel's budget and the peer's until the peer acknowledges it.
 class Outflow {
  public:
   /// Tensors are never freed here, but moved to `dropped`. So call `fail` before destroying it.
@@ -32,21 +32,21 @@ class Outflow {
   /// Chooses the channel for the two calls below, and says whether it has room. Throws `resource_exhausted` past the
   /// limit on channels.
   bool choose(StepId step, std::uint16_t source_device, std::uint16_t target_device, const std::string& name);
-  /// If it has room.
+  /// Sends on the chosen channel, which must have room.
   void send(Tensor&& tensor) { emit(*recent_, std::move(tensor)); }
-  /// If not: the send waits its turn for room, and is dropped if it is no longer wanted by then.
+  /// Queues a send until the chosen channel has room. It is dropped if it has been cancelled by then.
   void wait_to_send(Tensor tensor, Promise<> accepted);
   /// Drops the step's waiting sends that have been cancelled.
   void drop_cancelled(StepId step);
 
   void on_acks(const Acks& acks);
-  /// After the link was reset, any unclaimed value may be lost: `failure` is sent again in the place of each, and the
-  /// receiver keeps whichever it has first.
+  /// After the link was reset, any unacknowledged value may be lost: `failure` is sent again in the place of each, and
+  /// the receiver keeps whichever it has first.
   void resend_as(const FailurePtr& failure);
   /// Fails the sends that wait on `step`, or on any. Accepted values still go, unless `drop_accepted`.
   void fail(std::optional<StepId> step, const Error& error, bool drop_accepted);
 
-  /// Tensors that are kept until the peer pulls them.
+  /// The bytes of the tensors that are kept until the peer pulls them.
   std::size_t held_bytes() const noexcept;
   void add_to(StatusBuilder& status) const;
 
@@ -79,10 +79,10 @@ class Outflow {
   MessageSink& sink_;
   std::vector<Tensor>& dropped_;
   Channels channels_;
-  /// The one that was sent on last, which is kept even while nothing is on it.
+  /// The channel that was sent on last, which is kept even while nothing is on it.
   std::optional<Channels::iterator> recent_;
   IdMap<Unacked> unacked_;
-  /// Of those, the tensors that are yet to be pulled.
+  /// The tensors of the values in `unacked_` that the peer has yet to pull, by serial.
   std::map<std::uint64_t, Tensor> held_;
   std::uint64_t next_serial_ = 1;
   std::size_t eager_bytes_ = 0;

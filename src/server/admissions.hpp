@@ -13,7 +13,7 @@
 
 namespace coterie::detail {
 
-/// Keeps lines that anyone can provoke from filling the log.
+/// Limits the rate of log lines that anyone can provoke, so that they cannot fill the log.
 class LineBudget {
  public:
   static constexpr Duration period{10.0};
@@ -21,7 +21,7 @@ class LineBudget {
   /// So many `lines` may be logged in each `period`.
   explicit LineBudget(std::size_t lines) noexcept : lines_(lines) {}
 
-  /// The first line after some were left out says how many.
+  /// Logs `line` if the budget allows. The first line after some were left out says how many.
   void spend(const LogSink& sink, Instant now, LogLevel level, std::string line);
 
  private:
@@ -31,8 +31,8 @@ class LineBudget {
   Instant renewal_ = Instant::min();
 };
 
-/// A server's connections until a session owns them, on its strand: it bounds the *strangers*, which have yet to finish
-/// their handshake, and accounts for all that come to nothing.
+/// Tracks a server's connections until a session owns them, on its strand. It bounds those that have yet to finish
+/// their handshake (the quota `strangers`), and counts and logs all that end without a session.
 class Admissions {
  public:
   enum class Refusal : std::uint8_t { unauthenticated, protocol, timeout, strangers, hangup };
@@ -48,12 +48,12 @@ class Admissions {
   Async<LinkHold> admit(std::string peer, Async<LinkHold> handshake);
   /// Drops the older half of the strangers, for a process that is out of descriptors before the quota is reached.
   void make_room();
-  /// For a connection that has ended, or is about to, with no session.
+  /// Counts and logs a connection that has ended, or is about to, with no session.
   void refuse(const std::string& peer, const Error& cause);
 
   std::size_t strangers() const noexcept { return strangers_.size(); }
   std::uint64_t arrived() const noexcept { return arrived_; }
-  /// By `Refusal`.
+  /// The number of refused connections, indexed by `Refusal`.
   const std::array<std::uint64_t, refusal_names.size()>& refused() const noexcept { return refused_; }
 
  private:

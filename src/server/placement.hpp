@@ -9,7 +9,7 @@
 
 namespace coterie::detail {
 
-/// Where a server's options put it.
+/// A server's address and its place in its cluster, as worked out from `ServerOptions`.
 struct ServerPlacement {
   /// Throws `invalid_argument`, naming the option, if they make no sense.
   explicit ServerPlacement(const ServerOptions& options);
@@ -19,7 +19,7 @@ struct ServerPlacement {
   std::vector<Contact> tasks;
   DeviceName task;
   DeviceName leader;
-  /// Where the other tasks expect this one, if they do.
+  /// The address at which the other tasks expect this one, or empty.
   std::string expected_at;
 };
 

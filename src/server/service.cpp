@@ -211,7 +211,7 @@ void Service::end_lease(Key key, Code code, const std::string& why, LogLevel lev
   closing_links_.spawn(close_links(lease.session->end(reason), reason));
 }
 
-/// The client hears last: it tells everyone that this task is lost, after which they would read no more from it.
+/// Closes the client's link last: the client then declares this task lost, and the others stop reading from it.
 Async<> Service::close_links(Links links, Error reason) {
   const auto client = links.extract(client_member);
   for (const auto& [member, link] : links) link->close(reason);
@@ -252,7 +252,8 @@ TaskStatus Service::status(bool with_waits) const {
 
 void Service::stop_unattended() {
   if (std::exchange(stop_begun_, true)) return;
-  // A peer whose dial is refused counts this task as lost, and then takes nothing of what is still to be sent to it.
+  // With a session of its own, the server listens until that has stopped: a peer whose dial is refused counts this task
+  // as lost, and drops what is still to be sent to it.
   if (!own_session_) {
     listener_->close();
     serving_.cancel();

@@ -25,10 +25,10 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
 
   /// Starts serving, and gives the bound address. From then on the loop owns the service, until it is stopped.
   static Async<Address> listen(std::shared_ptr<Service> self, Address address);
-  /// From now on it takes the links of that session too, and stops it with the rest.
+  /// Makes the service accept the links of `session` too, and stop it when the server stops.
   void host_session(std::shared_ptr<PeerSession> session);
   static Async<> stop(std::shared_ptr<Service> self);
-  /// The same, for when nobody is left to wait.
+  /// Begins to stop the service, and does not wait.
   void stop_unattended();
   Stats stats() const;
   TaskStatus status(bool with_waits) const;
@@ -50,7 +50,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
     std::unique_ptr<Scope> watch;
   };
 
-  /// Since the server started. The traffic is that of the sessions that have ended, which `stats` no longer has.
+  /// Counts since the server started. The traffic is that of ended sessions, which `stats` no longer includes.
   struct Totals {
     std::uint64_t contexts = 0;
     std::uint64_t refused_contexts = 0;
@@ -110,7 +110,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   Scope serving_;
   Scope closing_links_;
   Scope stopping_;
-  /// Whether it may listen beyond loopback.
+  /// Whether the server may listen beyond loopback.
   const bool guarded_;
   Latch stopped_;
   bool stop_begun_ = false;

@@ -19,7 +19,7 @@
 
 namespace coterie::detail {
 
-/// The arguments of one `Device::run`, with their types erased. It refers to the caller's, and so lives for the call.
+/// The type-erased arguments of one `Device::run`. It points to the caller's values, so it must not outlive the call.
 struct Arguments {
   /// A handle or a tensor.
   struct Input {
@@ -49,7 +49,7 @@ struct Arguments {
   SmallVector<Input, 4> inputs;
   SmallVector<const Handle*, 2> predecessors;
   std::vector<Attribute> attributes;
-  /// Ops on one task with the same non-zero number take turns.
+  /// Ops on one task with the same non-zero `turn` run one at a time, in the order of issue.
   std::uint64_t turn = 0;
 
  private:

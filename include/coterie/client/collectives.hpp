@@ -4,8 +4,8 @@
 #endif
 
 // Collectives for a client, which docs/ops.md describes. Each takes one handle for each member, in the order of their
-// ranks, and gives one on each member's device, with what a `Group` would give that rank. They are made of ordinary
-// ops and copies between the members: they return at once, can be traced, and run in `step` if one is given.
+// ranks, and gives one on each member's device, with what a `Group` would give that rank. Like ordinary ops, they
+// return at once, can be traced, and run in `step` if one is given.
 //
 // No members, an empty handle or device, or a mix of contexts throws `invalid_argument`. A member that differs in
 // dtype or shape gives every result one `invalid_argument` that names it. A failed input or a lost task fails them all.
@@ -27,7 +27,7 @@ std::vector<Handle> all_gather(const std::vector<Handle>& members, const Step& s
 /// Each rank's rows of what `all_reduce` would give. Where the rows do not divide evenly, lower ranks get one more.
 std::vector<Handle> reduce_scatter(const std::vector<Handle>& members, Reduce reduce = Reduce::sum,
                                    const Step& step = {});
-/// Each rank's rows, dealt as above, of every member's tensor, joined along the first axis.
+/// Each rank's rows of every member's tensor, split as in `reduce_scatter` and joined along the first axis.
 std::vector<Handle> all_to_all(const std::vector<Handle>& members, const Step& step = {});
 /// Handles for `ready` or `after`, with no tensor, that end once all of `members` have. Those may be of any dtypes and
 /// shapes, or of ops with no output.

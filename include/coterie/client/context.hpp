@@ -27,8 +27,8 @@ namespace detail {
 struct ContextState;
 }
 
-/// A client's hold on a cluster: a lease on every task, and a view of who they are. Copies share it, and may be used
-/// from any thread and awaited on any loop. It closes when its last copy, device and handle are dropped. Using it
+/// A client's connection to a cluster: a lease on every task, and a view of who they are. Copies share it, and may be
+/// used from any thread and awaited on any loop. It closes when its last copy, device and handle are dropped. Using it
 /// throws `aborted` once it is closed, and `failed_precondition` once the loop that it was connected on has ended.
 class Context {
  public:
@@ -85,7 +85,7 @@ class Context {
 
   /// Once this has ended, every task records this context's ops and transfers; so do tasks that join later.
   Async<> start_tracing(TracingOptions options = {}) const;
-  /// What has been recorded can still be collected.
+  /// Stops the recording on every task. What has been recorded can still be collected.
   Async<> stop_tracing() const;
   /// Takes from every task what it has recorded of one step, or else of everything. It does not wait for ops: `sync`
   /// or end the step first. Cancelling loses what had been taken. Throws `failed_precondition` before `start_tracing`.
@@ -93,7 +93,7 @@ class Context {
 
   /// Changes the cluster in place: work on unchanged tasks goes on, and is not waited for. It also takes back lost
   /// tasks that answer again, as replacements. If an added task cannot be reached it throws like `connect`, and the old
-  /// view stays in force. Updates take turns.
+  /// view stays in force. Updates run one at a time.
   Async<> update(ClusterSpec cluster) const;
   /// The oldest change that no caller has been given. The latest 4,096 are kept, and cancelling loses none.
   Async<Event> next_event() const;

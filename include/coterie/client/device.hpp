@@ -54,14 +54,14 @@ class Device {
     detail::issue_op(*this, op, detail::gather(std::forward<Args>(args)...), std::span(&output, 1));
     return output;
   }
-  /// The same, for an op with `N` outputs.
+  /// `run` for an op with `N` outputs.
   template <std::size_t N, class... Args>
   std::array<Handle, N> run(std::string_view op, Args&&... args) const {
     std::array<Handle, N> outputs;
     detail::issue_op(*this, op, detail::gather(std::forward<Args>(args)...), outputs);
     return outputs;
   }
-  /// The same, with as many handles as the op turns out to have outputs, and at least one.
+  /// Like `run`, but gives one handle for each output that the op has, and at least one.
   template <class... Args>
   std::vector<Handle> run_all(std::string_view op, Args&&... args) const {
     detail::Arguments arguments = detail::gather(std::forward<Args>(args)...);
@@ -73,25 +73,25 @@ class Device {
   /// The variable of that name here, which is made from `initial` unless it exists: a client that comes back does not
   /// reset what the server has kept.
   Variable variable(std::string name, const Tensor& initial, Lifetime lifetime = Lifetime::context) const;
-  /// The same, made from the result of an op.
+  /// Like the overload above, but `initial` is the result of an op.
   Variable variable(std::string name, const Handle& initial, Lifetime lifetime = Lifetime::context) const;
-  /// One that exists. If it does not, its ops give `not_found`.
+  /// A variable that exists already. If it does not, its ops give `not_found`.
   Variable variable(std::string name, Lifetime lifetime = Lifetime::context) const;
 
   /// The names of the resources and variables here, sorted.
   Async<std::vector<std::string>> resources(Lifetime lifetime) const;
-  /// Drops those of that name, after the ops issued so far on such a variable. The handle gives `not_found` if there
-  /// is none.
+  /// Drops the resources of that name, after the ops issued so far on such a variable. The handle gives `not_found` if
+  /// there is none.
   Handle drop_resource(const std::string& name, Lifetime lifetime) const;
 
   /// Puts `tensor` in a mailbox of this device's server, and waits until there is room for it. Cancelling ends the
   /// wait but not the post, which still arrives if there is room before the context ends or the device's step is
   /// cancelled.
   Async<> post(std::string mailbox, Tensor tensor) const;
-  /// The same, but false, with nothing posted, if the mailbox is full.
+  /// Like `post`, but gives false, with nothing posted, if the mailbox is full.
   Async<bool> try_post(std::string mailbox, Tensor tensor) const;
 
-  /// In full, as in `/job:worker/replica:0/task:1/device:CPU:0`.
+  /// The device's full name, as in `/job:worker/replica:0/task:1/device:CPU:0`.
   DeviceName name() const;
   /// The machine that its task reported when it joined. It does not wait.
   Locality locality() const;

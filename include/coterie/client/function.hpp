@@ -33,14 +33,14 @@ class Function {
   Handle operator()(Args&&... args) const {
     return call<1>(std::forward<Args>(args)...)[0];
   }
-  /// The same, for a function with `N` outputs.
+  /// Calls a function with `N` outputs.
   template <std::size_t N, class... Args>
   std::array<Handle, N> call(Args&&... args) const {
     std::array<Handle, N> results;
     issue(detail::gather(std::forward<Args>(args)...), results);
     return results;
   }
-  /// The same, with however many it has.
+  /// Calls a function with any number of outputs.
   template <class... Args>
   std::vector<Handle> call_all(Args&&... args) const {
     std::vector<Handle> results(outputs());

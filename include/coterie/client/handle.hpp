@@ -26,7 +26,7 @@ class Handle {
 
   /// The value, or the error of the first op that failed on the way to it. Cancelling ends the wait, not the op.
   Async<Tensor> fetch() const;
-  /// The same, without moving the value.
+  /// Waits like `fetch`, but does not transfer the value.
   Async<> ready() const;
   /// A copy on `device`, sent straight from where this one lives. It returns at once.
   Handle to(const Device& device) const;

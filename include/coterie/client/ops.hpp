@@ -34,7 +34,7 @@ struct Integers {
   template <detail::IntegerRange R>
   Integers(const R& range) : values(std::begin(range), std::end(range)) {}
 
-  /// In the order given.
+  /// The numbers, in the order given.
   std::vector<std::int64_t> values;
 };
 
@@ -157,7 +157,7 @@ inline Handle max(const Handle& x) { return x.device().run("Max", x); }
 inline Handle max(const Handle& x, const Integers& axes, bool keep_dims = false) {
   return x.device().run("Max", x, attr("axis", axes.values), attr("keep_dims", keep_dims));
 }
-/// The least element, likewise.
+/// The least element, or NaN if there is one. It fails if there is nothing to choose from.
 inline Handle min(const Handle& x) { return x.device().run("Min", x); }
 inline Handle min(const Handle& x, const Integers& axes, bool keep_dims = false) {
   return x.device().run("Min", x, attr("axis", axes.values), attr("keep_dims", keep_dims));
@@ -167,7 +167,7 @@ inline Handle arg_max(const Handle& x) { return x.device().run("ArgMax", x); }
 inline Handle arg_max(const Handle& x, std::int64_t axis, bool keep_dims = false) {
   return x.device().run("ArgMax", x, attr("axis", axis), attr("keep_dims", keep_dims));
 }
-/// The index of the first least element, likewise.
+/// The `i64` index of the first least element. With no axis it counts through the flattened input.
 inline Handle arg_min(const Handle& x) { return x.device().run("ArgMin", x); }
 inline Handle arg_min(const Handle& x, std::int64_t axis, bool keep_dims = false) {
   return x.device().run("ArgMin", x, attr("axis", axis), attr("keep_dims", keep_dims));

@@ -30,7 +30,7 @@ class Step {
   /// The device as `Context::device` finds it, but its ops run in this step. Once that has ended they throw `aborted`.
   /// `Handle::device` never gives such a device.
   Device device(const DeviceName& name) const;
-  /// The same, for a device that you have already.
+  /// A copy of `device` whose ops run in this step.
   Device device(const Device& device) const;
   /// The client's end of the step's rendezvous.
   Rendezvous rendezvous() const;

@@ -11,7 +11,7 @@
 namespace coterie {
 
 /// A tensor that stays on one device and can be changed. Its ops run there, and take effect in the order in which the
-/// context issued them, also from inside functions; one that fails or is cancelled gives up its turn. None of the calls
+/// context issued them, also from inside functions; one that fails or is cancelled lets the next run. None of the calls
 /// waits. Cheap to copy, and usable from any thread. Dropping it leaves the variable: see `Device::drop_resource`.
 class Variable {
  public:
@@ -41,7 +41,7 @@ class Variable {
   Device device_;
   std::string name_;
   Lifetime lifetime_ = Lifetime::context;
-  /// If this object made the variable: so that its ops report why that failed, not merely that there is none.
+  /// The op that created the variable, if this object issued it. Later ops wait for it, and so report why it failed.
   Handle made_;
 };
 

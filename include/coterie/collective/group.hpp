@@ -23,9 +23,9 @@ struct GroupState;
 
 /// Tasks that run collectives together, ranked by job and task. Cheap to copy, and usable from any thread.
 ///
-/// Unlike other calls, a collective starts when it is called, not when it is awaited. Members' collectives match in
-/// the order of their calls, and may overlap. Cancelling ends the wait, with an error that says who is missing; the
-/// collective keeps its turn and goes on. Every member gets the same bits, and the same again on a rerun.
+/// Unlike other calls, a collective starts when it is called, not when it is awaited. Members' collectives match in the
+/// order of their calls, and may overlap. Cancelling ends the wait, with an error that says who is missing; the
+/// collective keeps its place and goes on. Every member gets the same bits, and the same again on a rerun.
 ///
 /// If one member differs in kind, dtype, shape, reduction or root, all get `invalid_argument`, and the next collective
 /// works. Once a member is lost, all get `unavailable` until they `Session::regroup`; they may differ on whether the
@@ -45,7 +45,7 @@ class Group {
   Async<Tensor> all_gather(Tensor tensor) const;
   /// This rank's rows of what `all_reduce` would give. Where the rows do not divide evenly, lower ranks get one more.
   Async<Tensor> reduce_scatter(Tensor tensor, Reduce reduce = Reduce::sum) const;
-  /// This rank's rows, dealt as above, of every member's tensor, joined along the first axis.
+  /// This rank's rows of every member's tensor, split as in `reduce_scatter` and joined along the first axis.
   Async<Tensor> all_to_all(Tensor tensor) const;
   /// Ends once every member has called it.
   Async<> barrier() const;

@@ -32,7 +32,7 @@ struct Share {
   std::size_t count = 0;
 };
 
-/// Part `index` of `total` things that are dealt into `parts` runs, the longer ones first.
+/// Part `index` of `total` elements that are split into `parts` consecutive ranges, the longer ones first.
 constexpr Share share_of(std::size_t total, std::size_t parts, std::size_t index) noexcept {
   const std::size_t longer = total % parts;
   return {(index * (total / parts)) + std::min(index, longer), (total / parts) + (index < longer ? 1 : 0)};

@@ -30,11 +30,11 @@ class ChannelTable;
 class Mailboxes;
 struct CallAccess;
 
-/// `Call::group`, given the `Invocation::updates` of the op.
+/// Implements `Call::group`, given the op's `Invocation::updates`.
 using FormGroup =
     std::function<Async<Group>(std::string name, std::vector<DeviceName> members, std::uint64_t updates, StepId step)>;
 
-/// What a device lends to its kernels.
+/// The parts of a device and its session that kernels use.
 struct DeviceContext {
   std::string device;
   std::shared_ptr<Allocator> allocator;
@@ -62,12 +62,12 @@ struct Invocation {
   std::uint64_t updates = 0;
 };
 
-/// What the jobs of a run say of themselves; null where no scheduler of the host's would read it.
+/// The label for the jobs of one op; null unless the host's own scheduler runs them.
 JobLabelPtr label_for(const DeviceContext& device_context, const std::string* op, const StepScope* step);
 
 }  // namespace detail
 
-/// A kernel's window on its op and its device. It is valid until the kernel has ended.
+/// A kernel's access to its op and its device. It is valid until the kernel has ended.
 class Call {
  public:
   /// For the library: a kernel is given its call.
@@ -90,7 +90,7 @@ class Call {
     if (found == nullptr) throw Error(Code::invalid_argument, "attribute '" + std::string(name) + "' is missing");
     return detail::read_attribute<T>(*found);
   }
-  /// The same, but `fallback` if it is missing.
+  /// The attribute, or `fallback` if it is missing.
   template <class T>
   T attr(std::string_view name, T fallback) const {
     const Attribute* found = find(name);

@@ -39,14 +39,14 @@ class Resources {
 
   /// Null if there is none, or it is still being made.
   Object find(const Key& key) const;
-  /// Of callers that race, one runs `make` and the rest wait for it. If it throws, the next has its turn.
+  /// Of callers that race, one runs `make` and the rest wait for it. If it throws, the next runs its own.
   Object find_or_make(const Key& key, const std::function<Object()>& make);
   void set(const Key& key, Object object);
   /// Drops every type's resource of that name, and says whether there was one.
   bool drop(std::uint16_t device, const std::string& name);
   void clear();
 
-  /// Sorted, each once.
+  /// The names of the device's resources, sorted and without repeats.
   std::vector<std::string> names(std::uint16_t device) const;
   std::size_t size() const;
 

@@ -63,7 +63,7 @@ struct ServerOptions {
   /// In place of `cluster`, where each task knows only its rank: tasks 0 to `cluster_size - 1` of `task`'s job take any
   /// free port, and register with task 0, which listens at this `HOST:PORT`. `Server::start` waits for them all.
   std::string meet_at{};
-  /// How many tasks meet there, task 0 included.
+  /// How many tasks meet at `meet_at`, task 0 included.
   int cluster_size = 0;
   /// A task that is silent for this long is lost. Zero means never, since a program may compute on its loop's thread.
   Duration peer_timeout{};
@@ -75,12 +75,12 @@ struct ServerOptions {
   /// If given, every link to and from this server is authenticated by certificates, and encrypted unless it moves into
   /// shared memory.
   TlsOptions tls{};
-  /// The most that it takes from others.
+  /// The most that the server accepts from clients and other tasks.
   Quotas quotas{};
   /// Gets the server's metrics as it starts, after each `metrics_period`, and as `stop` ends. Ops are counted and timed
   /// only if there is one.
   MetricSink metrics{};
-  /// Above zero.
+  /// How often `metrics` is called. It must be above zero.
   Duration metrics_period = std::chrono::seconds(1);
 
   /// This process's place, as its launcher tells it: see docs/launching.md. Throws `failed_precondition` if no

@@ -26,9 +26,9 @@ namespace coterie {
 
 /// How long `Session::regroup` waits, and for how many.
 struct RegroupOptions {
-  /// It waits for joiners until there are this many members. Of the callers' values, the largest counts.
+  /// `regroup` waits for joiners until there are this many members. Of the callers' values, the largest counts.
   int min_size = 1;
-  /// Then it throws `deadline_exceeded`, saying for whom it was waiting. Zero means never.
+  /// After this long, `regroup` throws `deadline_exceeded` and names the missing tasks. Zero means never.
   Duration timeout = std::chrono::minutes(5);
 };
 

@@ -134,7 +134,7 @@ Handles issue(const CollectiveCall& call) {
 }
 
 Handles run_on(const Handles& members, CollectiveKind kind, Reduce reduce, const Step& step) {
-  if (reduce > Reduce::mean) refuse_collective(kind, fmt::format("{} is no Reduce", static_cast<int>(reduce)));
+  if (reduce > Reduce::bit_xor) refuse_collective(kind, fmt::format("{} is no Reduce", static_cast<int>(reduce)));
   CollectiveCall call{{kind, static_cast<std::uint8_t>(reduce)}, {}};
   for (const Device& place : places_of(kind, members, step)) {
     const Handle& member = members[call.ranks.size()];

@@ -9,6 +9,8 @@
 
 #include <fmt/format.h>
 
+#include "collective/kinds.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -53,6 +55,22 @@ void refuse_differences(std::span<const CollectiveSpec* const> specs, std::span<
   }
 }
 
+void check_reduction(Reduce reduce, DType dtype) {
+  if (reduce > Reduce::bit_xor) throw Error(Code::invalid_argument, "an unknown reduction");
+  if (is_bitwise(reduce) ? dtype <= DType::u64 : dtype != DType::boolean) return;
+  throw Error(Code::invalid_argument,
+              fmt::format("the dtype {} cannot be reduced by {}", to_string(dtype), to_string(reduce)));
+}
+
+void check_lists(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> members) {
+  for (std::size_t rank = 0; rank < specs.size(); ++rank) {
+    const std::size_t length = specs[rank]->shape.elements();
+    if (length == (specs[0]->kind == CollectiveSpec::Kind::all_to_all_list ? specs.size() : 1)) continue;
+    throw Error(Code::invalid_argument, fmt::format("its list has {} tensors, in a group of {}", length, specs.size()),
+                members[rank].task_name().str());
+  }
+}
+
 }  // namespace
 
 const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> members) {
@@ -60,19 +78,20 @@ const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::s
   const bool alike = std::ranges::all_of(specs, [&](const CollectiveSpec* spec) { return *spec == first; });
   if (!alike) refuse_differences(specs, members);
   if (first.kind == CollectiveSpec::Kind::barrier) return first;
+  if (traits_of(first).lists) {
+    check_lists(specs, members);
+    return first;
+  }
 
   const auto root = static_cast<std::size_t>(first.root);
   if (root >= specs.size()) {
     throw Error(Code::invalid_argument, fmt::format("the root is {}, in a group of {}", first.root, specs.size()));
   }
-  for (std::size_t rank = 0; rank < specs.size(); ++rank) {
-    if (specs[rank]->has_tensor || (first.kind == CollectiveSpec::Kind::broadcast && rank != root)) continue;
+  for (std::uint32_t rank = 0; rank < specs.size(); ++rank) {
+    if (specs[rank]->has_tensor || !gives_tensor(first, rank)) continue;
     throw Error(Code::invalid_argument, "its tensor holds nothing", members[rank].task_name().str());
   }
-  if (first.kind == CollectiveSpec::Kind::all_reduce || first.kind == CollectiveSpec::Kind::reduce_scatter) {
-    if (Reduce{first.reduce} > Reduce::mean) throw Error(Code::invalid_argument, "an unknown reduction");
-    if (first.dtype == DType::boolean) throw Error(Code::invalid_argument, "the dtype boolean cannot be reduced");
-  }
+  if (traits_of(first).reduces) check_reduction(Reduce{first.reduce}, first.dtype);
   return *specs[root];
 }
 

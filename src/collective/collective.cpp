@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "collective/agreement.hpp"
+#include "collective/list_table.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -43,6 +44,8 @@ void Collective::reset() {
   mismatch_.reset();
   input_ = {};
   output_ = {};
+  inputs_.clear();
+  outputs_.clear();
   if (moves_left_ != 0) progress_.clear();
   plan_.reset();
   ready_.clear();
@@ -50,11 +53,16 @@ void Collective::reset() {
   early_.clear();
 }
 
-void Collective::start(CollectiveSpec spec, Tensor tensor, bool joiners) {
+void Collective::start(CollectiveSpec spec, Tensor tensor, std::vector<Tensor>&& list, bool joiners) {
   const SpecExchange& exchange = setting_.exchange;
   Entry& own = entries_[exchange.rank];
-  const bool wanted = spec.kind != CollectiveSpec::Kind::broadcast || std::cmp_equal(spec.root, exchange.rank);
-  (wanted && travels_with_spec(spec, exchange.ranks) ? own.tensor : input_) = std::move(tensor);
+  if (traits_of(spec).lists) {
+    own.tensor = std::move(tensor);
+    inputs_ = std::move(list);
+  } else {
+    const bool travels = gives_tensor(spec, exchange.rank) && travels_with_spec(spec, exchange.ranks);
+    (travels ? own.tensor : input_) = std::move(tensor);
+  }
   own.spec = std::move(spec);
   own.joiners = joiners;
   own.present = started_ = true;
@@ -125,13 +133,15 @@ void Collective::end_exchange() {
   }
   reduce_ = Reduce{spec->reduce};
   if (spec->kind == CollectiveSpec::Kind::barrier) return;
+  if (traits_of(*spec).lists) return begin_lists();
   if (travels_with_spec(*spec, setting_.exchange.ranks)) return finish_small(*spec);
   begin_large(*spec);
 }
 
 /// The tensor for the result: `own` itself, if it has the result's shape and nothing else shares it.
 Tensor Collective::output_for(const CollectiveSpec& spec, Tensor& own) const {
-  const bool same_shape = spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::broadcast;
+  const KindTraits& kind = traits_of(spec);
+  const bool same_shape = !kind.deals && !kind.joins && gets_result(spec, setting_.exchange.rank);
   if (same_shape && TensorAccess::buffer(own).unique()) return own;
   return TensorAccess::allocate(spec.dtype, result_shape(spec, setting_.exchange.ranks, setting_.exchange.rank),
                                 setting_.allocator);
@@ -149,25 +159,47 @@ void Collective::finish_small(const CollectiveSpec& spec) {
     if (ranks == 1) output_ = output_.reshaped(result_shape(spec, ranks, rank));
     return;
   }
-  const bool whole = spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::all_gather;
-  const Share share = whole ? Share{0, spec.shape.elements()} : rows_for(spec.shape, ranks, rank);
-  for (std::uint32_t origin = 0; origin < ranks; ++origin)
-    operands_[origin] = element_at(tensor_of(origin), share.begin);
+  if (!gets_result(spec, rank)) return;
+  const KindTraits& kind = traits_of(spec);
+  const Share share = kind.deals ? rows_for(spec.shape, ranks, rank) : Share{0, spec.shape.elements()};
+  const std::uint32_t givers = kind.from_root ? 1 : ranks;
+  for (std::uint32_t i = 0; i < givers; ++i)
+    operands_[i] = element_at(tensor_of(kind.from_root ? static_cast<std::uint32_t>(spec.root) : i), share.begin);
   output_ = output_for(spec, entries_[rank].tensor);
   if (share.count == 0) return;
-  if (spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::reduce_scatter) {
-    return setting_.combine(reduce_, spec.dtype, operands_, element_at(output_, 0), share.count);
-  }
-  for (std::uint32_t origin = 0; origin < ranks; ++origin) {
-    std::memcpy(element_at(output_, origin * share.count), operands_[origin], share.count * size_of(spec.dtype));
-  }
+  if (kind.reduces) return setting_.combine(reduce_, spec.dtype, operands_, element_at(output_, 0), share.count);
+  for (std::uint32_t i = 0; i < givers; ++i)
+    std::memcpy(element_at(output_, i * share.count), operands_[i], share.count * size_of(spec.dtype));
 }
 
 void Collective::begin_large(const CollectiveSpec& spec) {
-  const auto [ranks, rank] = setting_.exchange;
-  const bool is_root = spec.kind == CollectiveSpec::Kind::broadcast && std::cmp_equal(spec.root, rank);
-  output_ = is_root ? input_ : output_for(spec, input_);
+  const bool keeps_input = spec.kind == CollectiveSpec::Kind::broadcast && gives_tensor(spec, setting_.exchange.rank);
+  output_ = keeps_input ? input_ : output_for(spec, input_);
   plan_ = setting_.host.plan(spec);
+  begin_plan();
+}
+
+void Collective::begin_lists() {
+  const auto [ranks, rank] = setting_.exchange;
+  const bool gathers = kind() == CollectiveSpec::Kind::all_gather_list;
+  if (gathers) input_ = std::move(std::exchange(inputs_, {}).front());
+  const auto transfer_of = [](const Tensor& tensor) {
+    return Plan::Transfer{tensor ? tensor.size() : 0, segment_bytes / size_of(tensor.dtype())};
+  };
+  std::vector<Plan::Transfer> sent;
+  std::vector<Plan::Transfer> received;
+  for (std::uint32_t other = 0; other < ranks; ++other) {
+    outputs_.push_back(other == rank ? input_of(rank)
+                                     : allocate_listed(entries_[other].tensor, gathers ? 0 : rank, setting_.allocator));
+    sent.push_back(transfer_of(input_of(other)));
+    received.push_back(transfer_of(outputs_.back()));
+  }
+  plan_ = std::make_shared<Plan>(sent, received, rank);
+  begin_plan();
+}
+
+void Collective::begin_plan() {
+  const auto [ranks, rank] = setting_.exchange;
   moves_left_ = plan_->moves.size();
   progress_.resize(moves_left_);
   pieces_due_.assign(ranks, 0);
@@ -195,9 +227,10 @@ Tensor Collective::place_for(std::uint32_t from, std::uint32_t tag, DType dtype,
   const std::optional<std::uint32_t> place = plan_ ? plan_->find(from, tag) : std::nullopt;
   if (!place || progress_[*place].arrived != 0) return {};
   const Plan::Move& move = plan_->moves[*place];
-  if (move.kind != MoveKind::store || dtype != output_.dtype() || length != move.count * size_of(dtype)) return {};
+  const Tensor& output = output_of(from);
+  if (move.kind != MoveKind::store || dtype != output.dtype() || length != move.count * size_of(dtype)) return {};
   return TensorAccess::wrap(dtype, {move.count},
-                            TensorAccess::buffer(output_).view(move.output * size_of(dtype), length));
+                            TensorAccess::buffer(output).view(move.output * size_of(dtype), length));
 }
 
 void Collective::take_segment(std::uint32_t from, std::uint32_t tag, Tensor tensor) {
@@ -212,7 +245,8 @@ void Collective::take_segment(std::uint32_t from, std::uint32_t tag, Tensor tens
   const std::uint32_t wanted = folds ? setting_.exchange.ranks - 1 : 1;
   progress.pieces.resize(folds ? setting_.exchange.ranks : 1);
   Tensor& slot = progress.pieces[folds ? from : 0];
-  if (slot || progress.arrived == wanted || tensor.dtype() != output_.dtype() || tensor.size() != move.count) refuse();
+  if (slot || progress.arrived == wanted || tensor.dtype() != output_of(from).dtype() || tensor.size() != move.count)
+    refuse();
   slot = std::move(tensor);
   --pieces_due_[from];
   if (++progress.arrived == wanted) ready_.push_back(*place);
@@ -222,7 +256,7 @@ void Collective::take_segment(std::uint32_t from, std::uint32_t tag, Tensor tens
 void Collective::release(std::uint32_t move) {
   if (plan_->moves[move].kind == MoveKind::copy) return ready_.push_back(move);
   const Plan::Move& send = plan_->moves[move];
-  const Tensor& whole = send.kind == MoveKind::send_input ? input_ : output_;
+  const Tensor& whole = send.kind == MoveKind::send_input ? input_of(send.peer) : output_;
   const Buffer& buffer = TensorAccess::buffer(whole);
   const std::size_t width = size_of(whole.dtype());
   const std::size_t first = send.kind == MoveKind::send_input ? send.input : send.output;
@@ -237,7 +271,8 @@ void Collective::work(std::size_t budget) {
   for (std::size_t worked = 0; next_ready_ < ready_.size(); ++next_ready_) {
     if (worked >= budget) return;
     const std::uint32_t move = ready_[next_ready_];
-    worked += plan_->moves[move].count * size_of(output_.dtype());
+    const Plan::Move& planned = plan_->moves[move];
+    worked += planned.count * size_of(output_of(planned.peer).dtype());
     perform(move);
     complete(move);
   }
@@ -248,14 +283,15 @@ void Collective::work(std::size_t budget) {
 void Collective::perform(std::uint32_t move) {
   const Plan::Move& planned = plan_->moves[move];
   std::vector<Tensor>& pieces = progress_[move].pieces;
-  std::byte* out = element_at(output_, planned.output);
+  const Tensor& output = output_of(planned.peer);
+  std::byte* out = element_at(output, planned.output);
   if (planned.kind == MoveKind::fold) {
     for (std::size_t rank = 0; rank < pieces.size(); ++rank) operands_[rank] = element_at(pieces[rank], 0);
     operands_[setting_.exchange.rank] = element_at(input_, planned.input);
-    setting_.combine(reduce_, output_.dtype(), operands_, out, planned.count);
+    setting_.combine(reduce_, output.dtype(), operands_, out, planned.count);
   } else {
     const std::byte* in = planned.kind == MoveKind::copy ? element_at(input_, planned.input) : element_at(pieces[0], 0);
-    if (in != out) std::memcpy(out, in, planned.count * size_of(output_.dtype()));
+    if (in != out) std::memcpy(out, in, planned.count * size_of(output.dtype()));
   }
   pieces.clear();
 }
@@ -268,7 +304,7 @@ void Collective::complete(std::uint32_t move) {
 }
 
 bool Collective::is_small() const noexcept {
-  const CollectiveSpec& own = entries_[setting_.exchange.rank].spec;
+  const CollectiveSpec& own = own_spec();
   if (!started_ || own.kind == CollectiveSpec::Kind::barrier) return true;
   return own.has_tensor && travels_with_spec(own, setting_.exchange.ranks);
 }
@@ -292,6 +328,7 @@ std::vector<std::uint32_t> Collective::missing() const {
 
 std::size_t Collective::held_bytes() const noexcept {
   std::size_t bytes = input_.size_bytes();
+  for (const Tensor& input : inputs_) bytes += input.size_bytes();
   for (const Entry& entry : entries_) bytes += entry.tensor.size_bytes();
   for (const auto& [from, piece] : early_) bytes += piece.outcome.tensor.size_bytes();
   return bytes;

@@ -42,7 +42,8 @@ class Collective {
   /// Drops every tensor, so that the object can be reused for another collective.
   void reset();
 
-  void start(CollectiveSpec spec, Tensor tensor, bool joiners);
+  /// For a list collective, `tensor` is the table that describes `list`.
+  void start(CollectiveSpec spec, Tensor tensor, std::vector<Tensor>&& list, bool joiners);
   void on_piece(std::uint32_t from, Piece&& piece);
   void on_send_ended(std::uint32_t move);
   /// See `Link::Owner::place`.
@@ -61,12 +62,15 @@ class Collective {
   bool needs(std::uint32_t rank) const;
   /// The ranks whose spec has not arrived or, once all have, the ranks whose pieces are still due.
   std::vector<std::uint32_t> missing() const;
-  CollectiveSpec::Kind kind() const noexcept { return entries_[setting_.exchange.rank].spec.kind; }
+  CollectiveSpec::Kind kind() const noexcept { return own_spec().kind; }
   std::size_t held_bytes() const noexcept;
 
   // These are valid once `done` is true.
   const std::optional<Error>& mismatch() const noexcept { return mismatch_; }
-  Tensor take_result() noexcept { return std::move(output_); }
+  Tensor take_result() noexcept {
+    return gets_result(own_spec(), setting_.exchange.rank) ? std::move(output_) : Tensor();
+  }
+  std::vector<Tensor> take_list() noexcept { return std::move(outputs_); }
   bool joiners() const noexcept { return joiners_; }
 
   CollectiveId id{};
@@ -87,11 +91,17 @@ class Collective {
     std::vector<Tensor> pieces{};
   };
 
+  const CollectiveSpec& own_spec() const noexcept { return entries_[setting_.exchange.rank].spec; }
+  const Tensor& input_of(std::uint32_t peer) const noexcept { return inputs_.empty() ? input_ : inputs_[peer]; }
+  const Tensor& output_of(std::uint32_t peer) const noexcept { return outputs_.empty() ? output_ : outputs_[peer]; }
+
   void advance_exchange();
   void pass_on(std::uint32_t move);
   void end_exchange();
   void finish_small(const CollectiveSpec& spec);
   void begin_large(const CollectiveSpec& spec);
+  void begin_lists();
+  void begin_plan();
   void take_segment(std::uint32_t from, std::uint32_t tag, Tensor tensor);
   void release(std::uint32_t move);
   void perform(std::uint32_t move);
@@ -110,6 +120,9 @@ class Collective {
 
   Tensor input_;
   Tensor output_;
+  /// By rank. A list collective has `outputs_` in place of `output_`, and `all_to_all_list` has `inputs_` too.
+  std::vector<Tensor> inputs_;
+  std::vector<Tensor> outputs_;
   Reduce reduce_ = Reduce::sum;
   std::shared_ptr<const Plan> plan_;
   std::vector<Progress> progress_;

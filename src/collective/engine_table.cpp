@@ -79,12 +79,18 @@ void EngineTable::stop_expecting_group() {
 }
 
 void EngineTable::abort_unknown_groups() {
-  if (expected_groups_ != 0) return;
-  for (const auto& [id, member] : std::exchange(unknown_senders_, {})) {
+  while (expected_groups_ == 0 && !unknown_senders_.empty()) {
     const Error why(Code::unavailable, "it is in another part of the group", membership_.own_task().str());
-    const CollectiveAbort abort{id, make_failure(why)};
-    keep_early(id, member, abort);
-    send(member, abort);
+    refuse_group(unknown_senders_.begin()->first, make_failure(why));
+  }
+}
+
+void EngineTable::refuse_group(std::uint64_t id, const FailurePtr& failure) {
+  const CollectiveAbort abort{id, failure};
+  keep_early(id, membership_.self(), abort);
+  for (auto sender = unknown_senders_.lower_bound({id, 0}); sender != unknown_senders_.end() && sender->first == id;) {
+    send(sender->second, abort);
+    sender = unknown_senders_.erase(sender);
     host_.turn_soon();
   }
 }
@@ -155,6 +161,8 @@ void EngineTable::on_message(MemberId from, DataMessage&& message) {
   } else if (std::ranges::count(closed_, key) == 0) {
     // A sender that has aborted and runs nothing waits for nobody. Answering it could start an endless exchange.
     if (abort == nullptr || abort->first.step != 0 || !abort->running.empty()) unknown_senders_.emplace(key, from);
+    if (const auto known = std::ranges::find(early_aborts_, key, &CollectiveAbort::group); known != early_aborts_.end())
+      return refuse_group(key, FailurePtr(known->failure));
     keep_early(key, from, std::move(message));
     abort_unknown_groups();
   }

@@ -39,15 +39,15 @@ class EngineTable final : private GroupEngine::Owner {
 
   /// `shared` needs no strand or engine yet.
   std::shared_ptr<GroupEngine> open_group(std::shared_ptr<GroupShared> shared, std::uint64_t id,
-                                          std::vector<MemberId> members);
+                                          std::vector<MemberId> members) override;
   GroupEngine* find(std::uint64_t key) const noexcept;
   /// Ends the engine. Later messages for it are dropped.
-  void close_group(GroupEngine& engine, const Error& reason);
+  void close_group(GroupEngine& engine, const Error& reason) override;
   /// While any group is being formed here, a generation that includes this task may be on its way. At other times, a
   /// message for an unknown generation is answered with an abort: a partition can leave a rank that counts on this
   /// task in a generation that this task will never open.
-  void expect_group() noexcept { ++expected_groups_; }
-  void stop_expecting_group();
+  void expect_group() noexcept override { ++expected_groups_; }
+  void stop_expecting_group() override;
   /// Sends `abort` to a process once it is linked.
   void send_when_linked(const std::string& group, const Contact& process, CollectiveAbort abort);
 
@@ -84,6 +84,9 @@ class EngineTable final : private GroupEngine::Owner {
   };
 
   void send(MemberId to, DataMessage&& message) override;
+  /// Says that the group will never open here, to whoever has sent or sends something for it.
+  void refuse_group(std::uint64_t id, const FailurePtr& failure) override;
+  std::size_t open_groups() const noexcept override { return groups_.size(); }
   void watch(MemberId member) override { membership_.watch(member); }
   bool has_ended(StepId step) const override { return host_.has_ended(step); }
   void schedule(GroupEngine& engine) override { ready_.push_back(engine.shared_from_this()); }

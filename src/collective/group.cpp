@@ -1,6 +1,7 @@
 #include <coterie/collective/group.hpp>
 
 #include "collective/group_engine.hpp"
+#include "collective/list_table.hpp"
 
 namespace coterie {
 namespace {
@@ -16,9 +17,10 @@ const GroupState& checked_group(const std::shared_ptr<GroupState>& state) {
   return *state;
 }
 
-void start_on_strand(GroupShared& shared, StepId step, CollectiveSpec spec, Tensor tensor, Finishing promise) {
+void start_on_strand(GroupShared& shared, StepId step, CollectiveSpec spec, Tensor tensor, Finishing promise,
+                     std::vector<Tensor>&& list) {
   if (const auto engine = shared.engine.lock()) {
-    engine->start(step, std::move(spec), std::move(tensor), std::move(promise));
+    engine->start(step, std::move(spec), std::move(tensor), std::move(promise), std::move(list));
     engine->flush();
   } else {
     promise.fail(shared.ended.value_or(detail::loop_has_ended()));
@@ -38,28 +40,48 @@ Async<T> await_collective(std::shared_ptr<GroupShared> shared, detail::Future<Gr
   }
   GroupEngine::Finished result = finished.take();
   shared->joiners_waiting.store(result.joiners, std::memory_order_relaxed);
-  if constexpr (!std::is_void_v<T>) co_return std::move(result.tensor);
+  if constexpr (std::is_same_v<T, Tensor>) co_return std::move(result.tensor);
+  if constexpr (std::is_same_v<T, std::vector<Tensor>>) co_return std::move(result.list);
+  if constexpr (std::is_same_v<T, Group>)
+    co_return result.part ? Group(std::make_shared<GroupState>(GroupState{std::move(result.part)})) : Group();
+}
+
+template <class T>
+Async<T> submit(const std::shared_ptr<GroupState>& state, CollectiveSpec&& spec, Tensor&& tensor,
+                std::vector<Tensor>&& list) {
+  const auto& [shared, step] = checked_group(state);
+  detail::Future<GroupEngine::Finished> finished;
+  if (shared->strand->running_here() && shared->posted.load() == 0) {
+    start_on_strand(*shared, step, std::move(spec), std::move(tensor), finished.promise(), std::move(list));
+  } else {
+    ++shared->posted;
+    shared->strand->post([state, spec = std::move(spec), tensor = std::move(tensor), promise = finished.promise(),
+                          list = std::move(list)]() mutable {
+      --state->shared->posted;
+      start_on_strand(*state->shared, state->step, std::move(spec), std::move(tensor), std::move(promise),
+                      std::move(list));
+    });
+  }
+  return await_collective<T>(shared, std::move(finished));
 }
 
 template <class T = Tensor>
 Async<T> begin_collective(const std::shared_ptr<GroupState>& state, CollectiveSpec spec, Tensor tensor) {
-  const auto& [shared, step] = checked_group(state);
   if (tensor.on_device()) tensor = tensor.to_host();
   spec.has_tensor = static_cast<bool>(tensor);
   spec.dtype = tensor.dtype();
   spec.shape = tensor.shape();
-  detail::Future<GroupEngine::Finished> finished;
-  if (shared->strand->running_here() && shared->posted.load() == 0) {
-    start_on_strand(*shared, step, std::move(spec), std::move(tensor), finished.promise());
-  } else {
-    ++shared->posted;
-    shared->strand->post(
-        [state, spec = std::move(spec), tensor = std::move(tensor), promise = finished.promise()]() mutable {
-          --state->shared->posted;
-          start_on_strand(*state->shared, state->step, std::move(spec), std::move(tensor), std::move(promise));
-        });
+  return submit<T>(state, std::move(spec), std::move(tensor), {});
+}
+
+Async<std::vector<Tensor>> begin_lists(const std::shared_ptr<GroupState>& state, CollectiveSpec::Kind kind,
+                                       std::vector<Tensor> list) {
+  for (Tensor& tensor : list) {
+    if (tensor.on_device()) tensor = tensor.to_host();
   }
-  return await_collective<T>(shared, std::move(finished));
+  CollectiveSpec spec{.kind = kind, .shape = {list.size()}};
+  Tensor table = detail::describe_list(list);
+  return submit<std::vector<Tensor>>(state, std::move(spec), std::move(table), std::move(list));
 }
 
 Async<> close_on_strand(std::shared_ptr<GroupShared> shared) {
@@ -95,6 +117,32 @@ Async<Tensor> Group::reduce_scatter(Tensor tensor, Reduce reduce) const {
 
 Async<Tensor> Group::all_to_all(Tensor tensor) const {
   return begin_collective(state_, {CollectiveSpec::Kind::all_to_all}, std::move(tensor));
+}
+
+Async<Tensor> Group::reduce(Tensor tensor, int root, Reduce reduction) const {
+  return begin_collective(
+      state_, {.kind = CollectiveSpec::Kind::reduce, .reduce = static_cast<std::uint8_t>(reduction), .root = root},
+      std::move(tensor));
+}
+
+Async<Tensor> Group::gather(Tensor tensor, int root) const {
+  return begin_collective(state_, {.kind = CollectiveSpec::Kind::gather, .root = root}, std::move(tensor));
+}
+
+Async<Tensor> Group::scatter(Tensor tensor, int root) const {
+  return begin_collective(state_, {.kind = CollectiveSpec::Kind::scatter, .root = root}, std::move(tensor));
+}
+
+Async<std::vector<Tensor>> Group::all_gather_list(Tensor tensor) const {
+  return begin_lists(state_, CollectiveSpec::Kind::all_gather_list, {std::move(tensor)});
+}
+
+Async<std::vector<Tensor>> Group::all_to_all_list(std::vector<Tensor> tensors) const {
+  return begin_lists(state_, CollectiveSpec::Kind::all_to_all_list, std::move(tensors));
+}
+
+Async<Group> Group::split(int colour, int key) const {
+  return begin_collective<Group>(state_, {CollectiveSpec::Kind::split}, Tensor::of<std::int64_t>({2}, {colour, key}));
 }
 
 Async<> Group::barrier() const { return begin_collective<void>(state_, {}, {}); }

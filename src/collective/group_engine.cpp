@@ -9,14 +9,15 @@
 namespace coterie::detail {
 namespace {
 
-/// Large enough that a message's own cost is small beside it, and small enough to stay in a core's cache.
-constexpr std::size_t segment_bytes = std::size_t{256} << 10U;
-
 FailurePtr step_is_over(StepId step, const std::string& task = {}) {
   return make_failure(Error(Code::aborted, fmt::format("step {} has ended", to_public_step(step)), task));
 }
 
 }  // namespace
+
+Error was_closed(const std::string& group, const DeviceName& task) {
+  return {Code::aborted, fmt::format("it has closed group '{}'", group), task.str()};
+}
 
 /// Owns the bytes of one send. Its destruction, once the link or the receiver lets go of them, ends that move.
 struct GroupEngine::SendGuard {
@@ -100,6 +101,7 @@ GroupEngine::Runs::iterator GroupEngine::find_or_add(CollectiveId id) {
 }
 
 GroupEngine::Runs::iterator GroupEngine::remove(Runs::iterator run) {
+  if (std::exchange(run->second->part, 0) != 0) owner_.stop_expecting_group();
   constexpr std::size_t most_spares = 4;
   if (spare_runs_.size() == most_spares) return runs_.erase(run);
   run->second->reset();
@@ -118,6 +120,7 @@ GroupEngine::Runs::iterator GroupEngine::fail(Runs::iterator run, const FailureP
   Run& failed = *run->second;
   if (failed.started()) {
     if (failed.observed) owner_.record(failed.kind(), run->first.step, failed.called, 0, true);
+    if (failed.part != 0) owner_.refuse_group(failed.part, failure);
     refuse(failed.promise, failed.kind(), failure);
     if (broken_) to_tell_ = std::max(to_tell_, failed.is_small() ? Audience::neighbours : Audience::everyone);
   }
@@ -151,14 +154,25 @@ void GroupEngine::drive(Runs::iterator run, F f) {
 void GroupEngine::complete(Runs::iterator run) {
   Run& done = *run->second;
   const Promise<Finished> promise = std::move(done.promise);
-  const std::optional<Error> mismatch = done.mismatch();
+  std::optional<Error> error = done.mismatch();
   const CollectiveSpec::Kind kind = done.kind();
-  Finished finished{done.take_result(), done.joiners()};
-  if (done.observed)
-    owner_.record(kind, run->first.step, done.called, finished.tensor.size_bytes(), mismatch.has_value());
+  Finished finished{done.take_result(), done.joiners(), done.take_list()};
+  if (kind == CollectiveSpec::Kind::split && !error) {
+    if (owner_.open_groups() < most_groups) {
+      finished.part = open_part(done.part, finished.tensor.values<std::int64_t>());
+    } else {
+      error = Error(Code::resource_exhausted, fmt::format("a session has at most {} groups", most_groups));
+      owner_.refuse_group(done.part, make_failure(blame(*error, shared_->members[shared_->rank].str())));
+    }
+  }
+  if (done.observed) {
+    std::size_t bytes = finished.tensor.size_bytes();
+    for (const Tensor& tensor : finished.list) bytes += tensor.size_bytes();
+    owner_.record(kind, run->first.step, done.called, bytes, error.has_value());
+  }
   remove(run);  // before the result is handed out, so that nothing else shares its buffer
-  if (mismatch) {
-    refuse(promise, kind, make_failure(blame(*mismatch, {}, to_string(kind)), id_));
+  if (error) {
+    refuse(promise, kind, make_failure(blame(*error, {}, to_string(kind)), id_));
   } else if (deliver_) {
     deliver_({std::move(finished.tensor)});
   } else {
@@ -166,7 +180,8 @@ void GroupEngine::complete(Runs::iterator run) {
   }
 }
 
-void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise) {
+void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise,
+                        std::vector<Tensor>&& list) {
   if (broken_) return refuse(promise, spec.kind, broken_);
   if (step != 0 && owner_.has_ended(step)) return refuse(promise, spec.kind, step_is_over(step));
   StepCounter& counter = counters_[step];
@@ -176,7 +191,11 @@ void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise
   run->second->promise = std::move(promise);
   run->second->observed = !deliver_ && owner_.observed();  // the executor records an op's collective
   run->second->called = run->second->observed ? shared_->strand->clock().now() : coarse_now();
-  drive(run, [&](Run& started) { started.start(std::move(spec), std::move(tensor), joiners_); });
+  if (spec.kind == CollectiveSpec::Kind::split) {
+    run->second->part = id_of_part(id, tensor.values<std::int64_t>()[0]);
+    owner_.expect_group();  // another member may end the split first, and use its part at once
+  }
+  drive(run, [&](Run& started) { started.start(std::move(spec), std::move(tensor), std::move(list), joiners_); });
 }
 
 std::vector<DeviceName> GroupEngine::awaited_by(const Run& run) const {
@@ -278,6 +297,12 @@ void GroupEngine::collapse(const FailurePtr& reason) {
   for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, broken_);
 }
 
+void GroupEngine::close() {
+  const Error closed = was_closed(shared_->name, shared_->members[shared_->rank]);
+  leave(make_failure(Error(Code::unavailable, closed.message(), closed.task())));
+  owner_.close_group(*this, closed);
+}
+
 void GroupEngine::on_lost(MemberId member, const FailurePtr& failure) {
   if (!has_member(member)) return;
   for (std::uint32_t rank = 0; rank < members_.size(); ++rank) {
@@ -287,7 +312,7 @@ void GroupEngine::on_lost(MemberId member, const FailurePtr& failure) {
 }
 
 void GroupEngine::on_linked(MemberId member, const DeviceName& task) {
-  if (!broken_ || !std::ranges::binary_search(shared_->members, task)) return;
+  if (!broken_ || std::ranges::count(shared_->members, task) == 0) return;
   // A task that has come back under a new member id gets no more pieces, so nothing counts as running for it.
   owner_.send(member, has_member(member) ? make_abort() : CollectiveAbort{id_, broken_});
 }

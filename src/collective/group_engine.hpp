@@ -46,6 +46,12 @@ struct GroupState {
   StepId step = 0;
 };
 
+/// A session's limit on open groups.
+inline constexpr std::size_t most_groups = 65'536;
+
+/// The error of the collectives of a group that `task` has closed.
+Error was_closed(const std::string& group, const DeviceName& task);
+
 /// One rank of one generation of a group. It numbers the rank's collectives, runs them, and fails those that can no
 /// longer end. Used on the session's strand.
 ///
@@ -65,6 +71,14 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
     virtual void flush() = 0;
     /// Asks for a turn of the session, which also writes what was sent.
     virtual void turn_soon() = 0;
+    /// For `split`: see `EngineTable`.
+    virtual std::shared_ptr<GroupEngine> open_group(std::shared_ptr<GroupShared> shared, std::uint64_t id,
+                                                    std::vector<MemberId> members) = 0;
+    virtual void close_group(GroupEngine& engine, const Error& reason) = 0;
+    virtual void refuse_group(std::uint64_t id, const FailurePtr& failure) = 0;
+    virtual std::size_t open_groups() const noexcept = 0;
+    virtual void expect_group() noexcept = 0;
+    virtual void stop_expecting_group() = 0;
     /// Whether metrics or a trace want `record`.
     virtual bool observed() const noexcept = 0;
     virtual void record(CollectiveSpec::Kind kind, StepId step, Instant start, std::size_t bytes, bool failed) = 0;
@@ -76,6 +90,10 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   struct Finished {
     Tensor tensor;
     bool joiners = false;
+    /// The result of a list collective.
+    std::vector<Tensor> list{};
+    /// The result of `split`, or null for a member that is in no part.
+    std::shared_ptr<GroupShared> part{};
   };
 
   struct Setup {
@@ -101,7 +119,8 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   void set_joiners(bool waiting) noexcept { joiners_ = waiting; }
 
   /// The caller then calls `flush`, or asks for a turn of the session.
-  void start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise);
+  void start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise,
+             std::vector<Tensor>&& list = {});
   void flush() { owner_.flush(); }
   /// Ends the wait of `promise` with an error that says who is missing. The collective goes on.
   void cancel(const Promise<Finished>& promise);
@@ -120,6 +139,8 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   /// `leave`, but it fails the running collectives too.
   void collapse(const FailurePtr& reason);
   void end_step(StepId step);
+  /// `leave`, and then has the owner end the engine. The caller keeps it alive.
+  void close();
   /// Fails everything. The engine must not be used afterwards.
   void end(const Error& reason);
 
@@ -137,6 +158,8 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
     bool slow = false;
     bool observed = false;
     Instant called;
+    /// For a `split` that has started, the id of this member's part. Otherwise zero.
+    std::uint64_t part = 0;
   };
   using Runs = std::map<CollectiveId, std::unique_ptr<Run>>;
 
@@ -160,6 +183,9 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   template <class F>
   void drive(Runs::iterator run, F f);
   void complete(Runs::iterator run);
+  std::uint64_t id_of_part(CollectiveId split, std::int64_t colour) const noexcept;
+  /// `choices` has each rank's colour and key.
+  std::shared_ptr<GroupShared> open_part(std::uint64_t id, std::span<const std::int64_t> choices);
   Runs::iterator remove(Runs::iterator run);
   Runs::iterator fail(Runs::iterator run, const FailurePtr& failure);
   void refuse(const Promise<Finished>& promise, CollectiveSpec::Kind kind, const FailurePtr& failure) const;

@@ -14,10 +14,6 @@ bool includes(const GroupView& view, const Contact& process) {
   return found != view.members.end() && found->task == process.task && found->incarnation == process.incarnation;
 }
 
-Error was_closed(const std::string& name, const DeviceName& task) {
-  return {Code::aborted, fmt::format("it has closed group '{}'", name), task.str()};
-}
-
 Error was_updated(const std::string& name, const DeviceName& task) {
   return {Code::aborted,
           fmt::format("group '{}' is from before an update of the cluster: get it again from Call::group, in ops that "
@@ -30,7 +26,6 @@ Error was_updated(const std::string& name, const DeviceName& task) {
 
 std::shared_ptr<GroupTable::Entry> GroupTable::entry(const Key& key) {
   constexpr std::size_t longest_name = 1024;
-  constexpr std::size_t most_groups = 65'536;
   membership_->check_open();
   if (key.first < oldest_updates_) throw was_updated(key.second, membership_->own_task());
   if (key.second.size() > longest_name) {
@@ -137,9 +132,7 @@ void GroupTable::close(const Key& key, std::uint64_t id) {
   if (found == entries_.end() || !found->second->engine || found->second->view->id != id) return;
   const std::shared_ptr<Entry> group = found->second;
   if (group->forming) throw Error(Code::failed_precondition, fmt::format("group '{}' is regrouping", key.second));
-  const Error closed = was_closed(key.second, membership_->own_task());
-  group->engine->leave(make_failure(Error(Code::unavailable, closed.message(), closed.task())));
-  engines_.close_group(*std::exchange(group->engine, nullptr), closed);
+  std::exchange(group->engine, nullptr)->close();
   group->list = 0;
   stop_expecting(*group);
   forget_view(*group);

@@ -6,6 +6,8 @@ sources += files(
   'group.cpp',
   'group_engine.cpp',
   'group_table.cpp',
+  'list_table.cpp',
   'plan.cpp',
   'reduce.cpp',
+  'split.cpp',
 )

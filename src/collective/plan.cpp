@@ -16,6 +16,7 @@ class Planner {
   Planner(Plan& plan, const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, std::size_t segment)
       : plan_(plan),
         spec_(spec),
+        root_(static_cast<std::uint32_t>(spec.root)),
         ranks_(ranks),
         rank_(rank),
         segment_(segment),
@@ -36,21 +37,39 @@ class Planner {
     }
   }
 
+  /// As `all_reduce`, but the results go only to the root. The output of any other rank is just its own share.
+  void reduce() {
+    const Share mine = share_of(total_, ranks_, rank_);
+    for (std::uint32_t s = 0; s < stripes(share_of(total_, ranks_, 0)); ++s) {
+      for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share_of(total_, ranks_, peer), s)); });
+      const Share own = cut(mine, s);
+      const std::size_t output = rank_ == root_ ? own.begin : own.begin - mine.begin;
+      const std::uint32_t folded = add({Move::Kind::fold, Plan::none, 2 * s, own.begin, output, own.count});
+      if (rank_ != root_) {
+        add({Move::Kind::send_output, root_, (2 * s) + 1, 0, output, own.count, folded});
+        continue;
+      }
+      for_others([&](std::uint32_t peer) {
+        const Share theirs = cut(share_of(total_, ranks_, peer), s);
+        add({Move::Kind::store, peer, (2 * s) + 1, 0, theirs.begin, theirs.count});
+      });
+    }
+  }
+
   /// The root sends one share to each other rank, and those send their shares to each other.
   void broadcast() {
-    const auto root = static_cast<std::uint32_t>(spec_.root);
     const auto share = [&](std::uint32_t owner) {
-      return share_of(total_, ranks_ - 1, owner - (owner > root ? 1 : 0));
+      return share_of(total_, ranks_ - 1, owner - (owner > root_ ? 1 : 0));
     };
     for (std::uint32_t s = 0; ranks_ > 1 && s < stripes(share_of(total_, ranks_ - 1, 0)); ++s) {
-      if (rank_ == root) {
+      if (rank_ == root_) {
         for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share(peer), s)); });
         continue;
       }
       const Share own = cut(share(rank_), s);
-      const std::uint32_t stored = add({Move::Kind::store, root, 2 * s, 0, own.begin, own.count});
+      const std::uint32_t stored = add({Move::Kind::store, root_, 2 * s, 0, own.begin, own.count});
       for_others([&](std::uint32_t peer) {
-        if (peer == root) return;
+        if (peer == root_) return;
         add({Move::Kind::send_output, peer, (2 * s) + 1, 0, own.begin, own.count, stored});
         const Share theirs = cut(share(peer), s);
         add({Move::Kind::store, peer, (2 * s) + 1, 0, theirs.begin, theirs.count});
@@ -58,26 +77,46 @@ class Planner {
     }
   }
 
-  /// For `all_gather`, `reduce_scatter` and `all_to_all`: each rank sends each other rank one range of its input, and
-  /// folds or joins what it gets.
+  /// For the kinds that deal or join: each rank that gives a tensor sends one range of it to each rank that gets a
+  /// result, which folds or joins what it gets.
   void exchange_shares() {
+    const KindTraits& kind = traits_of(spec_);
     const auto share = [&](std::uint32_t owner) {
-      return spec_.kind == CollectiveSpec::Kind::all_gather ? Share{0, total_} : rows_for(spec_.shape, ranks_, owner);
+      return kind.deals ? rows_for(spec_.shape, ranks_, owner) : Share{0, total_};
     };
     const Share mine = share(rank_);
+    const bool gives = gives_tensor(spec_, rank_);
     for (std::uint32_t s = 0; s < stripes(share(0)); ++s) {
-      for_others([&](std::uint32_t peer) { send_input(peer, s, cut(share(peer), s)); });
+      for_others([&](std::uint32_t peer) {
+        if (gives && gets_result(spec_, peer)) send_input(peer, s, cut(share(peer), s));
+      });
+      if (!gets_result(spec_, rank_)) continue;
       const Share own = cut(mine, s);
-      const std::size_t offset = own.begin - mine.begin;
-      if (spec_.kind == CollectiveSpec::Kind::reduce_scatter) {
-        add({Move::Kind::fold, Plan::none, 2 * s, own.begin, offset, own.count});
+      const auto output = [&](std::uint32_t from) {
+        return (kind.joins ? from * mine.count : 0) + (own.begin - mine.begin);
+      };
+      if (kind.reduces) {
+        add({Move::Kind::fold, Plan::none, 2 * s, own.begin, output(rank_), own.count});
         continue;
       }
-      add({Move::Kind::copy, Plan::none, 0, own.begin, (rank_ * mine.count) + offset, own.count});
+      if (gives) add({Move::Kind::copy, Plan::none, 0, own.begin, output(rank_), own.count});
       for_others([&](std::uint32_t peer) {
-        add({Move::Kind::store, peer, 2 * s, 0, (peer * mine.count) + offset, own.count});
+        if (gives_tensor(spec_, peer)) add({Move::Kind::store, peer, 2 * s, 0, output(peer), own.count});
       });
     }
+  }
+
+  void exchange_lists(std::span<const Plan::Transfer> sent, std::span<const Plan::Transfer> received) {
+    const auto in_segments = [&](Plan::Transfer transfer, auto f) {
+      segment_ = transfer.segment;
+      const Share whole{0, transfer.count};
+      for (std::uint32_t s = 0; s < stripes(whole); ++s) f(s, cut(whole, s));
+    };
+    for_others([&](std::uint32_t peer) {
+      in_segments(sent[peer], [&](std::uint32_t s, Share run) { send_input(peer, s, run); });
+      in_segments(received[peer],
+                  [&](std::uint32_t s, Share run) { add({Move::Kind::store, peer, 2 * s, 0, run.begin, run.count}); });
+    });
   }
 
  private:
@@ -113,9 +152,10 @@ class Planner {
 
   Plan& plan_;
   const CollectiveSpec& spec_;
+  const std::uint32_t root_;
   const std::uint32_t ranks_;
   const std::uint32_t rank_;
-  const std::size_t segment_;
+  std::size_t segment_;
   const std::size_t total_;
   std::vector<std::uint32_t> gates_;
 };
@@ -136,10 +176,12 @@ Share rows_for(const Shape& shape, std::uint32_t ranks, std::uint32_t rank) noex
 }
 
 Shape result_shape(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank) {
-  if (spec.kind == CollectiveSpec::Kind::all_reduce || spec.kind == CollectiveSpec::Kind::broadcast) return spec.shape;
+  const KindTraits& kind = traits_of(spec);
+  if (!gets_result(spec, rank)) return {kind.reduces ? share_of(spec.shape.elements(), ranks, rank).count : 0};
+  if (!kind.deals && !kind.joins) return spec.shape;
   std::size_t rows = count_rows(spec.shape);
-  if (spec.kind != CollectiveSpec::Kind::all_gather) rows = share_of(rows, ranks, rank).count;
-  if (spec.kind != CollectiveSpec::Kind::reduce_scatter && __builtin_mul_overflow(rows, std::size_t{ranks}, &rows)) {
+  if (kind.deals) rows = share_of(rows, ranks, rank).count;
+  if (kind.joins && __builtin_mul_overflow(rows, std::size_t{ranks}, &rows)) {
     rows = ~std::size_t{0};  // which a shape refuses
   }
   Shape shape{rows};
@@ -153,9 +195,21 @@ Plan::Plan(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, 
     planner.all_reduce();
   } else if (spec.kind == CollectiveSpec::Kind::broadcast) {
     planner.broadcast();
+  } else if (spec.kind == CollectiveSpec::Kind::reduce) {
+    planner.reduce();
   } else {
     planner.exchange_shares();
   }
+  index_moves();
+}
+
+Plan::Plan(std::span<const Transfer> sent, std::span<const Transfer> received, std::uint32_t rank) {
+  const CollectiveSpec unused;
+  Planner(*this, unused, static_cast<std::uint32_t>(sent.size()), rank, 1).exchange_lists(sent, received);
+  index_moves();
+}
+
+void Plan::index_moves() {
   for (auto place = static_cast<std::uint32_t>(moves.size()); place-- != 0;) {
     Move& move = moves[place];
     if (move.after != none) move.next_follower = std::exchange(moves[move.after].first_follower, place);

@@ -8,10 +8,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
-#include "wire/collective_messages.hpp"
+#include "collective/kinds.hpp"
 
 namespace coterie::detail {
 
@@ -37,13 +38,16 @@ struct SpecExchange {
   constexpr std::uint32_t back(std::uint32_t distance) const noexcept { return (rank + ranks - distance) % ranks; }
 };
 
+/// Large enough that a message's own cost is small beside it, and small enough to stay in a core's cache.
+inline constexpr std::size_t segment_bytes = std::size_t{256} << 10U;
+
 /// Whether the `SpecExchange` carries the tensors themselves, so that no `Plan` follows it.
 bool travels_with_spec(const CollectiveSpec& spec, std::uint32_t ranks) noexcept;
 
-/// The shape of the result on `rank`.
+/// The shape of the result on `rank` or, if it gets none, of the room that its plan needs.
 Shape result_shape(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank);
 
-/// The elements of a member's tensor that `reduce_scatter` and `all_to_all` send to `rank`.
+/// The elements of a member's tensor that are dealt to `rank`.
 Share rows_for(const Shape& shape, std::uint32_t ranks, std::uint32_t rank) noexcept;
 
 /// What follows the `SpecExchange` in a large collective. Each rank owns a share of the tensor, gets that share
@@ -76,8 +80,16 @@ struct Plan {
   };
 
   /// `segment` is in elements, and at least one. The plan is safe in place, where output and input have one shape and
-  /// the collective is `all_reduce` or `broadcast`.
+  /// the collective is `all_reduce`, `reduce` or `broadcast`.
   Plan(const CollectiveSpec& spec, std::uint32_t ranks, std::uint32_t rank, std::size_t segment);
+
+  /// What a list collective sends to one rank, or receives from it, in elements.
+  struct Transfer {
+    std::size_t count = 0;
+    std::size_t segment = 1;
+  };
+  /// For a list collective, with both lists by rank. A move's offsets are within the tensor for its `peer`.
+  Plan(std::span<const Transfer> sent, std::span<const Transfer> received, std::uint32_t rank);
 
   /// The store or fold that a piece is for.
   std::optional<std::uint32_t> find(std::uint32_t from, std::uint32_t tag) const noexcept;
@@ -85,6 +97,9 @@ struct Plan {
   std::vector<Move> moves;
   /// For each store and fold, its tag and peer, and its index in `moves`. Sorted.
   std::vector<std::pair<std::pair<std::uint32_t, std::uint32_t>, std::uint32_t>> receives;
+
+ private:
+  void index_moves();
 };
 
 }  // namespace coterie::detail

@@ -5,7 +5,8 @@
 namespace coterie {
 
 std::string_view to_string(Reduce reduce) noexcept {
-  constexpr std::array<std::string_view, 5> names{"sum", "product", "min", "max", "mean"};
+  constexpr std::array<std::string_view, 8> names{"sum",  "product", "min",    "max",
+                                                  "mean", "bit_and", "bit_or", "bit_xor"};
   const auto number = static_cast<std::size_t>(reduce);
   return number < names.size() ? names[number] : "unknown";
 }

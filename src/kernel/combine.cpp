@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 
 #include "kernel/loops.hpp"
 
@@ -17,7 +18,29 @@ using Contributions = std::span<const std::byte* const>;
 /// cache.
 struct alignas(64) Partial : std::array<std::byte, 4096> {};
 
+/// A `MapLoop` over bytes. Each block is read before it is written, which lets the compiler use vectors also in place.
+template <class Op>
+void bitwise_loop(const LoopArgs& args) {
+  const auto [a, b, unused] = args.in;
+  std::byte* out = args.out;
+  const std::size_t count = args.count;
+  using Block = std::array<std::uint64_t, 4>;
+  std::size_t at = 0;
+  for (; at + sizeof(Block) <= count; at += sizeof(Block)) {
+    Block left;
+    Block right;
+    std::memcpy(left.data(), a + at, sizeof(Block));
+    std::memcpy(right.data(), b + at, sizeof(Block));
+    std::ranges::transform(left, right, left.begin(), Op());
+    std::memcpy(out + at, left.data(), sizeof(Block));
+  }
+  for (; at < count; ++at) out[at] = Op()(a[at], b[at]);
+}
+
 MapLoop pairwise_loop(Reduce reduce, DType dtype) {
+  if (reduce == Reduce::bit_and) return bitwise_loop<std::bit_and<>>;
+  if (reduce == Reduce::bit_or) return bitwise_loop<std::bit_or<>>;
+  if (reduce == Reduce::bit_xor) return bitwise_loop<std::bit_xor<>>;
   constexpr std::array maps{Map::add, Map::mul, Map::minimum, Map::maximum, Map::add};
   const Map map = maps[static_cast<std::size_t>(reduce)];
   return dtype == DType::f32 || dtype == DType::f64 ? vector_deterministic_loop(map, dtype) : map_loop(map, dtype);
@@ -108,6 +131,8 @@ void combine(Reduce reduce, DType dtype, std::span<const std::byte* const> input
   if (count == 0) return;
   if (inputs.size() == 1) {
     if (out != inputs[0]) std::memcpy(out, inputs[0], count * size_of(dtype));
+  } else if (is_bitwise(reduce)) {
+    kernels::combine_directly(reduce, DType::u8, inputs, out, count * size_of(dtype));
   } else if (dtype == DType::f16 || dtype == DType::bf16) {
     kernels::combine_widened(reduce, dtype, DType::f32, inputs, out, count);
   } else if (reduce == Reduce::mean && dtype != DType::f32 && dtype != DType::f64) {

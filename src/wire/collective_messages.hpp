@@ -31,31 +31,47 @@ struct CollectiveId {
 
 /// The arguments with which one member called a collective. The members compare them to detect a mismatch.
 struct CollectiveSpec {
-  enum class Kind : std::uint8_t { barrier, all_reduce, broadcast, all_gather, reduce_scatter, all_to_all };
+  enum class Kind : std::uint8_t {
+    barrier,
+    all_reduce,
+    broadcast,
+    all_gather,
+    reduce_scatter,
+    all_to_all,
+    reduce,
+    gather,
+    scatter,
+    all_gather_list,
+    all_to_all_list,
+    split,
+  };
 
   Kind kind = Kind::barrier;
   std::uint8_t reduce = 0;
   bool has_tensor = false;
   DType dtype = DType::f32;
   std::int32_t root = 0;
+  /// A list collective has no tensor here, and the length of its list as the one extent.
   Shape shape{};
 
   friend bool operator==(const CollectiveSpec&, const CollectiveSpec&) = default;
 };
 
-/// The name of the method of `Group`, such as `all_reduce`.
+/// By `CollectiveSpec::Kind`, the name of the method of `Group`.
+inline constexpr auto collective_names =
+    std::to_array<std::string_view>({"barrier", "all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all",
+                                     "reduce", "gather", "scatter", "all_gather_list", "all_to_all_list", "split"});
+
 inline std::string_view to_string(CollectiveSpec::Kind kind) noexcept {
-  constexpr std::array<std::string_view, 6> names{"barrier",    "all_reduce",     "broadcast",
-                                                  "all_gather", "reduce_scatter", "all_to_all"};
-  return names[static_cast<std::size_t>(kind)];
+  return collective_names[static_cast<std::size_t>(kind)];
 }
 
 /// One message of a collective.
 struct Piece {
   std::uint64_t group = 0;
   CollectiveId collective{};
-  /// If set, the piece has the `spec` of rank `index`, and that rank's tensor if it is small. If not, `index` is the
-  /// plan's tag for a run of elements, and `joiners` and `spec` are not sent.
+  /// If set, the piece has the `spec` of rank `index`, and that rank's tensor if it is small, or its table of shapes.
+  /// If not, `index` is the plan's tag for a run of elements, and `joiners` and `spec` are not sent.
   bool has_spec = false;
   /// Whether rank `index` knows of a task that wants to join.
   bool joiners = false;

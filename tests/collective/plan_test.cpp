@@ -39,7 +39,14 @@ struct Problem {
   std::size_t segment;
 
   std::size_t total() const { return rows * width; }
-  std::uint32_t root() const { return kind == CollectiveSpec::Kind::broadcast ? rows % ranks : 0; }
+  bool from_root() const { return kind == CollectiveSpec::Kind::broadcast || kind == CollectiveSpec::Kind::scatter; }
+  bool to_root() const { return kind == CollectiveSpec::Kind::reduce || kind == CollectiveSpec::Kind::gather; }
+  bool gathers() const { return kind == CollectiveSpec::Kind::all_gather || kind == CollectiveSpec::Kind::gather; }
+  bool deals() const {
+    return kind == CollectiveSpec::Kind::reduce_scatter || kind == CollectiveSpec::Kind::all_to_all ||
+           kind == CollectiveSpec::Kind::scatter;
+  }
+  std::uint32_t root() const { return from_root() || to_root() ? rows % ranks : 0; }
   CollectiveSpec spec() const {
     return {.kind = kind, .has_tensor = true, .root = static_cast<std::int32_t>(root()), .shape = {rows, width}};
   }
@@ -49,13 +56,18 @@ struct Problem {
   }
 
   Elements answer(std::uint32_t rank) const {
-    const bool dealt = kind == CollectiveSpec::Kind::reduce_scatter || kind == CollectiveSpec::Kind::all_to_all;
-    const bool joins = kind == CollectiveSpec::Kind::all_gather || kind == CollectiveSpec::Kind::all_to_all;
-    const std::size_t begin = dealt ? dealt_from(rank) : 0;
-    const std::size_t count = (dealt ? dealt_from(rank + 1) : total()) - begin;
+    const bool joins = gathers() || kind == CollectiveSpec::Kind::all_to_all;
+    std::size_t begin = deals() ? dealt_from(rank) : 0;
+    std::size_t count = (deals() ? dealt_from(rank + 1) : total()) - begin;
+    if (to_root() && rank != root()) {
+      if (joins) return {};
+      // A rank keeps the share that it has reduced for the root.
+      begin = (rank * (total() / ranks)) + std::min<std::size_t>(rank, total() % ranks);
+      count = (total() / ranks) + (rank < total() % ranks ? 1 : 0);
+    }
     Elements elements(joins ? count * ranks : count);
     for (std::uint32_t from = 0; from < ranks; ++from) {
-      if (kind == CollectiveSpec::Kind::broadcast && from != root()) continue;
+      if (from_root() && from != root()) continue;
       std::uint64_t* out = elements.data() + (joins ? from * count : 0);
       for (std::size_t i = 0; i < count; ++i) out[i] = fold_in(out[i], input_element(from, begin + i));
     }
@@ -70,6 +82,7 @@ struct Problem {
     if (kind == CollectiveSpec::Kind::broadcast)
       return std::max(total(), (others - 1) * ((total() + others - 1) / others));
     if (kind == CollectiveSpec::Kind::all_gather) return others * total();
+    if (to_root()) return total();
     return total() - (dealt_from(rank + 1) - dealt_from(rank));
   }
 };
@@ -80,8 +93,7 @@ class Interpreter {
   enum class Order : std::uint8_t { oldest_first, newest_first, random };
 
   explicit Interpreter(const Problem& problem) : problem_(problem) {
-    const bool same_everywhere =
-        problem.kind != CollectiveSpec::Kind::reduce_scatter && problem.kind != CollectiveSpec::Kind::all_to_all;
+    const bool same_everywhere = !problem.deals() && !problem.to_root();
     for (std::uint32_t rank = 0; rank < problem.ranks; ++rank) {
       Elements answer = same_everywhere && rank != 0 ? ranks_[0].answer : problem.answer(rank);
       ranks_.push_back({Plan(problem.spec(), problem.ranks, rank, problem.segment), std::move(answer)});
@@ -132,6 +144,7 @@ class Interpreter {
     std::iota(own.input.data(), own.input.data() + problem_.total(), input_element(rank, 0));
     // The root's result is its input.
     in_place = in_place || (problem_.kind == CollectiveSpec::Kind::broadcast && rank == problem_.root());
+    in_place = in_place && (!problem_.to_root() || rank == problem_.root());
     own.separate.assign(in_place ? 0 : own.answer.size(), 0);
     own.output = in_place ? own.input.data() : own.separate.data();
     own.done = own.sent = 0;
@@ -211,8 +224,9 @@ class Interpreter {
 void check_plans(const Problem& problem, std::initializer_list<Interpreter::Order> orders) {
   INFO("kind " << static_cast<int>(problem.kind) << " on " << problem.ranks << " ranks, of " << problem.rows << " by "
                << problem.width << " in segments of " << problem.segment);
-  const bool may_be_in_place =
-      problem.kind == CollectiveSpec::Kind::all_reduce || problem.kind == CollectiveSpec::Kind::broadcast;
+  const bool may_be_in_place = problem.kind == CollectiveSpec::Kind::all_reduce ||
+                               problem.kind == CollectiveSpec::Kind::broadcast ||
+                               problem.kind == CollectiveSpec::Kind::reduce;
   Interpreter interpreter(problem);
   for (const Interpreter::Order order : orders) CHECK_NOTHROW(interpreter.run(order, may_be_in_place));
   if (may_be_in_place && orders.size() > 1) CHECK_NOTHROW(interpreter.run(Interpreter::Order::random, false));
@@ -220,7 +234,8 @@ void check_plans(const Problem& problem, std::initializer_list<Interpreter::Orde
 
 constexpr std::array planned_kinds{CollectiveSpec::Kind::all_reduce, CollectiveSpec::Kind::broadcast,
                                    CollectiveSpec::Kind::all_gather, CollectiveSpec::Kind::reduce_scatter,
-                                   CollectiveSpec::Kind::all_to_all};
+                                   CollectiveSpec::Kind::all_to_all, CollectiveSpec::Kind::reduce,
+                                   CollectiveSpec::Kind::gather,     CollectiveSpec::Kind::scatter};
 
 /// Plays the opening in lockstep, and gives the number of rounds.
 int play_opening(std::uint32_t ranks) {

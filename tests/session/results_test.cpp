@@ -132,8 +132,11 @@ class Trial {
     const auto input = [&](int rank) { return rank % 2 == 1 ? kept[rank] : tiled(patterns_[rank], shape); };
     auto sums = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].all_reduce(input(rank), reduce); });
     auto shares = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].reduce_scatter(kept[rank], reduce); });
+    const int root = next_root_++ % ranks_;
+    auto at_root = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].reduce(input(rank), root, reduce); });
     for (const int rank : c_.all()) {
       CHECK(sums[rank].get() == whole);
+      CHECK((rank == root ? at_root[rank].get() == whole : !at_root[rank].get()));
       CHECK(shares[rank].get() == rows_of(whole, rank, ranks_));
     }
   }
@@ -150,6 +153,8 @@ class Trial {
     auto copies = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].broadcast(offer(rank), root); });
     auto wholes = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].all_gather(given[rank]); });
     auto dealt = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].all_to_all(given[rank]); });
+    auto gathered = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].gather(given[rank], root); });
+    auto scattered = c_.start_on(c_.all(), [&](int rank) { return c_.groups[rank].scatter(offer(rank), root); });
     const co::Tensor whole = joined(given);
     for (const int rank : c_.all()) {
       std::vector<co::Tensor> parts = given;
@@ -157,6 +162,8 @@ class Trial {
       CHECK(copies[rank].get() == given[root]);
       CHECK(wholes[rank].get() == whole);
       CHECK(dealt[rank].get() == joined(parts));
+      CHECK((rank == root ? gathered[rank].get() == whole : !gathered[rank].get()));
+      CHECK(scattered[rank].get() == parts[root]);
     }
     CHECK(given == inputs(shape));
   }

@@ -16,14 +16,26 @@ constexpr Time patience = 7s;
 
 /// One collective, with every member's tensor and a reference for every member's result.
 struct Exercise {
-  enum class Kind : std::uint8_t { all_reduce, broadcast, all_gather, reduce_scatter, all_to_all, barrier };
+  enum class Kind : std::uint8_t {
+    all_reduce,
+    broadcast,
+    all_gather,
+    reduce_scatter,
+    all_to_all,
+    barrier,
+    reduce_to_root,
+    gather,
+    scatter,
+    lists
+  };
 
   Exercise(Dice dice, std::size_t members, bool may_be_large) : ranks(members) {
-    kind = static_cast<Kind>(dice.below(6));
+    kind = static_cast<Kind>(dice.below(10));
     root = static_cast<int>(dice.below(ranks));
     // A sum of floats shows the order in which they were added.
     if (dice.one_in(3)) dtype = co::DType::f32;
-    if (dtype == co::DType::u32) reduce = dice.pick({co::Reduce::sum, co::Reduce::product, co::Reduce::max});
+    if (dtype == co::DType::u32)
+      reduce = dice.pick({co::Reduce::sum, co::Reduce::product, co::Reduce::max, co::Reduce::bit_xor});
     width = dice.pick<std::size_t>({1, 1, 3});
     rows = dice.any_scale(100);
     if (may_be_large && ranks > 1 && dice.one_in(ranks > 8 ? 12 : 5)) {
@@ -43,20 +55,27 @@ struct Exercise {
   co::Tensor result(std::size_t rank) const {
     if (kind == Kind::barrier) return {};
     if (kind == Kind::broadcast) return input(static_cast<std::size_t>(root));
-    const bool dealt = kind == Kind::reduce_scatter || kind == Kind::all_to_all;
+    if ((kind == Kind::reduce_to_root || kind == Kind::gather) && std::cmp_not_equal(rank, root)) return {};
+    const bool dealt = kind == Kind::reduce_scatter || kind == Kind::all_to_all || kind == Kind::scatter;
     const std::size_t first = dealt ? ((rank * (rows / ranks)) + std::min(rank, rows % ranks)) * width : 0;
     const std::size_t own_rows = dealt ? (rows / ranks) + (rank < rows % ranks ? 1 : 0) : rows;
     const std::size_t count = own_rows * width;
     co::Tensor joined = co::Tensor::empty(dtype, {own_rows * ranks, width});
     std::byte* bytes = joined.mutable_bytes().data();
     for (std::size_t from = 0; from < ranks; ++from) fill(bytes + (4 * from * count), from, first, count);
-    if (kind == Kind::all_gather || kind == Kind::all_to_all) return joined;
+    if (kind == Kind::all_gather || kind == Kind::all_to_all || kind == Kind::gather || kind == Kind::lists)
+      return joined;
+    if (kind == Kind::scatter)
+      return co::Tensor::from_bytes(dtype, {own_rows, width},
+                                    {bytes + (4 * static_cast<std::size_t>(root) * count), 4 * count});
     auto* words = reinterpret_cast<std::uint32_t*>(bytes);
     auto* floats = reinterpret_cast<float*>(bytes);
     for (std::size_t from = count; from < ranks * count; from += count) {
       for (std::size_t i = 0; i < count; ++i) {
         if (dtype == co::DType::f32) {
           floats[i] += floats[from + i];
+        } else if (reduce == co::Reduce::bit_xor) {
+          words[i] ^= words[from + i];
         } else if (reduce == co::Reduce::max) {
           words[i] = words[i] > words[from + i] ? words[i] : words[from + i];
         } else {
@@ -73,17 +92,31 @@ struct Exercise {
     if (kind == Kind::all_gather) return group.all_gather(std::move(tensor));
     if (kind == Kind::reduce_scatter) return group.reduce_scatter(std::move(tensor), reduce);
     if (kind == Kind::all_to_all) return group.all_to_all(std::move(tensor));
+    if (kind == Kind::reduce_to_root) return group.reduce(std::move(tensor), root, reduce);
+    if (kind == Kind::gather) return group.gather(std::move(tensor), root);
+    if (kind == Kind::scatter) return group.scatter(std::move(tensor), root);
+    if (kind == Kind::lists && salt % 2 == 0) return join_after(group.all_gather_list(std::move(tensor)));
+    if (kind == Kind::lists) return join_after(group.all_to_all_list(std::vector(ranks, tensor)));
     return nothing_after(group.barrier());
   }
 
   std::string name() const {
-    constexpr std::array names{"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all", "barrier"};
+    constexpr std::array names{"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all",
+                               "barrier",    "reduce",    "gather",     "scatter",        "a list"};
     return fmt::format("{} of [{},{}]", names.at(static_cast<std::size_t>(kind)), rows, width);
   }
 
   static co::Async<co::Tensor> nothing_after(co::Async<> wait) {
     co_await std::move(wait);
     co_return co::Tensor();
+  }
+
+  static co::Async<co::Tensor> join_after(co::Async<std::vector<co::Tensor>> wait) {
+    const std::vector<co::Tensor> list = co_await std::move(wait);
+    std::vector<std::byte> bytes;
+    for (const co::Tensor& tensor : list) bytes.insert(bytes.end(), tensor.bytes().begin(), tensor.bytes().end());
+    const co::Shape& shape = list[0].shape();
+    co_return co::Tensor::from_bytes(list[0].dtype(), {shape[0] * std::ssize(list), shape[1]}, bytes);
   }
 
   /// With odd words, which as floats lie between 2^-15 and 2.
@@ -215,13 +248,27 @@ class Role {
     troupe_.cue(Cue::act, player_);
     if (player_.dice.one_in(4)) co_await co::sleep(up_to(player_.dice, 30ms));
     const bool knows_all = !troupe_.casting.outsiders;
-    const std::size_t choice = script_.below(10);
+    const std::size_t choice = script_.below(11);
     if (choice == 0 && size_ > 1) co_await mismatch();
     if (choice == 1 && size_ > 1) co_await cancel(safe);
     if (choice == 2 || choice == 3) co_await talk(safe);
     if (choice == 4 && knows_all && size_ == troupe_.casting.tasks) co_await follow_sequence();
     if (choice == 5 && knows_all && safe) co_await form_side_group();
-    if (choice > 5) co_await overlap(choice == 6);
+    if (choice == 6) co_await split();
+    if (choice > 6) co_await overlap(choice == 7);
+  }
+
+  /// One collective in a part of the group. A member that fails drops its part, which ends the others' waits in it.
+  co::Async<> split() {
+    const int colours = static_cast<int>(script_.between(1, 3));
+    const int colour = group_.rank() % colours;
+    const Dice dice = script_.fork();
+    const co::Group part = co_await judged("a split", group_.split(colour, -group_.rank()));
+    expect(part.size() == (group_.size() - colour + colours - 1) / colours &&
+               part.rank() == part.size() - 1 - (group_.rank() / colours),
+           "a split gave the wrong place");
+    const Exercise exercise(dice, static_cast<std::size_t>(part.size()), true);
+    co_await verify(exercise, part, exercise.start(part, exercise.input(static_cast<std::size_t>(part.rank()))));
   }
 
   /// Up to three collectives at once, awaited in any order. Those in a step may be called in any order, too.
@@ -237,7 +284,8 @@ class Role {
     for (const auto& [exercise, group] : calls) {
       co::Tensor tensor = exercise.input(rank_);
       if (player_.dice.one_in(3)) kept.emplace_back(&exercise, tensor);
-      const bool receives = exercise.kind == Exercise::Kind::broadcast && exercise.root != group.rank();
+      const bool receives = (exercise.kind == Exercise::Kind::broadcast || exercise.kind == Exercise::Kind::scatter) &&
+                            exercise.root != group.rank();
       if (receives && player_.dice.one_in(2)) tensor = {};
       waits.push_back(verify(exercise, group, exercise.start(group, std::move(tensor))));
     }
@@ -253,7 +301,7 @@ class Role {
     const std::size_t field = script_.below(4);
     using enum Exercise::Kind;
     if (odd == rank_) {
-      if (field == 0 || exercise.kind == barrier) {
+      if (field == 0 || exercise.kind == barrier || exercise.kind == lists) {
         exercise.kind = exercise.kind == all_gather ? barrier : all_gather;
       } else if (field == 1) {
         exercise.dtype = co::DType::i32;

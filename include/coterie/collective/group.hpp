@@ -21,7 +21,8 @@ namespace detail {
 struct GroupState;
 }
 
-/// Tasks that run collectives together, ranked by job and task. Cheap to copy, and usable from any thread.
+/// Tasks that run collectives together, ranked by job and task unless `split` made the group. Cheap to copy, and usable
+/// from any thread.
 ///
 /// Unlike other calls, a collective starts when it is called, not when it is awaited. Members' collectives match in the
 /// order of their calls, and may overlap. Cancelling ends the wait, with an error that says who is missing; the
@@ -47,8 +48,25 @@ class Group {
   Async<Tensor> reduce_scatter(Tensor tensor, Reduce reduce = Reduce::sum) const;
   /// This rank's rows of every member's tensor, split as in `reduce_scatter` and joined along the first axis.
   Async<Tensor> all_to_all(Tensor tensor) const;
+  /// On rank `root`, what `all_reduce` would give, and in place where that would be. The others get `Tensor()`.
+  Async<Tensor> reduce(Tensor tensor, int root = 0, Reduce reduction = Reduce::sum) const;
+  /// On rank `root`, what `all_gather` would give. The others get `Tensor()`.
+  Async<Tensor> gather(Tensor tensor, int root = 0) const;
+  /// This rank's rows of the tensor of rank `root`, split as in `reduce_scatter`. The others give what they would give
+  /// to `broadcast`.
+  Async<Tensor> scatter(Tensor tensor, int root = 0) const;
+  /// Every member's tensor, by rank. Each may have any dtype and shape, or be `Tensor()`.
+  Async<std::vector<Tensor>> all_gather_list(Tensor tensor) const;
+  /// Sends `tensors[r]` to rank `r`, and gives what each member sent to this one, by rank. There must be one for each
+  /// member, of any dtype and shape, or `Tensor()`.
+  Async<std::vector<Tensor>> all_to_all_list(std::vector<Tensor> tensors) const;
   /// Ends once every member has called it.
   Async<> barrier() const;
+
+  /// A collective that gives each member the group of those that gave the same `colour`, ranked by `key` and then by
+  /// their ranks here. A negative colour gives `Group()`. The new group is in no step, is independent of this one, and
+  /// closes once its last copy and its last wait are gone. It cannot regroup: regroup this one, and split again.
+  Async<Group> split(int colour, int key = 0) const;
 
   /// The same members, with an order of collectives of their own that lasts until that step ends on this task.
   Group in_step(StepId step) const;
@@ -64,7 +82,7 @@ class Group {
   int size() const;
   /// The tasks, by rank.
   std::vector<DeviceName> members() const;
-  /// The name given to `Session::group`.
+  /// The name given to `Session::group`. After `split` it is the parent's name, a slash and the colour.
   std::string name() const;
   /// Zero when it is founded, and one more after each `Session::regroup`.
   std::uint64_t generation() const;

@@ -15,15 +15,19 @@ namespace coterie {
 
 /// How a collective combines its members' elements, always in the order of their ranks. `f16` and `bf16` are combined
 /// in `f32` and rounded once. Integer sums and products wrap; an integer mean is exact, and rounded towards zero.
-enum class Reduce : std::uint8_t { sum, product, min, max, mean };
+/// The first five take numbers. The bitwise ones take integers and `boolean`, for which they are the logical
+/// operations.
+enum class Reduce : std::uint8_t { sum, product, min, max, mean, bit_and, bit_or, bit_xor };
 
 /// The enumerator's own spelling.
 std::string_view to_string(Reduce reduce) noexcept;
 
 namespace detail {
 
+constexpr bool is_bitwise(Reduce reduce) noexcept { return reduce >= Reduce::bit_and; }
+
 /// Reduces `count` elements of each of `inputs` into `out`, which is disjoint from each of them or exactly that one.
-/// There is at least one input, and the dtype is not `boolean`.
+/// There is at least one input, and `reduce` takes the dtype.
 using Combine = void (*)(Reduce reduce, DType dtype, std::span<const std::byte* const> inputs, std::byte* out,
                          std::size_t count);
 

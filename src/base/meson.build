@@ -1,6 +1,7 @@
 sources += files(
   'async.cpp',
   'awaiter.cpp',
+  'baton.cpp',
   'clock.cpp',
   'compute_strand.cpp',
   'error.cpp',

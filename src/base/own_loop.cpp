@@ -1,13 +1,9 @@
 #include "base/own_loop.hpp"
 
-#include <coterie/base/recycler.hpp>
-
 #include <sys/resource.h>
 
 #include <algorithm>
 #include <thread>
-
-#include <asio/executor_work_guard.hpp>
 
 #include "base/scoped_flag.hpp"
 
@@ -71,7 +67,10 @@ OwnLoop::OwnLoop(Stepper* stepper)
   loop_->promise_one_thread();
 }
 
-OwnLoop::~OwnLoop() { owned_io_.reset(); }
+OwnLoop::~OwnLoop() {
+  work_.reset();
+  owned_io_.reset();
+}
 
 OwnLoop* OwnLoop::current() noexcept { return running_loop; }
 
@@ -97,6 +96,7 @@ void OwnLoop::push(Task task) {
   if (dropping_) return;
   remote_tasks_.push_back(std::move(task));
   has_remote_tasks_.store(true, std::memory_order_relaxed);
+  if (on_remote_push_) on_remote_push_();
   if (std::exchange(parked_, false)) asio::post(*io_, [] {});
 }
 
@@ -119,20 +119,25 @@ void OwnLoop::stop_polling(Poller& poller) noexcept {
   }
 }
 
-void OwnLoop::run() {
+void OwnLoop::run(const std::function<void()>& first) {
   const Current running(this);
-  const BlockCache blocks;
-  const auto work = asio::make_work_guard(*io_);
+  const BlockCache::Use blocks(blocks_);
+  if (!work_) work_.emplace(io_->get_executor());
   if (io_->stopped()) io_->restart();
-  // Asio recycles coroutine frames only on a thread that is inside some `io_context`.
-  asio::io_context frame(1);
-  asio::post(frame, [this] {
-    while (!stopped()) {
+  pausing_ = false;
+  frame_.restart();
+  asio::post(frame_, [&] {
+    take_remote_tasks();
+    if (first) first();
+    while (!must_return()) {
       spin();
       park();
     }
+    // A peer may be waiting for an internal task, such as a loan's return, and the next `run` may be long in coming.
+    pausing_ = false;
+    if (internal_tasks_ != 0 && only_internal_tasks()) run_internal();
   });
-  frame.run();
+  frame_.run();
 }
 
 bool OwnLoop::step(Phase phase) {
@@ -159,15 +164,18 @@ std::size_t OwnLoop::run_asio(F call) {
   return call();
 }
 
+inline void OwnLoop::take_remote_tasks() {
+  if (!has_remote_tasks_.load(std::memory_order_relaxed)) return;
+  const std::lock_guard lock(mutex_);
+  has_remote_tasks_.store(false, std::memory_order_relaxed);
+  for (Task& task : remote_tasks_) queued_.push_back(std::move(task));
+  remote_tasks_.clear();
+}
+
 /// Begins the next batch if the last one has ended. Returns false if there is no task to run.
 inline bool OwnLoop::ensure_batch() {
   if (next_in_batch_ != batch_.size()) return true;
-  if (has_remote_tasks_.load(std::memory_order_relaxed)) {
-    const std::lock_guard lock(mutex_);
-    has_remote_tasks_.store(false, std::memory_order_relaxed);
-    for (Task& task : remote_tasks_) queued_.push_back(std::move(task));
-    remote_tasks_.clear();
-  }
+  take_remote_tasks();
   if (queued_.empty()) return false;
   begin_batch();
   return true;
@@ -198,7 +206,7 @@ void OwnLoop::run_internal() {
 }
 
 void OwnLoop::run_batch() {
-  while (next_in_batch_ < batch_.size() && !stopped()) run_next_task();
+  while (next_in_batch_ < batch_.size() && !must_return()) run_next_task();
 }
 
 bool OwnLoop::run_pollers() {
@@ -262,16 +270,17 @@ void OwnLoop::spin() {
   // Reading the clock costs as much as a pass, so it is read only once in a few passes.
   constexpr int passes = 4;
   Steady::time_point now = active_at_ = yielded_at_ = Steady::now();
-  while (!stopped()) {
+  while (!must_return()) {
     bool worked = false;
     wait_budget_ = full_wait_budget;
     budget_given_at_ = coarse_now();
     for (int pass = 0; pass < passes; ++pass) {
       const bool ran = run_tasks();
+      if (must_return()) return;
       // Tasks go before pollers, since a task may be about to write a reply. After `slow_pass` the pollers run anyway,
       // or tasks that each write a chunk and queue the next would starve them.
       const bool slow = !queued_.empty() && Steady::now() - now > slow_pass;
-      const bool polled = (!ran || slow || pass == passes - 1) && !stopped() && run_pollers();
+      const bool polled = (!ran || slow || pass == passes - 1) && run_pollers();
       if (!ran && !polled && (core_shared_ || syscall_pollers_ != 0)) break;
       worked = worked || ran || polled;
       if (!slow) continue;
@@ -326,7 +335,7 @@ void OwnLoop::release_pollers(bool all) {
 }
 
 void OwnLoop::park() {
-  if (stopped()) return;
+  if (must_return()) return;
   release_pollers(true);
   {
     const std::lock_guard lock(mutex_);

@@ -2,13 +2,18 @@
 
 #include <coterie/base/asio.hpp>
 #include <coterie/base/loop.hpp>
+#include <coterie/base/recycler.hpp>
 
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
+
+#include <asio/executor_work_guard.hpp>
 
 namespace coterie::detail {
 
@@ -33,9 +38,9 @@ class LoopCache {
   virtual bool trim() noexcept = 0;
 };
 
-/// The single-threaded event loop behind `sync_wait` and `Runtime`. Waking a parked thread costs several round trips on
-/// loopback, so after any activity the loop polls for a moment before it parks. It has its own queue of tasks, because
-/// each poll of Asio's queue costs a system call. Timers and sockets stay with Asio's reactor.
+/// The event loop behind `sync_wait` and `Runtime`, which one thread at a time runs. Waking a parked thread costs
+/// several round trips on loopback, so after any activity the loop polls for a moment before it parks. It has its own
+/// queue of tasks, because each poll of Asio's queue costs a system call. Timers and sockets stay with Asio's reactor.
 class OwnLoop {
  public:
   class Executor {
@@ -100,15 +105,25 @@ class OwnLoop {
   const std::shared_ptr<Loop>& loop() const noexcept { return loop_; }
   asio::execution_context& context() const noexcept { return *io_; }
 
+  /// Has `push` call `hook`, under the loop's lock, on any thread but the one that runs the loop. Set it before `run`.
+  void on_remote_push(std::function<void()> hook) { on_remote_push_ = std::move(hook); }
+
   // Any thread may call these three.
   void push(Task task);
   void stop();
   bool stopped() const noexcept { return stopped_.load(std::memory_order_relaxed); }
 
-  // The rest is for the loop's own thread.
+  // The rest is for the thread that runs the loop.
 
-  /// Runs the loop until `stop`. An exception from a task propagates, and `run` may then be called again.
-  void run();
+  /// Runs the loop until `stop` or `pause`. An exception from a task propagates, and `run` may then be called again.
+  /// `first` is called before any task, but what it queues goes behind the tasks that other threads have pushed.
+  void run(const std::function<void()>& first = {});
+  /// Makes `run` return after the present task.
+  void pause() noexcept { pausing_ = true; }
+  /// Whether `run` has left tasks behind.
+  bool has_tasks() const noexcept {
+    return next_in_batch_ != batch_.size() || !queued_.empty() || has_remote_tasks_.load(std::memory_order_relaxed);
+  }
   /// Does one piece of what `run` does, for a simulation, and returns whether that found work. It never blocks, yields
   /// or reads a clock other than the `Loop`'s. In the middle of a batch it runs the next task, whatever the `phase`.
   bool step(Phase phase);
@@ -119,8 +134,8 @@ class OwnLoop {
   }
   /// Whether the calling coroutine may wait in place: only internal tasks are queued, and no thread needs the core.
   bool is_free() const noexcept {
-    return !polling_ && !core_shared_ && next_in_batch_ == batch_.size() && queued_.size() == internal_tasks_ &&
-           !has_remote_tasks_.load(std::memory_order_relaxed) && !stopped();
+    return !polling_ && !core_shared_ && only_internal_tasks() && !has_remote_tasks_.load(std::memory_order_relaxed) &&
+           !stopped();
   }
   /// Lets a coroutine avoid suspending: runs internal tasks and pollers on the caller's stack while the loop `is_free`,
   /// for some microseconds at most. Returns true if `done` became true and no internal task is left queued.
@@ -146,6 +161,11 @@ class OwnLoop {
     bool active;  // since the last `release_pollers`
   };
 
+  bool must_return() const noexcept { return pausing_ || stopped(); }
+  bool only_internal_tasks() const noexcept {
+    return next_in_batch_ == batch_.size() && queued_.size() == internal_tasks_;
+  }
+  void take_remote_tasks();
   void spin();
   bool ensure_batch();
   bool run_tasks();
@@ -171,6 +191,7 @@ class OwnLoop {
   std::size_t internal_tasks_ = 0;  // among `queued_`
   /// Set while a poller, an Asio handler or a task inside `wait_in_place` runs. None of those may wait in place.
   bool polling_ = false;
+  bool pausing_ = false;
   /// How many more polls `wait_in_place` may make before a coroutine must suspend, so that the loop sees its timers.
   int wait_budget_ = 0;
   Instant budget_given_at_;
@@ -179,6 +200,9 @@ class OwnLoop {
   std::size_t syscall_pollers_ = 0;
   std::shared_ptr<LoopCache> cache_;
   bool trimming_ = false;
+  BlockCache blocks_;
+  /// `run` runs inside this, because Asio recycles coroutine frames only on a thread that is inside some `io_context`.
+  asio::io_context frame_{1};
 
   Steady::time_point active_at_;
   Steady::time_point yielded_at_;
@@ -195,6 +219,7 @@ class OwnLoop {
 
   std::mutex mutex_;
   std::vector<Task> remote_tasks_;  // pushed by other threads
+  std::function<void()> on_remote_push_;
   bool parked_ = false;
   bool dropping_ = false;
   std::atomic<bool> has_remote_tasks_{false};
@@ -203,6 +228,7 @@ class OwnLoop {
   std::unique_ptr<asio::io_context> owned_io_;
   asio::io_context* const io_;  // stays valid while `owned_io_` is being destroyed
   std::shared_ptr<Loop> loop_;
+  std::optional<asio::executor_work_guard<asio::io_context::executor_type>> work_;
 };
 
 }  // namespace coterie::detail

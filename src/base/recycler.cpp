@@ -16,10 +16,11 @@ constexpr std::size_t max_free_blocks = 1024;
 
 }  // namespace
 
-BlockCache::BlockCache() noexcept : outer_(std::exchange(block_cache, this)) {}
+BlockCache::Use::Use(BlockCache& cache) noexcept : outer_(std::exchange(block_cache, &cache)) {}
+
+BlockCache::Use::~Use() { block_cache = outer_; }
 
 BlockCache::~BlockCache() {
-  block_cache = outer_;
   for (FreeList& list : free_lists_) {
     while (list.first != nullptr) ::operator delete(std::exchange(list.first, list.first->next));
   }

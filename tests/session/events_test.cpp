@@ -172,6 +172,28 @@ TEST_CASE("more groups than a session has room for can be made, if they are clos
   CHECK(holds_nothing(c.stats(0)));
 }
 
+TEST_CASE("ranks that drive their loops still make progress while they compute", "[drive][threads]") {
+  PeerCluster c(2, {.transport = EACH_TRANSPORT}, {0, 1});
+  c.found();
+  const auto run_rank = [&](int rank) {
+    co::Runtime& runtime = c.loops.at(rank);
+    int wrong = 0;
+    for (int round = 0; round < 200; ++round) {
+      const std::size_t bytes = round % 20 == 0 ? 600 * kib : 12;
+      if (runtime.drive(c.groups[rank].all_reduce(ramp(bytes, rank))) != sum_of_ramps(bytes, c.all())) ++wrong;
+    }
+    return wrong;
+  };
+  std::future<int> other = std::async(std::launch::async, run_rank, 1);
+  CHECK(run_rank(0) == 0);
+  CHECK(other.get() == 0);
+
+  // Rank 0 starts a collective right after a drive, and then makes no call until rank 1 has the result.
+  co::Async<co::Tensor> under_way = c.groups[0].all_reduce(ramp(900 * kib, 0));
+  CHECK(c.loops.at(1).drive(c.groups[1].all_reduce(ramp(900 * kib, 1))) == sum_of_ramps(900 * kib, c.all()));
+  CHECK(c.loops.at(0).drive(std::move(under_way)) == sum_of_ramps(900 * kib, c.all()));
+}
+
 TEST_CASE("a server refuses limits with which no send could end", "[limits]") {
   const Cluster c;
   for (const co::Limits& limits : {co::Limits{.channel_bytes = 0}, co::Limits{.peer_channels = 0}})

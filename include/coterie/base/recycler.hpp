@@ -18,10 +18,22 @@ namespace coterie::detail {
 void* allocate_block(std::size_t size);
 void free_block(void* block, std::size_t size) noexcept;
 
-/// While a `BlockCache` exists, the thread that made it caches freed blocks.
+/// Freed blocks, for one thread at a time.
 class BlockCache {
  public:
-  BlockCache() noexcept;
+  /// While it exists, this thread allocates from `cache` and frees into it.
+  class Use {
+   public:
+    explicit Use(BlockCache& cache) noexcept;
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+    ~Use();
+
+   private:
+    BlockCache* outer_;
+  };
+
+  BlockCache() = default;
   BlockCache(const BlockCache&) = delete;
   BlockCache& operator=(const BlockCache&) = delete;
   ~BlockCache();
@@ -42,7 +54,6 @@ class BlockCache {
   static constexpr std::size_t largest = 1024;
 
   std::array<FreeList, (largest / size_step) + 1> free_lists_{};
-  BlockCache* outer_;
 };
 
 /// An allocator for the standard containers that uses `allocate_block`.

@@ -37,13 +37,28 @@ class Runtime {
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime();
 
-  /// Runs `body` on the I/O thread and blocks until it ends. Any number of threads may wait at once, but not the I/O
-  /// thread itself, which gets `failed_precondition` instead of a deadlock.
+  /// Runs `body` on the I/O thread and blocks until it ends. Any number of threads may wait at once, but not one that
+  /// is running the loop, which gets `failed_precondition` instead of a deadlock.
   template <class T>
   T wait(Async<T> body) {
     const auto slot = detail::make_result_slot<T>();
     run(detail::store_result(std::move(body), slot));
     if constexpr (!std::is_void_v<T>) return detail::take_result<T>(slot);
+  }
+
+  /// Like `wait`, but this thread runs the loop meanwhile, in the I/O thread's place: so it also runs the runtime's
+  /// other coroutines and handlers, including the bodies of other threads' calls. Calls that follow each other closely
+  /// wake no thread. The I/O thread takes over a millisecond after the last. If several threads drive at once, one of
+  /// them runs the loop until its own body has ended.
+  template <class T>
+  T drive(Async<T> body) {
+    if constexpr (std::is_void_v<T>) {
+      run_here(detail::valid(std::move(body)));
+    } else {
+      const auto slot = detail::make_result_slot<T>();
+      run_here(detail::store_result(detail::valid(std::move(body)), slot));
+      return detail::take_result<T>(slot);
+    }
   }
 
   /// Starts `body` on the I/O thread at once. Dropping the future neither waits nor cancels. A request on `stop`
@@ -82,6 +97,7 @@ class Runtime {
   class Thread;
 
   void run(Async<> body);
+  void run_here(Async<> body);
 
   std::unique_ptr<Thread> thread_;
 };

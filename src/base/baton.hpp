@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+
+namespace coterie::detail {
+
+/// The right to run a `Runtime`'s loop. It passes between the runtime's I/O thread and *drivers*, the threads that are
+/// in `Runtime::drive`. A driver that leaves puts it down, and takes it up again with one atomic operation. The I/O
+/// thread takes it only once it has lain for a millisecond, or when there is work that must not wait that long.
+class Baton {
+ public:
+  /// Whether this thread holds it.
+  bool held_here() const noexcept { return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
+  bool try_take() noexcept;
+  /// `work_left` has the I/O thread take over at once.
+  void put_down(bool work_left);
+
+  // For the I/O thread.
+
+  void take_when_idle();
+  /// Whether a driver is waiting for it.
+  bool wanted() const noexcept { return waiting_drivers_.load() != 0; }
+
+  // For a driver that could not take it.
+
+  /// Makes the baton `wanted`. `take_unless` must follow.
+  void join_queue() noexcept { ++waiting_drivers_; }
+  /// Takes the baton and returns true, unless `done` is set first.
+  bool take_unless(const bool& done);
+  /// Waits for `done`, and takes nothing.
+  void await(const bool& done);
+  /// Sets a flag that one of those two is waiting for.
+  void set(bool& done);
+
+  // For any thread.
+
+  /// Has the I/O thread take over at once if nobody holds the baton.
+  void summon();
+  /// `summon`, unless this thread was the last to hold the baton, and so is likely to drive again in a moment. That is
+  /// what happens when it starts a collective as the argument of `drive`.
+  void summon_unless_last_holder();
+  /// Has the I/O thread take over as soon as it can, from now on.
+  void close();
+
+ private:
+  using Steady = std::chrono::steady_clock;
+
+  bool is_down() const noexcept { return holder_.load() == std::thread::id(); }
+
+  std::atomic<std::thread::id> holder_{};
+  std::atomic<std::thread::id> last_holder_{};
+  std::atomic<Steady::time_point> put_down_at_{};
+  /// The threads that `put_down` must wake.
+  std::atomic<std::uint32_t> sleepers_{0};
+  std::atomic<std::uint32_t> waiting_drivers_{0};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool summoned_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace coterie::detail

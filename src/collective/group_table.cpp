@@ -141,13 +141,18 @@ void GroupTable::close(const Key& key, std::uint64_t id) {
 
 void GroupTable::forget_view(Entry& group) {
   constexpr std::size_t remembered = 1024;
-  if (forgotten_.size() == remembered) forgotten_.pop_back();
-  forgotten_.emplace_front(group.key, std::exchange(group.view, std::nullopt)->id);
+  if (forgotten_in_order_.size() == remembered) {
+    const auto& [key, oldest] = forgotten_in_order_.front();
+    if (forgotten_view(key) == oldest) forgotten_.erase(key);
+    forgotten_in_order_.pop_front();
+  }
+  const std::uint64_t id = forgotten_[group.key] = std::exchange(group.view, std::nullopt)->id;
+  forgotten_in_order_.emplace_back(group.key, id);
   for (Waiter& waiter : group.waiters) waiter.answerable.notify();
 }
 
 std::uint64_t GroupTable::forgotten_view(const Key& key) const {
-  const auto found = std::ranges::find(forgotten_, key, &std::pair<Key, std::uint64_t>::first);
+  const auto found = forgotten_.find(key);
   return found != forgotten_.end() ? found->second : 0;
 }
 

@@ -93,8 +93,9 @@ class GroupTable : public std::enable_shared_from_this<GroupTable> {
   EngineTable& engines_;
   const bool peer_steps_;
   std::map<Key, std::shared_ptr<Entry>> entries_;
-  /// The latest views to have been forgotten. Other members may still have them.
-  std::deque<std::pair<Key, std::uint64_t>> forgotten_;
+  /// The ids of the latest views to have been forgotten, and their order. Other members may still have them.
+  std::map<Key, std::uint64_t> forgotten_;
+  std::deque<std::pair<Key, std::uint64_t>> forgotten_in_order_;
   std::uint64_t oldest_updates_ = 0;
 };
 

@@ -163,12 +163,13 @@ TEST_CASE("a closed group's name can go to other members", "[groups]") {
 
 TEST_CASE("more groups than a session has room for can be made, if they are closed", "[groups]") {
   const PeerCluster c(1);
-  c.wait([](co::Session session) -> co::Async<> {
-    for (int number = 0; number < 66'000; ++number) {
+  const auto make_and_close = [](co::Session session, int first) -> co::Async<> {
+    for (int number = first; number < first + 1000; ++number) {
       const co::Group group = co_await session.group(std::to_string(number));
       co_await group.close();
     }
-  }(c.session(0)));
+  };
+  for (int first = 0; first < 66'000; first += 1000) c.wait(make_and_close(c.session(0), first));
   CHECK(holds_nothing(c.stats(0)));
 }
 

@@ -128,7 +128,14 @@ void OwnLoop::run(const std::function<void()>& first) {
   frame_.restart();
   asio::post(frame_, [&] {
     take_remote_tasks();
-    if (first) first();
+    if (first) {
+      // A run that ends after a few tasks never polls in `spin`, and many such runs must not starve timers and links.
+      if (const Steady::time_point now = Steady::now(); now >= reactor_due_) {
+        run_pollers();
+        poll_reactor(now);
+      }
+      first();
+    }
     while (!must_return()) {
       spin();
       park();

@@ -1,6 +1,7 @@
 #include "collective/engine_table.hpp"
 
 #include <algorithm>
+#include <limits>
 
 namespace coterie::detail {
 namespace {
@@ -78,10 +79,22 @@ void EngineTable::stop_expecting_group() {
   abort_unknown_groups();
 }
 
+void EngineTable::expect_part(std::uint64_t id, bool expected) {
+  if (expected) {
+    expected_parts_.insert(id);
+  } else {
+    expected_parts_.erase(id);
+    abort_unknown_groups();
+  }
+}
+
 void EngineTable::abort_unknown_groups() {
-  while (expected_groups_ == 0 && !unknown_senders_.empty()) {
+  for (auto next = unknown_senders_.begin(); expected_groups_ == 0 && next != unknown_senders_.end();) {
+    const std::uint64_t id = next->first;
+    next = unknown_senders_.upper_bound({id, std::numeric_limits<MemberId>::max()});
+    if (expected_parts_.contains(id)) continue;
     const Error why(Code::unavailable, "it is in another part of the group", membership_.own_task().str());
-    refuse_group(unknown_senders_.begin()->first, make_failure(why));
+    refuse_group(id, make_failure(why));
   }
 }
 

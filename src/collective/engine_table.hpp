@@ -46,8 +46,8 @@ class EngineTable final : private GroupEngine::Owner {
   /// While any group is being formed here, a generation that includes this task may be on its way. At other times, a
   /// message for an unknown generation is answered with an abort: a partition can leave a rank that counts on this
   /// task in a generation that this task will never open.
-  void expect_group() noexcept override { ++expected_groups_; }
-  void stop_expecting_group() override;
+  void expect_group() noexcept { ++expected_groups_; }
+  void stop_expecting_group();
   /// Sends `abort` to a process once it is linked.
   void send_when_linked(const std::string& group, const Contact& process, CollectiveAbort abort);
 
@@ -86,6 +86,8 @@ class EngineTable final : private GroupEngine::Owner {
   void send(MemberId to, DataMessage&& message) override;
   /// Says that the group will never open here, to whoever has sent or sends something for it.
   void refuse_group(std::uint64_t id, const FailurePtr& failure) override;
+  /// As `expect_group`, for the one id that a running `split` will give this member's part.
+  void expect_part(std::uint64_t id, bool expected) override;
   std::size_t open_groups() const noexcept override { return groups_.size(); }
   void watch(MemberId member) override { membership_.watch(member); }
   bool has_ended(StepId step) const override { return host_.has_ended(step); }
@@ -126,6 +128,7 @@ class EngineTable final : private GroupEngine::Owner {
   /// Generations that are not known here, each with a member that has sent something for it.
   std::set<std::pair<std::uint64_t, MemberId>> unknown_senders_;
   std::size_t expected_groups_ = 0;
+  std::set<std::uint64_t> expected_parts_;
   /// By task and group: the incarnation that is to get the abort.
   std::map<DeviceName, std::map<std::string, std::pair<std::uint64_t, CollectiveAbort>>> unsent_aborts_;
 };

@@ -101,7 +101,7 @@ GroupEngine::Runs::iterator GroupEngine::find_or_add(CollectiveId id) {
 }
 
 GroupEngine::Runs::iterator GroupEngine::remove(Runs::iterator run) {
-  if (std::exchange(run->second->part, 0) != 0) owner_.stop_expecting_group();
+  if (run->second->part != 0) owner_.expect_part(std::exchange(run->second->part, 0), false);
   constexpr std::size_t most_spares = 4;
   if (spare_runs_.size() == most_spares) return runs_.erase(run);
   run->second->reset();
@@ -193,7 +193,7 @@ void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise
   run->second->called = run->second->observed ? shared_->strand->clock().now() : coarse_now();
   if (spec.kind == CollectiveSpec::Kind::split) {
     run->second->part = id_of_part(id, tensor.values<std::int64_t>()[0]);
-    owner_.expect_group();  // another member may end the split first, and use its part at once
+    owner_.expect_part(run->second->part, true);  // another member may end the split first, and use its part at once
   }
   drive(run, [&](Run& started) { started.start(std::move(spec), std::move(tensor), std::move(list), joiners_); });
 }

@@ -77,8 +77,7 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
     virtual void close_group(GroupEngine& engine, const Error& reason) = 0;
     virtual void refuse_group(std::uint64_t id, const FailurePtr& failure) = 0;
     virtual std::size_t open_groups() const noexcept = 0;
-    virtual void expect_group() noexcept = 0;
-    virtual void stop_expecting_group() = 0;
+    virtual void expect_part(std::uint64_t id, bool expected) = 0;
     /// Whether metrics or a trace want `record`.
     virtual bool observed() const noexcept = 0;
     virtual void record(CollectiveSpec::Kind kind, StepId step, Instant start, std::size_t bytes, bool failed) = 0;

@@ -6,7 +6,10 @@
 #include <latch>
 #include <thread>
 
+#include <asio/bind_executor.hpp>
 #include <asio/post.hpp>
+#include <asio/steady_timer.hpp>
+#include <asio/system_executor.hpp>
 
 #include "support/catch.hpp"
 
@@ -68,6 +71,23 @@ TEST_CASE("the runtime's thread takes over what a driver leaves", "[drive]") {
   std::future<std::thread::id> later = runtime.future(running_thread());
   CHECK(later.get() != std::this_thread::get_id());
   earlier.get();
+}
+
+TEST_CASE("short drives in a row do not starve timers", "[drive]") {
+  co::Runtime runtime;
+  // Without a turn for timers, only a stall of this thread would let the runtime's thread see one.
+  const std::thread::id caller = std::this_thread::get_id();
+  bool fired_in_a_drive = false;
+  for (int round = 0; round < 50 && !fired_in_a_drive; ++round) {
+    std::atomic<bool> fired = false;
+    asio::steady_timer timer(runtime.executor(), 2ms);
+    timer.async_wait(asio::bind_executor(asio::system_executor(), [&](const std::error_code& /*error*/) {
+      fired_in_a_drive = std::this_thread::get_id() == caller;
+      fired = true;
+    }));
+    while (!fired) runtime.drive(running_thread());
+  }
+  CHECK(fired_in_a_drive);
 }
 
 TEST_CASE("what a thread has posted runs before what it then drives", "[drive]") {

@@ -37,6 +37,7 @@ co::Async<> in_kernels() {
   co::ServerOptions options;
   options.ops.add("Total", total);
   std::vector<co::Server> servers;
+  servers.reserve(3);
   for (int index = 0; index < 3; ++index) servers.push_back(co_await co::Server::start(options));
   co::ClusterSpec cluster;
   for (int index = 0; index < 2; ++index) cluster.set("worker", index, servers[index].address());

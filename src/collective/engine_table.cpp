@@ -217,6 +217,7 @@ void EngineTable::on_lost(MemberId member, const FailurePtr& failure) {
 
 void EngineTable::on_reset(MemberId member, const FailurePtr& failure) {
   std::vector<std::shared_ptr<GroupEngine>> engines;
+  engines.reserve(groups_.size() + ops_.size());
   for (const auto& [id, engine] : groups_) engines.push_back(engine);
   for (const auto& [id, op] : ops_) engines.push_back(op.engine);
   // The member lives, but may have lost pieces that this task counts as sent, so nothing may go on running.

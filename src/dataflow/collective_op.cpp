@@ -16,7 +16,8 @@ void Executor::open_collective(Node* node) {
 void Executor::run_collective(Node* node) {
   if (node->instruction.inputs == 0) return start_collective(node, {});
   Tensor input = table_.take(*node->operands[0]);
-  if (!input) return fail_here(node, Error(Code::invalid_argument, "the input is the handle of an op that has no output"));
+  if (!input)
+    return fail_here(node, Error(Code::invalid_argument, "the input is the handle of an op that has no output"));
   if (!input.on_device()) return start_collective(node, std::move(input));
   copy_to_host(node, std::move(input));
 }

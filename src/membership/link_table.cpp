@@ -107,10 +107,9 @@ Async<> LinkTable::run_dial(std::shared_ptr<LinkTable> self, Dial dial) {
       }
     }
     if (hopeless || (tries >= target.tries && clock.now() >= deadline)) {
-      const std::string text =
-          fmt::format("cannot reach {}{}: {}", target.address.empty() ? "it" : target.address,
-                      hopeless ? "" : fmt::format(" within {} ({})", describe(first.timeout), first.timeout_name),
-                      cause.message());
+      const std::string text = fmt::format(
+          "cannot reach {}{}: {}", target.address.empty() ? "it" : target.address,
+          hopeless ? "" : fmt::format(" within {} ({})", describe(first.timeout), first.timeout_name), cause.message());
       co_return self->policy_.on_broken(dial.member(), Error(cause.code(), text), false);
     }
     co_await sleep(pause);

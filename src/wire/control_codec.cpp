@@ -175,7 +175,7 @@ class ControlReader {
     expect_valid(list.size() <= list_budget_ / sizeof(T), "a list is longer than its message");
     list_budget_ -= list.size() * sizeof(T);
     elements.reserve(list.size());
-    for (unsigned i = 0; i < list.size(); ++i) elements.push_back(read<T>(list[i]));
+    for (const auto element : list) elements.push_back(read<T>(element));
   }
   void read_into(auto& value, const capnp::DynamicValue::Reader& from) {
     const auto source = from.as<DynamicStruct>();

@@ -26,7 +26,7 @@ co::Async<co::Tensor> place_kernel(co::Call& call) {
 
 /// Keeps its group in a resource, as a kernel should not.
 co::Async<co::Tensor> kept_kernel(co::Call& call) {
-  const co::Group group = co_await call.group("kept");
+  co::Group group = co_await call.group("kept");
   const auto first = call.resource<co::Group>("kept", co::Lifetime::context, [&] { return group; });
   co_return co_await first->all_reduce(number(1));
 }
@@ -153,6 +153,7 @@ TEST_CASE("an inline kernel may start a collective while other ops are ready", "
   const Cluster c(1, {}, {.ops = ops});
   const co::Handle first = c.worker(0).run("Kept");
   std::vector<co::Handle> results;
+  results.reserve(8);
   for (int i = 0; i < 8; ++i) results.push_back(c.worker(0).run("Start", number(i), co::after(first)));
   for (int i = 0; i < 8; ++i) CHECK(c.fetch(results.at(i)) == number(i));
 }

@@ -192,7 +192,8 @@ TEST_CASE("ranks that drive their loops still make progress while they compute",
   // Rank 0 starts a collective right after a drive, and then makes no call until rank 1 has the result.
   co::Async<co::Tensor> under_way = c.groups[0].all_reduce(ramp(900 * kib, 0));
   CHECK(c.loops.at(1).drive(c.groups[1].all_reduce(ramp(900 * kib, 1))) == sum_of_ramps(900 * kib, c.all()));
-  CHECK(c.loops.at(0).drive(std::move(under_way)) == sum_of_ramps(900 * kib, c.all()));
+  const co::Tensor late = c.loops.at(0).drive(std::move(under_way));
+  CHECK(late == sum_of_ramps(900 * kib, c.all()));
 }
 
 TEST_CASE("a server refuses limits with which no send could end", "[limits]") {

@@ -4,6 +4,7 @@ sources += files(
   'engine_table.cpp',
   'formation.cpp',
   'group.cpp',
+  'group_aborts.cpp',
   'group_engine.cpp',
   'group_table.cpp',
   'list_table.cpp',

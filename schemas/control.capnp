@@ -36,6 +36,7 @@ struct Request {
     getStatus @12 :GetStatus;
     tracing @13 :Tracing;
     resetLink @14 :ResetLink;
+    retire @15 :Empty;
   }
 }
 
@@ -284,10 +285,19 @@ struct AwaitGroupView {
   list @4 :UInt64;
   updates @5 :UInt64;
   closed @6 :UInt64;
+  site @7 :Site;
+  tree @8 :Bool;
+}
+
+struct Site {
+  locality @0 :UInt64;
+  sharesMemory @1 :Bool;
 }
 
 struct GroupView {
   generation @0 :UInt64;
   id @1 :UInt64;
   members @2 :List(Contact);
+  sites @3 :List(Site);
+  tree @4 :Bool;
 }

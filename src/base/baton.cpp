@@ -1,10 +1,14 @@
 #include "base/baton.hpp"
 
+#include <chrono>
+#include <utility>
+
 namespace coterie::detail {
 namespace {
 
 /// While drivers come and go, the I/O thread wakes this often to see whether they have stopped.
 constexpr std::chrono::milliseconds grace{1};
+constexpr std::chrono::microseconds longest_hand_over{200};
 
 }  // namespace
 
@@ -14,7 +18,7 @@ bool Baton::try_take() noexcept {
 }
 
 void Baton::put_down(bool work_left) {
-  put_down_at_.store(Steady::now(), std::memory_order_relaxed);
+  turns_.store(turns_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   last_holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   // A sleeper counts itself before it looks at `holder_`, so either it sees this store or the load below sees it.
   holder_.store({});
@@ -26,10 +30,10 @@ void Baton::put_down(bool work_left) {
 
 void Baton::take_when_idle() {
   std::unique_lock lock(mutex_);
-  while (true) {
-    const Steady::time_point due = put_down_at_.load(std::memory_order_relaxed) + grace;
-    if (!closed_ && !summoned_ && Steady::now() < due) {
-      changed_.wait_until(lock, due);
+  for (std::uint64_t seen = 0;;) {
+    const std::uint64_t turns = turns_.load(std::memory_order_relaxed);
+    if (!closed_ && !summoned_ && std::exchange(seen, turns) != turns) {
+      changed_.wait_for(lock, grace, [this] { return closed_ || summoned_; });
     } else if ((closed_ || !wanted()) && try_take()) {
       summoned_ = false;
       return;
@@ -44,6 +48,13 @@ void Baton::take_when_idle() {
 
 bool Baton::take_unless(const bool& done) {
   std::unique_lock lock(mutex_);
+  // The I/O thread hands over within microseconds. A driver that slept for that could be woken on the core of another
+  // rank, and the two would then take turns on it for milliseconds.
+  for (const auto until = std::chrono::steady_clock::now() + longest_hand_over;
+       !done && !is_down() && std::chrono::steady_clock::now() < until; lock.lock()) {
+    lock.unlock();
+    std::this_thread::yield();
+  }
   bool taken = false;
   ++sleepers_;
   changed_.wait(lock, [&] {
@@ -72,10 +83,6 @@ void Baton::summon() {
   const std::lock_guard lock(mutex_);
   summoned_ = true;
   changed_.notify_all();
-}
-
-void Baton::summon_unless_last_holder() {
-  if (last_holder_.load(std::memory_order_relaxed) != std::this_thread::get_id()) summon();
 }
 
 void Baton::close() {

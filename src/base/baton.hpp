@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <mutex>
@@ -11,12 +10,16 @@ namespace coterie::detail {
 
 /// The right to run a `Runtime`'s loop. It passes between the runtime's I/O thread and *drivers*, the threads that are
 /// in `Runtime::drive`. A driver that leaves puts it down, and takes it up again with one atomic operation. The I/O
-/// thread takes it only once it has lain for a millisecond, or when there is work that must not wait that long.
+/// thread takes it only once it has lain for a millisecond or two, or when there is work that must not wait that long.
 class Baton {
  public:
   /// Whether this thread holds it.
   bool held_here() const noexcept { return holder_.load(std::memory_order_relaxed) == std::this_thread::get_id(); }
   bool try_take() noexcept;
+  /// Whether this thread was the last to hold it, and so is likely to drive again in a moment.
+  bool held_here_last() const noexcept {
+    return last_holder_.load(std::memory_order_relaxed) == std::this_thread::get_id();
+  }
   /// `work_left` has the I/O thread take over at once.
   void put_down(bool work_left);
 
@@ -41,20 +44,19 @@ class Baton {
 
   /// Has the I/O thread take over at once if nobody holds the baton.
   void summon();
-  /// `summon`, unless this thread was the last to hold the baton, and so is likely to drive again in a moment. That is
-  /// what happens when it starts a collective as the argument of `drive`.
-  void summon_unless_last_holder();
+  void summon_unless_last_holder() {
+    if (!held_here_last()) summon();
+  }
   /// Has the I/O thread take over as soon as it can, from now on.
   void close();
 
  private:
-  using Steady = std::chrono::steady_clock;
-
   bool is_down() const noexcept { return holder_.load() == std::thread::id(); }
 
   std::atomic<std::thread::id> holder_{};
   std::atomic<std::thread::id> last_holder_{};
-  std::atomic<Steady::time_point> put_down_at_{};
+  /// Counts the calls of `put_down`. Only the holder writes it.
+  std::atomic<std::uint64_t> turns_{0};
   /// The threads that `put_down` must wake.
   std::atomic<std::uint32_t> sleepers_{0};
   std::atomic<std::uint32_t> waiting_drivers_{0};

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/baton.hpp"
 #include "base/scoped_flag.hpp"
 
 namespace coterie::detail {
@@ -14,13 +15,16 @@ using namespace std::chrono_literals;
 
 thread_local OwnLoop* running_loop = nullptr;
 
-/// How long polling goes on after the last activity.
-constexpr auto polling_window = 200us;
+/// The bounds of how long polling goes on after the last activity: see `park`.
+constexpr auto shortest_window = 200us;
+constexpr auto longest_window = 2ms;
 constexpr auto between_yields = 20us;
 constexpr auto slow_pass = 40us;
 /// A yield longer than `idle_yield` let another thread run. One longer than `slow_yield` let a busy thread run.
 constexpr auto idle_yield = 2us;
 constexpr auto slow_yield = 1ms;
+/// The scheduler may ignore many yields in a row, although a thread is waiting for the core.
+constexpr auto shared_core_memory = 500us;
 constexpr auto shortest_backoff = 1ms;
 constexpr auto longest_backoff = 64ms;
 /// The bounds of the time between two polls of Asio's reactor, while tasks and pollers keep the loop busy.
@@ -32,6 +36,20 @@ constexpr std::size_t most_syscall_pollers = 3;
 constexpr int longest_wait_in_place = 2000;
 constexpr int full_wait_budget = 20'000;
 constexpr int cost_of_work = 100;
+
+/// Asio recycles coroutine frames only on a thread that is inside some `io_context`. This stands in for one, for the
+/// rest of the thread's life, so that it also serves the frames that are made as the arguments of `Runtime::drive`.
+class FrameCache : asio::detail::thread_context {
+ public:
+  static void install() {
+    if (top_of_thread_call_stack() != nullptr) return;
+    [[maybe_unused]] thread_local FrameCache cache;
+  }
+
+ private:
+  asio::detail::thread_info_base frames_;
+  thread_call_stack::context installed_{this, frames_};
+};
 
 long count_context_switches() noexcept {
   rusage usage{};
@@ -61,7 +79,10 @@ OwnLoop::Current::Current(OwnLoop* loop) noexcept : outer_(std::exchange(running
 OwnLoop::Current::~Current() { running_loop = outer_; }
 
 OwnLoop::OwnLoop(Stepper* stepper)
-    : stepper_(stepper), owned_io_(std::make_unique<asio::io_context>(1)), io_(owned_io_.get()) {
+    : stepper_(stepper),
+      window_(shortest_window),
+      owned_io_(std::make_unique<asio::io_context>(1)),
+      io_(owned_io_.get()) {
   asio::use_service<ShutdownHook>(context()).loop = this;
   loop_ = Loop::of(context());
   loop_->promise_one_thread();
@@ -96,7 +117,7 @@ void OwnLoop::push(Task task) {
   if (dropping_) return;
   remote_tasks_.push_back(std::move(task));
   has_remote_tasks_.store(true, std::memory_order_relaxed);
-  if (on_remote_push_) on_remote_push_();
+  if (baton_) baton_->summon_unless_last_holder();
   if (std::exchange(parked_, false)) asio::post(*io_, [] {});
 }
 
@@ -108,6 +129,7 @@ void OwnLoop::stop() {
 
 bool OwnLoop::start_polling(Poller& poller, bool makes_syscall) {
   if (makes_syscall && (syscall_pollers_ == most_syscall_pollers || active_at_ < backoff_until_)) return false;
+  if (std::exchange(parked_briefly_, false)) window_ = std::min<Steady::duration>(4 * window_, longest_window);
   pollers_.push_back({&poller, makes_syscall, true});
   syscall_pollers_ += makes_syscall ? 1 : 0;
   return true;
@@ -120,31 +142,42 @@ void OwnLoop::stop_polling(Poller& poller) noexcept {
 }
 
 void OwnLoop::run(const std::function<void()>& first) {
-  const Current running(this);
-  const BlockCache::Use blocks(blocks_);
+  const Running running(*this);
+  FrameCache::install();
+  pausing_ = false;
+  take_remote_tasks();
+  if (first) {
+    begin_short_run();
+    first();
+  }
+  if (!must_return()) restart_asio();
+  has_caller_ = first || !baton_;
+  for (bool expects_work = has_caller_; !must_return(); expects_work = true) {
+    // An I/O thread that takes over from a driver must not poll on a core that the driver now computes on.
+    if (expects_work || has_tasks()) spin();
+    park();
+  }
+  // A peer may be waiting for an internal task, such as a loan's return, and the next `run` may be long in coming.
+  pausing_ = false;
+  if (internal_tasks_ != 0 && only_internal_tasks()) run_internal();
+}
+
+void OwnLoop::restart_asio() {
   if (!work_) work_.emplace(io_->get_executor());
   if (io_->stopped()) io_->restart();
-  pausing_ = false;
-  frame_.restart();
-  asio::post(frame_, [&] {
-    take_remote_tasks();
-    if (first) {
-      // A run that ends after a few tasks never polls in `spin`, and many such runs must not starve timers and links.
-      if (const Steady::time_point now = Steady::now(); now >= reactor_due_) {
-        run_pollers();
-        poll_reactor(now);
-      }
-      first();
-    }
-    while (!must_return()) {
-      spin();
-      park();
-    }
-    // A peer may be waiting for an internal task, such as a loan's return, and the next `run` may be long in coming.
-    pausing_ = false;
-    if (internal_tasks_ != 0 && only_internal_tasks()) run_internal();
-  });
-  frame_.run();
+}
+
+/// A run that ends after a few tasks never polls in `spin`, and many such runs must not starve timers and links.
+void OwnLoop::begin_short_run() {
+  constexpr unsigned runs_between_clock_reads = 32;
+  wait_budget_ = full_wait_budget;
+  const Instant tick = coarse_now();
+  if (std::exchange(budget_given_at_, tick) == tick && ++short_runs_ % runs_between_clock_reads != 0) return;
+  const Steady::time_point now = Steady::now();
+  if (now < reactor_due_) return;
+  restart_asio();
+  run_pollers();
+  poll_reactor(now);
 }
 
 bool OwnLoop::step(Phase phase) {
@@ -229,32 +262,41 @@ bool OwnLoop::run_pollers() {
 template <class F>
 bool OwnLoop::poll_until(const std::atomic<bool>& done, F on_idle_poll) {
   wait_budget_ -= cost_of_work;
-  for (const int last = std::max(wait_budget_ - longest_wait_in_place, 0); wait_budget_ > last && is_free();) {
+  for (const int last = std::max(wait_budget_ - longest_wait_in_place, 0);
+       wait_budget_ > last && may_wait_in_place();) {
     const bool had_internal = internal_tasks_ != 0;
     if (had_internal) run_internal();
     const bool worked = had_internal || run_pollers();
     if (done.load(std::memory_order_acquire)) {
       // Run the internal tasks now: the coroutine may compute for long, while a peer waits for a loan's return.
-      if (internal_tasks_ != 0 && is_free()) run_internal();
+      if (internal_tasks_ != 0 && may_wait_in_place()) run_internal();
       return internal_tasks_ == 0;
     }
     // Internal tasks that queue more of them are bulk work, which `spin` interleaves more fairly with the rest.
     if (pollers_.empty() || (had_internal && internal_tasks_ != 0)) break;
-    wait_budget_ -= worked || syscall_pollers_ != 0 ? cost_of_work : 1;
+    wait_budget_ -= worked || syscall_pollers_ != 0 || core_shared_ ? cost_of_work : 1;
     if (!worked && !on_idle_poll()) break;
   }
   return false;
 }
 
 bool OwnLoop::wait_in_place(const std::atomic<bool>& done) {
-  if (!is_free() || wait_budget_ <= 0 || active_at_ < backoff_until_) return false;
+  if (!may_wait_in_place() || wait_budget_ <= 0 || active_at_ < backoff_until_) return false;
   if (stepper_ != nullptr) [[unlikely]] {
     if (!poll_until(done, [this] { return stepper_->on_idle_poll(); })) return false;
     stepper_->on_waited_in_place();
     return true;
   }
   // A coroutine that computes for long between its waits spends little budget, so a tick of the clock ends it too.
-  return coarse_now() == budget_given_at_ && poll_until(done, [] { return true; });
+  return coarse_now() == budget_given_at_ &&
+         poll_until(done, [this] { return !core_shared_ || yield_core(Steady::now()); });
+}
+
+bool OwnLoop::grant_polls(int polls) noexcept {
+  if (!is_free() || wait_budget_ <= polls || active_at_ < backoff_until_) return false;
+  if (stepper_ == nullptr && coarse_now() != budget_given_at_) return false;
+  wait_budget_ -= polls + cost_of_work;
+  return true;
 }
 
 bool OwnLoop::poll_reactor(Steady::time_point now) {
@@ -262,7 +304,7 @@ bool OwnLoop::poll_reactor(Steady::time_point now) {
   reactor_pause_ =
       std::clamp<Steady::duration>(worked ? 0us : 2 * reactor_pause_, shortest_reactor_pause, longest_reactor_pause);
   reactor_due_ = now + reactor_pause_;
-  if (now - pollers_checked_at_ > polling_window) {
+  if (now - pollers_checked_at_ > window_) {
     pollers_checked_at_ = now;
     release_pollers(false);
   }
@@ -299,7 +341,8 @@ void OwnLoop::spin() {
     if (!stopped() && (now >= reactor_due_ || only_syscalls)) worked = poll_reactor(now) || worked;
     if (worked) {
       active_at_ = yielded_at_ = now;
-    } else if (now < backoff_until_ || now - active_at_ > polling_window || !yield_core(now)) {
+    } else if (now < backoff_until_ || now - active_at_ > (has_caller_ ? window_ : shortest_window) ||
+               !yield_core(now)) {
       return;
     }
   }
@@ -312,18 +355,22 @@ bool OwnLoop::yield_core(Steady::time_point now) {
   if (!core_shared_ && now - yielded_at_ < between_yields) return true;
   std::this_thread::yield();
   yielded_at_ = Steady::now();
-  if (yielded_at_ - now <= idle_yield) {
-    core_shared_ = false;
-  } else if (!core_shared_ || ++slow_yields_ % 16 == 0) {
-    // A yield may be slow just because system calls are, so check the count of context switches now and then.
+  // A yield may be slow just because system calls are, so check the count of context switches now and then.
+  const auto has_switched = [this] {
     const long switches = count_context_switches();
-    core_shared_ = std::exchange(context_switches_, switches) != switches;
+    return std::exchange(context_switches_, switches) != switches;
+  };
+  if (yielded_at_ - now > idle_yield &&
+      ((core_shared_ && shared_yields_ % 16 != 15) || (core_shared_ = has_switched()))) {
+    core_shared_at_ = yielded_at_;
+    ++shared_yields_;
+    active_at_ += (yielded_at_ - now) / 2;
   }
-  if (core_shared_) active_at_ += (yielded_at_ - now) / 2;
+  if (yielded_at_ - core_shared_at_ > shared_core_memory) core_shared_ = false;
   if (yielded_at_ - now < slow_yield) return true;
-  backoff_ = yielded_at_ - backoff_until_ < longest_backoff
-                 ? std::clamp<Steady::duration>(2 * backoff_, shortest_backoff, longest_backoff)
-                 : shortest_backoff;
+  // A core that is mostly shared with ranks that yield it back, and only now and then with a long copy, needs no more.
+  const bool again = std::exchange(shared_yields_, 0U) < 4 && yielded_at_ - backoff_until_ < longest_backoff;
+  backoff_ = again ? std::clamp<Steady::duration>(2 * backoff_, shortest_backoff, longest_backoff) : shortest_backoff;
   backoff_until_ = yielded_at_ + backoff_;
   return false;
 }
@@ -341,6 +388,8 @@ void OwnLoop::release_pollers(bool all) {
   syscall_pollers_ = static_cast<std::size_t>(std::ranges::count(pollers_, true, &PollerEntry::makes_syscall));
 }
 
+/// A thread that a peer wakes is often put on that peer's core, and the two then share it for milliseconds. So if a
+/// link ends a short park, the loop polls for longer the next time, until a long park shows that to be in vain.
 void OwnLoop::park() {
   if (must_return()) return;
   release_pollers(true);
@@ -349,11 +398,14 @@ void OwnLoop::park() {
     if (stopped() || !pollers_.empty() || !queued_.empty() || !remote_tasks_.empty()) return;
     parked_ = true;
   }
+  const Steady::time_point parked_at = Steady::now();
   if (trimming_) {
     run_asio([this] { return io_->run_one_for(1s); });
   } else {
     run_asio([this] { return io_->run_one(); });
   }
+  parked_briefly_ = has_caller_ && Steady::now() - parked_at < longest_window;
+  if (has_caller_ && !parked_briefly_) window_ = shortest_window;
   const std::lock_guard lock(mutex_);
   parked_ = false;
 }

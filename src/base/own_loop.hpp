@@ -17,6 +17,8 @@
 
 namespace coterie::detail {
 
+class Baton;
+
 /// A source of events, such as a link's stream, that an `OwnLoop` can poll faster than the kernel could wake it.
 class Poller {
  public:
@@ -76,6 +78,16 @@ class OwnLoop {
     OwnLoop* outer_;
   };
 
+  /// Makes this thread the one that runs `loop`, until the end of the scope. No other thread may be running it.
+  class Running {
+   public:
+    explicit Running(OwnLoop& loop) noexcept : current_(&loop), blocks_(loop.blocks_) {}
+
+   private:
+    Current current_;
+    BlockCache::Use blocks_;
+  };
+
   /// The owner of a loop that is run by `step`. It takes the place of the system's clock in `wait_in_place`.
   class Stepper {
    public:
@@ -105,24 +117,29 @@ class OwnLoop {
   const std::shared_ptr<Loop>& loop() const noexcept { return loop_; }
   asio::execution_context& context() const noexcept { return *io_; }
 
-  /// Has `push` call `hook`, under the loop's lock, on any thread but the one that runs the loop. Set it before `run`.
-  void on_remote_push(std::function<void()> hook) { on_remote_push_ = std::move(hook); }
+  /// For a `Runtime`'s loop, before `run`: only the holder of `baton` runs it, and a `push` from any other thread
+  /// summons one.
+  void share_by(std::shared_ptr<Baton> baton) noexcept { baton_ = std::move(baton); }
+  const std::shared_ptr<Baton>& baton() const noexcept { return baton_; }
 
-  // Any thread may call these three.
+  // Any thread may call these four.
   void push(Task task);
   void stop();
   bool stopped() const noexcept { return stopped_.load(std::memory_order_relaxed); }
+  bool has_remote_tasks() const noexcept { return has_remote_tasks_.load(std::memory_order_relaxed); }
 
   // The rest is for the thread that runs the loop.
 
   /// Runs the loop until `stop` or `pause`. An exception from a task propagates, and `run` may then be called again.
-  /// `first` is called before any task, but what it queues goes behind the tasks that other threads have pushed.
+  /// `first` is called before any task, and may wait in place.
   void run(const std::function<void()>& first = {});
   /// Makes `run` return after the present task.
   void pause() noexcept { pausing_ = true; }
   /// Whether `run` has left tasks behind.
-  bool has_tasks() const noexcept {
-    return next_in_batch_ != batch_.size() || !queued_.empty() || has_remote_tasks_.load(std::memory_order_relaxed);
+  bool has_tasks() const noexcept { return next_in_batch_ != batch_.size() || !queued_.empty() || has_remote_tasks(); }
+  /// Whether no task is queued on this thread that may resume a user's coroutine.
+  bool only_internal_tasks() const noexcept {
+    return next_in_batch_ == batch_.size() && queued_.size() == internal_tasks_;
   }
   /// Does one piece of what `run` does, for a simulation, and returns whether that found work. It never blocks, yields
   /// or reads a clock other than the `Loop`'s. In the middle of a batch it runs the next task, whatever the `phase`.
@@ -132,17 +149,20 @@ class OwnLoop {
     queued_.push_back(std::move(task));
     ++internal_tasks_;
   }
-  /// Whether the calling coroutine may wait in place: only internal tasks are queued, and no thread needs the core.
-  bool is_free() const noexcept {
-    return !polling_ && !core_shared_ && only_internal_tasks() && !has_remote_tasks_.load(std::memory_order_relaxed) &&
-           !stopped();
-  }
-  /// Lets a coroutine avoid suspending: runs internal tasks and pollers on the caller's stack while the loop `is_free`,
-  /// for some microseconds at most. Returns true if `done` became true and no internal task is left queued.
+  /// Whether nothing waits for this thread: only internal tasks are queued, and no other thread needs the core.
+  bool is_free() const noexcept { return !core_shared_ && may_wait_in_place(); }
+  /// Lets a coroutine avoid suspending: runs internal tasks and pollers on the caller's stack while no other task is
+  /// queued, for some microseconds at most. Returns true if `done` became true and no internal task is left queued.
   bool wait_in_place(const std::atomic<bool>& done);
+  /// For a caller that would wait in place by polling something of its own: whether it may do so now, for as many
+  /// polls.
+  bool grant_polls(int polls) noexcept;
+  /// Gives back the polls that the caller did not make.
+  void return_polls(int polls) noexcept { wait_budget_ += polls; }
   /// Polls `poller` until it has been idle for a while. Returns false, and does not poll it, if its `poll`
   /// `makes_syscall` and the loop has several such pollers already or is backing off.
   bool start_polling(Poller& poller, bool makes_syscall);
+  std::size_t poller_count() const noexcept { return pollers_.size(); }
   /// Removes `poller` without calling its `on_polling_stopped`.
   void stop_polling(Poller& poller) noexcept;
   /// The loop's cache, which the first caller creates. Each call makes the loop resume trimming it.
@@ -162,10 +182,12 @@ class OwnLoop {
   };
 
   bool must_return() const noexcept { return pausing_ || stopped(); }
-  bool only_internal_tasks() const noexcept {
-    return next_in_batch_ == batch_.size() && queued_.size() == internal_tasks_;
+  bool may_wait_in_place() const noexcept {
+    return !polling_ && only_internal_tasks() && !has_remote_tasks() && !stopped();
   }
   void take_remote_tasks();
+  void restart_asio();
+  void begin_short_run();
   void spin();
   bool ensure_batch();
   bool run_tasks();
@@ -201,9 +223,13 @@ class OwnLoop {
   std::shared_ptr<LoopCache> cache_;
   bool trimming_ = false;
   BlockCache blocks_;
-  /// `run` runs inside this, because Asio recycles coroutine frames only on a thread that is inside some `io_context`.
-  asio::io_context frame_{1};
+  unsigned short_runs_ = 0;
+  std::shared_ptr<Baton> baton_;
 
+  /// Whether this thread is a caller's, which waits for the loop, and not a `Runtime`'s I/O thread.
+  bool has_caller_ = false;
+  bool parked_briefly_ = false;
+  Steady::duration window_;
   Steady::time_point active_at_;
   Steady::time_point yielded_at_;
   Steady::time_point reactor_due_;
@@ -213,13 +239,14 @@ class OwnLoop {
   /// Until then the loop parks as soon as it is idle: see `yield_core`.
   Steady::time_point backoff_until_;
   Steady::duration backoff_{};
+  /// Whether a yield has let another thread run lately, and when one last did.
   bool core_shared_ = false;
-  unsigned slow_yields_ = 0;
+  Steady::time_point core_shared_at_;
+  unsigned shared_yields_ = 0;  // since the last backoff
   long context_switches_ = 0;
 
   std::mutex mutex_;
   std::vector<Task> remote_tasks_;  // pushed by other threads
-  std::function<void()> on_remote_push_;
   bool parked_ = false;
   bool dropping_ = false;
   std::atomic<bool> has_remote_tasks_{false};

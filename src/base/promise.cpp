@@ -9,6 +9,12 @@ bool Signal::settles_soon() const {
   return loop != nullptr && loop->wait_in_place(settled_);
 }
 
+void Signal::cancel() { fail(Error(Code::cancelled, "the wait was cancelled")); }
+
+void Signal::drop_promise() {
+  if (--promises == 0) fail(loop_has_ended());
+}
+
 Async<> Signal::wait(std::function<void()> on_cancel) {
   on_cancel_ = std::move(on_cancel);
   const auto suspend = [this](Handler handler) {
@@ -18,7 +24,7 @@ Async<> Signal::wait(std::function<void()> on_cancel) {
         if (on_cancel_) {
           on_cancel_();
         } else {
-          fail(Error(Code::cancelled, "the wait was cancelled"));
+          cancel();
         }
       });
     }

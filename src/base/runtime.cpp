@@ -62,6 +62,65 @@ struct Drive {
   };
 };
 
+void spawn(Drive& drive, Async<> body) {
+  asio::co_spawn(asio::any_io_executor(OwnLoop::Executor(drive.loop)), std::move(body), Drive::Handler{{&drive, {}}});
+}
+
+/// A coroutine that awaits one driver's body after another, because `co_spawn` costs several times a small collective.
+/// Only the holder of the baton uses it.
+class Runner final : public detail::LoopOwned {
+ public:
+  /// The body of the previous call must have ended.
+  void start(OwnLoop& loop, Async<> body, Drive::Handler on_end) {
+    body_.emplace(std::move(body));
+    on_end_ = std::move(on_end);
+    if (idle_) return take_idle()();
+    asio::co_spawn(asio::any_io_executor(OwnLoop::Executor(loop)), serve(), [](const std::exception_ptr&) {});
+  }
+
+  void abandon() noexcept override {
+    if (idle_) take_idle();
+    body_.reset();
+    on_end_ = {};
+  }
+
+ private:
+  using Resume = asio::async_result<asio::use_awaitable_t<>, void()>::handler_type;
+
+  Async<> serve() {
+    for (;;) {
+      Drive::Handler on_end = std::move(on_end_);
+      std::exception_ptr thrown;
+      try {
+        co_await take_body();
+      } catch (...) {
+        thrown = std::current_exception();
+      }
+      co_await asio::this_coro::throw_if_cancelled(true);
+      on_end(std::move(thrown));
+      asio::use_awaitable_t<> token;
+      co_await asio::async_initiate<asio::use_awaitable_t<>, void()>(
+          [this](Resume resume) { idle_.emplace(std::move(resume)); }, token);
+    }
+  }
+
+  Resume take_idle() noexcept {
+    Resume resume = std::move(*idle_);
+    idle_.reset();
+    return resume;
+  }
+
+  Async<> take_body() noexcept {
+    Async<> body = std::move(*body_);
+    body_.reset();
+    return body;
+  }
+
+  std::optional<Resume> idle_;
+  std::optional<Async<>> body_;
+  Drive::Handler on_end_;
+};
+
 }  // namespace
 
 void detail::run_on_this_thread(Async<> body) {
@@ -81,7 +140,8 @@ void detail::run_on_this_thread(Async<> body) {
 class Runtime::Thread {
  public:
   Thread() : executor_(OwnLoop::Executor(*loop_)) {
-    loop_->on_remote_push([baton = baton_] { baton->summon_unless_last_holder(); });
+    loop_->share_by(baton_);
+    loop_->loop()->unless_ended([this](auto& owned) { owned.push_back(runner_); });
     thread_ = std::thread([loop = loop_, baton = baton_] { serve(*loop, *baton); });
   }
   Thread(const Thread&) = delete;
@@ -99,6 +159,7 @@ class Runtime::Thread {
   const asio::any_io_executor& executor() const noexcept { return executor_; }
   const std::shared_ptr<Baton>& baton() const noexcept { return baton_; }
   OwnLoop& loop() const noexcept { return *loop_; }
+  Runner& runner() const noexcept { return *runner_; }
   std::thread::id id() const noexcept { return thread_.get_id(); }
 
  private:
@@ -113,6 +174,7 @@ class Runtime::Thread {
 
   std::shared_ptr<Baton> baton_ = std::make_shared<Baton>();
   std::shared_ptr<OwnLoop> loop_ = std::make_shared<OwnLoop>();
+  std::shared_ptr<Runner> runner_ = std::make_shared<Runner>();
   asio::any_io_executor executor_;
   std::thread thread_;
 };
@@ -144,11 +206,8 @@ void Runtime::run_here(Async<> body) {
   const std::shared_ptr<Baton> baton = thread_->baton();
   refuse_deadlock(*baton, "Runtime::drive");
   OwnLoop& loop = thread_->loop();
+  Runner& runner = thread_->runner();
   Drive drive{*baton, loop};
-  const auto spawn = [&drive, &body] {
-    if (!body.valid()) return;
-    asio::co_spawn(asio::any_io_executor(OwnLoop::Executor(drive.loop)), std::move(body), Drive::Handler{{&drive, {}}});
-  };
 
   bool holds = baton->try_take();
   if (!holds) {
@@ -156,13 +215,18 @@ void Runtime::run_here(Async<> body) {
     loop.push(detail::Task([&loop, &baton = *baton, io_thread = thread_->id()] {
       if (baton.wanted() && std::this_thread::get_id() == io_thread) loop.pause();
     }));
-    spawn();
+    spawn(drive, std::move(body));
     holds = baton->take_unless(drive.done);
   }
   if (holds) {
-    const std::function<void()> first = spawn;
+    auto first = [&drive, &body, &runner] {
+      if (!body.valid()) return;
+      if (!drive.loop.only_internal_tasks())
+        return spawn(drive, std::move(body));  // what was posted earlier goes first
+      runner.start(drive.loop, std::move(body), Drive::Handler{{&drive, {}}});
+    };
     do {
-      run_loop(loop, first);
+      run_loop(loop, std::ref(first));
     } while (!drive.done && !loop.stopped());
     const bool done = drive.done;
     baton->put_down(loop.has_tasks());

@@ -1,5 +1,7 @@
 #include "base/strand.hpp"
 
+#include "base/baton.hpp"
+#include "base/on_exit.hpp"
 #include "base/own_loop.hpp"
 
 namespace coterie::detail {
@@ -32,6 +34,7 @@ Strand::Strand(const asio::any_io_executor& executor) : loop_(Loop::of(executor)
   state->executor = loop_->serialised(executor);
   state_ = state.get();
   own_loop_ = OwnLoop::behind(state->executor);
+  if (own_loop_ != nullptr) baton_ = own_loop_->baton();
   if (!loop_->unless_ended([&](auto& owned) { place_ = owned.insert(owned.end(), std::move(state)); })) {
     throw loop_has_ended();
   }
@@ -44,6 +47,17 @@ Strand::~Strand() {
 bool Strand::running_here() const noexcept {
   const OwnLoop* running = OwnLoop::current();
   return running != nullptr && running == own_loop_ && running->loop() == loop_;
+}
+
+/// The I/O thread holds the baton for good before the loop is destroyed, so whoever gets it may use `own_loop_`.
+bool Strand::borrow_loop(const std::function<void()>& f) {
+  if (!baton_ || !baton_->held_here_last() || !baton_->try_take()) return false;
+  // What `f` queues is left for the drive that is likely to follow.
+  const OnExit put_down([this] { baton_->put_down(own_loop_->has_remote_tasks()); });
+  if (own_loop_->stopped()) return false;
+  const OwnLoop::Running running(*own_loop_);
+  f();
+  return true;
 }
 
 bool Strand::push(Task task) {

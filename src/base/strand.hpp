@@ -9,6 +9,8 @@
 
 namespace coterie::detail {
 
+class Baton;
+
 /// Runs handlers one at a time for one server or context, whose state only those handlers may touch. Any thread may
 /// post to a strand. A strand may outlive its loop, and then drops what is posted.
 class Strand : public std::enable_shared_from_this<Strand> {
@@ -36,6 +38,15 @@ class Strand : public std::enable_shared_from_this<Strand> {
   /// false on any other kind of executor.
   bool running_here() const noexcept;
 
+  /// Calls `f` as the strand, on this thread, if that needs no wait: this thread is running the strand's loop, or was
+  /// the last to drive it and nobody is running it now. Returns false, without calling `f`, otherwise.
+  template <class F>
+  bool try_run_here(F&& f) {
+    if (!running_here()) return borrow_loop(std::ref(f));
+    f();
+    return true;
+  }
+
   /// Awaits, from any loop, the coroutine that `make()` returns on the strand. Cancellation is passed on to it.
   template <class T>
   Async<T> run(std::function<Async<T>()> make) {
@@ -60,6 +71,7 @@ class Strand : public std::enable_shared_from_this<Strand> {
     std::shared_ptr<LoopOwned> object;
   };
 
+  bool borrow_loop(const std::function<void()>& f);
   bool push(Task task);
   void push_internal(Task task);
   static Async<> run_erased(std::shared_ptr<Strand> self, std::function<Async<>()> make);
@@ -75,7 +87,8 @@ class Strand : public std::enable_shared_from_this<Strand> {
   std::shared_ptr<Loop> loop_;
   Loop::Place place_;
   State* state_ = nullptr;
-  OwnLoop* own_loop_ = nullptr;  // valid until `loop_` has ended
+  OwnLoop* own_loop_ = nullptr;   // valid until `loop_` has ended
+  std::shared_ptr<Baton> baton_;  // null unless the loop is a `Runtime`'s
 };
 
 }  // namespace coterie::detail

@@ -3,13 +3,28 @@
 #include <coterie/cluster/device_name.hpp>
 
 #include <span>
+#include <string>
 
-#include "wire/collective_messages.hpp"
+#include "collective/spec_exchange.hpp"
 
 namespace coterie::detail {
 
-/// The spec that all ranks agree on; for a broadcast, the root's. If `specs`, which are by rank, differ or make no
-/// sense, it throws the same `invalid_argument` on every rank, naming the first rank that differs from most.
-const CollectiveSpec& agree(std::span<const CollectiveSpec* const> specs, std::span<const DeviceName> members);
+constexpr bool takes(Reduce reduce, DType dtype) noexcept {
+  return reduce <= Reduce::bit_xor && (is_bitwise(reduce) ? dtype <= DType::u64 : dtype != DType::boolean);
+}
+
+/// Whether its root is a rank, and its reduction takes its dtype.
+constexpr bool is_valid(const CollectiveSpec& spec, std::uint32_t ranks) noexcept {
+  return static_cast<std::uint32_t>(spec.root) < ranks &&
+         (!traits_of(spec).reduces || takes(Reduce{spec.reduce}, spec.dtype));
+}
+
+/// The text of the error for a `to` with no room for the result.
+std::string too_short(std::size_t room, std::size_t needed);
+
+/// The spec that describes the collective, given every member's by rank and the `entries` that they came in. Throws
+/// `invalid_argument` if they differ or make no sense. Every member has the same entries, and so gets the same error.
+const CollectiveSpec& agree(std::span<const CollectiveSpec> specs, const SpecExchange& entries,
+                            std::span<const DeviceName> members);
 
 }  // namespace coterie::detail

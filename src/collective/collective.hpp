@@ -4,26 +4,30 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
-#include "collective/plan.hpp"
-#include "wire/collective_messages.hpp"
+#include "collective/operands.hpp"
+#include "collective/plan_run.hpp"
+#include "collective/spec_exchange.hpp"
+#include "wire/messages.hpp"
 
 namespace coterie::detail {
 
-/// One collective on one member, without I/O: pieces go in, and pieces come out. Other members' pieces may come before
-/// it is started here. An `Error` from any method means that it cannot go on.
-class Collective {
+/// One collective on one member, without I/O: a `SpecExchange` and then, unless that has carried the tensors, a
+/// `PlanRun`. Other members' messages may come before it is started here. No result is written before the members have
+/// agreed. An `Error` from any method means that it cannot go on.
+class Collective : private SpecExchange::Sink, private PlanRun::Sink {
  public:
+  /// No method may call back into the collective.
   class Host {
    public:
-    /// `send` and `expect` must not call back into the collective. The host fills in the piece's group and id.
-    virtual void send(Collective& from, std::uint32_t rank, Piece&& piece) = 0;
+    virtual void send(std::uint32_t rank, DataMessage&& message) = 0;
     virtual void expect(std::uint32_t rank) = 0;
-    /// A guard that holds `buffer`, and whose destruction leads to a later `on_send_ended(move)`.
-    virtual std::shared_ptr<void> guard_send(Collective& from, std::uint32_t move, Buffer buffer) = 0;
-    virtual std::shared_ptr<const Plan> plan(const CollectiveSpec& spec) = 0;
+    /// See `PlanRun::Sink`.
+    virtual std::shared_ptr<void> guard_send(CollectiveId collective, std::uint32_t move, Buffer buffer) = 0;
+    virtual std::shared_ptr<const Plan> plan(const Layout& layout, bool in_place) = 0;
 
    protected:
     ~Host() = default;
@@ -32,108 +36,102 @@ class Collective {
   /// What all the collectives of one group share.
   struct Setting {
     Host& host;
-    SpecExchange exchange;
+    std::uint64_t group = 0;
+    const Topology& topology;
     std::span<const DeviceName> members;
     std::shared_ptr<Allocator> allocator;
-    Combine combine;
+    Combine combine = nullptr;
   };
 
-  explicit Collective(const Setting& setting);
+  explicit Collective(const Setting& setting)
+      : setting_(setting),
+        exchange_(setting.topology, *this),
+        moves_(setting.topology, setting.allocator, setting.combine, *this),
+        terms_(setting.topology.ranks) {}
+  Collective(const Collective&) = delete;
+  Collective& operator=(const Collective&) = delete;
   /// Drops every tensor, so that the object can be reused for another collective.
   void reset();
 
-  /// For a list collective, `tensor` is the table that describes `list`.
-  void start(CollectiveSpec spec, Tensor tensor, std::vector<Tensor>&& list, bool joiners);
+  void start(CollectiveSpec&& spec, Operands&& operands, bool joiners);
+  void on_round(std::uint32_t from, const Round& round);
   void on_piece(std::uint32_t from, Piece&& piece);
-  void on_send_ended(std::uint32_t move);
+  void on_send_ended(std::uint32_t move) { moves_.on_send_ended(move); }
   /// See `Link::Owner::place`.
-  Tensor place_for(std::uint32_t from, std::uint32_t tag, DType dtype, std::size_t length) const;
-  /// Forwards the `SpecExchange` entries without waiting for whole rounds, so that every rank learns who is missing.
-  void flush_exchange();
+  Tensor place_for(std::uint32_t from, std::uint32_t tag, DType dtype, std::size_t length) const {
+    return moves_.place_for(from, tag, dtype, length);
+  }
+  /// See `SpecExchange::flush`.
+  void flush_exchange() { exchange_.flush(); }
   /// Performs the moves that are ready, until about `budget` bytes have been processed.
-  void work(std::size_t budget);
-  bool has_work() const noexcept { return next_ready_ < ready_.size(); }
+  void work(std::size_t budget) { moves_.work(budget); }
+  bool has_work() const noexcept { return moves_.has_work(); }
 
   bool started() const noexcept { return started_; }
-  bool done() const noexcept { return exchanged_ && moves_left_ == 0; }
-  /// Whether only this member's neighbours in the `SpecExchange` can be waiting for it.
-  bool is_small() const noexcept;
-  /// Whether the collective still awaits a piece directly from `rank`.
-  bool needs(std::uint32_t rank) const;
+  bool done() const noexcept { return exchange_.complete() && (mismatch_ || moves_.done()); }
+  /// Adds the ranks that may be waiting for a piece from this one. Returns false if it cannot tell them yet.
+  bool add_dependants(std::set<std::uint32_t>& ranks) const;
+  /// Whether the collective still awaits a message directly from `rank`.
+  bool needs(std::uint32_t rank) const { return exchange_.complete() ? moves_.needs(rank) : exchange_.needs(rank); }
   /// The ranks whose spec has not arrived or, once all have, the ranks whose pieces are still due.
   std::vector<std::uint32_t> missing() const;
-  CollectiveSpec::Kind kind() const noexcept { return own_spec().kind; }
-  std::size_t held_bytes() const noexcept;
+  CollectiveSpec::Kind kind() const noexcept { return spec_.kind; }
+  std::size_t held_bytes() const noexcept { return exchange_.held_bytes() + moves_.held_bytes(); }
 
   // These are valid once `done` is true.
   const std::optional<Error>& mismatch() const noexcept { return mismatch_; }
-  Tensor take_result() noexcept {
-    return gets_result(own_spec(), setting_.exchange.rank) ? std::move(output_) : Tensor();
-  }
-  std::vector<Tensor> take_list() noexcept { return std::move(outputs_); }
-  bool joiners() const noexcept { return joiners_; }
+  /// Whether the result has yet to be written to the caller's memory, by `write_to_caller`.
+  bool has_result_for_caller() const noexcept { return small_ && into_ && !mismatch_; }
+  void write_to_caller() noexcept { write_small(to_); }
+  /// Empty if the result is in the caller's memory.
+  Tensor take_result();
+  std::vector<Tensor> take_list() noexcept { return std::move(moves_.memory.outputs); }
+  std::size_t result_bytes() const noexcept;
+  bool joiners() const noexcept { return exchange_.joiners(); }
 
   CollectiveId id{};
 
+ protected:
+  ~Collective() = default;
+
  private:
-  struct Entry {
-    bool present = false;
-    bool joiners = false;
-    /// Whether the `SpecExchange` move with this entry's index has been sent.
-    bool moved = false;
-    CollectiveSpec spec{};
-    Tensor tensor{};
-  };
+  void send_round(std::uint32_t target, std::span<const std::byte> entries, std::span<const std::byte> tail) override;
+  void send_piece(std::uint32_t target, std::uint32_t tag, Tensor tensor) override;
+  std::shared_ptr<void> guard_send(std::uint32_t move, Buffer buffer) override {
+    return setting_.host.guard_send(id, move, std::move(buffer));
+  }
+  void expect(std::uint32_t rank) override { setting_.host.expect(rank); }
 
-  struct Progress {
-    std::uint32_t arrived = 0;
-    /// For a store, its piece; for a fold, one for each rank.
-    std::vector<Tensor> pieces{};
-  };
-
-  const CollectiveSpec& own_spec() const noexcept { return entries_[setting_.exchange.rank].spec; }
-  const Tensor& input_of(std::uint32_t peer) const noexcept { return inputs_.empty() ? input_ : inputs_[peer]; }
-  const Tensor& output_of(std::uint32_t peer) const noexcept { return outputs_.empty() ? output_ : outputs_[peer]; }
-
-  void advance_exchange();
-  void pass_on(std::uint32_t move);
+  Layout layout() const noexcept { return {spec_, counts_, setting_.topology}; }
+  [[noreturn]] void refuse_message(std::uint32_t from, std::string_view why) const;
   void end_exchange();
-  void finish_small(const CollectiveSpec& spec);
-  void begin_large(const CollectiveSpec& spec);
+  bool compare_specs();
+  void gather_small();
+  void write_small(std::byte* out) noexcept;
+  void admit_plan();
+  void prepare_output(bool may_be_input);
+  void begin_large();
   void begin_lists();
-  void begin_plan();
-  void take_segment(std::uint32_t from, std::uint32_t tag, Tensor tensor);
-  void release(std::uint32_t move);
-  void perform(std::uint32_t move);
-  void complete(std::uint32_t move);
-  Tensor output_for(const CollectiveSpec& spec, Tensor& own) const;
 
   const Setting& setting_;
-  std::vector<Entry> entries_;
-  std::uint32_t present_ = 0;
-  std::uint32_t next_round_ = 1;
+  SpecExchange exchange_;
+  PlanRun moves_;
+  /// This member's and, once the members have agreed, the root's.
+  CollectiveSpec spec_;
+  Counts counts_;
   bool started_ = false;
-  bool exchanged_ = false;
-  bool flushed_ = false;
-  bool joiners_ = false;
+  bool small_ = false;
+  bool into_ = false;
+  bool in_place_ = false;
+  std::byte* to_ = nullptr;
   std::optional<Error> mismatch_;
 
-  Tensor input_;
-  Tensor output_;
-  /// By rank. A list collective has `outputs_` in place of `output_`, and `all_to_all_list` has `inputs_` too.
-  std::vector<Tensor> inputs_;
-  std::vector<Tensor> outputs_;
-  Reduce reduce_ = Reduce::sum;
-  std::shared_ptr<const Plan> plan_;
-  std::vector<Progress> progress_;
-  std::vector<std::uint32_t> pieces_due_;  // pieces, by rank
-  std::vector<std::uint32_t> ready_;
-  std::size_t next_ready_ = 0;
-  std::size_t moves_left_ = 0;
-  std::vector<std::pair<std::uint32_t, Piece>> early_;
-
-  std::vector<const CollectiveSpec*> specs_;
-  std::vector<const std::byte*> operands_;
+  std::vector<CollectiveSpec> specs_;
+  /// For a small collective: the elements for this rank, from each member that gives any.
+  std::vector<const std::byte*> terms_;
+  std::size_t term_count_ = 0;
+  /// The length of each, unless there are counts.
+  std::size_t term_bytes_ = 0;
 };
 
 }  // namespace coterie::detail

@@ -10,9 +10,9 @@ constexpr std::size_t remembered_generations = 1024;
 
 bool is_named(std::uint64_t id) noexcept { return (id & named_group_bit) != 0; }
 
-/// The id of the generation, or of the op, that a piece or an abort is for.
+/// The id of the generation, or of the op, that a message is for.
 template <class Message>
-std::uint64_t key_of(const Message& message) noexcept {
+std::uint64_t engine_key(const Message& message) noexcept {
   return is_named(message.group) ? message.group : message.group + message.target;
 }
 
@@ -119,7 +119,7 @@ void EngineTable::open_op(Id op, std::uint32_t rank, std::span<const Place> plac
     throw Error(Code::data_loss, "a malformed instruction: a collective's id or rank is wrong");
   last_op_ = op;
   const auto shared = std::make_shared<GroupShared>();
-  shared->rank = rank;
+  shared->topology = {static_cast<std::uint32_t>(places.size()), rank};
   std::vector<MemberId> members;
   for (const Place place : places) {
     members.push_back(place.member);
@@ -136,7 +136,9 @@ void EngineTable::open_op(Id op, std::uint32_t rank, std::span<const Place> plac
 }
 
 void EngineTable::start_op(Id op, CollectiveSpec spec, Tensor tensor) {
-  ops_.at(op).engine->start(0, std::move(spec), std::move(tensor), {});
+  Operands operands{.input = TensorAccess::buffer(tensor)};
+  tensor = {};  // so that the input can be reduced in place
+  ops_.at(op).engine->start(0, std::move(spec), std::move(operands), {});
 }
 
 void EngineTable::abandon_op(Id op, const FailurePtr& failure) {
@@ -160,15 +162,25 @@ GroupEngine* EngineTable::find(std::uint64_t key) const noexcept {
 
 void EngineTable::send(MemberId to, DataMessage&& message) {
   if (to != membership_.self()) return membership_.links().send(to, std::move(message));
-  local_.push_back(std::move(message));
+  local_.push_back(std::move(keep(message)));
+}
+
+std::uint64_t EngineTable::key_of(const DataMessage& message) noexcept {
+  if (const auto* round = std::get_if<Round>(&message)) return engine_key(*round);
+  if (const auto* piece = std::get_if<Piece>(&message)) return engine_key(*piece);
+  const auto* abort = std::get_if<CollectiveAbort>(&message);
+  return abort != nullptr ? engine_key(*abort) : 0;
 }
 
 void EngineTable::on_message(MemberId from, DataMessage&& message) {
-  auto* piece = std::get_if<Piece>(&message);
   const auto* abort = std::get_if<CollectiveAbort>(&message);
-  const std::uint64_t key = piece != nullptr ? key_of(*piece) : key_of(*abort);
-  if (GroupEngine* engine = find(key))
-    return piece != nullptr ? engine->on_piece(from, std::move(*piece)) : engine->on_abort(from, *abort);
+  const std::uint64_t key = key_of(message);
+  if (GroupEngine* engine = find(key)) {
+    if (const auto* round = std::get_if<Round>(&message)) return engine->on_round(from, *round);
+    return abort != nullptr ? engine->on_abort(from, *abort)
+                            : engine->on_piece(from, std::get<Piece>(std::move(message)));
+  }
+  keep(message);
   if (!is_named(key)) {
     if (key > last_op_) early_[key].emplace_back(from, std::move(message));
   } else if (std::ranges::count(closed_, key) == 0) {
@@ -195,7 +207,7 @@ void EngineTable::keep_early(std::uint64_t id, MemberId from, DataMessage&& mess
 }
 
 Tensor EngineTable::place_for(MemberId from, const Piece& piece, const Payload& payload) const {
-  const GroupEngine* engine = find(key_of(piece));
+  const GroupEngine* engine = find(engine_key(piece));
   return engine != nullptr ? engine->place_for(from, piece, payload.dtype, payload.length) : Tensor();
 }
 
@@ -254,7 +266,7 @@ void EngineTable::work() {
     const std::shared_ptr<GroupEngine> engine = std::move(ready_[static_cast<std::size_t>(i)]);
     if (engine->shared()->ended) continue;
     engine->work();
-    const auto op = ops_.find(engine->id() + engine->shared()->rank);
+    const auto op = ops_.find(engine->id() + engine->shared()->topology.rank);
     if (op != ops_.end() && op->second.engine == engine && !op->second.deliver) ops_.erase(op);
   }
   ready_.erase(ready_.begin(), ready_.begin() + count);

@@ -62,7 +62,9 @@ class EngineTable final : private GroupEngine::Owner {
 
   // For the session.
 
-  /// A `Piece` or a `CollectiveAbort`.
+  /// The key of the engine that a `Round`, a `Piece` or a `CollectiveAbort` is for. Zero for any other message.
+  static std::uint64_t key_of(const DataMessage& message) noexcept;
+  /// For a message that has a key.
   void on_message(MemberId from, DataMessage&& message);
   Tensor place_for(MemberId from, const Piece& piece, const Payload& payload) const;
   void on_lost(MemberId member, const FailurePtr& failure);
@@ -90,6 +92,7 @@ class EngineTable final : private GroupEngine::Owner {
   void expect_part(std::uint64_t id, bool expected) override;
   std::size_t open_groups() const noexcept override { return groups_.size(); }
   void watch(MemberId member) override { membership_.watch(member); }
+  LinkTable& links() const noexcept override { return membership_.links(); }
   bool has_ended(StepId step) const override { return host_.has_ended(step); }
   void schedule(GroupEngine& engine) override { ready_.push_back(engine.shared_from_this()); }
   void flush() override;

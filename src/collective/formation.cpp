@@ -3,6 +3,8 @@
 #include <coterie/base/async.hpp>
 
 #include <algorithm>
+#include <map>
+#include <set>
 
 #include <fmt/format.h>
 
@@ -55,6 +57,8 @@ Async<std::shared_ptr<GroupShared>> Formation::run() {
   // The kernels of one task cannot take turns by themselves, so a later one waits for the first one's result.
   while (request_.updates && group.forming) co_await group.changed.wait();
   if (request_.exact && group.engine) {
+    if (request_.tree && !group.view->tree)
+      throw Error(Code::invalid_argument, fmt::format("group '{}' was founded with another order", request_.name));
     if (group.list == 0 || group.list == digest_of(request_.founders)) co_return group.engine->shared();
     throw founded_with_others(request_.name);
   }
@@ -67,7 +71,7 @@ Async<std::shared_ptr<GroupShared>> Formation::run() {
   if (request_.exact) group.list = digest_of(request_.founders);
   if (group.engine) {
     const std::string why = fmt::format("it has left group '{}' to regroup", request_.name);
-    group.engine->leave(make_failure(Error(Code::unavailable, why, membership_->own_task().str())));
+    group.engine->leave(make_failure(Error(Code::unavailable, why, membership_->own_task().str()), left_by_choice));
   }
 
   std::optional<Error> error;
@@ -120,8 +124,12 @@ Async<bool> Formation::coordinate() {
     if (find_coordinator() != nullptr) co_return false;  // an earlier candidate has answered after all
     ask_rivals_before(membership_->own_task());
     awaited_.clear();
+    std::set<std::optional<MemberId>> callers;
+    for (const GroupTable::Waiter& waiter : group_->waiters) {
+      if (waiter.request.generation == call_.generation && groups_->is_waiting(waiter)) callers.emplace(waiter.from);
+    }
     for (const CandidatePtr& candidate : candidates_) {
-      if (!is_self(*candidate) && !candidate->failure && waiter_of(*candidate) == nullptr)
+      if (!is_self(*candidate) && !candidate->failure && !callers.contains(candidate->member))
         awaited_.push_back(candidate->contact.task);
     }
     if (awaited_.empty()) {
@@ -172,7 +180,9 @@ void Formation::begin_round(const asio::any_io_executor& executor, bool founding
            .min_size = request_.min_size,
            .list = founding && request_.exact ? group_->list : 0,
            .updates = group_->key.first,
-           .closed = groups_->forgotten_view(group_->key)};
+           .closed = groups_->forgotten_view(group_->key),
+           .site = request_.site,
+           .tree = view ? view->tree : request_.tree};
   candidates_.clear();
   rivals_.clear();
   if (founding) {
@@ -300,14 +310,16 @@ void Formation::refuse_other_lists(const Candidate& coordinator) {
   }
 }
 
-/// If a founder has failed or gives another list, throws that, and refuses the other founders with it too.
+/// If a founder has failed or gives another list or order, throws that, and refuses the other founders with it too.
 void Formation::check_founders() {
   for (const CandidatePtr& candidate : candidates_) {
     if (is_self(*candidate)) continue;
     const std::uint64_t list = candidate->failure ? 0 : waiter_of(*candidate)->request.list;
-    if (!candidate->failure && (list == 0 || list == call_.list)) continue;
+    const bool other_order = list == call_.list && waiter_of(*candidate)->request.tree != call_.tree;
+    if (!candidate->failure && (list == 0 || list == call_.list) && !other_order) continue;
     const std::string differs =
-        fmt::format("it gives group '{}' other members than {} does", request_.name, membership_->own_task().str());
+        fmt::format("it gives group '{}' {} than {} does", request_.name,
+                    other_order ? "another order" : "other members", membership_->own_task().str());
     const Error error =
         candidate->failure.value_or(Error(Code::invalid_argument, differs, candidate->contact.task.str()));
     // Callers of `regroup` take whoever is there, so they go on waiting for this task to regroup or to leave.
@@ -320,11 +332,12 @@ void Formation::check_founders() {
 
 /// The live candidates and, for a regroup, the tasks that wait to join. Nothing if they are fewer than `min_size`.
 std::optional<GroupView> Formation::draft_view() {
-  GroupView view{.generation = call_.generation};
+  GroupView view{.generation = call_.generation, .tree = call_.tree};
+  std::map<DeviceName, Site> sites{{membership_->own_task(), call_.site}};
   std::uint32_t min_size = request_.min_size;
   const auto add = [&](const GroupTable::Waiter& waiter) {
     const Contact contact = *membership_->contact_of(waiter.from);
-    if (std::ranges::count(view.members, contact.task, &Contact::task) != 0) return;
+    if (!sites.emplace(contact.task, waiter.request.site).second) return;
     view.members.push_back(contact);
     // A joiner is ahead if it alone has heard of a view whose coordinator then died.
     view.generation = std::max(view.generation, waiter.request.generation);
@@ -344,6 +357,7 @@ std::optional<GroupView> Formation::draft_view() {
     }
   }
   std::ranges::sort(view.members, {}, &Contact::task);
+  for (const auto& [task, site] : sites) view.sites.push_back(site);
   view.id = random_.identifier() | named_group_bit;
   return view;
 }

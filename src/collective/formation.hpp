@@ -21,6 +21,10 @@ struct GroupRequest {
   std::uint32_t min_size = 1;
   /// Set for a kernel's call: the `View::updates` that its op was issued under. Such a group has one generation.
   std::optional<std::uint64_t> updates{};
+  /// Whether a group that this call founds has `ReduceOrder::tree`.
+  bool tree = false;
+  /// This task's.
+  Site site{};
 };
 
 /// The `tasks` that match any of `patterns`, sorted. Throws `not_found` for a pattern that matches none, and

@@ -1,77 +1,34 @@
 #include <coterie/collective/group.hpp>
 
-#include "collective/group_engine.hpp"
 #include "collective/list_table.hpp"
+#include "collective/submit.hpp"
 
 namespace coterie {
 namespace {
 
+using detail::checked_group;
 using detail::CollectiveSpec;
-using detail::GroupEngine;
 using detail::GroupShared;
 using detail::GroupState;
-using Finishing = detail::Promise<GroupEngine::Finished>;
-
-const GroupState& checked_group(const std::shared_ptr<GroupState>& state) {
-  if (!state) throw Error(Code::failed_precondition, "the group is empty: get one from Session::group or Call::group");
-  return *state;
-}
-
-void start_on_strand(GroupShared& shared, StepId step, CollectiveSpec spec, Tensor tensor, Finishing promise,
-                     std::vector<Tensor>&& list) {
-  if (const auto engine = shared.engine.lock()) {
-    engine->start(step, std::move(spec), std::move(tensor), std::move(promise), std::move(list));
-    engine->flush();
-  } else {
-    promise.fail(shared.ended.value_or(detail::loop_has_ended()));
-  }
-}
 
 template <class T>
-Async<T> await_collective(std::shared_ptr<GroupShared> shared, detail::Future<GroupEngine::Finished> finished) {
-  // A group of one waits for nobody, and must still let the loop run.
-  if (shared->members.size() == 1 || !finished.ready_soon()) {
-    std::function<void()> cancel = [&] {
-      shared->strand->post([shared, promise = finished.promise()] {
-        if (const auto engine = shared->engine.lock()) engine->cancel(promise);
-      });
-    };
-    co_await finished.wait(std::move(cancel));
-  }
-  GroupEngine::Finished result = finished.take();
-  shared->joiners_waiting.store(result.joiners, std::memory_order_relaxed);
+Async<T> await_collective(std::shared_ptr<GroupShared> shared, detail::Finishing finished) {
+  if (!ends_in_place(*shared, finished)) co_await suspend_for(shared, finished);
+  detail::Finished& result = take_finished(*shared, finished);
   if constexpr (std::is_same_v<T, Tensor>) co_return std::move(result.tensor);
   if constexpr (std::is_same_v<T, std::vector<Tensor>>) co_return std::move(result.list);
   if constexpr (std::is_same_v<T, Group>)
     co_return result.part ? Group(std::make_shared<GroupState>(GroupState{std::move(result.part)})) : Group();
 }
 
-template <class T>
-Async<T> submit(const std::shared_ptr<GroupState>& state, CollectiveSpec&& spec, Tensor&& tensor,
-                std::vector<Tensor>&& list) {
-  const auto& [shared, step] = checked_group(state);
-  detail::Future<GroupEngine::Finished> finished;
-  if (shared->strand->running_here() && shared->posted.load() == 0) {
-    start_on_strand(*shared, step, std::move(spec), std::move(tensor), finished.promise(), std::move(list));
-  } else {
-    ++shared->posted;
-    shared->strand->post([state, spec = std::move(spec), tensor = std::move(tensor), promise = finished.promise(),
-                          list = std::move(list)]() mutable {
-      --state->shared->posted;
-      start_on_strand(*state->shared, state->step, std::move(spec), std::move(tensor), std::move(promise),
-                      std::move(list));
-    });
-  }
-  return await_collective<T>(shared, std::move(finished));
-}
-
 template <class T = Tensor>
 Async<T> begin_collective(const std::shared_ptr<GroupState>& state, CollectiveSpec spec, Tensor tensor) {
   if (tensor.on_device()) tensor = tensor.to_host();
-  spec.has_tensor = static_cast<bool>(tensor);
-  spec.dtype = tensor.dtype();
-  spec.shape = tensor.shape();
-  return submit<T>(state, std::move(spec), std::move(tensor), {});
+  spec.describe(tensor);
+  detail::Operands operands{.input = detail::TensorAccess::buffer(tensor)};
+  tensor = {};  // so that the input can be reduced in place
+  detail::Finishing finished = submit(state, std::move(spec), std::move(operands));
+  return await_collective<T>(state->shared, std::move(finished));
 }
 
 Async<std::vector<Tensor>> begin_lists(const std::shared_ptr<GroupState>& state, CollectiveSpec::Kind kind,
@@ -80,8 +37,11 @@ Async<std::vector<Tensor>> begin_lists(const std::shared_ptr<GroupState>& state,
     if (tensor.on_device()) tensor = tensor.to_host();
   }
   CollectiveSpec spec{.kind = kind, .shape = {list.size()}};
-  Tensor table = detail::describe_list(list);
-  return submit<std::vector<Tensor>>(state, std::move(spec), std::move(table), std::move(list));
+  const Tensor table = detail::describe_list(list);
+  detail::Finishing finished =
+      submit(state, std::move(spec),
+             {.data = table.bytes(), .kept = detail::TensorAccess::buffer(table), .list = std::move(list)});
+  return await_collective<std::vector<Tensor>>(state->shared, std::move(finished));
 }
 
 Async<> close_on_strand(std::shared_ptr<GroupShared> shared) {
@@ -145,8 +105,6 @@ Async<Group> Group::split(int colour, int key) const {
   return begin_collective<Group>(state_, {CollectiveSpec::Kind::split}, Tensor::of<std::int64_t>({2}, {colour, key}));
 }
 
-Async<> Group::barrier() const { return begin_collective<void>(state_, {}, {}); }
-
 Async<> Group::close() const { return close_group(state_); }
 
 Group Group::in_step(StepId step) const {
@@ -155,7 +113,7 @@ Group Group::in_step(StepId step) const {
       std::make_shared<GroupState>(GroupState{shared, shared->peer_steps ? detail::to_internal_step(step) : step}));
 }
 
-int Group::rank() const { return static_cast<int>(checked_group(state_).shared->rank); }
+int Group::rank() const { return static_cast<int>(checked_group(state_).shared->topology.rank); }
 
 int Group::size() const { return static_cast<int>(checked_group(state_).shared->members.size()); }
 

@@ -9,11 +9,14 @@ namespace coterie::detail {
 /// Fails the collectives that can no longer end, and tells the ranks that may be waiting for them.
 void GroupEngine::spread_failure() {
   for (auto run = runs_.begin(); run != runs_.end();) {
-    const auto blocks_it = [&](const auto& aborted) {
-      return std::ranges::count(aborted.second, run->first) == 0 && run->second->needs(aborted.first);
-    };
-    run =
-        !run->second->started() || std::ranges::any_of(aborted_ranks_, blocks_it) ? fail(run, broken_) : std::next(run);
+    bool blocked = !run->second->started();
+    for (const auto& [rank, aborted] : aborted_ranks_) {
+      if (std::ranges::count(aborted.running, run->first) != 0 || !run->second->needs(rank)) continue;
+      blocked = true;
+      // A member that leaves by choice finishes what it has started, so a loss is the truer cause.
+      if (run->second->started() && broken_->origin == left_by_choice) broken_ = aborted.why;
+    }
+    run = blocked ? fail(run, broken_) : std::next(run);
   }
   if (to_tell_ != Audience::nobody) send_abort(make_abort(), std::exchange(to_tell_, Audience::nobody));
 }
@@ -27,9 +30,10 @@ CollectiveAbort GroupEngine::make_abort() const {
 }
 
 void GroupEngine::send_abort(CollectiveAbort abort, Audience audience) {
-  abort.source = shared_->rank;
+  abort.source = own_rank();
   for (abort.target = 0; abort.target < members_.size(); ++abort.target) {
-    const bool hears = audience == Audience::everyone || setting_.exchange.is_neighbour(abort.target);
+    const bool hears = audience == Audience::everyone || setting_.topology.is_neighbour(abort.target) ||
+                       dependants_.contains(abort.target);
     if (hears && abort.target != abort.source) owner_.send(members_[abort.target], abort);
   }
 }
@@ -49,15 +53,15 @@ void GroupEngine::collapse(const FailurePtr& reason) {
 }
 
 void GroupEngine::close() {
-  const Error closed = was_closed(shared_->name, shared_->members[shared_->rank]);
-  leave(make_failure(Error(Code::unavailable, closed.message(), closed.task())));
+  const Error closed = was_closed(shared_->name, shared_->members[own_rank()]);
+  leave(make_failure(Error(Code::unavailable, closed.message(), closed.task()), left_by_choice));
   owner_.close_group(*this, closed);
 }
 
 void GroupEngine::on_lost(MemberId member, const FailurePtr& failure) {
   if (!has_member(member)) return;
   for (std::uint32_t rank = 0; rank < members_.size(); ++rank) {
-    if (members_[rank] == member) aborted_ranks_[rank].clear();
+    if (members_[rank] == member) aborted_ranks_[rank] = {failure};
   }
   leave(failure);
 }
@@ -71,7 +75,8 @@ void GroupEngine::on_linked(MemberId member, const DeviceName& task) {
 void GroupEngine::on_abort(MemberId from, const CollectiveAbort& abort) {
   const StepId step = abort.first.step;
   if (step == 0) {
-    if (const std::optional<std::uint32_t> rank = rank_of(from, abort.source)) aborted_ranks_[*rank] = abort.running;
+    if (const std::optional<std::uint32_t> rank = rank_of(from, abort.source))
+      aborted_ranks_[*rank] = {abort.failure, abort.running};
     return leave(abort.failure);
   }
   if (owner_.has_ended(step)) return;

@@ -45,15 +45,11 @@ GroupEngine::GroupEngine(Setup setup, Owner& owner)
       members_(std::move(setup.members)),
       deliver_(std::move(setup.deliver)),
       owner_(owner),
-      setting_{*this,
-               {static_cast<std::uint32_t>(members_.size()), shared_->rank},
-               shared_->members,
-               std::move(setup.allocator),
-               setup.combine} {}
+      setting_{*this, id_, shared_->topology, shared_->members, std::move(setup.allocator), setup.combine} {}
 
 void GroupEngine::watch_neighbours() {
   for (std::uint32_t rank = 0; rank < members_.size(); ++rank) {
-    if (setting_.exchange.is_neighbour(rank)) owner_.watch(members_[rank]);
+    if (setting_.topology.is_neighbour(rank)) owner_.watch(members_[rank]);
   }
 }
 
@@ -61,27 +57,23 @@ void GroupEngine::watch_neighbours() {
 std::optional<std::uint32_t> GroupEngine::rank_of(MemberId member, std::uint32_t claimed) const noexcept {
   if (claimed >= members_.size() || members_[claimed] != member)
     claimed = static_cast<std::uint32_t>(std::ranges::find(members_, member) - members_.begin());
-  return claimed < members_.size() && claimed != shared_->rank ? std::optional(claimed) : std::nullopt;
+  return claimed < members_.size() && claimed != own_rank() ? std::optional(claimed) : std::nullopt;
 }
 
-void GroupEngine::send(Collective& from, std::uint32_t rank, Piece&& piece) {
-  piece.group = id_;
-  piece.collective = from.id;
-  piece.source = shared_->rank;
-  piece.target = rank;
-  owner_.send(members_[rank], std::move(piece));
+std::shared_ptr<void> GroupEngine::guard_send(CollectiveId collective, std::uint32_t move, Buffer buffer) {
+  return std::allocate_shared<SendGuard>(Recycled<SendGuard>(), shared_, collective, move, std::move(buffer));
 }
 
-std::shared_ptr<void> GroupEngine::guard_send(Collective& from, std::uint32_t move, Buffer buffer) {
-  return std::allocate_shared<SendGuard>(Recycled<SendGuard>(), shared_, from.id, move, std::move(buffer));
-}
-
-std::shared_ptr<const Plan> GroupEngine::plan(const CollectiveSpec& spec) {
-  if (!last_plan_ || last_plan_->first != spec) {
-    const auto [ranks, rank] = setting_.exchange;
-    last_plan_.emplace(spec, std::make_shared<Plan>(spec, ranks, rank, segment_bytes / size_of(spec.dtype)));
+std::shared_ptr<const Plan> GroupEngine::plan(const Layout& layout, bool in_place) {
+  constexpr std::size_t most_plans = 32;
+  for (const CachedPlan& cached : plans_) {
+    if (cached.spec == layout.spec && cached.in_place == in_place && cached.counts == layout.counts) return cached.plan;
   }
-  return last_plan_->second;
+  CachedPlan made{layout.spec, layout.counts, in_place,
+                  std::make_shared<Plan>(layout, in_place, segment_of(layout.topology, layout.spec.dtype))};
+  CachedPlan& place = plans_.size() < most_plans ? plans_.emplace_back() : plans_[oldest_plan_++ % most_plans];
+  place = std::move(made);
+  return place.plan;
 }
 
 GroupEngine::Runs::iterator GroupEngine::find_or_add(CollectiveId id) {
@@ -96,7 +88,6 @@ GroupEngine::Runs::iterator GroupEngine::find_or_add(CollectiveId id) {
   }
   run->second->id = id;
   run->second->slow = false;
-  flush_slow_exchanges();
   return run;
 }
 
@@ -122,13 +113,25 @@ GroupEngine::Runs::iterator GroupEngine::fail(Runs::iterator run, const FailureP
     if (failed.observed) owner_.record(failed.kind(), run->first.step, failed.called, 0, true);
     if (failed.part != 0) owner_.refuse_group(failed.part, failure);
     refuse(failed.promise, failed.kind(), failure);
-    if (broken_) to_tell_ = std::max(to_tell_, failed.is_small() ? Audience::neighbours : Audience::everyone);
+    if (broken_)
+      to_tell_ = std::max(to_tell_, failed.add_dependants(dependants_) ? Audience::neighbours : Audience::everyone);
   }
   return remove(run);
 }
 
 void GroupEngine::schedule() {
   if (!std::exchange(scheduled_, true)) owner_.schedule(*this);
+}
+
+/// The other ranks cannot tell how far this one got, so the group cannot go on.
+void GroupEngine::fail_group(Runs::iterator run, const Error& cause) {
+  const Error error = blame(cause, shared_->members[own_rank()].task_name().str(),
+                            run->second->started() ? to_string(run->second->kind()) : "");
+  const FailurePtr failure = make_failure(error, deliver_ ? id_ : 0);
+  if (!broken_) broken_ = failure;
+  fail(run, failure);
+  to_tell_ = Audience::everyone;
+  schedule();
 }
 
 /// Applies `f` to a collective, and hands out its result if it is then done.
@@ -138,20 +141,25 @@ void GroupEngine::drive(Runs::iterator run, F f) {
   try {
     f(driven);
   } catch (const std::exception&) {
-    // The other ranks cannot tell how far this one got, so the group cannot go on.
-    const Error error = blame(to_error(std::current_exception()), shared_->members[shared_->rank].task_name().str(),
-                              driven.started() ? to_string(driven.kind()) : "");
-    const FailurePtr failure = make_failure(error, deliver_ ? id_ : 0);
-    if (!broken_) broken_ = failure;
-    fail(run, failure);
-    to_tell_ = Audience::everyone;
-    return schedule();
+    return fail_group(run, to_error(std::current_exception()));
   }
   if (driven.has_work()) schedule();
   if (driven.done()) complete(run);
 }
 
 void GroupEngine::complete(Runs::iterator run) {
+  Run& done = *run->second;
+  if (done.observed)
+    owner_.record(done.kind(), run->first.step, done.called, done.result_bytes(), done.mismatch().has_value());
+  if (!done.has_result_for_caller()) return hand_out(run);
+  done.promise.set_with([&](Finished& finished) {
+    done.write_to_caller();
+    finished.joiners = done.joiners();
+  });
+  remove(run);
+}
+
+void GroupEngine::hand_out(Runs::iterator run) {
   Run& done = *run->second;
   const Promise<Finished> promise = std::move(done.promise);
   std::optional<Error> error = done.mismatch();
@@ -162,13 +170,8 @@ void GroupEngine::complete(Runs::iterator run) {
       finished.part = open_part(done.part, finished.tensor.values<std::int64_t>());
     } else {
       error = Error(Code::resource_exhausted, fmt::format("a session has at most {} groups", most_groups));
-      owner_.refuse_group(done.part, make_failure(blame(*error, shared_->members[shared_->rank].str())));
+      owner_.refuse_group(done.part, make_failure(blame(*error, shared_->members[own_rank()].str())));
     }
-  }
-  if (done.observed) {
-    std::size_t bytes = finished.tensor.size_bytes();
-    for (const Tensor& tensor : finished.list) bytes += tensor.size_bytes();
-    owner_.record(kind, run->first.step, done.called, bytes, error.has_value());
   }
   remove(run);  // before the result is handed out, so that nothing else shares its buffer
   if (error) {
@@ -180,8 +183,7 @@ void GroupEngine::complete(Runs::iterator run) {
   }
 }
 
-void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise,
-                        std::vector<Tensor>&& list) {
+void GroupEngine::start(StepId step, CollectiveSpec&& spec, Operands&& operands, Promise<Finished>&& promise) {
   if (broken_) return refuse(promise, spec.kind, broken_);
   if (step != 0 && owner_.has_ended(step)) return refuse(promise, spec.kind, step_is_over(step));
   StepCounter& counter = counters_[step];
@@ -192,10 +194,26 @@ void GroupEngine::start(StepId step, CollectiveSpec spec, Tensor tensor, Promise
   run->second->observed = !deliver_ && owner_.observed();  // the executor records an op's collective
   run->second->called = run->second->observed ? shared_->strand->clock().now() : coarse_now();
   if (spec.kind == CollectiveSpec::Kind::split) {
-    run->second->part = id_of_part(id, tensor.values<std::int64_t>()[0]);
+    run->second->part = id_of_part(id, *reinterpret_cast<const std::int64_t*>(operands.input.data()));
     owner_.expect_part(run->second->part, true);  // another member may end the split first, and use its part at once
   }
-  drive(run, [&](Run& started) { started.start(std::move(spec), std::move(tensor), std::move(list), joiners_); });
+  if (!setting_.topology.flat) flush_slow_exchanges();
+  drive(run, [&](Run& started) { started.start(std::move(spec), std::move(operands), joiners_); });
+}
+
+ShortPath::Outcome GroupEngine::try_short_path(const IntoCall& call) {
+  if (!short_path_ || broken_ || joiners_ || !runs_.empty() || owner_.observed()) return ShortPath::Outcome::not_tried;
+  std::uint64_t& next = counters_[0].next;
+  const ShortPath::Outcome outcome = short_path_->attempt(call, next);
+  if (outcome == ShortPath::Outcome::done) ++next;
+  return outcome;
+}
+
+void GroupEngine::teach_short_path(const IntoCall& call, const Layout& layout, std::size_t from_bytes,
+                                   std::size_t to_bytes) {
+  if (!short_path_)
+    short_path_ = std::make_unique<ShortPath>(id_, setting_.topology, members_, owner_.links(), setting_.combine);
+  short_path_->learn(call, layout, from_bytes, to_bytes, counters_[0].next);
 }
 
 std::vector<DeviceName> GroupEngine::awaited_by(const Run& run) const {
@@ -218,10 +236,11 @@ void GroupEngine::cancel(const Promise<Finished>& promise) {
                                std::string(to_string(run->second->kind()))));
 }
 
-void GroupEngine::on_piece(MemberId from, Piece&& piece) {
-  const std::optional<std::uint32_t> rank = rank_of(from, piece.source);
+/// Applies `f(run, rank)` to the collective that a message is for, unless that has ended here.
+template <class F>
+void GroupEngine::on_arrival(MemberId from, std::uint32_t source, CollectiveId id, F f) {
+  const std::optional<std::uint32_t> rank = rank_of(from, source);
   if (!rank) return;
-  const CollectiveId id = piece.collective;
   auto run = runs_.find(id);
   if (run == runs_.end()) {
     if (broken_) return;
@@ -230,15 +249,25 @@ void GroupEngine::on_piece(MemberId from, Piece&& piece) {
     if (id.number < counter.next || id.number >= counter.limit) return;
     run = find_or_add(id);
   }
-  drive(run, [&](Run& running) { running.on_piece(*rank, std::move(piece)); });
+  drive(run, [&](Run& running) { f(running, *rank); });
   if (broken_) schedule();  // the collective may now need a rank that has aborted
+}
+
+void GroupEngine::on_round(MemberId from, const Round& round) {
+  if (!setting_.topology.flat) flush_slow_exchanges();
+  on_arrival(from, round.source, round.collective, [&](Run& run, std::uint32_t rank) { run.on_round(rank, round); });
+}
+
+void GroupEngine::on_piece(MemberId from, Piece&& piece) {
+  on_arrival(from, piece.source, piece.collective,
+             [&](Run& run, std::uint32_t rank) { run.on_piece(rank, std::move(piece)); });
 }
 
 Tensor GroupEngine::place_for(MemberId from, const Piece& piece, DType dtype, std::size_t length) const {
   const std::optional<std::uint32_t> rank = rank_of(from, piece.source);
   const auto run = runs_.find(piece.collective);
-  if (!rank || piece.has_spec || run == runs_.end()) return {};
-  return run->second->place_for(*rank, piece.index, dtype, length);
+  if (!rank || run == runs_.end()) return {};
+  return run->second->place_for(*rank, piece.tag, dtype, length);
 }
 
 void GroupEngine::on_send_ended(CollectiveId id, std::uint32_t move) {
@@ -267,14 +296,14 @@ void GroupEngine::end_step(StepId step) {
 void GroupEngine::give_up_step(CollectiveId first) {
   if (last_given_up_ && last_given_up_->step == first.step && last_given_up_->number <= first.number) return;
   last_given_up_ = first;
-  send_abort({id_, step_is_over(first.step, shared_->members[shared_->rank].str()), first}, Audience::everyone);
+  send_abort({id_, step_is_over(first.step, shared_->members[own_rank()].str()), first}, Audience::everyone);
   owner_.turn_soon();
 }
 
 /// Every 10 ms, calls `flush_exchange` on the collectives that have lasted since the beat before, so that a timeout
-/// can name exactly who is missing. With up to three ranks no rank passes on another's spec, so it is not needed.
+/// can name exactly who is missing. In a flat group no rank passes on another's entry, so it is not needed.
 void GroupEngine::flush_slow_exchanges() {
-  if (alarm_ || members_.size() <= 3 || deliver_) return;
+  if (alarm_ || deliver_) return;
   const Strand& strand = *shared_->strand;
   const Instant when = later(strand.clock().now(), Duration(0.01));
   alarm_ = strand.clock().set_alarm(strand.executor(), when, [weak = weak_from_this()] {

@@ -9,12 +9,14 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "base/strand.hpp"
 #include "cluster/status_builder.hpp"
 #include "collective/collective.hpp"
+#include "collective/short_path.hpp"
 #include "wire/messages.hpp"
 
 namespace coterie::detail {
@@ -27,7 +29,7 @@ struct GroupShared {
   std::uint64_t generation = 0;
   /// By rank: tasks or, for a collective of `coterie::ops`, devices.
   std::vector<DeviceName> members;
-  std::uint32_t rank = 0;
+  Topology topology;
   std::shared_ptr<Strand> strand;
   /// Whether users' step ids need `to_internal_step`, as a peer program's do.
   bool peer_steps = false;
@@ -46,11 +48,24 @@ struct GroupState {
   StepId step = 0;
 };
 
+/// What a collective gives.
+struct Finished {
+  Tensor tensor{};
+  bool joiners = false;
+  /// The result of a list collective.
+  std::vector<Tensor> list{};
+  /// The result of `split`, or null for a member that is in no part.
+  std::shared_ptr<GroupShared> part{};
+};
+
 /// A session's limit on open groups.
 inline constexpr std::size_t most_groups = 65'536;
 
 /// The error of the collectives of a group that `task` has closed.
 Error was_closed(const std::string& group, const DeviceName& task);
+
+/// The `Failure::origin` with which a member leaves a group of its own accord.
+inline constexpr std::uint64_t left_by_choice = 1;
 
 /// One rank of one generation of a group. It numbers the rank's collectives, runs them, and fails those that can no
 /// longer end. Used on the session's strand.
@@ -64,6 +79,7 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   class Owner : public MessageSink {
    public:
     virtual void watch(MemberId member) = 0;
+    virtual LinkTable& links() const noexcept = 0;
     virtual bool has_ended(StepId step) const = 0;
     /// Asks for a call of `engine.work` in the session's next turn.
     virtual void schedule(GroupEngine& engine) = 0;
@@ -84,15 +100,6 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
 
    protected:
     ~Owner() = default;
-  };
-
-  struct Finished {
-    Tensor tensor;
-    bool joiners = false;
-    /// The result of a list collective.
-    std::vector<Tensor> list{};
-    /// The result of `split`, or null for a member that is in no part.
-    std::shared_ptr<GroupShared> part{};
   };
 
   struct Setup {
@@ -118,12 +125,15 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   void set_joiners(bool waiting) noexcept { joiners_ = waiting; }
 
   /// The caller then calls `flush`, or asks for a turn of the session.
-  void start(StepId step, CollectiveSpec spec, Tensor tensor, Promise<Finished> promise,
-             std::vector<Tensor>&& list = {});
+  void start(StepId step, CollectiveSpec&& spec, Operands&& operands, Promise<Finished>&& promise);
   void flush() { owner_.flush(); }
+  /// See `ShortPath`. Both are for the next collective outside any step, on the thread that runs the loop.
+  ShortPath::Outcome try_short_path(const IntoCall& call);
+  void teach_short_path(const IntoCall& call, const Layout& layout, std::size_t from_bytes, std::size_t to_bytes);
   /// Ends the wait of `promise` with an error that says who is missing. The collective goes on.
   void cancel(const Promise<Finished>& promise);
 
+  void on_round(MemberId from, const Round& round);
   void on_piece(MemberId from, Piece&& piece);
   void on_abort(MemberId from, const CollectiveAbort& abort);
   Tensor place_for(MemberId from, const Piece& piece, DType dtype, std::size_t length) const;
@@ -151,7 +161,7 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
 
  private:
   struct Run final : Collective {
-    using Collective::Collective;
+    explicit Run(const Setting& setting) : Collective(setting) {}
     Promise<Finished> promise;
     /// Whether the last beat of `flush_slow_exchanges` saw it already.
     bool slow = false;
@@ -169,19 +179,39 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
     FailurePtr why{};
   };
 
+  struct CachedPlan {
+    CollectiveSpec spec;
+    Counts counts;
+    bool in_place = false;
+    std::shared_ptr<const Plan> plan;
+  };
+
+  /// A rank that has aborted or is lost.
+  struct AbortedRank {
+    FailurePtr why;
+    /// The collectives that it is still running.
+    std::vector<CollectiveId> running{};
+  };
+
+  /// `neighbours` includes `dependants_`.
   enum class Audience : std::uint8_t { nobody, neighbours, everyone };
   struct SendGuard;
 
-  void send(Collective& from, std::uint32_t rank, Piece&& piece) override;
+  void send(std::uint32_t rank, DataMessage&& message) override { owner_.send(members_[rank], std::move(message)); }
   void expect(std::uint32_t rank) override { owner_.watch(members_[rank]); }
-  std::shared_ptr<void> guard_send(Collective& from, std::uint32_t move, Buffer buffer) override;
-  std::shared_ptr<const Plan> plan(const CollectiveSpec& spec) override;
+  std::shared_ptr<void> guard_send(CollectiveId collective, std::uint32_t move, Buffer buffer) override;
+  std::shared_ptr<const Plan> plan(const Layout& layout, bool in_place) override;
 
+  std::uint32_t own_rank() const noexcept { return shared_->topology.rank; }
   std::optional<std::uint32_t> rank_of(MemberId member, std::uint32_t claimed) const noexcept;
   Runs::iterator find_or_add(CollectiveId id);
   template <class F>
+  void on_arrival(MemberId from, std::uint32_t source, CollectiveId id, F f);
+  template <class F>
   void drive(Runs::iterator run, F f);
+  void fail_group(Runs::iterator run, const Error& cause);
   void complete(Runs::iterator run);
+  void hand_out(Runs::iterator run);
   std::uint64_t id_of_part(CollectiveId split, std::int64_t colour) const noexcept;
   /// `choices` has each rank's colour and key.
   std::shared_ptr<GroupShared> open_part(std::uint64_t id, std::span<const std::int64_t> choices);
@@ -207,17 +237,21 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   Runs runs_;
   std::vector<Runs::node_type> spare_runs_;
   std::map<StepId, StepCounter> counters_;
-  std::optional<std::pair<CollectiveSpec, std::shared_ptr<const Plan>>> last_plan_;
+  /// The latest plans, and which is to be replaced next.
+  std::vector<CachedPlan> plans_;
+  std::size_t oldest_plan_ = 0;
+  std::unique_ptr<ShortPath> short_path_;
   bool joiners_ = false;
   bool scheduled_ = false;
   Clock::Alarm alarm_;
 
-  /// The first reason for which nothing more starts.
+  /// Why nothing more starts.
   FailurePtr broken_;
-  /// For each rank that has aborted or is lost, the collectives that it is still running.
-  std::map<std::uint32_t, std::vector<CollectiveId>> aborted_ranks_;
+  std::map<std::uint32_t, AbortedRank> aborted_ranks_;
   /// Who is to get the next `CollectiveAbort`.
   Audience to_tell_ = Audience::nobody;
+  /// The ranks that may be waiting for pieces of the collectives that have failed here.
+  std::set<std::uint32_t> dependants_;
   std::optional<CollectiveId> last_given_up_;
 };
 

@@ -80,8 +80,9 @@ void GroupTable::adopt(Entry& group, GroupView view, MemberId told_by) {
     engines_.close_group(
         *old, Error(Code::aborted, fmt::format("group '{}' has regrouped: use the group that regroup gave", name)));
     // A process that the new view leaves out may still be in the old generation.
-    const FailurePtr left = make_failure(Error(
-        Code::unavailable, fmt::format("it has left group '{}' to regroup", name), membership_->own_task().str()));
+    const FailurePtr left = make_failure(
+        Error(Code::unavailable, fmt::format("it has left group '{}' to regroup", name), membership_->own_task().str()),
+        left_by_choice);
     for (const Contact& member : group.view->members) {
       if (!includes(view, member)) engines_.send_when_linked(name, member, {group.view->id, left});
     }
@@ -97,11 +98,13 @@ void GroupTable::adopt(Entry& group, GroupView view, MemberId told_by) {
       if (const auto self = table.lock()) self->close(key, id);
     };
     std::vector<MemberId> members;
+    std::uint32_t rank = 0;
     for (const Contact& contact : adopted.members) {
       members.push_back(membership_->member_for(contact, told_by));
-      if (members.back() == membership_->self()) shared->rank = static_cast<std::uint32_t>(shared->members.size());
+      if (members.back() == membership_->self()) rank = static_cast<std::uint32_t>(shared->members.size());
       shared->members.push_back(contact.task);
     }
+    shared->topology = {static_cast<std::uint32_t>(members.size()), rank, adopted.sites, adopted.tree};
     group.engine = engines_.open_group(shared, adopted.id, std::move(members));
   }
   for (Waiter& waiter : group.waiters) waiter.answerable.notify();
@@ -175,7 +178,7 @@ void GroupTable::review(Entry& group) {
     if (caller && !includes(*group.view, *caller)) {
       // Rank 0 coordinates the next regroup, so only rank 0 flags a waiting joiner. Any rank flags a joiner whose
       // `previous` is another view.
-      joiners = joiners || group.engine->shared()->rank == 0 || from_other_view;
+      joiners = joiners || group.engine->shared()->topology.rank == 0 || from_other_view;
     } else if (caller && from_other_view) {
       // A partition has made two views of one generation, and this one counts on a task that took the other.
       group.engine->collapse(

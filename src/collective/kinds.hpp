@@ -53,4 +53,9 @@ constexpr bool gets_result(const CollectiveSpec& spec, std::uint32_t rank) noexc
   return !traits_of(spec).to_root || std::cmp_equal(spec.root, rank);
 }
 
+/// Whether the rank has elements to write: the root of a broadcast has them already.
+constexpr bool writes_result(const CollectiveSpec& spec, std::uint32_t rank) noexcept {
+  return spec.kind == CollectiveSpec::Kind::broadcast ? !gives_tensor(spec, rank) : gets_result(spec, rank);
+}
+
 }  // namespace coterie::detail

@@ -19,14 +19,14 @@ Tensor describe_list(std::span<const Tensor> list) {
   return table;
 }
 
-Tensor allocate_listed(const Tensor& table, std::size_t row, const std::shared_ptr<Allocator>& allocator) {
+Tensor allocate_listed(std::span<const std::byte> table, std::size_t rows, std::size_t row,
+                       const std::shared_ptr<Allocator>& allocator) {
   const auto expect = [](bool holds) {
     if (!holds) throw Error(Code::data_loss, "a member's table of shapes is malformed");
   };
-  const Shape& shape = table.shape();
-  expect(table && table.dtype() == DType::i64 && shape.rank() == 2 && std::cmp_less(row, shape[0]) && shape[1] >= 2);
-  const auto width = static_cast<std::size_t>(shape[1]);
-  const auto fields = table.values<std::int64_t>().subspan(row * width, width);
+  const std::size_t width = table.size() / sizeof(std::int64_t) / rows;
+  expect(width >= 2);
+  const std::span fields(reinterpret_cast<const std::int64_t*>(table.data()) + (row * width), width);
   if (fields[0] == -1) return {};
   const auto dtype = static_cast<std::size_t>(fields[0]);
   const auto rank = static_cast<std::size_t>(fields[1]);

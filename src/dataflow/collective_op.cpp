@@ -24,9 +24,7 @@ void Executor::run_collective(Node* node) {
 
 void Executor::start_collective(Node* node, Tensor input) {
   CollectiveSpec spec = spec_of(node->instruction);
-  spec.has_tensor = static_cast<bool>(input);
-  spec.dtype = input.dtype();
-  spec.shape = input.shape();
+  spec.describe(input);
   node->stage = Node::Stage::in_engine;
   node->started = observed() ? strand_->clock().now() : Instant();
   host_.start_collective(node->instruction.id, std::move(spec), std::move(input));

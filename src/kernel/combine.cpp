@@ -56,9 +56,10 @@ void divide_sums(DType dtype, std::byte* sums, std::size_t count, std::size_t te
 
 /// Combines the inputs pairwise, in `dtype`. Only the last step writes `out`, because `out` may be an input that the
 /// earlier steps have not read yet.
-void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byte* out, std::size_t count) {
+void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byte* out, std::size_t count,
+                      std::size_t divisor = 0) {
   const MapLoop loop = pairwise_loop(reduce, dtype);
-  if (inputs.size() == 2 && reduce != Reduce::mean) {
+  if (inputs.size() == 2 && divisor == 0) {
     loop({{inputs[0], inputs[1]}, out, count});
     return;
   }
@@ -73,12 +74,13 @@ void combine_directly(Reduce reduce, DType dtype, Contributions inputs, std::byt
       loop({{so_far, inputs[i] + at}, next, length});
       so_far = next;
     }
-    if (reduce == Reduce::mean) divide_sums(dtype, out + at, length, inputs.size());
+    if (divisor != 0) divide_sums(dtype, out + at, length, divisor);
   }
 }
 
 /// Works in `wide`, which is `f32` or `f64`, and converts back once.
-void combine_widened(Reduce reduce, DType dtype, DType wide, Contributions inputs, std::byte* out, std::size_t count) {
+void combine_widened(Reduce reduce, DType dtype, DType wide, Contributions inputs, std::byte* out, std::size_t count,
+                     Partials partials, std::size_t divisor) {
   const MapLoop loop = pairwise_loop(reduce, wide);
   const CastLoop widen = cast_loop(dtype, wide);
   const CastLoop narrow = cast_loop(wide, dtype);
@@ -87,14 +89,21 @@ void combine_widened(Reduce reduce, DType dtype, DType wide, Contributions input
   Partial term;
   for (std::size_t done = 0; done < count; done += block) {
     const std::size_t length = std::min(block, count - done);
-    const std::size_t at = done * size_of(dtype);
-    widen(inputs[0] + at, length, so_far.data());
-    for (const std::byte* input : inputs.subspan(1)) {
-      widen(input + at, length, term.data());
-      loop({{so_far.data(), term.data()}, so_far.data(), length});
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      std::byte* widened = (i == 0 ? so_far : term).data();
+      if (partials.taken && i + 1 < inputs.size()) {
+        std::memcpy(widened, inputs[i] + (done * size_of(wide)), length * size_of(wide));
+      } else {
+        widen(inputs[i] + (done * size_of(dtype)), length, widened);
+      }
+      if (i != 0) loop({{so_far.data(), term.data()}, so_far.data(), length});
     }
-    if (reduce == Reduce::mean) divide_sums(wide, so_far.data(), length, inputs.size());
-    narrow(so_far.data(), length, out + at);
+    if (divisor != 0) divide_sums(wide, so_far.data(), length, divisor);
+    if (partials.given) {
+      std::memcpy(out + (done * size_of(wide)), so_far.data(), length * size_of(wide));
+    } else {
+      narrow(so_far.data(), length, out + (done * size_of(dtype)));
+    }
   }
 }
 
@@ -111,34 +120,29 @@ void mean_in_128_bits(Contributions inputs, std::byte* out, std::size_t count) {
   }
 }
 
-void mean_of_integers(DType dtype, Contributions inputs, std::byte* out, std::size_t count) {
-  // Within these bounds an `f64` holds the sum exactly, and no quotient is near enough to an integer to be rounded to
-  // it.
-  if (size_of(dtype) <= 4 && inputs.size() <= (1U << 20U)) {
-    combine_widened(Reduce::mean, dtype, DType::f64, inputs, out, count);
-    return;
-  }
-  visit_dtype(dtype, [&]<class T>(std::type_identity<T>) {
-    if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) mean_in_128_bits<T>(inputs, out, count);
-  });
-}
-
 }  // namespace
 }  // namespace kernels
 
-void combine(Reduce reduce, DType dtype, std::span<const std::byte* const> inputs, std::byte* out,
-             std::size_t count) noexcept {
+void combine(Reduce reduce, DType dtype, std::span<const std::byte* const> inputs, std::byte* out, std::size_t count,
+             Partials partials) noexcept {
   if (count == 0) return;
-  if (inputs.size() == 1) {
+  // An `f64` holds the sum of 2^20 narrower integers exactly, and no quotient is near enough to an integer to be
+  // rounded to it.
+  const std::optional<DType> wide = partial_dtype(reduce, dtype);
+  const std::size_t terms = partials.terms != 0 ? partials.terms : inputs.size();
+  const std::size_t divisor = reduce == Reduce::mean && !partials.given ? terms : 0;
+  if (inputs.size() == 1 && (!partials.given || wide == dtype)) {
     if (out != inputs[0]) std::memcpy(out, inputs[0], count * size_of(dtype));
   } else if (is_bitwise(reduce)) {
     kernels::combine_directly(reduce, DType::u8, inputs, out, count * size_of(dtype));
-  } else if (dtype == DType::f16 || dtype == DType::bf16) {
-    kernels::combine_widened(reduce, dtype, DType::f32, inputs, out, count);
-  } else if (reduce == Reduce::mean && dtype != DType::f32 && dtype != DType::f64) {
-    kernels::mean_of_integers(dtype, inputs, out, count);
+  } else if (wide == dtype) {
+    kernels::combine_directly(reduce, dtype, inputs, out, count, divisor);
+  } else if (wide) {
+    kernels::combine_widened(reduce, dtype, *wide, inputs, out, count, partials, divisor);
+  } else if (dtype == DType::i64) {
+    kernels::mean_in_128_bits<std::int64_t>(inputs, out, count);
   } else {
-    kernels::combine_directly(reduce, dtype, inputs, out, count);
+    kernels::mean_in_128_bits<std::uint64_t>(inputs, out, count);
   }
 }
 

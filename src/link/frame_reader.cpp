@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "memory/lease.hpp"
 #include "wire/control_codec.hpp"
 
 namespace coterie::detail {
@@ -17,24 +18,22 @@ constexpr std::size_t look_ahead = 512;
 
 [[noreturn]] void refuse_frame(const std::string& what) { throw Error(Code::data_loss, "a malformed frame: " + what); }
 
-std::span<std::byte> bytes_of(const Tensor& tensor) {
-  return {TensorAccess::buffer(tensor).data(), tensor.size_bytes()};
-}
-
 void deliver(DataMessage&& message, FrameReader::Sink& sink) {
-  const Tensor& tensor = outcome_of(message)->tensor;
-  if (tensor.dtype() == DType::boolean) normalise_booleans(bytes_of(tensor));
+  if (const Tensor& tensor = outcome_of(message)->tensor; tensor.dtype() == DType::boolean) {
+    const Buffer& buffer = TensorAccess::buffer(tensor);
+    const LeaseLock lock(buffer);
+    normalise_booleans({buffer.data(), buffer.size()});
+  }
   sink.on_message(std::move(message));
 }
 
 }  // namespace
 
-std::byte* FrameReader::chunk_target() const noexcept {
-  if (chunk_left_ == 0 || current_->second.target == nullptr) return nullptr;
-  return current_->second.target + current_->second.received;
+bool FrameReader::reads_directly() const noexcept {
+  return chunk_left_ != 0 && current_->second.target && !current_->second.target.leased();
 }
 
-std::array<std::span<std::byte>, 2> FrameReader::room() {
+std::span<std::byte> FrameReader::free_buffer() {
   if (begin_ != 0) {
     if (begin_ != end_) std::memmove(buffer_.data(), buffer_.data() + begin_, end_ - begin_);
     end_ -= std::exchange(begin_, 0);
@@ -42,40 +41,91 @@ std::array<std::span<std::byte>, 2> FrameReader::room() {
   // The buffer grows only as bytes arrive, so a false length allocates nothing. It shrinks again after a long frame.
   if (end_ == 0 && buffer_.size() != usual_buffer) std::vector<std::byte>(usual_buffer).swap(buffer_);
   if (end_ == buffer_.size()) buffer_.resize(std::min(2 * end_, wanted_));
+  return std::span(buffer_).subspan(end_);
+}
 
-  const std::span<std::byte> free = std::span(buffer_).subspan(end_);
-  if (std::byte* target = chunk_target()) return {std::span(target, chunk_left_), free.first(look_ahead)};
+std::array<std::span<std::byte>, 2> FrameReader::room() {
+  const std::span<std::byte> free = free_buffer();
+  if (reads_directly()) {
+    const Incoming& incoming = current_->second;
+    return {std::span(incoming.target.data() + incoming.received, chunk_left_), free.first(look_ahead)};
+  }
   // Another large tensor often follows a chunk, and any of its bytes that land in `buffer_` must be copied, so read
   // few.
   return {after_chunk_ && end_ == 0 ? free.first(look_ahead) : free, {}};
 }
 
 void FrameReader::commit(std::size_t bytes, Sink& sink) {
-  const std::size_t direct = chunk_target() != nullptr ? std::min(bytes, chunk_left_) : 0;
+  const std::size_t direct = reads_directly() ? std::min(bytes, chunk_left_) : 0;
   after_chunk_ = direct != 0;
   end_ += bytes - direct;
   if (direct != 0) advance_chunk(direct, sink);
+  parse_buffer(sink);
+}
 
-  while (begin_ < end_) {
-    if (chunk_left_ != 0) {
-      const std::size_t buffered = std::min(chunk_left_, end_ - begin_);
-      if (std::byte* target = chunk_target()) std::memcpy(target, &buffer_[begin_], buffered);
-      begin_ += buffered;
-      advance_chunk(buffered, sink);
-    } else if (!take_frame(sink)) {
-      return;
-    }
+bool FrameReader::read_leased(Stream& stream, Sink& sink) {
+  if (chunk_left_ == 0 || !current_->second.target.leased()) return false;
+  const std::span<std::byte> ahead = free_buffer().first(look_ahead);
+  const std::size_t asked = chunk_left_;
+  std::size_t bytes = 0;
+  {
+    const Incoming& incoming = current_->second;
+    const LeaseLock lock(incoming.target);
+    bytes = stream.read_now({incoming.target.data() + incoming.received, asked}, ahead);
+  }
+  if (bytes == 0) return false;
+  after_chunk_ = true;
+  end_ += bytes - std::min(bytes, asked);
+  advance_chunk(std::min(bytes, asked), sink);
+  parse_buffer(sink);
+  return bytes == asked + ahead.size();
+}
+
+void FrameReader::parse_buffer(Sink& sink) { begin_ += parse(std::span(buffer_).first(end_).subspan(begin_), sink); }
+
+void FrameReader::feed(std::span<const std::byte> bytes, Sink& sink) {
+  while (!bytes.empty()) {
+    if (begin_ == end_) bytes = bytes.subspan(parse(bytes, sink));
+    if (bytes.empty()) return;
+    // Gather the frame that is incomplete, and no more.
+    const std::span<std::byte> free = free_buffer();
+    const std::size_t lacking = (end_ < sizeof(FramePrefix) ? sizeof(FramePrefix) : wanted_) - end_;
+    const std::size_t count = std::min({bytes.size(), lacking, free.size()});
+    std::memcpy(free.data(), bytes.data(), count);
+    end_ += count;
+    bytes = bytes.subspan(count);
+    parse_buffer(sink);
   }
 }
 
-bool FrameReader::take_frame(Sink& sink) {
+/// Takes chunks and whole frames, and returns how many bytes those were.
+std::size_t FrameReader::parse(std::span<const std::byte> bytes, Sink& sink) {
+  std::size_t taken = 0;
+  while (taken < bytes.size()) {
+    std::size_t count = std::min(chunk_left_, bytes.size() - taken);
+    if (count != 0) {
+      if (const Incoming& incoming = current_->second; incoming.target) {
+        const LeaseLock lock(incoming.target);
+        std::memcpy(incoming.target.data() + incoming.received, &bytes[taken], count);
+      }
+      advance_chunk(count, sink);
+    } else {
+      count = take_frame(bytes.subspan(taken), sink);
+      if (count == 0) break;
+    }
+    taken += count;
+  }
+  return taken;
+}
+
+/// Returns the length of the frame, or zero if it is incomplete. Of a chunk it takes only the prefix.
+std::size_t FrameReader::take_frame(std::span<const std::byte> bytes, Sink& sink) {
   FramePrefix prefix;
-  if (end_ - begin_ < sizeof prefix) return false;
-  std::memcpy(&prefix, &buffer_[begin_], sizeof prefix);
+  if (bytes.size() < sizeof prefix) return 0;
+  std::memcpy(&prefix, bytes.data(), sizeof prefix);
   if (prefix.tag >= FramePrefix::first_payload) {
-    begin_ += sizeof prefix;
     begin_chunk(prefix);
-    return true;
+    return sizeof prefix;
   }
   if (prefix.tag > FramePrefix::message) refuse_frame(fmt::format("{} is no known tag", prefix.tag));
   if (prefix.tag == FramePrefix::control) {
@@ -89,13 +139,12 @@ bool FrameReader::take_frame(Sink& sink) {
                             longest_frame_));
   }
   wanted_ = sizeof prefix + prefix.length;
-  if (end_ - begin_ < wanted_) return false;
+  if (bytes.size() < wanted_) return 0;
 
-  const auto body = std::span(buffer_).subspan(begin_ + sizeof prefix, prefix.length);
-  begin_ += wanted_;
+  const auto body = bytes.subspan(sizeof prefix, prefix.length);
   if (prefix.tag == FramePrefix::control) sink.on_control(body);
   if (prefix.tag == FramePrefix::message) take_message(unpack(body), sink);
-  return true;
+  return sizeof prefix + body.size();
 }
 
 void FrameReader::check_rank(const Shape& shape) const {
@@ -136,20 +185,20 @@ void FrameReader::take_message(Unpacked unpacked, Sink& sink) {
   if (payload.loan && borrow(payload, outcome)) return sink.on_message(std::move(unpacked.message));
   try {
     check_rank(payload.shape);
-    const auto* piece = std::get_if<Piece>(&unpacked.message);
-    if (chunked && piece != nullptr) outcome.tensor = sink.place_for(*piece, payload);
+    if (chunked) outcome.tensor = sink.place_for(unpacked.message, payload);
     if (!outcome.tensor) outcome.tensor = TensorAccess::allocate(payload.dtype, std::move(payload.shape), allocator_);
   } catch (const Error& error) {
     outcome.failure = make_failure(error);
   }
-  const std::span<std::byte> target = bytes_of(outcome.tensor);
+  const Buffer& target = TensorAccess::buffer(outcome.tensor);
   if (!chunked) {
     copy_bytes(target.data(), unpacked.rest.data(), target.size());
     return deliver(std::move(unpacked.message), sink);
   }
-  Incoming& incoming =
-      incoming_.emplace(payload.tag, Incoming{std::move(unpacked.message), target.data(), payload.length})
-          .first->second;
+  Incoming& incoming = incoming_.try_emplace(payload.tag).first->second;
+  incoming.target = target;
+  incoming.length = payload.length;
+  incoming.message = std::move(unpacked.message);
   auto* value = std::get_if<Value>(&incoming.message);
   if (value == nullptr) return;
   // Announce a value of a named channel now, so that smaller values behind it do not overtake it.

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <coterie/base/recycler.hpp>
 #include <coterie/cluster/quotas.hpp>
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -23,8 +23,8 @@ class FrameReader {
    public:
     virtual void on_control(std::span<const std::byte> bytes) = 0;
     virtual void on_message(DataMessage&& message) = 0;
-    /// May return the tensor that a large piece is to be read into.
-    virtual Tensor place_for(const Piece& /*piece*/, const Payload& /*payload*/) { return {}; }
+    /// May return the tensor that the large tensor of `message` is to be read into.
+    virtual Tensor place_for(const DataMessage& /*message*/, const Payload& /*payload*/) { return {}; }
 
    protected:
     ~Sink() = default;
@@ -44,25 +44,34 @@ class FrameReader {
   /// Parses `bytes` that were read into `room`. Throws `data_loss` if they break the protocol, and `resource_exhausted`
   /// for a frame that is too long.
   void commit(std::size_t bytes, Sink& sink);
+  /// Like `commit`, for bytes that lie elsewhere. It copies only those that it must keep.
+  void feed(std::span<const std::byte> bytes, Sink& sink);
+  /// `room` never gives a caller's memory, which may be gone before a read ends. If such memory is due next, this reads
+  /// into it what `stream` has now, and commits that. Returns whether more may be there.
+  bool read_leased(Stream& stream, Sink& sink);
 
+  bool is_between_frames() const noexcept { return begin_ == end_ && chunk_left_ == 0; }
   /// The total size of the tensors that have begun to arrive.
   std::size_t tensor_bytes() const noexcept;
 
  private:
   struct Incoming {
     DataMessage message;
-    std::byte* target = nullptr;  // null if there was no memory for the tensor: its bytes are then skipped
+    Buffer target;  // empty if there was no memory for the tensor: its bytes are then skipped
     std::size_t length = 0;
     std::size_t received = 0;
   };
 
-  bool take_frame(Sink& sink);
+  std::size_t parse(std::span<const std::byte> bytes, Sink& sink);
+  std::size_t take_frame(std::span<const std::byte> bytes, Sink& sink);
+  void parse_buffer(Sink& sink);
+  std::span<std::byte> free_buffer();
   void take_message(Unpacked unpacked, Sink& sink);
   void check_rank(const Shape& shape) const;
   bool borrow(Payload& payload, Outcome& outcome);
   void begin_chunk(FramePrefix prefix);
   void advance_chunk(std::size_t bytes, Sink& sink);
-  std::byte* chunk_target() const noexcept;
+  bool reads_directly() const noexcept;
 
   std::shared_ptr<Allocator> allocator_;
   Loans* loans_ = nullptr;
@@ -72,8 +81,8 @@ class FrameReader {
   std::size_t begin_ = 0;
   std::size_t end_ = 0;
   std::size_t wanted_ = 0;  // the size of the frame at `begin_`, once its prefix is known
-  std::map<std::uint32_t, Incoming> incoming_;
-  std::map<std::uint32_t, Incoming>::iterator current_;
+  RecycledMap<std::uint32_t, Incoming> incoming_;
+  RecycledMap<std::uint32_t, Incoming>::iterator current_;
   std::size_t chunk_left_ = 0;
   bool after_chunk_ = false;
 };

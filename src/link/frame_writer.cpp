@@ -36,6 +36,7 @@ void pad_for_chunk(ByteQueue& out) {
 }  // namespace
 
 void FrameWriter::add_frame(std::uint32_t tag, std::span<const std::byte> bytes) {
+  has_small_ = true;
   append_prefix(queued_, bytes.size(), tag);
   queued_.append(bytes);
 }
@@ -87,13 +88,17 @@ void FrameWriter::add_message(const DataMessage& message, Loans* loans) {
     if (!loan) add_outgoing({*tensor, tag, sequence_of(message)});
   }
 
+  has_small_ = has_small_ || tag == 0 || loan.has_value();
   const bool waits = std::holds_alternative<CollectiveAbort>(message) && waiting_.contains(piece_sequence);
   ByteQueue& out = waits ? waiting_[piece_sequence].emplace_back(Outgoing{{}, 0, piece_sequence}).frame : queued_;
   const std::size_t start = out.size();
   try {
     out.extend(sizeof(FramePrefix));
     pack(out, message, tag, loan ? &*loan : nullptr);
-    if (tensor != nullptr && tag == 0) out.append(tensor->bytes());
+    if (tensor != nullptr && tag == 0) {
+      const LeaseLock lock(TensorAccess::buffer(*tensor));
+      out.append(tensor->bytes());
+    }
   } catch (...) {
     out.drop_back(out.size() - start);  // half a frame would corrupt the stream
     throw;
@@ -102,32 +107,27 @@ void FrameWriter::add_message(const DataMessage& message, Loans* loans) {
   std::memcpy(out.data() + start, &prefix, sizeof prefix);
 }
 
-std::array<std::span<const std::byte>, 2> FrameWriter::next() {
-  if (writing_.empty()) {
-    std::swap(writing_, queued_);
-    for (; !tensors_.empty() && !tensors_.front().tensor; finish_front())
-      writing_.append(tensors_.front().frame.bytes());
-    if (!tensors_.empty()) {
-      Outgoing& front = tensors_.front();
-      if (front.sent != 0 && !writing_.empty()) short_chunks_ = short_chunks_after_overtaking;
-      const std::size_t most = short_chunks_ != 0 ? chunk_size : long_chunk_size;
-      writes_ = 0;
-      chunk_ = front.tensor.bytes().subspan(front.sent, std::min(most, front.tensor.size_bytes() - front.sent));
-      front.sent += chunk_.size();
-      if (chunk_.size() >= shortest_aligned_chunk) pad_for_chunk(writing_);
-      append_prefix(writing_, chunk_.size(), front.tag);
-    }
-  }
-  return {writing_.bytes().subspan(written_), chunk_};
+void FrameWriter::begin_write() {
+  std::swap(writing_, queued_);
+  const bool overtakes = std::exchange(has_small_, false);
+  for (; !tensors_.empty() && !tensors_.front().tensor; finish_front()) writing_.append(tensors_.front().frame.bytes());
+  if (tensors_.empty()) return;
+  Outgoing& front = tensors_.front();
+  if (front.sent != 0 && overtakes) short_chunks_ = short_chunks_after_overtaking;
+  writes_ = 0;
+  chunk_left_ = std::min(short_chunks_ != 0 ? chunk_size : long_chunk_size, front.tensor.size_bytes() - front.sent);
+  front.sent += chunk_left_;
+  if (chunk_left_ >= shortest_aligned_chunk) pad_for_chunk(writing_);
+  append_prefix(writing_, chunk_left_, front.tag);
 }
 
 void FrameWriter::consume(std::size_t bytes) {
   const std::size_t of_headers = std::min(bytes, writing_.size() - written_);
   written_ += of_headers;
-  const bool had_chunk = !chunk_.empty();
-  chunk_ = chunk_.subspan(bytes - of_headers);
+  const bool had_chunk = chunk_left_ != 0;
+  chunk_left_ -= bytes - of_headers;
   ++writes_;
-  if (written_ < writing_.size() || !chunk_.empty()) return;
+  if (written_ < writing_.size() || chunk_left_ != 0) return;
 
   written_ = 0;
   writing_.clear(4 * chunk_size);

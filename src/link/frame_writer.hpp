@@ -1,16 +1,16 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <list>
-#include <map>
 #include <span>
+#include <utility>
 
 #include "base/byte_queue.hpp"
 #include "link/frames.hpp"
 #include "link/loans.hpp"
+#include "memory/lease.hpp"
 #include "wire/data_codec.hpp"
 
 namespace coterie::detail {
@@ -35,6 +35,8 @@ class FrameWriter {
   void add_message(const DataMessage& message, Loans* loans = nullptr);
   /// Queues the bytes of a tensor whose header, with `tag`, was queued before.
   void add_chunks(Tensor tensor, std::uint32_t tag) { add_outgoing({std::move(tensor), tag}); }
+  /// Queues bytes that are framed already.
+  void add_bytes(std::span<const std::byte> bytes) { queued_.append(bytes); }
   /// Makes all numbered transfers one sequence. It is for a client's end of a link, where they are its puts.
   void order_transfers() noexcept { orders_transfers_ = true; }
 
@@ -44,9 +46,42 @@ class FrameWriter {
   /// Queued bytes of large tensors.
   std::size_t tensor_bytes() const noexcept { return tensor_bytes_; }
 
-  /// The bytes to write next: all small frames, and then one chunk. The writer must not be `empty`.
-  std::array<std::span<const std::byte>, 2> next();
-  void consume(std::size_t bytes);
+  /// Calls `write(headers, chunk)` with the bytes to write next: all small frames, and then one chunk. `write` returns
+  /// how many it has taken, and must not use this writer, which must not be `empty`. Returns the bytes that were taken,
+  /// and whether those were all. Throws as `LeaseLock` does.
+  template <class Write>
+  std::pair<std::size_t, bool> write_next(Write write) {
+    if (writing_.empty()) begin_write();
+    const std::span<const std::byte> headers = writing_.bytes().subspan(written_);
+    const std::size_t offered = headers.size() + chunk_left_;
+    std::size_t taken = 0;
+    if (chunk_left_ == 0) {
+      taken = write(headers, std::span<const std::byte>());
+    } else {
+      const Outgoing& front = tensors_.front();
+      const Buffer& buffer = TensorAccess::buffer(front.tensor);
+      const LeaseLock lock(buffer);
+      taken = write(headers, std::span<const std::byte>(buffer.data() + front.sent - chunk_left_, chunk_left_));
+    }
+    consume(taken);
+    return {taken, taken == offered};
+  }
+
+  /// A shorter way for what is usual: if only small frames are queued, and `write(headers)` takes them all, returns
+  /// true. Otherwise `write_next` goes on from there.
+  template <class Write>
+  bool write_small(Write write) {
+    if (!writing_.empty() || !tensors_.empty() || queued_.empty()) return false;
+    const std::size_t taken = write(queued_.bytes());
+    if (taken == queued_.size()) {
+      queued_.clear(4 * chunk_size);
+      has_small_ = false;
+      return true;
+    }
+    std::swap(writing_, queued_);
+    written_ = taken;
+    return false;
+  }
 
  private:
   struct Outgoing {
@@ -61,19 +96,23 @@ class FrameWriter {
   void add_frame(std::uint32_t tag, std::span<const std::byte> bytes);
   std::uint64_t sequence_of(const DataMessage& message) const;
   void add_outgoing(Outgoing outgoing);
+  void begin_write();
+  void consume(std::size_t bytes);
   void finish_front();
 
   ByteQueue queued_;
   ByteQueue writing_;
   std::size_t written_ = 0;
-  std::span<const std::byte> chunk_;  // of `tensors_.front()`; its prefix is at the end of `writing_`
+  std::size_t chunk_left_ = 0;  // of `tensors_.front()`; its prefix is at the end of `writing_`
   /// The tensors that are taking turns: at most one of each sequence.
-  std::deque<Outgoing> tensors_;
+  std::deque<Outgoing, Recycled<Outgoing>> tensors_;
   /// For each sequence that has a tensor in `tensors_`, those that wait behind it.
-  std::map<std::uint64_t, std::list<Outgoing>> waiting_;
+  RecycledMap<std::uint64_t, std::list<Outgoing, Recycled<Outgoing>>> waiting_;
   bool orders_transfers_ = false;
+  /// Whether `queued_` has more than the headers of large tensors, which would have to wait their turn anyway.
+  bool has_small_ = false;
   unsigned short_chunks_ = 1;  // chunks to send before the next long one
-  unsigned writes_ = 0;        // writes that `chunk_` has taken so far
+  unsigned writes_ = 0;        // writes that the chunk has taken so far
   std::size_t tensor_bytes_ = 0;
   std::uint32_t next_tag_ = FramePrefix::first_payload;
 };

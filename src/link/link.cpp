@@ -7,6 +7,8 @@ namespace {
 
 /// `flush` yields to the loop's other work after writing this many bytes.
 constexpr std::size_t longest_burst = 256U << 10U;
+/// `on_read` yields after reading this many chunks into a caller's memory.
+constexpr int most_leased_reads = 2;
 
 }  // namespace
 
@@ -50,7 +52,7 @@ void Link::begin() {
     reader_.borrow_from(*loans_);
     if (const auto allocator = Allocator::of_this_loop()) allocator->share();
   }
-  read();
+  if (!stream_->read_in_place(observer())) read();
 }
 
 void Link::queue_notes() {
@@ -87,15 +89,13 @@ void Link::read() {
   stream_->read(first, second, observer());
 }
 
-void Link::on_read(std::size_t bytes, std::error_code error) {
-  if (finished_.is_open()) return;
-  if (bytes == 0) {
-    return fail(
-        Error(Code::unavailable, error ? "the connection broke: " + error.message() : "the connection was closed"));
-  }
+/// Calls `parse`, which delivers what has arrived. Returns whether the link goes on.
+template <class F>
+bool Link::take_input(F parse) {
+  if (finished_.is_open()) return false;
   ++heard_;
   try {
-    reader_.commit(bytes, *this);
+    parse();
   } catch (const std::exception&) {
     const Error cause = to_error(std::current_exception());
     if (cause.code() == Code::resource_exhausted) {
@@ -103,12 +103,30 @@ void Link::on_read(std::size_t bytes, std::error_code error) {
       queue(Goodbye{make_failure(cause)});
       flush();
     }
-    return fail(Error(Code::unavailable, "the link was dropped: " + cause.message()));
+    fail(Error(Code::unavailable, "the link was dropped: " + cause.message()));
+    return false;
   }
   if (const auto owner = owner_) owner->on_drained();
-  if (finished_.is_open()) return;
+  if (finished_.is_open()) return false;
   if (loans_ && loans_->has_notes()) flush();
-  read();
+  return true;
+}
+
+void Link::on_read(std::size_t bytes, std::error_code error) {
+  if (bytes == 0) {
+    if (finished_.is_open()) return;
+    return fail(
+        Error(Code::unavailable, error ? "the connection broke: " + error.message() : "the connection was closed"));
+  }
+  const bool goes_on = take_input([&] {
+    reader_.commit(bytes, *this);
+    for (int reads = 0; reads < most_leased_reads && reader_.read_leased(*stream_, *this);) ++reads;
+  });
+  if (goes_on) read();
+}
+
+void Link::on_bytes(std::span<const std::byte> bytes) {
+  take_input([&] { reader_.feed(bytes, *this); });
 }
 
 void Link::on_message(DataMessage&& message) {
@@ -124,9 +142,9 @@ void Link::on_message(DataMessage&& message) {
   if (const auto owner = owner_) owner->on_message(std::move(message));
 }
 
-Tensor Link::place_for(const Piece& piece, const Payload& payload) {
+Tensor Link::place_for(const DataMessage& message, const Payload& payload) {
   const auto owner = owner_;
-  return owner && owner->place ? owner->place(piece, payload) : Tensor();
+  return owner && owner->place ? owner->place(message, payload) : Tensor();
 }
 
 void Link::queue(const DataMessage& message) {
@@ -138,6 +156,15 @@ void Link::queue(const DataMessage& message) {
 void Link::send(const DataMessage& message) {
   queue(message);
   flush_soon();
+}
+
+void Link::write_frame(std::span<const std::byte> first, std::span<const std::byte> second) {
+  std::error_code error;  // it comes again in `flush`
+  const std::size_t written = stream_->write(first, second, error);
+  if (written == first.size() + second.size()) return;
+  writer_.add_bytes(first.subspan(std::min(written, first.size())));
+  writer_.add_bytes(second.subspan(written - std::min(written, first.size())));
+  flush();
 }
 
 void Link::add_to(Stats& stats) const {
@@ -170,12 +197,14 @@ void Link::flush() {
   // Dropping a written tensor may run the user's release callback, which may send and so call `flush` again.
   if (flushing_) return;
   const ScopedFlag flushing(flushing_);
-  write_queued();
+  if (loans_ && !writing_ended_ && loans_->has_notes_or_returns()) queue_notes();
+  std::error_code error;  // it comes again in `write_queued`
+  const auto write = [&](std::span<const std::byte> frames) { return stream_->write(frames, {}, error); };
+  if (blocked_ || !open() || writing_ended_ || !writer_.write_small(write)) write_queued();
   notify_if_sent();
 }
 
 void Link::write_queued() {
-  if (loans_ && !writing_ended_ && loans_->has_notes_or_returns()) queue_notes();
   for (std::size_t burst = 0; !blocked_ && !writing_ended_;) {
     if (writer_.empty() && goodbye_) writer_.add_message(*std::exchange(goodbye_, std::nullopt));
     if (writer_.empty()) {
@@ -185,18 +214,23 @@ void Link::write_queued() {
     }
     if (burst >= longest_burst) return flush_soon();
 
-    const auto [headers, chunk] = writer_.next();
     std::error_code error;
-    const std::size_t written = stream_->write(headers, chunk, error);
+    try {
+      const auto [written, whole] =
+          writer_.write_next([&](auto headers, auto chunk) { return stream_->write(headers, chunk, error); });
+      burst += written;
+      blocked_ = !whole && !error;
+    } catch (const Error&) {
+      // The rest of a chunk is lost, so the stream cannot go on. The pending read then fails the link.
+      error = std::make_error_code(std::errc::not_enough_memory);
+      stream_->close();
+    }
     if (error) {
       // Keep reading, to deliver what the peer sent before (perhaps a `Goodbye`). The read then fails too.
       writing_ended_ = true;
       writer_ = {};
       return;
     }
-    writer_.consume(written);
-    burst += written;
-    blocked_ = written < headers.size() + chunk.size();
     if (blocked_) stream_->await_writable(observer());
   }
 }

@@ -37,8 +37,8 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
     /// Called if the peer or the network ends the link. No callback follows it.
     std::function<void(const Error&)> on_broken;
     std::shared_ptr<Allocator> allocator;
-    /// May return the tensor to read a large piece into, to save a copy. It must have the payload's dtype and length.
-    std::function<Tensor(const Piece&, const Payload&)> place{};
+    /// May return the tensor to read a message's large tensor into, to save a copy. It must fit the payload.
+    std::function<Tensor(const DataMessage&, const Payload&)> place{};
     /// If set, serves calls instead of the link's `Service`, and under the same rules.
     std::function<Async<Reply>(Request)> on_call{};
     Quotas quotas{};
@@ -70,6 +70,21 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   void ping();
   void flush();
 
+  // For a caller that makes and recognises its own frames: see `ShortPath`.
+
+  /// Whether the link is open, has nothing to write, and has taken whole frames only.
+  bool is_quiet() const noexcept {
+    return open() && !writing_ended_ && !blocked_ && !flushing_ && writer_.empty() && reader_.is_between_frames();
+  }
+  /// Writes one frame, which is given in two parts. The link `is_quiet`.
+  void write_frame(std::span<const std::byte> first, std::span<const std::byte> second);
+  /// While the link `is_quiet`: see `Stream::peek`. Only whole frames may be skipped.
+  std::span<const std::byte> peek() noexcept { return stream_->peek(); }
+  void skip(std::size_t bytes) noexcept {
+    ++heard_;
+    stream_->skip(bytes);
+  }
+
   /// Calls the other end; either end may. Throws the callee's error, or the link's. Cancelling ends the wait at once
   /// with `cancelled`, and cancels the coroutine that serves the call at the callee.
   template <class Call>
@@ -93,6 +108,10 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   const std::optional<Error>& error() const noexcept { return error_; }
   /// Changes whenever any byte arrives.
   std::uint64_t heard() const noexcept { return heard_; }
+  /// Changes whenever either end makes a call.
+  std::uint64_t calls() const noexcept { return next_call_ + calls_served_; }
+  /// The calls of either end that have no answer yet.
+  std::size_t open_calls() const noexcept { return pending_.size() + serving_.size(); }
   /// Whether bytes are queued, or the peer may still ask for the bytes of a lent tensor.
   bool has_unsent() const noexcept { return !writer_.empty() || (loans_ && loans_->has_unconfirmed()); }
   void add_to(Stats& stats) const;
@@ -124,6 +143,8 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   void end_calls(const Error& error);
 
   void read();
+  template <class F>
+  bool take_input(F parse);
   void flush_soon();
   void write_queued();
   void notify_if_sent();
@@ -136,10 +157,11 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   std::shared_ptr<Stream::Observer> observer();
 
   void on_read(std::size_t bytes, std::error_code error) override;
+  void on_bytes(std::span<const std::byte> bytes) override;
   void on_writable() override;
   void on_control(std::span<const std::byte> bytes) override;
   void on_message(DataMessage&& message) override;
-  Tensor place_for(const Piece& piece, const Payload& payload) override;
+  Tensor place_for(const DataMessage& message, const Payload& payload) override;
 
   const asio::any_io_executor executor_;
   const std::unique_ptr<Stream> stream_;
@@ -152,6 +174,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   FrameWriter writer_;
 
   std::uint64_t next_call_ = 0;
+  std::uint64_t calls_served_ = 0;
   std::map<std::uint64_t, PendingCall> pending_;
   /// The peer's calls that have no answer yet. Each has its own scope, so that it can be cancelled alone.
   std::map<std::uint64_t, Scope> serving_;

@@ -77,6 +77,7 @@ void Link::on_answer(std::uint64_t call, Result<Reply> answer) {
 void Link::on_request(std::uint64_t call, Result<Request> request) {
   if (serving_.contains(call)) throw Error(Code::data_loss, "two calls have the same number");
   if (serving_.size() >= most_unanswered) throw Error(Code::data_loss, "the peer has too many unanswered calls");
+  ++calls_served_;
   if (!request) return send_answer(call, request.error());
   if (std::holds_alternative<Ping>(*request)) return send_answer(call, Reply(Done{}));
 

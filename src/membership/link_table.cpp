@@ -24,7 +24,7 @@ LinkTable::Entry& LinkTable::find_or_add(MemberId member) {
 
 std::shared_ptr<Link> LinkTable::link_to(MemberId member) const {
   const Entry* entry = find(member);
-  return entry != nullptr ? entry->link : nullptr;
+  return entry != nullptr && !entry->retiring ? entry->link : nullptr;
 }
 
 Duration LinkTable::handshake_limit() const noexcept {
@@ -32,13 +32,16 @@ Duration LinkTable::handshake_limit() const noexcept {
 }
 
 void LinkTable::send(MemberId to, DataMessage&& message) {
-  if (Entry* entry = find(to); entry != nullptr && entry->link) {
+  if (Entry* entry = find(to); entry != nullptr && entry->link && !entry->retiring) {
+    entry->needed = true;
     sent_bytes_ += tensor_bytes(message);
     entry->link->queue(message);
     if (!std::exchange(entry->unflushed, true)) unflushed_.push_back(entry);
   } else if (!closed_ && policy_.accepts_messages(to)) {
     sent_bytes_ += tensor_bytes(message);
-    find_or_add(to).waiting.push_back(std::move(message));
+    Entry& unlinked = find_or_add(to);
+    unlinked.needed = true;
+    unlinked.waiting.push_back(std::move(keep(message)));
     dial_if_needed(to);
   }
 }
@@ -55,9 +58,13 @@ void LinkTable::flush_links() {
 }
 
 void LinkTable::connect(MemberId member) {
-  const Entry* entry = find(member);
-  if ((entry != nullptr && entry->link) || closed_ || !policy_.accepts_messages(member)) return;
-  find_or_add(member).wanted = true;
+  if (Entry* linked = find(member); linked != nullptr && linked->link && !linked->retiring) {
+    linked->needed = true;
+    return;
+  }
+  if (closed_ || !policy_.accepts_messages(member)) return;
+  Entry& entry = find_or_add(member);
+  entry.needed = entry.wanted = true;
   dial_if_needed(member);
 }
 
@@ -153,7 +160,8 @@ void LinkTable::listen_to(Entry& entry, Link& link) {
     return entry.member;
   };
   link.own({.on_message =
-                [this, sender](DataMessage&& message) {
+                [this, sender, &entry](DataMessage&& message) {
+                  entry.needed = true;
                   received_bytes_ += tensor_bytes(message);
                   receiver_.on_message(sender(), std::move(message));
                 },
@@ -161,22 +169,35 @@ void LinkTable::listen_to(Entry& entry, Link& link) {
             // A proposed link that breaks fails the dial's own call instead.
             .on_broken =
                 [this, &entry](const Error& error) {
-                  if (entry.link) policy_.on_broken(entry.member, error, true);
+                  if (entry.link && !forget_if_retired(entry, error)) policy_.on_broken(entry.member, error, true);
                 },
             .allocator = setup_.allocator,
-            .place = [this, sender](const Piece& piece,
-                                    const Payload& payload) { return receiver_.place_for(sender(), piece, payload); },
-            .on_call = [this, sender](Request request) { return receiver_.on_call(sender(), std::move(request)); },
+            .place = [this, sender](const DataMessage& message,
+                                    const Payload& payload) { return receiver_.place_for(sender(), message, payload); },
+            .on_call =
+                [this, sender, &entry](Request request) {
+                  const MemberId from = sender();
+                  return std::holds_alternative<Retire>(request) ? serve_retire(entry)
+                                                                 : receiver_.on_call(from, std::move(request));
+                },
             .quotas = setup_.quotas});
 }
 
 void LinkTable::establish(Entry& entry, std::shared_ptr<Link> link) {
   if (entry.proposed == link) entry.proposed.reset();
   end_dial(entry);
+  // Only a member that has let go of the retiring link dials again.
+  if (std::exchange(entry.retiring, false)) entry.link->cut(Error(Code::cancelled, "the link was retired"));
   entry.link = std::move(link);
-  entry.wanted = false;
+  entry.calls_seen = 0;
   entry.silence = Silence(setup_.peer_timeout);
   policy_.on_established(entry.member);
+  send_waiting(entry);
+  review_links_later();
+}
+
+void LinkTable::send_waiting(Entry& entry) {
+  entry.wanted = false;
   for (const DataMessage& message : std::exchange(entry.waiting, {})) entry.link->send(message);
   entry.linked.notify();
   receiver_.on_linked(entry.member);
@@ -197,7 +218,7 @@ void LinkTable::drop(MemberId member, const Error& reason, bool keep_waiters) {
   Entry* entry = find(member);
   if (entry == nullptr) return;
   end_dial(*entry);
-  entry->wanted = false;
+  entry->wanted = entry->retiring = false;
   if (!keep_waiters) entry->linked.fail(reason);
   const std::vector<DataMessage> dropped = std::exchange(entry->waiting, {});
   if (const auto link = std::exchange(entry->link, nullptr)) link->cut(reason);
@@ -224,6 +245,8 @@ std::shared_ptr<Link> LinkTable::release(MemberId member, const Error& reason) {
 
 Links LinkTable::release_all(const Error& reason) {
   closed_ = true;
+  review_.reset();
+  retirements_.reset();
   Links links;
   while (!entries_.empty()) {
     const MemberId member = entries_.begin()->first;
@@ -244,7 +267,7 @@ void LinkTable::beat() {
     }
   }
   for (const MemberId member : silent) {
-    if (!link_to(member)) continue;
+    if (const Entry* entry = find(member); entry == nullptr || !entry->link) continue;
     const std::string why = fmt::format("it was silent for more than {} (peer_timeout)", describe(setup_.peer_timeout));
     policy_.on_broken(member, Error(Code::deadline_exceeded, why), true);
   }

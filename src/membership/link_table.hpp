@@ -31,7 +31,7 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
     virtual void on_message(MemberId from, DataMessage&& message) = 0;
     /// See `Link::Owner` for these three.
     virtual void on_drained() = 0;
-    virtual Tensor place_for(MemberId from, const Piece& piece, const Payload& payload) = 0;
+    virtual Tensor place_for(MemberId from, const DataMessage& message, const Payload& payload) = 0;
     virtual Async<Reply> on_call(MemberId from, Request request) = 0;
     virtual void on_linked(MemberId member) = 0;
 
@@ -90,6 +90,8 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
     /// The link broke or could not be made; the policy must `drop` it. Silence has the code `deadline_exceeded`.
     virtual void on_broken(MemberId member, const Error& cause, bool was_linked) = 0;
     virtual Heartbeat heartbeat_for(MemberId member) const = 0;
+    /// Whether a link that has carried only calls may be closed while it is idle: see link_retirement.cpp.
+    virtual bool retires_links() const noexcept { return false; }
 
    protected:
     ~Policy() = default;
@@ -109,6 +111,15 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
 
   /// Null unless the link is established.
   std::shared_ptr<Link> link_to(MemberId member) const;
+  /// Null unless the link is established and `Link::is_quiet`. Whoever uses it directly calls `count`.
+  Link* quiet_link_to(MemberId member) const noexcept {
+    const Entry* entry = find(member);
+    return entry != nullptr && entry->link && !entry->retiring && entry->link->is_quiet() ? entry->link.get() : nullptr;
+  }
+  void count(std::size_t sent_bytes, std::size_t received_bytes) noexcept {
+    sent_bytes_ += sent_bytes;
+    received_bytes_ += received_bytes;
+  }
   /// How long a member may take over a handshake: a pause shorter than `peer_timeout` must not fail a dial.
   Duration handshake_limit() const noexcept;
 
@@ -117,7 +128,7 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
   void flush() {
     if (!unflushed_.empty()) flush_links();
   }
-  /// Dials the member unless it is linked.
+  /// Dials the member unless it is linked, and keeps the link.
   void connect(MemberId member);
   /// The same, and ends when the link is established or `drop` fails the wait.
   Async<> await_link(MemberId member);
@@ -156,6 +167,12 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
     MemberId member = 0;
     std::shared_ptr<Link> link;
     bool unflushed = false;
+    /// Whether the link has carried a data message or been asked for by `connect`.
+    bool needed = false;
+    /// Set while a `Retire` call is under way. Nothing else is then sent on `link`.
+    bool retiring = false;
+    /// `Link::calls` at the last `retire_idle_links`.
+    std::uint64_t calls_seen = 0;
     Silence silence;
 
     std::vector<DataMessage> waiting;
@@ -178,12 +195,23 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
   void listen_to(Entry& entry, Link& link);
   void establish(Entry& entry, std::shared_ptr<Link> link);
   static void end_dial(Entry& entry);
+  void send_waiting(Entry& entry);
+
+  // link_retirement.cpp.
+  void review_links_later();
+  void retire_idle_links();
+  static Async<> retire(std::shared_ptr<LinkTable> self, std::shared_ptr<Entry> entry, std::shared_ptr<Link> link,
+                        Future<Reply> refusal);
+  Async<Reply> serve_retire(Entry& entry);
+  bool forget_if_retired(Entry& entry, const Error& cause);
 
   const Setup setup_;
   Policy& policy_;
   Receiver& receiver_;
   std::map<MemberId, std::shared_ptr<Entry>> entries_;
   std::vector<Entry*> unflushed_;  // null for an entry that was released
+  Clock::Alarm review_;
+  std::optional<Scope> retirements_;
   bool closed_ = false;
   std::uint64_t sent_bytes_ = 0;
   std::uint64_t received_bytes_ = 0;

@@ -2,6 +2,7 @@ sources += files(
   'address_exchange.cpp',
   'context_membership.cpp',
   'greeting.cpp',
+  'link_retirement.cpp',
   'link_table.cpp',
   'membership.cpp',
   'peer_membership.cpp',

@@ -57,6 +57,7 @@ class PeerMembership final : public Membership {
   void on_established(MemberId member) override;
   void on_broken(MemberId member, const Error& cause, bool was_linked) override;
   LinkTable::Heartbeat heartbeat_for(MemberId member) const override;
+  bool retires_links() const noexcept override { return true; }
 
   Async<MemberId> await_link(Peer* peer, bool rejoin);
   Peer* find(MemberId member) const noexcept;

@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "base/own_loop.hpp"
+#include "memory/lease.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -88,6 +89,7 @@ Buffer Buffer::adopt(void* data, std::size_t size, std::shared_ptr<void> owner) 
 }
 
 Buffer Buffer::view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner) const {
+  if (leased()) return Lease::of(*this)->view(*this, offset, size, std::move(owner));
   Buffer part =
       borrow(data() + offset, size, owner ? std::move(owner) : std::allocate_shared<Buffer>(Recycled<Buffer>(), *this));
   if (size != 0) part.block_->pages = block_->pages;
@@ -108,6 +110,7 @@ void Buffer::release(Block* block) noexcept {
   if (block->references.load(std::memory_order_acquire) != 1 &&
       block->references.fetch_sub(1, std::memory_order_acq_rel) != 1)
     return;
+  if (block->leased) Lease::forget(block);
   if (block->allocator) block->allocator->refund(block->size);
   if (block->mapped && block->allocator)
     block->allocator->recycle_mapping(std::static_pointer_cast<Mapping>(std::move(block->owner)));

@@ -77,11 +77,19 @@ void ChannelTable::deliver_local() {
 }
 
 ChannelTable::Resolved& ChannelTable::resolve(const DeviceName& name) {
-  if (!last_resolved_ || last_resolved_->name != name) {
-    const Place place = view_->resolve(name);
-    last_resolved_ = {name, place, view_->find(place.member)};
+  constexpr std::size_t most_resolved = 32;
+  for (Resolved& known : resolved_) {
+    if (known.name == name) return known;
   }
-  return *last_resolved_;
+  const Place place = view_->resolve(name);
+  Resolved& entry =
+      resolved_.size() < most_resolved ? resolved_.emplace_back() : resolved_[oldest_resolved_++ % most_resolved];
+  return entry = {name, place, view_->find(place.member)};
+}
+
+bool ChannelTable::is_this_task(const DeviceName& name) {
+  const std::lock_guard lock(mutex_);
+  return resolve(name).place.member == self_;
 }
 
 void ChannelTable::check_open(StepId step) const {
@@ -144,7 +152,8 @@ void ChannelTable::drop_cancelled(End end, const std::string& name) {
   for (auto& [member, outflow] : outflows_) outflow.drop_cancelled(end.step);
 }
 
-Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, const std::string& name) {
+Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, const std::string& name,
+                                             const Destination* destination) {
   Future<Delivery> delivery;
   const Guard guard(*this);
   check_open(end.step);
@@ -164,7 +173,7 @@ Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, co
       if (!member.lost) watch(member.id);
     }
   }
-  if (!inflow_.receive(end.step, end.device, name, source, delivery.promise(), loss.has_value()) && loss)
+  if (!inflow_.receive(end.step, end.device, name, source, delivery.promise(), loss.has_value(), destination) && loss)
     throw Error(*loss);
   return delivery;
 }
@@ -231,6 +240,11 @@ void ChannelTable::drain_queue() {
   if (outgoing.capacity() <= 64) drained_ = std::move(outgoing);
 }
 
+Tensor ChannelTable::place_for(MemberId from, const Value& value, const Payload& payload) {
+  const std::lock_guard lock(mutex_);
+  return inflow_.place_for(from, value, payload);
+}
+
 void ChannelTable::on_value(MemberId from, Value&& value) {
   const Guard guard(*this);
   take_value(from, std::move(value));
@@ -260,7 +274,7 @@ void ChannelTable::apply(ViewPtr view, const std::function<FailurePtr(MemberId)>
   const Guard guard(*this);
   const ViewPtr before = std::exchange(view_, std::move(view));
   watching_all_ = false;
-  last_resolved_.reset();
+  resolved_.clear();
   for (const View::Member& was : before->members) {
     const View::Member* now = view_->find(was.id);
     if (now != nullptr && (was.lost || !now->lost)) continue;
@@ -299,7 +313,7 @@ void ChannelTable::close(const Error& reason) {
   const Guard guard(*this);
   if (closed_) return;
   closed_ = reason;
-  last_resolved_.reset();
+  resolved_.clear();
   inflow_.fail(std::nullopt, reason);
   for (auto& [member, outflow] : std::exchange(outflows_, {})) outflow.fail(std::nullopt, reason, true);
   drop_outgoing(std::nullopt);

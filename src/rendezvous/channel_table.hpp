@@ -59,7 +59,9 @@ class ChannelTable final : private MessageSink {
   bool try_send(End end, const DeviceName& to, const std::string& name, const Tensor& tensor);
   /// These two return the future to await. `begin_send` returns none if the value is accepted and on its way.
   std::optional<Future<>> begin_send(End end, const DeviceName& to, const std::string& name, Tensor&& tensor);
-  Future<Delivery> begin_receive(End end, const DeviceName* from, const std::string& name);
+  Future<Delivery> begin_receive(End end, const DeviceName* from, const std::string& name,
+                                 const Destination* destination = nullptr);
+  bool is_this_task(const DeviceName& name);
   /// Drops the cancelled sends and receives. Call it after a wait on one of those futures has failed.
   void drop_cancelled(End end, const std::string& name);
   void abort(StepId step, const Error& error);
@@ -71,6 +73,8 @@ class ChannelTable final : private MessageSink {
   void drain() {
     if (has_outgoing_.load(std::memory_order_acquire)) drain_queue();
   }
+  /// See `Link::Owner::place`.
+  Tensor place_for(MemberId from, const Value& value, const Payload& payload);
   void on_value(MemberId from, Value&& value);
   void on_acks(MemberId from, const Acks& acks);
   void on_abort(const Abort& abort);
@@ -127,7 +131,9 @@ class ChannelTable final : private MessageSink {
 
   mutable std::mutex mutex_;
   ViewPtr view_;
-  std::optional<Resolved> last_resolved_;
+  /// The latest names, and which is to be replaced next.
+  std::vector<Resolved> resolved_;
+  std::size_t oldest_resolved_ = 0;
   /// While set, messages go straight to the outlet.
   bool direct_ = false;
   /// Tensors that were let go under the lock. `Guard` frees them after it, since that may run a release callback.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include <fmt/format.h>
+
 #include "rendezvous/outflow.hpp"
 
 namespace coterie::detail {
@@ -18,11 +20,14 @@ Inflow::Inboxes::iterator Inflow::open(StepId step, std::uint16_t device, const 
 }
 
 bool Inflow::receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
-                     Promise<Delivery> promise, bool only_arrived) {
+                     Promise<Delivery> promise, bool only_arrived, const Destination* destination) {
   const auto place = open(step, device, name);
   const Queues& queues = place->second.queues;
   if (only_arrived && (queues.empty() || (from && !queues.contains(*from)))) return false;
-  place->second.waiters.push_back({from, std::move(promise)});
+  Waiter& waiter = place->second.waiters.emplace_back();
+  waiter.from = from;
+  waiter.promise = std::move(promise);
+  if (destination != nullptr) waiter.destination = *destination;
   if (!queues.empty()) match(place);
   return true;
 }
@@ -34,6 +39,48 @@ void Inflow::drop_cancelled(const Key& key) {
   match(place);
 }
 
+/// Moves `tensor` to the waiter, unless that was cancelled or has no place for it, which then fails it.
+bool Inflow::offer(const Waiter& waiter, Place sender, Tensor& tensor) {
+  if (waiter.destination) {
+    const Elements& to = waiter.destination->elements;
+    if (tensor.dtype() != to.dtype() && to.size() != 0) {
+      waiter.promise.fail(
+          Error(Code::invalid_argument, fmt::format("the value holds {}, and `to` holds {}; it stays in the channel",
+                                                    to_string(tensor.dtype()), to_string(to.dtype()))));
+    } else if (tensor.size_bytes() > to.bytes().size()) {
+      waiter.promise.fail(
+          Error(Code::out_of_range, fmt::format("the value has {} elements, and `to` has {}; it stays in the channel",
+                                                tensor.size(), to.size())));
+    }
+  }
+  Delivery delivery{sender, std::move(tensor)};
+  if (waiter.promise.offer(delivery)) return true;
+  tensor = std::move(delivery.tensor);
+  return false;
+}
+
+Tensor Inflow::place_for(MemberId from, const Value& value, const Payload& payload) {
+  constexpr std::size_t furthest = 16;
+  const auto place = inboxes_.find(Key{value.channel.step, value.channel.target_device, value.channel.name});
+  if (place == inboxes_.end()) return {};
+  const Place sender{from, value.channel.source_device};
+  std::size_t ahead = 0;
+  if (const auto queue = place->second.queues.find(sender); queue != place->second.queues.end()) {
+    const auto own = std::ranges::lower_bound(queue->second, value.serial, {}, &Arrival::serial);
+    ahead = static_cast<std::size_t>(own - queue->second.begin());
+  }
+  if (ahead > furthest) return {};
+  for (Waiter& waiter : place->second.waiters) {
+    if ((waiter.from && waiter.from != sender) || ahead-- != 0) continue;
+    if (!waiter.destination || !waiter.destination->lease) return {};
+    const Elements& to = waiter.destination->elements;
+    if (to.dtype() != payload.dtype || to.bytes().size() < payload.length) return {};
+    Buffer view = std::exchange(waiter.destination->lease, nullptr)->view(to.bytes().first(payload.length));
+    return TensorAccess::wrap(payload.dtype, payload.shape, std::move(view));
+  }
+  return {};
+}
+
 /// The fast path: gives a whole tensor straight to a receiver that is waiting for it.
 bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source) {
   Inbox& inbox = place->second;
@@ -42,11 +89,7 @@ bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value, Sour
   const Waiter& waiter = inbox.waiters.front();
   if (waiter.from && *waiter.from != sender) return false;
   const std::size_t bytes = value.outcome.tensor.size_bytes();
-  Delivery delivery{sender, std::move(value.outcome.tensor)};
-  if (!waiter.promise.offer(delivery)) {
-    value.outcome.tensor = std::move(delivery.tensor);
-    return false;
-  }
+  if (!offer(waiter, sender, value.outcome.tensor)) return false;
   inbox.last_served = sender;
   inbox.waiters.pop_front();
   acknowledge(sender.member, source, value.serial, bytes);
@@ -121,15 +164,12 @@ void Inflow::match(Inboxes::iterator place) {
     // A waiter that was cancelled refuses the value, which then stays for the next.
     Arrival& front = queue->second.front();
     const std::size_t bytes = front.outcome.tensor.size_bytes();
-    Delivery delivery{queue->first, std::move(front.outcome.tensor)};
     const FailurePtr& failure = front.outcome.failure;
-    if (failure ? waiter->promise.fail(failure->error) : waiter->promise.offer(delivery)) {
+    if (failure ? waiter->promise.fail(failure->error) : offer(*waiter, queue->first, front.outcome.tensor)) {
       inbox.last_served = queue->first;
       acknowledge(queue->first.member, front.serial, bytes);
       queue->second.pop_front();
       if (queue->second.empty()) inbox.queues.erase(queue);
-    } else {
-      front.outcome.tensor = std::move(delivery.tensor);
     }
     waiter = inbox.waiters.erase(waiter);
   }

@@ -4,6 +4,7 @@
 #include <coterie/base/recycler.hpp>
 #include <coterie/cluster/limits.hpp>
 #include <coterie/cluster/stats.hpp>
+#include <coterie/tensor/elements.hpp>
 
 #include <cstddef>
 #include <cstdint>
@@ -14,13 +15,22 @@
 #include <string>
 
 #include "cluster/status_builder.hpp"
-#include "wire/messages.hpp"
+#include "memory/lease.hpp"
+#include "wire/data_codec.hpp"
 
 namespace coterie::detail {
 
 struct Delivery {
   Place from;
+  /// It may be `leased`, from any call.
   Tensor tensor;
+};
+
+/// The memory of a `recv_into`. It is given only a value that fits, and the caller copies that unless it is there.
+struct Destination {
+  Elements elements;
+  /// Without one, no value is read straight into the memory.
+  std::shared_ptr<Lease> lease{};
 };
 
 /// The receiving half of all named channels to this member, without I/O. It matches values with waiters, in the order
@@ -43,10 +53,12 @@ class Inflow {
   /// Receives from `from` or, if that is empty, from each source in turn. False, with nothing done, if `only_arrived`
   /// and no value is there for it.
   bool receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
-               Promise<Delivery> promise, bool only_arrived);
+               Promise<Delivery> promise, bool only_arrived, const Destination* destination);
   /// Drops the waiters that have been cancelled.
   void drop_cancelled(const Key& key);
 
+  /// The memory of the receive that is to get a value whose bytes are about to come, if that is known and it fits.
+  Tensor place_for(MemberId from, const Value& value, const Payload& payload);
   /// A value that is `unwanted` is acknowledged and dropped.
   void on_value(MemberId from, Value&& value, bool unwanted);
   void on_ack_now(MemberId from);
@@ -75,6 +87,7 @@ class Inflow {
   struct Waiter {
     std::optional<Place> from;
     Promise<Delivery> promise;
+    std::optional<Destination> destination{};
     Instant since = coarse_now();
   };
   using Queues = RecycledMap<Place, std::deque<Arrival, Recycled<Arrival>>>;  // none is empty
@@ -93,6 +106,7 @@ class Inflow {
 
   /// Finds or makes the inbox, and makes it `recent_`.
   Inboxes::iterator open(StepId step, std::uint16_t device, const std::string& name);
+  static bool offer(const Waiter& waiter, Place sender, Tensor& tensor);
   void match(Inboxes::iterator place);
   bool hand_over(Inboxes::iterator place, Place sender, Value& value, Source& source);
   Queues::iterator next_for(Inbox& inbox, const Waiter& waiter);

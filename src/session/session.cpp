@@ -112,7 +112,11 @@ Async<> Session::catch_up(std::vector<std::uint64_t> keys) const {
 }
 
 Async<Group> Session::group(std::string name, std::vector<DeviceName> members) const {
-  return form_group(state_, {std::move(name), std::move(members), true}, {});
+  return group(std::move(name), std::move(members), {});
+}
+
+Async<Group> Session::group(std::string name, std::vector<DeviceName> members, GroupOptions options) const {
+  return form_group(state_, {std::move(name), std::move(members), true, 1, {}, options.order == ReduceOrder::tree}, {});
 }
 
 Async<Group> Session::regroup(std::string name, RegroupOptions options) const {

@@ -31,7 +31,7 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
                            given.device_set->quotas(), given.peer_timeout},
                           *self);
   const auto wake = [strand = given.strand, weak = self->weak_from_this()] {
-    strand->post([weak] {
+    strand->post_internal([weak] {
       if (const auto session = weak.lock()) session->turn();
     });
   };
@@ -56,16 +56,20 @@ void SessionCore::send(MemberId to, DataMessage&& message) {
 void SessionCore::on_message(MemberId from, DataMessage&& message) {
   if (ended_) return;
   if (auto* value = std::get_if<Value>(&message)) return on_value(from, std::move(*value));
-  const auto* piece = std::get_if<Piece>(&message);
-  if (const auto* abort = std::get_if<CollectiveAbort>(&message); piece != nullptr || abort != nullptr) {
-    // Only a context has collectives without a name.
-    if (executor_host_ || ((piece != nullptr ? piece->group : abort->group) & named_group_bit) != 0)
-      return engines_.on_message(from, std::move(message));
-  }
+  // Only a context has collectives without a name.
+  if (const std::uint64_t key = EngineTable::key_of(message);
+      (key & named_group_bit) != 0 || (key != 0 && executor_host_))
+    return engines_.on_message(from, std::move(message));
   if (const auto* acks = std::get_if<Acks>(&message)) return channels_->on_acks(from, *acks);
   if (const auto* abort = std::get_if<Abort>(&message)) return channels_->on_abort(*abort);
   if (!executor_host_ || !executor_host_->take(from, std::move(message)))
     throw Error(Code::data_loss, "a message came from a task that has no business sending it");
+}
+
+Tensor SessionCore::place_for(MemberId from, const DataMessage& message, const Payload& payload) {
+  if (const auto* piece = std::get_if<Piece>(&message)) return engines_.place_for(from, *piece, payload);
+  const auto* value = std::get_if<Value>(&message);
+  return value != nullptr && value->transfer == 0 ? channels_->place_for(from, *value, payload) : Tensor();
 }
 
 void SessionCore::on_value(MemberId from, Value&& value) {
@@ -190,6 +194,9 @@ void SessionCore::end_step(StepId step) {
 Async<std::shared_ptr<GroupShared>> SessionCore::form_group(std::shared_ptr<SessionCore> self, GroupRequest request,
                                                             Duration timeout) {
   std::string what = fmt::format("forming group '{}'", request.name);
+  if (!self->site_)
+    self->site_ = {Network::of(self->strand()->executor())->locality(), self->setup_.links.transport != Transport::tcp};
+  request.site = *self->site_;
   const auto formation =
       std::make_shared<Formation>(self->setup_.membership, self->groups_, self->strand()->random(), std::move(request));
   const auto listed = self->list_wait(std::move(what), [&] { return formation->awaited(); });

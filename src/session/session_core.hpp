@@ -92,9 +92,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   // Membership::Listener.
   void on_message(MemberId from, DataMessage&& message) override;
   void on_drained() override { turn(); }
-  Tensor place_for(MemberId from, const Piece& piece, const Payload& payload) override {
-    return engines_.place_for(from, piece, payload);
-  }
+  Tensor place_for(MemberId from, const DataMessage& message, const Payload& payload) override;
   Async<Reply> on_call(MemberId from, Request request) override;
   void on_linked(MemberId member) override;
   void on_view(std::span<const MemberId> gone) override;
@@ -120,6 +118,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   /// Null among peers.
   std::unique_ptr<ExecutorHost> executor_host_;
 
+  std::optional<Site> site_;
   std::vector<std::weak_ptr<const ListedWait>> listed_waits_;
   /// Notified at the end of each turn.
   Condition turned_;

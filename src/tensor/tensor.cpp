@@ -1,5 +1,7 @@
 #include <coterie/tensor/tensor.hpp>
 
+#include <coterie/tensor/elements.hpp>
+
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
@@ -141,6 +143,12 @@ void Tensor::refuse_item() const { detail::refuse("item() needs one element, but
 void detail::copy_from_column_major(DType dtype, const Shape& shape, const std::byte* from, std::byte* to) {
   if (shape.elements() == 0) return;
   visit_dtype(dtype, [&]<class T>(std::type_identity<T>) { transpose_planes<sizeof(T)>(shape, from, to); });
+}
+
+void detail::check_elements(DType dtype, std::span<const std::byte> bytes) {
+  check(dtype);
+  if ((reinterpret_cast<std::uintptr_t>(bytes.data()) | bytes.size()) % size_of(dtype) != 0)
+    refuse("{} bytes at that address are no whole, aligned elements of {}", bytes.size(), to_string(dtype));
 }
 
 void detail::normalise_booleans(std::span<std::byte> bytes) noexcept {

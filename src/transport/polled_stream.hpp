@@ -44,6 +44,9 @@ class PolledStream : public Stream, protected Poller {
     if (std::exchange(polled_, false)) own_loop_->stop_polling(*this);
   }
 
+  /// How many streams have been active on this loop lately, as far as it knows.
+  std::size_t busy_streams() const noexcept { return own_loop_ != nullptr ? own_loop_->poller_count() : 1; }
+
   const asio::any_io_executor executor_;
   const std::shared_ptr<Waiting> waiting_ = std::make_shared<Waiting>();
   /// Whether the loop polls this stream. `on_polling_stopped` must clear it.

@@ -93,13 +93,27 @@ class RingStream final : public PolledStream {
     schedule_poll();
   }
 
+  bool read_in_place(const std::shared_ptr<Observer>& observer) override {
+    read({}, {}, observer);
+    return true;
+  }
+
+  std::span<const std::byte> peek() noexcept override {
+    return !closed_ && reader_.has_bytes() ? reader_.peek() : std::span<const std::byte>();
+  }
+
+  void skip(std::size_t bytes) noexcept override {
+    reader_.consume(bytes);
+    if (!closed_ && reader_.make_room()) wake(in_.writer_asleep);
+  }
+
   std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
                     std::error_code& error) override {
     if (closed_ || peer_gone_) {
       error = std::make_error_code(std::errc::broken_pipe);
       return 0;
     }
-    const std::size_t written = writer_.write(first, second);
+    const std::size_t written = writer_.write(first, second, busy_streams());
     if (written != 0) wake(out_.reader_asleep);
     return written;
   }
@@ -196,8 +210,15 @@ class RingStream final : public PolledStream {
       writer->on_writable();
     }
     if (!can_read()) return writer != nullptr;
-    const std::size_t count = closed_ ? 0 : reader_.read(waiting_->first);
-    if (!closed_ && reader_.make_room()) wake(in_.writer_asleep);
+    const std::span<const std::byte> record = closed_ ? std::span<const std::byte>() : reader_.peek();
+    const std::span<std::byte> room = waiting_->first;
+    const std::size_t count = room.empty() ? record.size() : std::min(record.size(), room.size());
+    if (count != 0) {
+      // `waiting_->reader` keeps this stream alive through `on_bytes`.
+      room.empty() ? waiting_->reader->on_bytes(record) : copy_bytes(room.data(), record.data(), count);
+      skip(count);
+      if (room.empty()) return true;
+    }
     std::error_code error;
     if (closed_) error = std::make_error_code(std::errc::operation_canceled);
     if (count == 0 && reader_.broken()) error = std::make_error_code(std::errc::bad_message);

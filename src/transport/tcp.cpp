@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -68,6 +69,10 @@ class TcpStream final : public PolledStream {
     if (!socket_.is_open() || !start_polling(true)) on_polling_stopped();
   }
 
+  std::size_t read_now(std::span<std::byte> first, std::span<std::byte> second) override {
+    return static_cast<std::size_t>(std::max<ssize_t>(receive(first, second), 0));
+  }
+
   std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
                     std::error_code& error) override {
     // NOLINTBEGIN(cppcoreguidelines-pro-type-const-cast): iovec serves both directions.
@@ -107,18 +112,20 @@ class TcpStream final : public PolledStream {
   }
 
  private:
+  ssize_t receive(std::span<std::byte> first, std::span<std::byte> second) {
+    if (second.empty()) return ::recv(socket_.native_handle(), first.data(), first.size(), 0);
+    std::array pieces{iovec{first.data(), first.size()}, iovec{second.data(), second.size()}};
+    msghdr message{};
+    message.msg_iov = pieces.data();
+    message.msg_iovlen = pieces.size();
+    return ::recvmsg(socket_.native_handle(), &message, 0);
+  }
+
   /// Polls by reading, which costs no more than asking whether there is something to read.
   bool poll() override {
     Waiting& waiting = *waiting_;
     if (!waiting.reader) return false;
-    std::array pieces{iovec{waiting.first.data(), waiting.first.size()},
-                      iovec{waiting.second.data(), waiting.second.size()}};
-    msghdr message{};
-    message.msg_iov = pieces.data();
-    message.msg_iovlen = pieces.size();
-    const int descriptor = socket_.native_handle();
-    const ssize_t count = waiting.second.empty() ? ::recv(descriptor, waiting.first.data(), waiting.first.size(), 0)
-                                                 : ::recvmsg(descriptor, &message, 0);
+    const ssize_t count = receive(waiting.first, waiting.second);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return false;
     const std::error_code error(count < 0 ? errno : 0, std::system_category());
     const std::shared_ptr<Observer> reader = std::move(waiting.reader);
@@ -239,6 +246,12 @@ class TcpNetwork final : public Network {
     std::string id;
     std::ifstream("/proc/sys/kernel/random/boot_id") >> id;
     return id;
+  }
+
+  std::uint64_t locality() override {
+    struct stat network_namespace{};
+    ::stat("/proc/self/ns/net", &network_namespace);
+    return Network::locality() ^ network_namespace.st_ino;
   }
 };
 

@@ -3,6 +3,7 @@
 #include <coterie/base/asio.hpp>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -23,6 +24,8 @@ class Stream {
     /// Zero bytes and no error is the end of the stream.
     virtual void on_read(std::size_t bytes, std::error_code error) = 0;
     virtual void on_writable() = 0;
+    /// See `read_in_place`. The bytes are valid during the call, and the peer could change them meanwhile.
+    virtual void on_bytes(std::span<const std::byte> /*bytes*/) {}
 
    protected:
     ~Observer() = default;
@@ -33,6 +36,16 @@ class Stream {
   /// Reads at least a byte into `first`, and on into `second`. One read at a time; the observer keeps both buffers
   /// alive.
   virtual void read(std::span<std::byte> first, std::span<std::byte> second, std::shared_ptr<Observer> observer) = 0;
+  /// Reads what has arrived, which may be nothing, while no `read` is pending. It is for memory that may be gone before
+  /// a `read` would end. A stream need not support it, and leaves errors and its end for `read` to report.
+  virtual std::size_t read_now(std::span<std::byte> /*first*/, std::span<std::byte> /*second*/) { return 0; }
+  /// In place of all further reads, shows the observer the bytes where they arrive, and then reports the end of the
+  /// stream as `read` does. Returns false if the stream cannot do that.
+  virtual bool read_in_place(const std::shared_ptr<Observer>& /*observer*/) { return false; }
+  /// After `read_in_place`, and outside `on_bytes`: the bytes that the observer would be shown next, if any have come.
+  virtual std::span<const std::byte> peek() noexcept { return {}; }
+  /// Drops the first of those bytes.
+  virtual void skip(std::size_t /*bytes*/) noexcept {}
   /// Writes what fits without waiting, which may be nothing.
   virtual std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
                             std::error_code& error) = 0;
@@ -85,6 +98,8 @@ class Network {
   virtual Async<std::unique_ptr<Listener>> listen(Address address, bool beyond_loopback) = 0;
   /// An id that tells this machine from others.
   virtual std::string host() = 0;
+  /// An id that two processes share if they are on one machine and in one network namespace.
+  virtual std::uint64_t locality() { return std::hash<std::string>()(host()); }
 };
 
 std::shared_ptr<Network> tcp_network();

@@ -5,9 +5,11 @@
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/tensor/tensor.hpp>
 
+#include <algorithm>
 #include <array>
 #include <compare>
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -46,13 +48,28 @@ struct CollectiveSpec {
     split,
   };
 
+  enum class Gives : std::uint8_t {
+    nothing,
+    tensor,
+    room,     // for a result of `dtype`, with as many elements as `shape` has
+    refusal,  // the call was invalid, and the entry's data says why
+  };
+
   Kind kind = Kind::barrier;
   std::uint8_t reduce = 0;
-  bool has_tensor = false;
+  Gives gives = Gives::nothing;
   DType dtype = DType::f32;
   std::int32_t root = 0;
   /// A list collective has no tensor here, and the length of its list as the one extent.
   Shape shape{};
+  /// Not zero if the caller gave counts that the default split would not give: see `Counts::digest`.
+  std::uint64_t counts = 0;
+
+  void describe(const Tensor& tensor) {
+    gives = tensor ? Gives::tensor : Gives::nothing;
+    dtype = tensor.dtype();
+    shape = tensor.shape();
+  }
 
   friend bool operator==(const CollectiveSpec&, const CollectiveSpec&) = default;
 };
@@ -66,23 +83,48 @@ inline std::string_view to_string(CollectiveSpec::Kind kind) noexcept {
   return collective_names[static_cast<std::size_t>(kind)];
 }
 
-/// One message of a collective.
+/// The start of one member's entry in a `Round`, as it lies on the wire. Its spec follows, packed, and then its data:
+/// its tensor if that is small, or a table of shapes or of counts.
+struct EntryHead {
+  std::uint32_t rank : 21 = 0;
+  /// Whether the member knows of a task that wants to join.
+  std::uint32_t joiners : 1 = 0;
+  std::uint32_t spec_bytes : 10 = 0;
+  std::uint32_t data_bytes = 0;
+};
+
+/// One message of the `SpecExchange` that opens every collective.
+struct Round {
+  std::uint64_t group = 0;
+  CollectiveId collective{};
+  /// The ranks of the sender and the receiver.
+  std::uint32_t source = 0, target = 0;
+  /// The entries' bytes, in two parts, of which a round that has arrived or been kept has only the first. They are
+  /// valid only during the call that is given the round, unless it has been kept.
+  std::span<const std::byte> entries{};
+  std::span<const std::byte> tail{};
+  Buffer kept{};
+
+  void keep() {
+    if (kept) return;
+    kept = Buffer(entries.size() + tail.size());
+    std::ranges::copy(tail, std::ranges::copy(entries, kept.data()).out);
+    entries = {kept.data(), kept.size()};
+    tail = {};
+  }
+};
+
+/// A run of elements that a collective's `Plan` sends.
 struct Piece {
   std::uint64_t group = 0;
   CollectiveId collective{};
-  /// If set, the piece has the `spec` of rank `index`, and that rank's tensor if it is small, or its table of shapes.
-  /// If not, `index` is the plan's tag for a run of elements, and `joiners` and `spec` are not sent.
-  bool has_spec = false;
-  /// Whether rank `index` knows of a task that wants to join.
-  bool joiners = false;
-  std::uint32_t index = 0;
-  CollectiveSpec spec{};
+  std::uint32_t tag = 0;
   Outcome outcome{};
   /// The ranks of the sender and the receiver.
   std::uint32_t source = 0, target = 0;
 };
 
-/// Says that the sender has abandoned collectives of the group. It never overtakes a `Piece` on its link.
+/// Says that the sender has abandoned collectives of the group. It never overtakes a `Round` or a `Piece` on its link.
 struct CollectiveAbort {
   std::uint64_t group = 0;
   FailurePtr failure{};

@@ -63,9 +63,10 @@ auto members(Is<RegisterAddress::Reply> auto& m) { return std::tie(m.contacts); 
 auto members(Is<GetStepIds> auto& m) { return std::tie(m.keys, m.draw); }
 auto members(Is<GetStepIds::Reply> auto& m) { return std::tie(m.ids); }
 auto members(Is<AwaitGroupView> auto& m) {
-  return std::tie(m.group, m.generation, m.previous, m.min_size, m.list, m.updates, m.closed);
+  return std::tie(m.group, m.generation, m.previous, m.min_size, m.list, m.updates, m.closed, m.site, m.tree);
 }
-auto members(Is<GroupView> auto& m) { return std::tie(m.generation, m.id, m.members); }
+auto members(Is<Site> auto& m) { return std::tie(m.locality, m.shares_memory); }
+auto members(Is<GroupView> auto& m) { return std::tie(m.generation, m.id, m.members, m.sites, m.tree); }
 
 // The reader calls `validate` on each value that has one. It throws for what Coterie itself never sends, or repairs it.
 
@@ -126,6 +127,7 @@ inline void validate(Greet& greet) {
 }
 inline void validate(GroupView& view) {
   expect_valid((view.id & named_group_bit) != 0 && !view.members.empty(), "a group has no id or no members");
+  expect_valid(view.sites.size() == view.members.size(), "a group has more or fewer sites than members");
 }
 
 }  // namespace coterie::detail

@@ -16,7 +16,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "fixed-width fields and tensors are sent as they lie");
 static_assert(count_enumerators<DType>() == dtype_count, "this compiler prints enumerators in an unknown way");
 
-/// A header's first byte is the message's index in `DataMessage`, plus this bit for `io.flag`.
+/// A header's first byte is the message's index in `DataMessage`, plus this bit for `io.unless_empty`.
 constexpr std::uint8_t flag_bit = 0x80;
 
 /// The first byte of an `Outcome`.
@@ -46,12 +46,17 @@ class Packer {
     }
   }
   void short_text(std::string_view text) { put_text(text.substr(0, longest_text)); }
-  void flag(bool set) {
-    if (!Measuring && set) *start_ |= std::byte{flag_bit};
+  [[gnu::always_inline]] void bytes(std::span<const std::byte> first, std::span<const std::byte> second) {
+    put_number(first.size() + second.size());
+    if constexpr (!Measuring) {
+      copy_bytes(start_ + size_, first.data(), first.size());
+      copy_bytes(start_ + size_ + first.size(), second.data(), second.size());
+    }
+    size_ += first.size() + second.size();
   }
   [[gnu::always_inline]] void unless_empty(const auto&... values) {
     if ((is_empty(values) && ...)) return;
-    flag(true);
+    if constexpr (!Measuring) *start_ |= std::byte{flag_bit};
     (*this)(values...);
   }
 
@@ -144,12 +149,8 @@ class Packer {
 /// Reads fields into a default-constructed message, and checks each against the end of the frame and its type's range.
 class Unpacker {
  public:
-  /// `frame` is not empty.
-  Unpacker(std::span<const std::byte> frame, std::optional<Payload>& payload) noexcept
-      : next_(frame.data() + 1),
-        end_(frame.data() + frame.size()),
-        flag_((frame[0] & std::byte{flag_bit}) != std::byte{0}),
-        payload_(payload) {}
+  Unpacker(std::span<const std::byte> bytes, bool flag, std::optional<Payload>* payload) noexcept
+      : next_(bytes.data()), end_(bytes.data() + bytes.size()), flag_(flag), payload_(payload) {}
 
   std::span<const std::byte> rest() const noexcept { return {next_, end_}; }
 
@@ -161,7 +162,10 @@ class Unpacker {
     ((std::memcpy(&values, next, sizeof(T)), next += sizeof(T), check_range(values)), ...);
   }
   void short_text(std::string& text) { text = get_text().substr(0, longest_text); }
-  void flag(bool& set) const { set = flag_; }
+  [[gnu::always_inline]] void bytes(std::span<const std::byte>& first, std::span<const std::byte>& /*second*/) {
+    const std::size_t length = get_count(1);
+    first = {take(length), length};
+  }
   [[gnu::always_inline]] void unless_empty(auto&... values) {
     if (flag_) (*this)(values...);
   }
@@ -285,7 +289,7 @@ class Unpacker {
     if (kind == OutcomeKind::nothing) return;
     if (kind == OutcomeKind::failure) return get(outcome.failure);
     if (kind > OutcomeKind::failure) refuse_header("an outcome of an unknown kind");
-    Payload& payload = payload_.emplace();
+    Payload& payload = payload_->emplace();
     (*this)(payload.dtype, payload.shape);
     payload.length = payload.shape.elements() * size_of(payload.dtype);
     if (kind != OutcomeKind::in_frame) get(payload.tag);
@@ -295,13 +299,13 @@ class Unpacker {
   const std::byte* next_;
   const std::byte* const end_;
   const bool flag_;
-  std::optional<Payload>& payload_;
+  std::optional<Payload>* const payload_;
 };
 
 template <std::size_t Kind>
 Unpacked unpack_kind(std::span<const std::byte> frame) {
   Unpacked unpacked{DataMessage(std::in_place_index<Kind>)};
-  Unpacker in(frame, unpacked.payload);
+  Unpacker in(frame.subspan(1), (frame[0] & std::byte{flag_bit}) != std::byte{0}, &unpacked.payload);
   in(*std::get_if<Kind>(&unpacked.message));
   unpacked.rest = in.rest();
   return unpacked;
@@ -312,18 +316,28 @@ constexpr auto unpackers_of(std::index_sequence<Kind...> /*kinds*/) {
   return std::array{&unpack_kind<Kind>...};
 }
 
+[[gnu::always_inline]] inline void pack_fields(ByteQueue& out, std::uint32_t tag, const SharedRef* loan,
+                                               const auto&... values) {
+  Packer<true> bound(nullptr, tag, loan);
+  bound(values...);
+  Packer<false> packer(out.extend(bound.size()), tag, loan);
+  packer(values...);
+  out.drop_back(bound.size() - packer.size());
+}
+
 }  // namespace
 
 void pack(ByteQueue& out, const DataMessage& message, std::uint32_t tag, const SharedRef* loan) {
   const auto kind = static_cast<std::uint8_t>(message.index());
-  const auto pack_held = [&](const auto& held) {
-    Packer<true> bound(nullptr, tag, loan);
-    bound(kind, held);
-    Packer<false> packer(out.extend(bound.size()), tag, loan);
-    packer(kind, held);
-    out.drop_back(bound.size() - packer.size());
-  };
-  std::visit(pack_held, message);
+  std::visit([&](const auto& held) { pack_fields(out, tag, loan, kind, held); }, message);
+}
+
+void pack(ByteQueue& out, const CollectiveSpec& spec) { pack_fields(out, 0, nullptr, spec); }
+
+CollectiveSpec unpack_spec(std::span<const std::byte> bytes) {
+  CollectiveSpec spec;
+  Unpacker(bytes, false, nullptr)(spec);
+  return spec;
 }
 
 Unpacked unpack(std::span<const std::byte> frame) {

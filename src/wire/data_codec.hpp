@@ -45,4 +45,8 @@ void pack(ByteQueue& out, const DataMessage& message, std::uint32_t tag, const S
 /// Throws `data_loss` if the header is malformed.
 Unpacked unpack(std::span<const std::byte> frame);
 
+// For a `Round`'s entries. The reader throws as `unpack` does.
+void pack(ByteQueue& out, const CollectiveSpec& spec);
+CollectiveSpec unpack_spec(std::span<const std::byte> bytes);
+
 }  // namespace coterie::detail

@@ -6,8 +6,8 @@
 //   io(a, b)               each field, encoded as its type says; an integer is LEB128
 //   io.fixed(a, b)         each field at its full width, which is faster for random or large numbers
 //   io.short_text(a)       a string that is cut to `longest_text`
-//   io.flag(a)             a bool, in the spare bit of the header's first byte; one use for each message
-//   io.unless_empty(a, b)  fields that take no bytes if all are empty; it uses that bit
+//   io.unless_empty(a, b)  fields that take no bytes if all are empty; it uses the spare bit of the header's first byte
+//   io.bytes(a, b)        the bytes of two spans, read back as one that points into the frame
 
 #include "wire/data_codec.hpp"
 #include "wire/traits.hpp"
@@ -47,13 +47,15 @@ void fields(auto& io, Is<Cancel> auto& m) { io(m.step); }
 void fields(auto& io, Is<Goodbye> auto& m) { io(m.failure); }
 
 void fields(auto& io, Is<CollectiveId> auto& m) { io(m.step, m.number); }
-void fields(auto& io, Is<CollectiveSpec> auto& m) { io(m.kind, m.reduce, m.has_tensor, m.dtype, m.root, m.shape); }
+void fields(auto& io, Is<CollectiveSpec> auto& m) { io(m.kind, m.reduce, m.gives, m.dtype, m.root, m.shape, m.counts); }
+void fields(auto& io, Is<Round> auto& m) {
+  io.fixed(m.group);
+  io(m.collective, m.source, m.target);
+  io.bytes(m.entries, m.tail);
+}
 void fields(auto& io, Is<Piece> auto& m) {
   io.fixed(m.group);
-  io(m.collective, m.index, m.source, m.target);
-  io.flag(m.has_spec);
-  if (m.has_spec) io(m.joiners, m.spec);
-  io(m.outcome);
+  io(m.collective, m.tag, m.source, m.target, m.outcome);
 }
 void fields(auto& io, Is<CollectiveAbort> auto& m) { io(m.group, m.failure, m.first, m.running, m.source, m.target); }
 

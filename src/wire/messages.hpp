@@ -188,7 +188,14 @@ struct Goodbye {
 };
 
 /// A message's index here is its kind on the wire: only append.
-using DataMessage = std::variant<Batch, Value, Acks, Report, Abort, Cancel, Goodbye, Piece, CollectiveAbort, LoanNotes>;
+using DataMessage =
+    std::variant<Batch, Value, Acks, Report, Abort, Cancel, Goodbye, Piece, CollectiveAbort, LoanNotes, Round>;
+
+/// Call it on a message that is to outlive the call that was given it.
+inline DataMessage& keep(DataMessage& message) {
+  if (auto* round = std::get_if<Round>(&message)) round->keep();
+  return message;
+}
 
 /// Null for a kind of message that never has a tensor.
 template <class Message>
@@ -201,7 +208,9 @@ auto* outcome_of(Message& message) noexcept {
 
 inline std::size_t tensor_bytes(const DataMessage& message) noexcept {
   const Outcome* outcome = outcome_of(message);
-  return outcome != nullptr ? outcome->tensor.size_bytes() : 0;
+  if (outcome != nullptr) return outcome->tensor.size_bytes();
+  const auto* round = std::get_if<Round>(&message);
+  return round != nullptr ? round->entries.size() + round->tail.size() : 0;
 }
 
 /// Takes outgoing messages for any member, this one included. `send` never calls back into its caller.

@@ -1,6 +1,6 @@
 #pragma once
 
-// The calls by which peers find each other and tasks form groups. All but `Greet` may wait long for their answer.
+// The calls by which peers find each other and tasks form groups. Most may wait long for their answer.
 
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/cluster/step_id.hpp>
@@ -61,6 +61,16 @@ struct GetStepIds {
 /// Set in the id of every named group's generation. The id of an op's collective is an instruction's, which is smaller.
 inline constexpr std::uint64_t named_group_bit = std::uint64_t{1} << 63U;
 
+/// Where a member runs, as far as that matters to the choice of algorithms.
+struct Site {
+  /// See `Network::locality`.
+  std::uint64_t locality = 0;
+  /// Whether its links to tasks of that locality may be in shared memory.
+  bool shares_memory = false;
+
+  friend bool operator==(const Site&, const Site&) = default;
+};
+
 /// One generation of a group.
 struct GroupView {
   std::uint64_t generation = 0;
@@ -68,6 +78,10 @@ struct GroupView {
   std::uint64_t id = 0;
   /// In rank order, which is sorted by task.
   std::vector<Contact> members{};
+  /// By rank.
+  std::vector<Site> sites{};
+  /// Whether the group's reductions have `ReduceOrder::tree`.
+  bool tree = false;
 };
 
 /// Says that the caller is ready to form `generation`. The callee answers once it knows that generation or a later one.
@@ -85,6 +99,13 @@ struct AwaitGroupView {
   std::uint64_t updates = 0;
   /// The id of a generation that the caller has closed, and that is therefore no answer.
   std::uint64_t closed = 0;
+  Site site{};
+  bool tree = false;
+};
+
+/// Asks the callee to close the link, which the caller does not need. An answer means that the callee needs it.
+struct Retire {
+  using Reply = Done;
 };
 
 }  // namespace coterie::detail

@@ -125,7 +125,7 @@ struct ResetLink {
 
 // The alternatives are in the order of the unions in schemas/control.capnp: only append.
 using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext, Greet,
-                             RegisterAddress, GetStepIds, AwaitGroupView, Ping, GetStatus, Tracing, ResetLink>;
+                             RegisterAddress, GetStepIds, AwaitGroupView, Ping, GetStatus, Tracing, ResetLink, Retire>;
 using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, RegisterAddress::Reply,
                            GetStepIds::Reply, GroupView, TaskStatus, Tracing::Reply>;
 

@@ -20,10 +20,11 @@ inline std::string frames_of(const coterie::detail::DataMessage& message) {
   writer.add_message(message);
   std::string bytes;
   while (!writer.empty()) {
-    const auto [headers, chunk] = writer.next();
-    append(bytes, headers);
-    append(bytes, chunk);
-    writer.consume(headers.size() + chunk.size());
+    writer.write_next([&](auto headers, auto chunk) {
+      append(bytes, headers);
+      append(bytes, chunk);
+      return headers.size() + chunk.size();
+    });
   }
   return bytes;
 }
@@ -33,20 +34,14 @@ inline std::vector<coterie::detail::DataMessage> messages_in(std::string_view fr
                                                              std::shared_ptr<coterie::detail::Allocator> allocator) {
   struct Collector final : coterie::detail::FrameReader::Sink {
     void on_control(std::span<const std::byte> /*bytes*/) override {}
-    void on_message(coterie::detail::DataMessage&& message) override { messages.push_back(std::move(message)); }
+    void on_message(coterie::detail::DataMessage&& message) override { messages.push_back(std::move(keep(message))); }
     std::vector<coterie::detail::DataMessage> messages;
   } collector;
 
   coterie::detail::FrameReader reader;
   reader.allocate_from(std::move(allocator));
   try {
-    for (auto rest = std::as_bytes(std::span(frames)); !rest.empty();) {
-      const std::span<std::byte> room = reader.room()[0];
-      const std::size_t count = std::min(room.size(), rest.size());
-      std::ranges::copy(rest.first(count), room.begin());
-      rest = rest.subspan(count);
-      reader.commit(count, collector);
-    }
+    reader.feed(std::as_bytes(std::span(frames)), collector);
   } catch (const coterie::Error& error) {
     if (error.code() != coterie::Code::data_loss && error.code() != coterie::Code::resource_exhausted) throw;
   }

@@ -196,7 +196,8 @@ std::vector<Request> calls_for(Mode mode) {
             GetStepIds{{5, 6}, true},
             AwaitGroupView{"group", 1, 2, 3, 4},
             Ping{},
-            ResetLink{1, 2, "cut"}};
+            ResetLink{1, 2, "cut"},
+            Retire{}};
   }
   if (!mode.has(calls_lease)) return {};
   const auto view = std::make_shared<const View>(
@@ -312,7 +313,14 @@ std::vector<DataMessage> sample_messages() {
       {1, 2},
       {attr("a", true), attr("b", -1), attr("c", ~std::uint64_t{0}), attr("d", 0.5), attr("e", "text"),
        attr("f", DType::u8), attr("g", std::vector<std::int64_t>{1, 2}), attr("h", std::vector{0.5})}};
-  const CollectiveSpec spec{CollectiveSpec::Kind::all_reduce, 1, true, DType::boolean, 0, {1, 3}};
+  ByteQueue entry;
+  entry.extend(sizeof(EntryHead));
+  pack(entry,
+       CollectiveSpec{CollectiveSpec::Kind::all_reduce, 1, CollectiveSpec::Gives::tensor, DType::boolean, 0, {1, 3}});
+  const EntryHead head{1, 1, static_cast<std::uint32_t>(entry.size() - sizeof head), 3};
+  std::memcpy(entry.data(), &head, sizeof head);
+  Round round{1, {2, 3}, 1, 2, entry.bytes(), tensor.bytes()};
+  round.keep();
   return {Batch{.program = program, .releases = {1}},
           Batch{.parts = {std::make_shared<const Part>(Part{1, 4, {{send_instruction(1, 2, true)}, {4}}, {3}})}},
           Batch{.program = {{send_instruction(1, 2, true)}, {4}}, .releases = {4}},
@@ -325,7 +333,8 @@ std::vector<DataMessage> sample_messages() {
           Report{1, 2, {}, {3}},
           Abort{1, failure},
           Cancel{1},
-          Piece{1, {2, 3}, true, true, 4, spec, {tensor}, 1, 2},
+          round,
+          Piece{1, {2, 3}, 4, {tensor}, 1, 2},
           CollectiveAbort{1, failure, {1, 2}, {{3, 4}}, 1, 2}};
 }
 

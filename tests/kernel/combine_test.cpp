@@ -196,3 +196,32 @@ TEMPLATE_TEST_CASE("vectors convert halves to the same bits as single elements d
     CHECK((run("Cast", {tensor(floats)}, {co::attr("dtype", co::dtype_of<TestType>)}) == tensor(narrowed)));
   });
 }
+
+TEST_CASE("a reduction that is carried from rank to rank gives the bits of a whole one", "[combine]") {
+  constexpr std::uint32_t ranks = 5;
+  constexpr std::size_t count = 2500;
+  for (const DType dtype : numeric_dtypes) {
+    for (const Reduce reduce : reductions) {
+      const std::optional<DType> wide = co::detail::partial_dtype(reduce, dtype);
+      if (!wide) continue;
+      INFO(co::to_string(reduce) << " of " << co::to_string(dtype));
+      Inputs inputs;
+      co::Tensor so_far;
+      for (std::uint32_t rank = 0; rank < ranks; ++rank) {
+        co::Tensor& input = inputs.emplace_back(co::Tensor::empty(dtype, {count}));
+        co::detail::visit_dtype(dtype, [&]<class T>(std::type_identity<T>) {
+          unsigned next = rank;
+          for (T& value : input.mutable_values<T>())
+            value = static_cast<T>(static_cast<float>((next += 37) % 1013) / 9.F);
+        });
+        const bool last = rank + 1 == ranks;
+        co::Tensor next = co::Tensor::empty(last ? dtype : *wide, {count});
+        const std::array terms{so_far.bytes().data(), input.bytes().data()};
+        co::detail::combine(reduce, dtype, std::span(terms).last(rank == 0 ? 1 : 2), next.mutable_bytes().data(), count,
+                            {true, !last, ranks});
+        so_far = std::move(next);
+      }
+      CHECK(so_far == combined_plainly(reduce, inputs));
+    }
+  }
+}

@@ -6,6 +6,7 @@
 
 #include "link/frame_reader.hpp"
 #include "link/frame_writer.hpp"
+#include "link/round_frame.hpp"
 #include "support/catch.hpp"
 
 namespace {
@@ -27,12 +28,14 @@ Bytes drain(FrameWriter& writer, const std::function<std::size_t()>& step = [] {
   while (!writer.empty()) {
     const std::size_t before = wire.size();
     const std::size_t most = step();
-    for (const auto piece : writer.next()) {
-      const auto taken = piece.first(std::min(piece.size(), most - (wire.size() - before)));
-      wire.resize(wire.size() + taken.size());
-      if (!taken.empty()) std::memcpy(&wire[wire.size() - taken.size()], taken.data(), taken.size());
-    }
-    writer.consume(wire.size() - before);
+    writer.write_next([&](auto headers, auto chunk) {
+      for (const auto piece : {headers, chunk}) {
+        const auto taken = piece.first(std::min(piece.size(), most - (wire.size() - before)));
+        wire.resize(wire.size() + taken.size());
+        if (!taken.empty()) std::memcpy(&wire[wire.size() - taken.size()], taken.data(), taken.size());
+      }
+      return wire.size() - before;
+    });
   }
   return wire;
 }
@@ -52,6 +55,10 @@ class Receiver final : public FrameReader::Sink {
   void feed(std::span<const std::byte> wire, const std::function<std::size_t()>& step = [] { return SIZE_MAX; }) {
     while (!wire.empty()) {
       const std::size_t most = std::min(wire.size(), step());
+      if (in_place) {
+        reader.feed(std::exchange(wire, wire.subspan(most)).first(most), *this);
+        continue;
+      }
       std::size_t put = 0;
       for (const auto room : reader.room()) {
         const std::size_t count = std::min(room.size(), most - put);
@@ -68,9 +75,11 @@ class Receiver final : public FrameReader::Sink {
   void on_control(std::span<const std::byte> bytes) override {
     control.insert(control.end(), bytes.begin(), bytes.end());
   }
-  void on_message(DataMessage&& message) override { messages.push_back(std::move(message)); }
+  void on_message(DataMessage&& message) override { messages.push_back(std::move(keep(message))); }
 
   std::shared_ptr<Allocator> allocator;
+  /// Whether the reader is shown the bytes, as by a ring, or given them, as by a socket.
+  bool in_place = false;
   FrameReader reader;
   Bytes control;
   std::vector<DataMessage> messages;
@@ -107,15 +116,14 @@ std::vector<DataMessage> every_kind() {
 /// The largest numbers, and the kinds and fields that `every_kind` lacks.
 std::vector<DataMessage> extremes() {
   constexpr std::uint64_t large = ~std::uint64_t{0};
-  const CollectiveSpec spec{CollectiveSpec::Kind::broadcast, 3, true, co::DType::f16, -7, {300, 0, 2, 1, 1}};
   return {
       Batch{.program = {.instructions = {{Instruction::Kind::call, 1, 2, 1, 0, 4, 5, 6, 7, large}},
                         .operands = {8, 9, 10}},
             .releases = {11, large}},
       transfer(large, co::Tensor::of<std::uint8_t>({3}, {1, 2, 3})),
       Value{Value::Stage::offered, 0, 128, {large, 0xffff, std::string(200, 'n'), 5}},
-      Piece{large, {1, 2}, true, true, 3, spec, {co::Tensor::scalar(1.5)}, 300, ~0U},
-      Piece{.group = 4, .index = ~0U, .outcome = {numbered(0)}},
+      Round{large, {1, 2}, 300, ~0U, std::as_bytes(std::span("entries")), std::as_bytes(std::span("tail"))},
+      Piece{.group = 4, .tag = ~0U, .outcome = {numbered(0)}},
       Acks{{1, large}},
       Report{.ended = 1, .drained = -2, .barriers = {3}},
       CollectiveAbort{1, make_failure(co::Error(co::Code::aborted, std::string(9000, 'x'))), {2, 3}, {{4, 5}}, 6, 7},
@@ -166,15 +174,18 @@ void check_refused(const Bytes& wire, const std::string& why) {
 
 TEST_CASE("every kind of message survives a split at any byte", "[frames]") {
   const Bytes wire = wire_of(every_kind());
+  const bool in_place = GENERATE(false, true);
   // Of the last tensor's bytes, only the first few are places of their own.
   for (std::size_t split = 0; split < wire.size() - 4380; ++split) {
     Receiver receiver;
+    receiver.in_place = in_place;
     receiver.feed(std::span(wire).first(split));
     receiver.feed(std::span(wire).subspan(split));
     REQUIRE((wire_of(receiver.messages) == wire));
   }
 
   Receiver receiver;
+  receiver.in_place = in_place;
   receiver.feed(wire, [] { return 1; });
   const Batch& batch = std::get<Batch>(receiver.messages.at(0));
   CHECK(batch.program.instructions.at(0).amount == 7);
@@ -190,9 +201,13 @@ TEST_CASE("extreme fields read back, and the commonest headers are short", "[fra
   Receiver receiver;
   receiver.feed(wire_of(extremes()), [] { return 1; });
   CHECK((wire_of(receiver.messages) == wire_of(extremes())));
-  const Piece& piece = std::get<Piece>(receiver.messages.at(3));
-  CHECK((piece.spec == std::get<Piece>(extremes()[3]).spec));
-  CHECK((piece.has_spec && piece.joiners && piece.source == 300 && piece.target == ~0U));
+  const Round& round = std::get<Round>(receiver.messages.at(3));
+  CHECK((round.entries.size() == sizeof "entries" + sizeof "tail" && round.source == 300 && round.target == ~0U));
+  const CollectiveSpec spec{
+      CollectiveSpec::Kind::broadcast, 3, CollectiveSpec::Gives::room, co::DType::f16, -7, {300, 0, 2, 1, 1}, 9};
+  ByteQueue packed;
+  pack(packed, spec);
+  CHECK((unpack_spec(packed.bytes()) == spec));
   const auto& abort = std::get<CollectiveAbort>(receiver.messages.at(7));
   CHECK((abort.first == CollectiveId{2, 3} && abort.source == 6 && abort.target == 7));
   CHECK(abort.failure->error.message().size() == 8192);
@@ -202,6 +217,18 @@ TEST_CASE("extreme fields read back, and the commonest headers are short", "[fra
   CHECK(wire_of({Batch{.program = {.instructions = {{}}}}}).size() <= sizeof(FramePrefix) + 44);
   // With the ring's own prefix, that is one cache line.
   CHECK(wire_of({Value{.serial = 1U << 30U, .channel = {.name = "gradient"}, .outcome = {numbered(1)}}}).size() <= 56);
+}
+
+TEST_CASE("a kept frame with a new number is the frame of that round", "[frames]") {
+  const Bytes entry(20, std::byte{7});
+  const Bytes tail(300, std::byte{9});
+  for (std::uint64_t first = 0; first < std::uint64_t{1} << 56U; first = RoundFrame::next_longer(first)) {
+    RoundFrame frame({~std::uint64_t{0}, {0, first}, 5, 4, entry, tail});
+    const std::uint64_t last = RoundFrame::next_longer(first) - 1;
+    Bytes expected = wire_of({Round{~std::uint64_t{0}, {0, last}, 5, 4, entry, tail}});
+    expected.resize(expected.size() - tail.size());
+    CHECK(std::ranges::equal(frame.with_number(last), expected));
+  }
 }
 
 TEST_CASE("a header that is cut short is refused", "[frames][limits]") {
@@ -222,11 +249,15 @@ TEST_CASE("chunks begin on a cache line, and are long only while nothing waits b
   FrameWriter writer;
   writer.add_message(transfer(1, numbered(FrameWriter::long_chunk_size)));
   const auto write = [&](std::size_t goes) {
-    const auto [headers, chunk] = writer.next();
-    CHECK(headers.size() % 64 == 0);
-    for (std::size_t i = 1; i < goes; ++i) writer.consume(1);
-    writer.consume(headers.size() + chunk.size() - (goes - 1));
-    return chunk.size();
+    std::size_t length = 0;
+    for (std::size_t go = 1; go <= goes; ++go) {
+      writer.write_next([&](auto headers, auto chunk) {
+        CHECK((go != 1 || headers.size() % 64 == 0));
+        length = chunk.size();
+        return go == goes ? headers.size() + chunk.size() : 1;
+      });
+    }
+    return length;
   };
   CHECK(write(2) == FrameWriter::chunk_size);
   CHECK(write(1) == FrameWriter::chunk_size);
@@ -250,6 +281,7 @@ TEST_CASE("large tensors, long headers and control messages survive random split
   writer.add_message(releases);
 
   Receiver receiver;
+  receiver.in_place = GENERATE(false, true);
   receiver.feed(drain(writer, step), step);
   CHECK(writer.tensor_bytes() + receiver.reader.tensor_bytes() == 0);
   CHECK(std::ranges::equal(receiver.control, control.bytes()));
@@ -267,12 +299,19 @@ TEST_CASE("a small message waits for one chunk at most, and a channel keeps its 
   FrameWriter writer;
   Receiver receiver;
   writer.add_message(Value{.serial = 1, .outcome = {numbered(FrameWriter::chunk_size)}});
-  const auto [headers, chunk] = writer.next();
-  receiver.feed(headers);
-  receiver.feed(chunk);
+  writer.write_next([&](auto headers, auto chunk) {
+    receiver.feed(headers);
+    receiver.feed(chunk.first(1));
+    return headers.size() + 1;
+  });
   writer.add_message(Value{.serial = 2, .outcome = {numbered(1)}});
-  writer.consume(headers.size() + chunk.size());
-  receiver.feed(writer.next()[0]);
+  for (const bool with_chunk : {true, false}) {
+    writer.write_next([&](auto headers, auto chunk) {
+      receiver.feed(headers);
+      if (with_chunk) receiver.feed(chunk);
+      return headers.size() + chunk.size();
+    });
+  }
 
   REQUIRE(receiver.messages.size() == 2);
   CHECK(receiver.value(0).stage == Value::Stage::announced);

@@ -1,10 +1,13 @@
 session_test = executable(
   'session_test',
   files(
+    '../collective/exchange_test.cpp',
     '../collective/plan_test.cpp',
     'channels_test.cpp',
     'events_test.cpp',
     'group_test.cpp',
+    'into_test.cpp',
+    'lease_test.cpp',
     'lists_test.cpp',
     'regroup_test.cpp',
     'results_test.cpp',

@@ -13,6 +13,7 @@ simulation_test = executable(
     'peer_program.cpp',
     'plan.cpp',
     'runs.cpp',
+    'scale.cpp',
     'simulation_test.cpp',
     'state.cpp',
     'troupe.cpp',
@@ -33,4 +34,4 @@ endforeach
 foreach seeds : ['1-50', '51-100']
   test('simulation_peers_' + seeds, simulation_test, args: '[peers]', env: {'COTERIE_SEEDS': seeds}, timeout: 240)
 endforeach
-test('simulation', simulation_test, args: '~[seeds]~[peers]', timeout: 240)
+test('simulation', simulation_test, args: '~[seeds]~[peers]~[.]', timeout: 240)

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include <fmt/format.h>
 
+#include "simulation/exercise.hpp"
 #include "simulation/troupe.hpp"
 
 namespace simulation::peers {
@@ -13,130 +13,6 @@ namespace {
 
 /// For the waits that a member that has left would never end.
 constexpr Time patience = 7s;
-
-/// One collective, with every member's tensor and a reference for every member's result.
-struct Exercise {
-  enum class Kind : std::uint8_t {
-    all_reduce,
-    broadcast,
-    all_gather,
-    reduce_scatter,
-    all_to_all,
-    barrier,
-    reduce_to_root,
-    gather,
-    scatter,
-    lists
-  };
-
-  Exercise(Dice dice, std::size_t members, bool may_be_large) : ranks(members) {
-    kind = static_cast<Kind>(dice.below(10));
-    root = static_cast<int>(dice.below(ranks));
-    // A sum of floats shows the order in which they were added.
-    if (dice.one_in(3)) dtype = co::DType::f32;
-    if (dtype == co::DType::u32)
-      reduce = dice.pick({co::Reduce::sum, co::Reduce::product, co::Reduce::max, co::Reduce::bit_xor});
-    width = dice.pick<std::size_t>({1, 1, 3});
-    rows = dice.any_scale(100);
-    if (may_be_large && ranks > 1 && dice.one_in(ranks > 8 ? 12 : 5)) {
-      constexpr std::size_t segment = 65'536;
-      const std::size_t least = ranks <= 3 && dice.one_in(8) ? segment * ranks : segment / (ranks - 1);
-      rows = (least / width) + dice.below(40);
-    }
-    salt = static_cast<std::uint32_t>(dice.roll());
-  }
-
-  co::Tensor input(std::size_t rank) const {
-    co::Tensor tensor = co::Tensor::empty(dtype, {rows, width});
-    fill(tensor.mutable_bytes().data(), rank, 0, rows * width);
-    return tensor;
-  }
-
-  co::Tensor result(std::size_t rank) const {
-    if (kind == Kind::barrier) return {};
-    if (kind == Kind::broadcast) return input(static_cast<std::size_t>(root));
-    if ((kind == Kind::reduce_to_root || kind == Kind::gather) && std::cmp_not_equal(rank, root)) return {};
-    const bool dealt = kind == Kind::reduce_scatter || kind == Kind::all_to_all || kind == Kind::scatter;
-    const std::size_t first = dealt ? ((rank * (rows / ranks)) + std::min(rank, rows % ranks)) * width : 0;
-    const std::size_t own_rows = dealt ? (rows / ranks) + (rank < rows % ranks ? 1 : 0) : rows;
-    const std::size_t count = own_rows * width;
-    co::Tensor joined = co::Tensor::empty(dtype, {own_rows * ranks, width});
-    std::byte* bytes = joined.mutable_bytes().data();
-    for (std::size_t from = 0; from < ranks; ++from) fill(bytes + (4 * from * count), from, first, count);
-    if (kind == Kind::all_gather || kind == Kind::all_to_all || kind == Kind::gather || kind == Kind::lists)
-      return joined;
-    if (kind == Kind::scatter)
-      return co::Tensor::from_bytes(dtype, {own_rows, width},
-                                    {bytes + (4 * static_cast<std::size_t>(root) * count), 4 * count});
-    auto* words = reinterpret_cast<std::uint32_t*>(bytes);
-    auto* floats = reinterpret_cast<float*>(bytes);
-    for (std::size_t from = count; from < ranks * count; from += count) {
-      for (std::size_t i = 0; i < count; ++i) {
-        if (dtype == co::DType::f32) {
-          floats[i] += floats[from + i];
-        } else if (reduce == co::Reduce::bit_xor) {
-          words[i] ^= words[from + i];
-        } else if (reduce == co::Reduce::max) {
-          words[i] = words[i] > words[from + i] ? words[i] : words[from + i];
-        } else {
-          words[i] = reduce == co::Reduce::sum ? words[i] + words[from + i] : words[i] * words[from + i];
-        }
-      }
-    }
-    return co::Tensor::from_bytes(dtype, {own_rows, width}, {bytes, 4 * count});
-  }
-
-  co::Async<co::Tensor> start(const co::Group& group, co::Tensor tensor) const {
-    if (kind == Kind::all_reduce) return group.all_reduce(std::move(tensor), reduce);
-    if (kind == Kind::broadcast) return group.broadcast(std::move(tensor), root);
-    if (kind == Kind::all_gather) return group.all_gather(std::move(tensor));
-    if (kind == Kind::reduce_scatter) return group.reduce_scatter(std::move(tensor), reduce);
-    if (kind == Kind::all_to_all) return group.all_to_all(std::move(tensor));
-    if (kind == Kind::reduce_to_root) return group.reduce(std::move(tensor), root, reduce);
-    if (kind == Kind::gather) return group.gather(std::move(tensor), root);
-    if (kind == Kind::scatter) return group.scatter(std::move(tensor), root);
-    if (kind == Kind::lists && salt % 2 == 0) return join_after(group.all_gather_list(std::move(tensor)));
-    if (kind == Kind::lists) return join_after(group.all_to_all_list(std::vector(ranks, tensor)));
-    return nothing_after(group.barrier());
-  }
-
-  std::string name() const {
-    constexpr std::array names{"all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all",
-                               "barrier",    "reduce",    "gather",     "scatter",        "a list"};
-    return fmt::format("{} of [{},{}]", names.at(static_cast<std::size_t>(kind)), rows, width);
-  }
-
-  static co::Async<co::Tensor> nothing_after(co::Async<> wait) {
-    co_await std::move(wait);
-    co_return co::Tensor();
-  }
-
-  static co::Async<co::Tensor> join_after(co::Async<std::vector<co::Tensor>> wait) {
-    const std::vector<co::Tensor> list = co_await std::move(wait);
-    std::vector<std::byte> bytes;
-    for (const co::Tensor& tensor : list) bytes.insert(bytes.end(), tensor.bytes().begin(), tensor.bytes().end());
-    const co::Shape& shape = list[0].shape();
-    co_return co::Tensor::from_bytes(list[0].dtype(), {shape[0] * std::ssize(list), shape[1]}, bytes);
-  }
-
-  /// With odd words, which as floats lie between 2^-15 and 2.
-  void fill(std::byte* out, std::size_t rank, std::size_t first, std::size_t count) const {
-    auto word = static_cast<std::uint32_t>(salt + (rank * 0x85ebca6bU) + (first * 0x9e3779b1U));
-    for (std::size_t i = 0; i < count; ++i, word += 0x9e3779b1U) {
-      const std::uint32_t bits = (word >> 5U) | 0x38000001U;
-      std::memcpy(out + (4 * i), &bits, 4);
-    }
-  }
-
-  std::size_t ranks;
-  Kind kind = Kind::barrier;
-  co::DType dtype = co::DType::u32;
-  co::Reduce reduce = co::Reduce::sum;
-  int root = 0;
-  std::size_t rows = 0;
-  std::size_t width = 1;
-  std::uint32_t salt = 0;
-};
 
 /// One member's part in one generation. An act throws a `co::Error`, already judged, when the member should regroup.
 class Role {
@@ -166,10 +42,10 @@ class Role {
 
     for (Time rest = 1ms;; rest = std::min<Time>(4 * rest, 1s)) {
       const Time began = troupe_.world.now();
-      const co::Tensor wish = co::Tensor::scalar<std::uint32_t>(troupe_.finale ? 1 : 0);
-      const co::Tensor vote = co_await judged("the vote", group_.all_reduce(wish, co::Reduce::min));
+      std::array vote{troupe_.finale};
+      co_await judged("the vote", group_.all_reduce_into(vote, vote, co::Reduce::bit_and));
       troupe_.agree(player_, "joiners_waiting", script_.roll(), group_.joiners_waiting() ? 1 : 0);
-      if (vote.item<std::uint32_t>() == 1) break;
+      if (vote[0]) break;
       if (group_.joiners_waiting()) co_return false;
       player_.idle_in = key_;
       player_.voted_at = began;
@@ -287,7 +163,7 @@ class Role {
       const bool receives = (exercise.kind == Exercise::Kind::broadcast || exercise.kind == Exercise::Kind::scatter) &&
                             exercise.root != group.rank();
       if (receives && player_.dice.one_in(2)) tensor = {};
-      waits.push_back(verify(exercise, group, exercise.start(group, std::move(tensor))));
+      waits.push_back(verify(exercise, group, exercise.start(group, std::move(tensor), player_.dice.one_in(2))));
     }
     if (player_.dice.one_in(2)) std::ranges::reverse(waits);
     for (co::Async<>& wait : waits) co_await std::move(wait);
@@ -329,8 +205,8 @@ class Role {
       co_await co::sleep(300ms);
       co_return co_await verify(exercise, group_, exercise.start(group_, exercise.input(rank_)));
     }
-    const co::Result<co::Tensor> result =
-        co_await watched("a cancelled wait", co::within(200ms, exercise.start(group_, exercise.input(rank_))));
+    const co::Result<co::Tensor> result = co_await watched(
+        "a cancelled wait", co::within(200ms, exercise.start(group_, exercise.input(rank_), player_.dice.one_in(2))));
     if (!result && result.error().code() != co::Code::deadline_exceeded) fail("a cancelled wait", result.error());
     expect(!safe || (!result && result.error().task() == group_.members()[late].str()),
            "a timeout does not say who is missing");
@@ -349,7 +225,10 @@ class Role {
     std::vector<Exercise> messages;
     for (std::size_t i = script_.between(1, 3); i != 0; --i) messages.emplace_back(script_.fork(), size_, i == 2);
     for (const Exercise& message : messages) {
-      co_await judged_apart("a send", host_of(to), rendezvous.send(to, channel, message.input(rank_)));
+      co_await judged_apart("a send", host_of(to),
+                            message.width == 1 && player_.dice.one_in(2)
+                                ? send_own(rendezvous, to, channel, message.input(rank_))
+                                : rendezvous.send(to, channel, message.input(rank_)));
     }
     for (const Exercise& message : messages) {
       co::Tensor tensor;
@@ -358,7 +237,10 @@ class Role {
         expect(any.from == from, "recv_any names the wrong sender");
         tensor = std::move(any.tensor);
       } else {
-        tensor = co_await judged_apart("a receive", host_of(from), rendezvous.recv(from, channel));
+        tensor =
+            co_await judged_apart("a receive", host_of(from),
+                                  player_.dice.one_in(2) ? receive_own(rendezvous, from, channel, message.input(source))
+                                                         : rendezvous.recv(from, channel));
       }
       expect(tensor == message.input(source), "a receive gave the wrong tensor");
     }

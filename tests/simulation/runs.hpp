@@ -47,4 +47,18 @@ struct Cost {
 /// A message is one write to a socket that has room for all of it.
 Cost cost_of_membership(std::size_t tasks);
 
+/// The most that any rank, or any machine, spends.
+struct CollectiveCost {
+  /// For a small all-reduce, broadcast, all-gather, reduce-scatter or barrier.
+  std::size_t small_messages = 0;
+  /// For a large all-reduce, as multiples of the tensor.
+  double sent_by_rank = 0;
+  double sent_by_machine = 0;
+  /// Once all five have been run at both sizes.
+  std::size_t links = 0;
+};
+
+/// The ranks meet at the first, and then form a group with default options.
+CollectiveCost cost_of_collectives(std::size_t ranks, std::size_t ranks_per_machine);
+
 }  // namespace simulation

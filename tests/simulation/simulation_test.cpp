@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <exception>
@@ -87,6 +88,19 @@ void run_seeds(Scenario scenario) {
   CHECK(total.steps > 0);
 }
 
+void check_cost_of_collectives(std::size_t ranks) {
+  const simulation::CollectiveCost cost = simulation::cost_of_collectives(ranks, 8);
+  fmt::print(
+      "{} ranks: {} messages for a small collective, and {} links; a large all-reduce sends {:.2f} tensors from a "
+      "rank, and {:.2f} from a machine\n",
+      ranks, cost.small_messages, cost.links, cost.sent_by_rank, cost.sent_by_machine);
+  const auto log = static_cast<std::size_t>(std::bit_width(ranks) - 1);
+  CHECK(cost.small_messages <= 2 * log);
+  CHECK(cost.links <= 4 * log);
+  CHECK(cost.sent_by_rank <= 2.2);
+  CHECK(cost.sent_by_machine <= 2.2);
+}
+
 }  // namespace
 
 TEST_CASE("a cluster under faults keeps its promises", "[seeds]") { run_seeds(simulation::run_seed); }
@@ -159,4 +173,10 @@ TEST_CASE("the messages for connect and update grow linearly", "[scale]") {
     CHECK(cost.update.bytes * fewest <= base.update.bytes * tasks * 11 / 10);
     CHECK(cost.update.messages * fewest <= base.update.messages * tasks * 11 / 10);
   }
+}
+
+TEST_CASE("collectives cost each of 72 ranks log N messages and links", "[scale]") { check_cost_of_collectives(72); }
+
+TEST_CASE("collectives cost each of 1,024 ranks log N messages and links", "[.][thousand]") {
+  check_cost_of_collectives(1024);
 }

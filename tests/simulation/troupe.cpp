@@ -1,6 +1,7 @@
 #include "simulation/troupe.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include <fmt/format.h>
 
@@ -29,7 +30,7 @@ Casting Casting::draw(Dice dice) {
   Casting c;
   c.tasks = dice.between(1, dice.pick<std::size_t>({3, 4, 5, 5, 6, 6, 8, 8, 10, 16}));
   if (c.tasks == 1 && !dice.one_in(4)) c.tasks = 4;
-  if (dice.one_in(100)) c.tasks = dice.between(17, 33);
+  if (dice.one_in(100) || std::getenv("COTERIE_LARGE_CASTS") != nullptr) c.tasks = dice.between(17, 33);
   c.enrols = dice.one_in(3);
   c.founders = dice.one_in(4) ? c.tasks - dice.below(std::min<std::size_t>(c.tasks, 3)) : c.tasks;
   c.outsiders = c.founders < c.tasks && !c.enrols && dice.one_in(2);
@@ -47,6 +48,7 @@ Casting Casting::draw(Dice dice) {
   c.stops_at_once = dice.one_in(2);
   if (c.faults == 0 && c.founders == c.tasks && c.stops_at_once) c.brief = dice.roll();
   c.fast_paths = FastPathPlan::draw(dice);
+  c.weather.hosts_per_machine = dice.pick<std::size_t>({1, 2, 3, 1000, 1000});
   return c;
 }
 

@@ -79,6 +79,11 @@ class Wires::Stream final : public co::detail::PolledStream {
     wires_.notify(*socket_);
   }
 
+  std::size_t read_now(std::span<std::byte> first, std::span<std::byte> second) override {
+    if (socket_->reader) wires_.world_.fail("a read overlaps another");
+    return wires_.read_arrived(*socket_, first, second);
+  }
+
   std::size_t write(std::span<const std::byte> first, std::span<const std::byte> second,
                     std::error_code& error) override {
     if (!socket_->closed && !socket_->was_reset && !socket_->output_ended) return wires_.write(*socket_, first, second);
@@ -178,6 +183,7 @@ class Wires::Network final : public co::detail::Network {
   }
 
   std::string host() override { return address_of(host_); }
+  std::uint64_t locality() override { return host_ / wires_.weather_.hosts_per_machine; }
 
  private:
   static void knock(Wires& wires, const std::shared_ptr<Socket>& socket, const co::detail::Promise<bool>& answer) {
@@ -312,6 +318,7 @@ std::size_t Wires::write(Socket& socket, std::span<const std::byte> first, std::
   if (count == 0) return 0;
   socket.unread += count;
   writes_.push_back(count);
+  traffic_[{socket.host, socket.remote}] += count;
   socket.process->count_write();
   world_.note(count);
 
@@ -371,27 +378,30 @@ bool Wires::poll(Socket& socket) {
   return true;
 }
 
+std::size_t Wires::read_arrived(Socket& socket, std::span<std::byte> first, std::span<std::byte> second) {
+  std::size_t count = std::min(socket.arrived - socket.consumed, first.size() + second.size());
+  if (socket.closed || count == 0) return 0;
+  if (weather_.choppy && dice_.one_in(3)) count = 1 + dice_.any_scale(count - 1);
+  const std::byte* data = &socket.input[socket.consumed];
+  const std::size_t head = std::min(count, first.size());
+  std::memcpy(first.data(), data, head);
+  if (count > head) std::memcpy(second.data(), data + head, count - head);
+  socket.consumed += count;
+  if (socket.consumed == socket.input.size()) {
+    socket.input.clear();
+    socket.arrived = socket.consumed = 0;
+  }
+  send(socket, [count](Socket& peer) { peer.unread -= count; });
+  return count;
+}
+
 std::function<void()> Wires::finish_read(Socket& socket) {
-  std::size_t count = std::min(socket.arrived - socket.consumed, socket.first.size() + socket.second.size());
+  const std::size_t count = read_arrived(socket, socket.first, socket.second);
   std::error_code error;
   if (socket.closed) {
-    count = 0;
     error = std::make_error_code(std::errc::operation_canceled);
   } else if (count == 0 && !socket.input_ended) {
     error = std::make_error_code(std::errc::connection_reset);
-  }
-  if (count != 0) {
-    if (weather_.choppy && dice_.one_in(3)) count = 1 + dice_.any_scale(count - 1);
-    const std::byte* data = &socket.input[socket.consumed];
-    const std::size_t head = std::min(count, socket.first.size());
-    std::memcpy(socket.first.data(), data, head);
-    if (count > head) std::memcpy(socket.second.data(), data + head, count - head);
-    socket.consumed += count;
-    if (socket.consumed == socket.input.size()) {
-      socket.input.clear();
-      socket.arrived = socket.consumed = 0;
-    }
-    send(socket, [count](Socket& peer) { peer.unread -= count; });
   }
   return [reader = std::exchange(socket.reader, nullptr), count, error] { reader->on_read(count, error); };
 }

@@ -23,6 +23,8 @@ struct Weather {
   std::size_t buffer = std::size_t{1} << 20U;
   /// Whether reads and writes often move fewer bytes than they could.
   bool choppy = false;
+  /// So many hosts in a row tell the runtime that they are one machine.
+  std::size_t hosts_per_machine = 1;
 };
 
 /// The simulated network. It keeps TCP's rules: bytes arrive in order or not at all, and closing with unread input
@@ -50,6 +52,9 @@ class Wires {
   /// The size of each write so far.
   const std::vector<std::size_t>& writes() const noexcept { return writes_; }
   std::size_t open_sockets() const;
+  std::size_t open_sockets(Host host) const { return sockets_.at(host).size(); }
+  /// The bytes that each host has written to each other since the last call.
+  std::map<std::pair<Host, Host>, std::size_t> take_traffic() { return std::exchange(traffic_, {}); }
 
  private:
   struct Socket;
@@ -77,6 +82,7 @@ class Wires {
   bool can_write(const Socket& socket) const;
   /// Fills the pending read's buffers, and returns the call that tells its observer.
   std::function<void()> finish_read(Socket& socket);
+  std::size_t read_arrived(Socket& socket, std::span<std::byte> first, std::span<std::byte> second);
   /// Completes the read or write that has become ready, or leaves it for `poll` if the loop polls the socket.
   void notify(Socket& socket);
   bool poll(Socket& socket);
@@ -96,6 +102,7 @@ class Wires {
   std::map<std::pair<Host, Host>, bool> share_memory_;
   std::list<Cut> cuts_;
   std::vector<std::size_t> writes_;
+  std::map<std::pair<Host, Host>, std::size_t> traffic_;
 };
 
 }  // namespace simulation

@@ -40,6 +40,7 @@ class Signal : private Suspended {
   bool fail(std::exception_ptr thrown) {
     return settle([&] { thrown_ = std::move(thrown); });
   }
+  void cancel();
   bool settled() const noexcept { return settled_.load(std::memory_order_acquire); }
 
   /// Waits in place, if this thread runs an idle `OwnLoop`. Returns true if the signal has settled and the caller need
@@ -50,7 +51,9 @@ class Signal : private Suspended {
   /// Call it once after the wait: releases `on_cancel`, and throws if the signal has failed.
   void check();
 
+  /// Counts the promises until the signal has settled.
   std::atomic<int> promises{0};
+  void drop_promise();
 
  protected:
   ~Signal() = default;
@@ -94,7 +97,7 @@ class Promise {
     return *this;
   }
   ~Promise() {
-    if (state_ && --state_->promises == 0 && !state_->settled()) state_->fail(loop_has_ended());
+    if (state_ && !state_->settled()) state_->drop_promise();
   }
 
   /// Returns false if nobody will see the value, because the future has settled or was cancelled.
@@ -102,6 +105,11 @@ class Promise {
   /// Like `set`, but moves from `value` only if it returns true.
   bool offer(Stored<T>& value) const {
     return state_ && state_->settle([&] { state_->value.emplace(std::move(value)); });
+  }
+  /// Like `set`, with a default value that `fill` completes. That runs under the lock that cancellation takes.
+  template <class F>
+  bool set_with(F&& fill) const {
+    return state_ && state_->settle([&] { std::forward<F>(fill)(state_->value.emplace()); });
   }
   bool fail(const Error& error) const { return state_ && state_->fail(error); }
   bool fail(std::exception_ptr thrown) const { return state_ && state_->fail(std::move(thrown)); }
@@ -122,14 +130,21 @@ class Future {
   /// Throws `cancelled` if the coroutine is cancelled first; see `Signal::wait` for `on_cancel`.
   Async<T> get(std::function<void()> on_cancel = {}) const { return await(state_, std::move(on_cancel)); }
 
+  /// Says that nobody will wait. From its return on, no promise runs the function given to `set_with`.
+  void abandon() const {
+    if (state_ && !state_->settled()) state_->cancel();
+  }
+
   // `get` in parts, which saves a hot path one coroutine frame: `wait` unless the future is `ready`, then `take`.
   bool ready() const { return state_->settled(); }
   /// Like `ready`, but first waits in place for a reply from another task: see `Signal::settles_soon`.
   bool ready_soon() const { return state_->settled() || state_->settles_soon(); }
   Async<> wait(std::function<void()> on_cancel = {}) const { return state_->wait(std::move(on_cancel)); }
-  Stored<T> take() const {
+  Stored<T> take() const { return std::move(value()); }
+  /// `take`, with the value left in place.
+  Stored<T>& value() const {
     state_->check();
-    return std::move(*state_->value);
+    return *state_->value;
   }
 
  private:

@@ -13,7 +13,7 @@
 
 namespace coterie::detail {
 
-/// Allocates small blocks for hot paths. A thread that runs one of Coterie's own loops caches some of the blocks that
+/// Allocates blocks for hot paths. A thread that runs one of Coterie's own loops caches some of the blocks that
 /// it frees, so a steady stream of messages never reaches `malloc`. Any thread may free any block.
 void* allocate_block(std::size_t size);
 void free_block(void* block, std::size_t size) noexcept;
@@ -50,10 +50,7 @@ class BlockCache {
     std::size_t count = 0;
   };
 
-  static constexpr std::size_t size_step = 32;
-  static constexpr std::size_t largest = 1024;
-
-  std::array<FreeList, (largest / size_step) + 1> free_lists_{};
+  std::array<FreeList, 64> free_lists_{};
 };
 
 /// An allocator for the standard containers that uses `allocate_block`.

@@ -48,8 +48,8 @@ class Runtime {
 
   /// Like `wait`, but this thread runs the loop meanwhile, in the I/O thread's place: so it also runs the runtime's
   /// other coroutines and handlers, including the bodies of other threads' calls. Calls that follow each other closely
-  /// wake no thread. The I/O thread takes over a millisecond after the last. If several threads drive at once, one of
-  /// them runs the loop until its own body has ended.
+  /// wake no thread. The I/O thread takes over one or two milliseconds after the last. If several threads drive at
+  /// once, one of them runs the loop until its own body has ended.
   template <class T>
   T drive(Async<T> body) {
     if constexpr (std::is_void_v<T>) {

@@ -7,10 +7,13 @@
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/collective/reduce.hpp>
+#include <coterie/tensor/elements.hpp>
 #include <coterie/tensor/tensor.hpp>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -62,6 +65,37 @@ class Group {
   Async<std::vector<Tensor>> all_to_all_list(std::vector<Tensor> tensors) const;
   /// Ends once every member has called it.
   Async<> barrier() const;
+
+  /// `all_reduce` on your own memory, with no tensor in between; `from` may be `to`. The rules here hold for all the
+  /// calls down to `scatter_into`, each of which matches the call above on a tensor with one axis.
+  ///
+  /// Keep both ranges as they are until the wait has ended, in any way, or its `Async` has been destroyed. From then on
+  /// they are never touched: a collective that is still running goes on in a copy. `to` may be longer than the result,
+  /// and is left as it was if the members disagree. The two may overlap only so that this member's own elements are in
+  /// the same place in both. A call that breaks those rules fails at once, and on all members, with `invalid_argument`.
+  Async<> all_reduce_into(ConstElements from, Elements to, Reduce reduce = Reduce::sum) const;
+  /// Copies the `data` of rank `root` to that of the others.
+  Async<> broadcast_in_place(Elements data, int root = 0) const;
+  /// `from` may be this rank's part of `to`.
+  Async<> all_gather_into(ConstElements from, Elements to) const;
+  /// Rank `r` gives its first `counts[r]` elements. Every member gives the same `counts`.
+  Async<> all_gather_into(ConstElements from, Elements to, std::span<const std::size_t> counts) const;
+  /// `to` may be this rank's part of `from`.
+  Async<> reduce_scatter_into(ConstElements from, Elements to, Reduce reduce = Reduce::sum) const;
+  /// Rank `r` gets `counts[r]` elements. Every member gives the same `counts`.
+  Async<> reduce_scatter_into(ConstElements from, std::span<const std::size_t> counts, Elements to,
+                              Reduce reduce = Reduce::sum) const;
+  /// The two ranges must not overlap.
+  Async<> all_to_all_into(ConstElements from, Elements to) const;
+  /// Sends `send_counts[r]` elements to rank `r`, and receives `receive_counts[r]` from it.
+  Async<> all_to_all_into(ConstElements from, std::span<const std::size_t> send_counts, Elements to,
+                          std::span<const std::size_t> receive_counts) const;
+  /// Only the root's `to` is used; the others may give `{}`.
+  Async<> reduce_into(ConstElements from, Elements to, int root = 0, Reduce reduction = Reduce::sum) const;
+  /// Only the root's `to` is used.
+  Async<> gather_into(ConstElements from, Elements to, int root = 0) const;
+  /// Only the root's `from` is used.
+  Async<> scatter_into(ConstElements from, Elements to, int root = 0) const;
 
   /// A collective that gives each member the group of those that gave the same `colour`, ranked by `key` and then by
   /// their ranks here. A negative colour gives `Group()`. The new group is in no step, is independent of this one, and

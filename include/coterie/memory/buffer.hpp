@@ -16,6 +16,7 @@
 namespace coterie::detail {
 
 class Allocator;
+class Lease;
 
 /// A reference-counted pointer to uninitialised bytes that are aligned for any element. Copies may live on different
 /// threads.
@@ -47,7 +48,7 @@ class Buffer {
   }
 
   /// A view of `size` bytes from `offset`, which is never `unique`. If `owner` is given, it must keep this buffer
-  /// alive.
+  /// alive, unless that is `leased`.
   Buffer view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner = {}) const;
   /// Wraps all of `pages`, which another process lends. They count against the budget of `allocator` like local memory.
   static Buffer on_loan(std::shared_ptr<Pages> pages, std::shared_ptr<Allocator> allocator);
@@ -60,14 +61,19 @@ class Buffer {
     return block_ != nullptr && !block_->read_only && block_->references.load(std::memory_order_acquire) == 1 &&
            (block_->pages == nullptr || !block_->pages->exposed);
   }
+  /// Whether the bytes are a caller's, under a `Lease`. Then only the holder of a `LeaseLock` may call `data`.
+  bool leased() const noexcept { return block_ != nullptr && block_->leased; }
   /// The pages behind the buffer. Null for a small buffer, and for memory that was adopted.
   const Pages* pages() const noexcept { return block_ != nullptr ? block_->pages : nullptr; }
 
  private:
+  friend class Lease;
+
   struct alignas(std::max_align_t) Block {
     std::atomic<std::uint32_t> references{1};
     bool mapped = false;
     bool read_only = false;
+    bool leased = false;
     std::uint32_t inline_bytes = 0;  // bytes allocated right after this block
     const Pages* pages = nullptr;
     std::byte* data = nullptr;

@@ -5,7 +5,9 @@
 
 #include <coterie/base/asio.hpp>
 #include <coterie/rendezvous/message.hpp>
+#include <coterie/tensor/elements.hpp>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -36,6 +38,15 @@ class Rendezvous {
   Async<Tensor> recv(DeviceName from, std::string name) const;
   /// The next value of that name from anyone, taking the senders in turn. It fails when every other task is lost.
   Async<Message> recv_any(std::string name) const;
+
+  /// Sends your own elements as a tensor with one axis, and ends once they have left your memory. That needs the
+  /// receiver's loop to run if they are more than a link holds, and its receive if they pass `Limits::peer_bytes`. A
+  /// send that is cancelled once its value was accepted ends at once, and without an error: a copy goes in its place.
+  Async<> send_from(DeviceName to, std::string name, ConstElements from) const;
+  /// Receives the next value's elements, whatever its shape, and gives their number. A value that is too long
+  /// (`out_of_range`) or of another dtype (`invalid_argument`) stays for the next receive, as one does whose receive is
+  /// cancelled. Once the wait has ended in any way, `to` is never touched again.
+  Async<std::size_t> recv_into(DeviceName from, std::string name, Elements to) const;
 
   /// Gives `error` to all present and later users of this rendezvous, on every task, and drops what is buffered.
   /// The first abort wins.

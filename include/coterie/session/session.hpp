@@ -24,6 +24,12 @@
 
 namespace coterie {
 
+/// What every member gives to `Session::group`. Later generations, and the parts of a `split`, keep it.
+struct GroupOptions {
+  /// The order of the group's reductions.
+  ReduceOrder order = ReduceOrder::ranks;
+};
+
 /// How long `Session::regroup` waits, and for how many.
 struct RegroupOptions {
   /// `regroup` waits for joiners until there are this many members. Of the callers' values, the largest counts.
@@ -77,6 +83,8 @@ class Session {
   /// restart, it waits to be taken in like `regroup`. Throws `unavailable` if a member is lost or does not start in
   /// time, and `invalid_argument` if the callers' lists differ or leave this task out.
   Async<Group> group(std::string name, std::vector<DeviceName> members = {}) const;
+  /// The same, and throws `invalid_argument` if the callers' `options` differ.
+  Async<Group> group(std::string name, std::vector<DeviceName> members, GroupOptions options) const;
 
   /// The group's next generation, the same for all callers: the members that survive, each of which must call it, and
   /// the tasks that wait in this call to join. Collectives of the old generation that this task has not called fail

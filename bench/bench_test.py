@@ -73,7 +73,7 @@ class Bench(unittest.TestCase):
         rows = self.rows(COTERIE, "launch", "-n", "3", "--", *BRIEFLY, "--launched", "--bytes=8")
         times = [(row["workload"], row["ranks"]) for row in rows if row["unit"] == "us"]
         rallies = ["pingpong", "pingpong_rewrite", "pingpong_own_memory", "handover"]
-        self.assertEqual(times, [*((name, 2) for name in rallies), ("allreduce", 3)])
+        self.assertEqual(times, [*((name, 2) for name in rallies), ("allreduce", 3), ("allreduce_own_memory", 3)])
 
 
 class Comparison(unittest.TestCase):
@@ -119,6 +119,22 @@ class Comparison(unittest.TestCase):
         self.assertEqual(sorted(drawn), ["allreduce.svg", "ratios.svg"])
         self.assertIn("110 µs", drawn["allreduce.svg"])
         self.assertIn("1.21×", drawn["ratios.svg"])
+
+    def test_own_memory_is_compared_with_the_best_peer_in_each_row(self) -> None:
+        speeds = {("openmpi-shm", 16): 0.5, ("mpich-shm", 16): 2, ("openmpi-shm", 4096): 8, ("mpich-shm", 4096): 4.5}
+        common = {"workload": "beside_mpi", "operation": "allreduce", "mode": "coroutine", "ranks": 2, "unit": "us"}
+        rows = [
+            common | {"peer": peer, "bytes": size, "speed": speed * turn / 2, "value": 1, "turn": turn}
+            for (peer, size), speed in speeds.items()
+            for turn in (1, 2, 30)
+        ]
+        with tempfile.NamedTemporaryFile("w") as file:
+            file.write("".join(json.dumps(row) + "\n" for row in rows))
+            file.flush()
+            done = run(COMPARE, "--report", f"--rows={file.name}")
+        lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines()]
+        self.assertIn(["allreduce", "0.5 openmpi-shm", "4.5 mpich-shm"], lines)
+        self.assertEqual(lines[-1], ["shm, 2 ranks, coroutine", "3", "2", "1.5", "0", "1.2", "met"])
 
 
 unittest.main(argv=[sys.argv[0], *sys.argv[3:]])

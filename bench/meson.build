@@ -41,6 +41,8 @@ if get_option('tests').allowed()
     'pingpong_own_memory',
     'handover',
     'allreduce',
+    'allreduce_own_memory',
+    'groups',
     'client_allreduce',
     'put_fetch',
     'call_under_load',
@@ -71,4 +73,19 @@ if get_option('tests').allowed()
     suite: 'bench',
     timeout: 120,
   )
+  # The comparison builds this program itself, once for each MPI.
+  if has_mpi
+    test(
+      'bench_beside_mpi',
+      find_program('../tests/launch/beside_mpi_test.sh'),
+      args: [
+        coterie_program,
+        executable('beside_mpi', 'peers/beside_mpi.cpp', dependencies: [coterie_dep, open_mpi], override_options: test_options),
+        stencil_with_mpi,
+      ],
+      env: mpi_environment,
+      suite: 'bench',
+      timeout: 300,
+    )
+  endif
 endif

@@ -1,9 +1,9 @@
 // Workloads in which every process runs the same program: tensors sent back and forth, and all-reduce.
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <list>
-#include <memory>
 #include <sstream>
 
 #include "measure.hpp"
@@ -25,7 +25,7 @@ struct Style {
   enum class Source {
     echo,        ///< Rank 0 sends one tensor again and again, and rank 1 sends back what it got.
     rewritten,   ///< Each side fills a new tensor for each send.
-    own_memory,  ///< Each side sends what is in a `std::vector`.
+    own_memory,  ///< Each side sends from a `std::vector`, and receives into another.
   };
 
   Source source;
@@ -47,6 +47,7 @@ class Rally {
     prepare();
     co_await all_.barrier();
     if (rank_ > 1) co_return;
+    if (style_.source == Style::Source::own_memory) co_return co_await run_on_own_memory(laps);
 
     co::Tensor got;
     while (laps.next()) {
@@ -62,6 +63,16 @@ class Rally {
   }
 
  private:
+  co::Async<> run_on_own_memory(Laps& laps) {
+    while (laps.next()) {
+      if (rank_ == 0) co_await rendezvous_.send_from(other_, "ball", from_);
+      const std::size_t count = co_await rendezvous_.recv_into(other_, "ball", to_);
+      require(count == words_ && (!style_.reads || sweep_read(to_.data(), words_, first_) != 0), "wrong result");
+      if (rank_ == 1) co_await rendezvous_.send_from(other_, "ball", from_);
+    }
+    require(sweep_matches(to_.data(), words_, first_) != 0, "wrong result");
+  }
+
   /// Each batch has values of its own, so that what an earlier one left behind cannot pass for its result.
   void prepare() {
     ++first_;
@@ -69,8 +80,9 @@ class Rally {
       kept_ = {};
       kept_ = written();
     } else if (style_.source == Style::Source::own_memory && rank_ <= 1) {
-      if (own_.use_count() != 1) own_ = std::make_shared<std::vector<std::uint32_t>>(words_);
-      sweep_write(own_->data(), words_, first_);
+      from_.resize(words_);
+      to_.resize(words_);
+      sweep_write(from_.data(), words_, first_);
     }
   }
 
@@ -80,11 +92,7 @@ class Rally {
     return tensor;
   }
 
-  co::Tensor outgoing(const co::Tensor& echo) const {
-    if (style_.source == Style::Source::echo) return echo;
-    if (style_.source == Style::Source::rewritten) return written();
-    return co::Tensor::wrap<std::uint32_t>({words_}, *own_, [owner = own_] {});
-  }
+  co::Tensor outgoing(const co::Tensor& echo) const { return style_.source == Style::Source::echo ? echo : written(); }
 
   const std::uint32_t* words(const co::Tensor& tensor) const {
     const std::span<const std::uint32_t> values = tensor.values<std::uint32_t>();
@@ -100,7 +108,8 @@ class Rally {
   co::Group all_;
   std::uint32_t first_ = 0;
   co::Tensor kept_;
-  std::shared_ptr<std::vector<std::uint32_t>> own_;
+  std::vector<std::uint32_t> from_;
+  std::vector<std::uint32_t> to_;
 };
 
 co::Async<> time_rallies(Bench& bench, Team team, std::string workload, Style style, std::string note) {
@@ -128,7 +137,7 @@ co::Async<> rewrite_drill(Bench& bench, Team team) {
 
 co::Async<> own_memory_drill(Bench& bench, Team team) {
   return time_rallies(bench, team, "pingpong_own_memory", {Style::Source::own_memory, team.shares_memory},
-                      "each side wraps a std::vector that is never rewritten");
+                      "between std::vectors, of which the sent ones are never rewritten");
 }
 
 co::Async<> handover_drill(Bench& bench, Team team) {
@@ -166,6 +175,59 @@ co::Async<> allreduce_drill(Bench& bench, Team team) {
   }
 }
 
+/// Both arrays are the program's own, and `from` is written before each lap.
+co::Async<> sum_own_memory(co::Group all, std::vector<float>& from, std::vector<float>& to, Laps& laps) {
+  const int ranks = all.size();
+  const int rank = all.rank();
+  int base = 0;
+  while (laps.next()) {
+    base = (base + 1) % 1024;
+    std::ranges::fill(from, static_cast<float>(base + rank));
+    co_await all.all_reduce_into(from, to);
+  }
+  const int sum = (base * ranks) + (ranks * (ranks - 1) / 2);
+  require(std::ranges::count(to, static_cast<float>(sum)) == std::ssize(to), "wrong result");
+}
+
+co::Async<> own_allreduce_drill(Bench& bench, Team team) {
+  for (const std::size_t bytes : bench.sizes()) {
+    bench.report.progress(fmt::format("{} ranks, {}", team.all.size(), size_text(bytes)));
+    std::vector<float> from(bytes / sizeof(float));
+    std::vector<float> to = from;
+    const Batch batch = std::bind_front(sum_own_memory, team.all, std::ref(from), std::ref(to));
+    const Timing times = co_await measure(bench.method, batch, team.all);
+    bench.report.add(times.in(timed("allreduce_own_memory", bytes, team.all.size(), "with the writing of the input")));
+  }
+}
+
+/// Makes groups, uses each once and closes it, in ten batches. The last should cost what the second does.
+co::Async<> groups_drill(Bench& bench, Team team) {
+  const int count = bench.method.brief ? 20 : 10'000;
+  for (const bool named : {false, true}) {
+    Samples times;
+    Samples resident;
+    for (int batch = 0; batch < 10; ++batch) {
+      const Clock::time_point start = Clock::now();
+      for (int i = 0; i < count; ++i) {
+        co::Async<co::Group> making = named ? team.session.group(fmt::format("{} {}", batch, i)) : team.all.split(0);
+        const co::Group group = co_await std::move(making);
+        std::array one{1};
+        co_await group.all_reduce_into(one, one);
+        require(one[0] == group.size(), "wrong result");
+        co_await group.close();
+      }
+      times.push_back(Microseconds(Clock::now() - start).count() / count);
+      resident.push_back(resident_bytes(getpid()));
+    }
+    const std::string workload = named ? "groups_named" : "groups_split";
+    const std::string note = fmt::format("for each of {} groups", count);
+    bench.report.add({.workload = workload + "_early", .samples = {times[1]}, .unit = "us", .note = note});
+    bench.report.add({.workload = workload + "_late", .samples = {times.back()}, .unit = "us", .note = note});
+    bench.report.add(
+        {.workload = workload + "_growth", .samples = {(resident.back() - resident[1]) / (8 * count)}, .unit = "B"});
+  }
+}
+
 co::Async<> count_in_team(Bench& bench, co::Group all, Row row, Batch batch) {
   bench.report.progress(fmt::format("{}, {} ranks, {}", row.workload, all.size(), size_text(*row.bytes)));
   Meter meter;
@@ -185,6 +247,9 @@ co::Async<> pingpong_costs_drill(Bench& bench, Team team) {
     Rally rally(team, {Style::Source::echo, team.shares_memory}, bytes);
     const Batch batch = std::bind_front(&Rally::run, &rally);
     co_await count_in_team(bench, team.all, timed("pingpong", bytes, 2), batch);
+    Rally own(team, {Style::Source::own_memory, team.shares_memory}, bytes);
+    const Batch own_batch = std::bind_front(&Rally::run, &own);
+    co_await count_in_team(bench, team.all, timed("pingpong_own_memory", bytes, 2), own_batch);
   }
 }
 
@@ -193,6 +258,10 @@ co::Async<> allreduce_costs_drill(Bench& bench, Team team) {
     co::Tensor tensor = co::Tensor::zeros(co::DType::f32, {bytes / sizeof(float)});
     const Batch batch = std::bind_front(sum_in_place, team.all, std::ref(tensor));
     co_await count_in_team(bench, team.all, timed("allreduce", bytes, team.all.size()), batch);
+    std::vector<float> from(bytes / sizeof(float));
+    std::vector<float> to = from;
+    const Batch own_batch = std::bind_front(sum_own_memory, team.all, std::ref(from), std::ref(to));
+    co_await count_in_team(bench, team.all, timed("allreduce_own_memory", bytes, team.all.size()), own_batch);
   }
 }
 
@@ -208,6 +277,8 @@ constexpr std::array drills{
     Drill{"pingpong_own_memory", own_memory_drill},
     Drill{"handover", handover_drill},
     Drill{"allreduce", allreduce_drill},
+    Drill{"allreduce_own_memory", own_allreduce_drill},
+    Drill{"groups", groups_drill},
     Drill{"pingpong_costs", pingpong_costs_drill},
     Drill{"allreduce_costs", allreduce_costs_drill},
 };
@@ -294,6 +365,12 @@ void handover(Bench& bench) { lead(bench, "handover", 2); }
 void allreduce(Bench& bench) {
   for (const int ranks : bench.ranks()) lead(bench, "allreduce", ranks);
 }
+
+void allreduce_own_memory(Bench& bench) {
+  for (const int ranks : bench.ranks()) lead(bench, "allreduce_own_memory", ranks);
+}
+
+void groups(Bench& bench) { lead(bench, "groups", 2); }
 
 void team_costs(Bench& bench) {
   lead(bench, "pingpong_costs", 2);

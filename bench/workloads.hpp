@@ -73,6 +73,8 @@ void pingpong_rewrite(Bench& bench);
 void pingpong_own_memory(Bench& bench);
 void handover(Bench& bench);
 void allreduce(Bench& bench);
+void allreduce_own_memory(Bench& bench);
+void groups(Bench& bench);
 void client_allreduce(Bench& bench);
 void put_fetch(Bench& bench);
 void call_under_load(Bench& bench);
@@ -114,6 +116,8 @@ inline constexpr std::array workloads{
     Workload{"pingpong_own_memory", pingpong_own_memory, Over::both, Elsewhere::launcher},
     Workload{"handover", handover, Over::shared_memory, Elsewhere::launcher},
     Workload{"allreduce", allreduce, Over::both, Elsewhere::launcher},
+    Workload{"allreduce_own_memory", allreduce_own_memory, Over::both, Elsewhere::launcher},
+    Workload{"groups", groups},
     Workload{"client_allreduce", client_allreduce, Over::both, Elsewhere::cluster},
     Workload{"put_fetch", put_fetch, Over::both, Elsewhere::cluster},
     Workload{"call_under_load", call_under_load, Over::both, Elsewhere::cluster},

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+import beside
 import plots
 import rows
 import targets
-from jobs import HERE, PEERS, WORKLOADS, Job, JobError, Runner, execute
+from jobs import COLLECTIVES, HERE, PEERS, WORKLOADS, Job, JobError, Runner, execute
 
 # TensorFlow is never the best peer, and takes minutes, so it and the workloads that only it runs must be named.
 USUAL_PEERS = [peer for peer in PEERS if peer != "tensorflow"]
@@ -52,7 +53,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--against", type=names_among(PEERS), action="extend", metavar="PEERS", help=", ".join(PEERS))
     add("--transport", choices=["tcp", "shm"], help="leave out the jobs that use the other")
     add("--bytes", type=sizes, default="4,64K,1M,64M", metavar="SIZES", help="default: %(default)s")
-    add("--ranks", type=counts, default="2,4", metavar="COUNTS", help="for allreduce; default: %(default)s")
+    add("--own-bytes", type=sizes, default="16,4K,64K,1M,16M", metavar="SIZES", help="for beside_mpi: %(default)s")
+    add("--ranks", type=counts, default="2,4", metavar="COUNTS", help="for collectives; default: %(default)s")
     add("--batch-seconds", type=float, default=0.1, metavar="S", help="default: %(default)s")
     add("--batches", type=int, default=5, metavar="N", help="default: %(default)s")
     add(
@@ -87,12 +89,12 @@ def plan(arguments: argparse.Namespace) -> list[Job]:
         if arguments.against:
             raise ValueError(problem)
         say(problem)
-    other_transport = {"tcp": ("-shm", "openmpi-default"), "shm": ("-tcp",)}.get(arguments.transport, ())
+    other_transport = {"tcp": ("-shm", "-default", "-ucx"), "shm": ("-tcp",)}.get(arguments.transport, ())
     return [
         Job(workload, system, ranks)
         for workload, systems in WORKLOADS.items()
         if workload in (arguments.only or USUAL_WORKLOADS)
-        for ranks in (arguments.ranks if workload == "allreduce" else [2])
+        for ranks in (arguments.ranks if workload in COLLECTIVES else [2])
         for system in systems
         if system not in PEERS or (system in peers and system not in missing)
         if not system.endswith(other_transport)
@@ -140,6 +142,7 @@ def main() -> int:
                 bench=arguments.bench,
                 scratch=Path(scratch),
                 sizes=arguments.bytes,
+                own_sizes=arguments.own_bytes,
                 ranks=arguments.ranks,
                 batch_seconds=arguments.batch_seconds,
                 batches=arguments.batches,
@@ -150,7 +153,7 @@ def main() -> int:
 
     measured = rows.load(arguments.rows)
     results = targets.outcomes(measured)
-    print(targets.table(results), flush=True)
+    print("\n\n".join(filter(None, [targets.table(results) if results else "", beside.report(measured)])), flush=True)
     say(f"the rows are in {arguments.rows}")
     if arguments.plots:
         for path in plots.draw(measured, results, arguments.plots):

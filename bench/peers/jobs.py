@@ -16,8 +16,12 @@ CORES = len(os.sched_getaffinity(0))
 
 BOTH = ["coterie-shm", "coterie-tcp"]
 MPI_SHM = ["openmpi-shm", "openmpi-default"]
+COLLECTIVES = ["allreduce", "beside_mpi_coroutine", "beside_mpi_blocking"]
+EVERY_MPI = ["openmpi-shm", "openmpi-ucx", "mpich-shm", "openmpi-tcp", "mpich-tcp"]
 # Who runs each workload, in an order that keeps those who are compared close in time.
 WORKLOADS = {
+    "beside_mpi_coroutine": EVERY_MPI,
+    "beside_mpi_blocking": EVERY_MPI,
     "op_roundtrip": [*BOTH, "torch-rpc", "tensorflow"],
     "op_throughput": [*BOTH, "torch-rpc", "tensorflow"],
     "pingpong": ["torch-rpc", "coterie-shm", *MPI_SHM, "raw-tcp", "coterie-tcp", "openmpi-tcp", "gloo"],
@@ -37,12 +41,22 @@ PEERS = {
     "openmpi-shm": (HOME / "mpi/bin/mpirun", ""),
     "openmpi-default": (HOME / "mpi/bin/mpirun", ""),
     "openmpi-tcp": (HOME / "mpi/bin/mpirun", ""),
+    "openmpi-ucx": (HOME / "mpi/bin/mpirun", ""),
+    "mpich-shm": (HOME / "mpich/bin/mpiexec", ""),
+    "mpich-tcp": (HOME / "mpich/bin/mpiexec", ""),
     "raw-tcp": (HERE / "raw_tcp.c", ""),
     "gloo": (HOME / "torch/bin/python", "torch_gloo.py"),
     "torch-rpc": (HOME / "torch/bin/python", "torch_rpc.py"),
     "numpy": (HOME / "torch/bin/python", "numpy_kernels.py"),
     "tensorflow": (HOME / "tf/bin/python", "tf_eager.py"),
     "asio": (HERE / "compile_time.py", ""),
+}
+
+OPEN_MPI_PATHS = {
+    "default": "",
+    "shm": "--mca pml ob1 --mca btl self,sm",
+    "tcp": "--mca pml ob1 --mca btl self,tcp",
+    "ucx": "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=sm,self",
 }
 
 # Some peers listen on every address whatever they are told, so a job's network has only 127.0.0.1. Its own
@@ -69,7 +83,7 @@ class Job:
     ranks: int = 2
 
     def __str__(self) -> str:
-        return f"{self.workload} on {self.system}" + (f", {self.ranks} ranks" if self.workload == "allreduce" else "")
+        return f"{self.workload} on {self.system}" + (f", {self.ranks} ranks" if self.workload in COLLECTIVES else "")
 
 
 @dataclass(frozen=True)
@@ -77,6 +91,7 @@ class Runner:
     bench: Path
     scratch: Path
     sizes: list[int]
+    own_sizes: list[int]
     ranks: list[int]
     batch_seconds: float
     batches: int
@@ -98,21 +113,44 @@ class Runner:
             command.append(f"--transport={job.system.removeprefix('coterie-')}")
         return command + [f"--bytes={size}" for size in self.sizes if job.workload != "call_under_load"]
 
+    def launcher(self, job: Job) -> list[str]:
+        """Coterie's processes are not bound to cores, so an MPI's are not either."""
+        library, path = job.system.split("-")
+        if library == "mpich":
+            options = f"-n {job.ranks} -bind-to none -launcher fork -hosts 127.0.0.1"
+            if path == "tcp":
+                options += " -genv MPIR_CVAR_NOLOCAL 1 -genv UCX_TLS tcp,self -genv UCX_NET_DEVICES lo -genv FI_PROVIDER tcp"
+        else:
+            options = f"""--allow-run-as-root --oversubscribe -n {job.ranks} --bind-to none --prtemca prte_if_include lo
+                --mca btl_tcp_if_include lo --mca mpi_yield_when_idle {int(job.ranks > CORES)} """
+            options += OPEN_MPI_PATHS[path]
+        return [str(PEERS[job.system][0]), *options.split()]
+
     def openmpi(self, job: Job) -> list[str]:
-        mpi = HOME / "mpi"
-        linking = [f"-L{mpi}/lib", f"-Wl,-rpath,{mpi}/lib", "-Wl,--allow-shlib-undefined", "-lmpi"]
-        # Coterie's processes are not bound to cores either.
-        options = f"""--allow-run-as-root --oversubscribe -n {job.ranks} --bind-to none --prtemca prte_if_include lo
-            --mca btl_tcp_if_include lo --mca mpi_yield_when_idle {int(job.ranks > CORES)}"""
-        if job.system != "openmpi-default":
-            options += f" --mca pml ob1 --mca btl self,{'sm' if job.system == 'openmpi-shm' else 'tcp'}"
-        program = self.built("openmpi", f"-I{mpi}/include", *linking)
-        return [str(PEERS[job.system][0]), *options.split(), program, job.workload]
+        return [*self.launcher(job), self.built("openmpi", *mpi_flags(HOME / "mpi")), job.workload]
+
+    def beside_mpi(self, job: Job) -> list[str]:
+        mpi = PEERS[job.system][0].parent.parent
+        program = self.scratch / f"beside_{mpi.name}"
+        if not program.exists():
+            # It is compiled and linked as the build's own `stencil` is, and for this MPI.
+            ninja = ["ninja", "-C", str(self.bench.parent.parent)]
+            steps = execute([*ninja, "-t", "commands", "docs/examples/stencil"]).splitlines()
+            compiling, linking = (shlex.split(step) for step in steps if " docs/examples/stencil.p/" in step)
+            libraries = linking[linking.index("-o") + 3 :]
+            command = [*compiling[: compiling.index("-MD")], str(HERE / "beside_mpi.cpp"), "-o", str(program)]
+            execute(["env", "-C", ninja[-1], *command, *libraries, *mpi_flags(mpi)])
+        transport = "tcp" if job.system.endswith("-tcp") else "shm"
+        settings = ["env", f"COTERIE_TRANSPORT={transport}", "COTERIE_MEET_AT=127.0.0.1:29500"]
+        method = [job.workload.removeprefix("beside_mpi_"), str(self.batch_seconds / 10), str(self.batches)]
+        return [*self.launcher(job), *settings, str(program), *method, *map(str, self.own_sizes)]
 
     def command(self, job: Job) -> list[str]:
         if job.workload == "compile_time":
             build = self.bench.parent.parent
             return [sys.executable, str(HERE / "compile_time.py"), job.system, str(build), self.compiler]
+        if job.workload.startswith("beside_mpi"):
+            return self.beside_mpi(job)
         if job.system.startswith("coterie"):
             return self.coterie(job)
         if job.system.startswith("openmpi"):
@@ -147,6 +185,10 @@ class Runner:
         if not rows:
             raise JobError("it printed no row")
         return rows
+
+
+def mpi_flags(mpi: Path) -> list[str]:
+    return [f"-idirafter{mpi}/include", f"{mpi}/lib/libmpi.so", f"-Wl,-rpath,{mpi}/lib", "-Wl,--allow-shlib-undefined"]
 
 
 def execute(command: list[str], environment: dict[str, str] | None = None) -> str:

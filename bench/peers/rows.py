@@ -60,3 +60,10 @@ def figure_text(value: float, unit: str) -> str:
     if unit == "us" and value >= 10_000:
         value, unit = value / 1000, "ms"
     return f"{number_text(value)} {unit.replace('us', 'µs')}"
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table with its columns lined up. The first line is its head."""
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in ruled)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from statistics import median
 
-from rows import Row, by_turn, figure_text, number_text, select, shapes, size_text
+from rows import Row, by_turn, figure_text, markdown, number_text, select, shapes, size_text
 
 KIB, MIB = 1 << 10, 1 << 20
 SHM, TCP = "coterie-shm", "coterie-tcp"
@@ -40,6 +40,7 @@ class Target:
         return f"≥ {self.faster:g}× the speed" if self.faster else ""
 
 
+COUNTED = ("op_roundtrip", "op_throughput", "pingpong", "pingpong_own_memory", "allreduce", "allreduce_own_memory")
 TINY, LARGE = range(5), range(64 * KIB, 1 << 62)
 TARGETS = [
     Target("op_roundtrip", SHM, RPC, faster=150),
@@ -72,8 +73,8 @@ TARGETS = [
     ),
     *(Target(f"kernel_{op}", "coterie-local", ("numpy",), faster=1) for op in ("add", "exp", "sum", "softmax", "topk")),
     # Keep-alives and the counting itself make a few calls, so "none" is a bound.
-    *(Target(f"{op}_syscalls", SHM, under=0.01) for op in ("op_roundtrip", "op_throughput", "pingpong", "allreduce")),
-    *(Target(f"{op}_mallocs", SHM) for op in ("op_roundtrip", "op_throughput", "pingpong", "allreduce")),
+    *(Target(f"{op}_syscalls", SHM, under=0.01) for op in COUNTED),
+    *(Target(f"{op}_mallocs", SHM) for op in COUNTED),
     *(Target(f"compile_time_{level}", "coterie", ("asio",), slower=2.5) for level in ("O0", "O2")),
     Target("context_create", "coterie-auto", ("tensorflow",), faster=10),
     Target("cluster_update", "coterie-auto", ("tensorflow",)),
@@ -159,10 +160,6 @@ def cells(outcome: Outcome) -> list[str]:
 
 
 def table(results: list[Outcome]) -> str:
-    """In Markdown, with its columns lined up."""
-    lines = [["workload", "Coterie", "best peer", "ratio", "by turn", "target", ""], *map(cells, results)]
-    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    text = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    text = markdown([["workload", "Coterie", "best peer", "ratio", "by turn", "target", ""], *map(cells, results)])
     verdicts = [outcome.met for outcome in results if outcome.met is not None]
     return f"{text}\n\n{sum(verdicts)} of {len(verdicts)} targets met"

@@ -40,6 +40,11 @@ if get_option('tests').allowed()
   endif
 endif
 
+stencil = executable('stencil', 'stencil.cpp', dependencies: coterie_dep)
+if get_option('tests').allowed()
+  test('stencil', coterie_program, args: ['launch', '-n', '3', '--', stencil, '30'], timeout: 120)
+endif
+
 # These start processes of their own, and check their own results.
 foreach name : ['search_service', 'simulators']
   example = executable(name, name + '.cpp', dependencies: example_support, override_options: ['optimization=0'])

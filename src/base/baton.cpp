@@ -19,6 +19,10 @@ bool Baton::try_take() noexcept {
 
 void Baton::put_down(bool work_left) {
   turns_.store(turns_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  give_back(work_left);
+}
+
+void Baton::give_back(bool work_left) {
   last_holder_.store(std::this_thread::get_id(), std::memory_order_relaxed);
   // A sleeper counts itself before it looks at `holder_`, so either it sees this store or the load below sees it.
   holder_.store({});

@@ -22,6 +22,8 @@ class Baton {
   }
   /// `work_left` has the I/O thread take over at once.
   void put_down(bool work_left);
+  /// `put_down` for a holder that has not run the loop, and so must not keep the I/O thread away.
+  void give_back(bool work_left);
 
   // For the I/O thread.
 

@@ -75,7 +75,7 @@ class Runner final : public detail::LoopOwned {
     body_.emplace(std::move(body));
     on_end_ = std::move(on_end);
     if (idle_) return take_idle()();
-    asio::co_spawn(asio::any_io_executor(OwnLoop::Executor(loop)), serve(), [](const std::exception_ptr&) {});
+    asio::co_spawn(asio::any_io_executor(OwnLoop::Executor(loop)), serve(loop), [](const std::exception_ptr&) {});
   }
 
   void abandon() noexcept override {
@@ -87,7 +87,7 @@ class Runner final : public detail::LoopOwned {
  private:
   using Resume = asio::async_result<asio::use_awaitable_t<>, void()>::handler_type;
 
-  Async<> serve() {
+  Async<> serve(const OwnLoop& loop) {
     for (;;) {
       Drive::Handler on_end = std::move(on_end_);
       std::exception_ptr thrown;
@@ -97,6 +97,8 @@ class Runner final : public detail::LoopOwned {
         thrown = std::current_exception();
       }
       co_await asio::this_coro::throw_if_cancelled(true);
+      // The body may have moved itself to another executor.
+      if (OwnLoop::current() != &loop) co_await asio::post(co_await asio::this_coro::executor, asio::use_awaitable);
       on_end(std::move(thrown));
       asio::use_awaitable_t<> token;
       co_await asio::async_initiate<asio::use_awaitable_t<>, void()>(

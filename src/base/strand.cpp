@@ -53,7 +53,7 @@ bool Strand::running_here() const noexcept {
 bool Strand::borrow_loop(const std::function<void()>& f) {
   if (!baton_ || !baton_->held_here_last() || !baton_->try_take()) return false;
   // What `f` queues is left for the drive that is likely to follow.
-  const OnExit put_down([this] { baton_->put_down(own_loop_->has_remote_tasks()); });
+  const OnExit give_back([this] { baton_->give_back(own_loop_->has_remote_tasks()); });
   if (own_loop_->stopped()) return false;
   const OwnLoop::Running running(*own_loop_);
   f();

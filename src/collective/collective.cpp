@@ -99,20 +99,26 @@ void Collective::admit_plan() {
   } else if (!moves_.begun()) {
     begin_large();
   }
+  if (!traits_of(spec_).lists) allocate_output();
   moves_.admit();
   if (const std::uint32_t stray = moves_.take_early_pieces(); stray != Plan::none)
     refuse_message(stray, "it sent a piece that is not in the plan");
 }
 
-/// Allocates the result of a collective on tensors. It is the input if that has its shape and nothing else shares it.
-void Collective::prepare_output(bool may_be_input) {
+/// Makes the input the result if it has that shape and nothing else shares it.
+void Collective::reuse_input(bool may_overwrite) {
   PlanRun::Memory& memory = moves_.memory;
   const KindTraits& kind = traits_of(spec_);
   if (into_ || !gets_result(spec_, setting_.topology.rank)) return;
-  const bool reusable = may_be_input && !kind.deals && !kind.joins && memory.input.unique();
-  memory.output = reusable || !writes_result(spec_, setting_.topology.rank) || setting_.topology.ranks == 1
-                      ? memory.input
-                      : Buffer(layout().result_shape().elements() * size_of(spec_.dtype), setting_.allocator);
+  const bool reusable = may_overwrite && !kind.deals && !kind.joins && memory.input.unique();
+  if (reusable || !writes_result(spec_, setting_.topology.rank) || setting_.topology.ranks == 1)
+    memory.output = memory.input;
+}
+
+/// Only once the members agree, so that one member's wrong shape is a mismatch and not a lack of memory.
+void Collective::allocate_output() {
+  if (into_ || moves_.memory.output || !gets_result(spec_, setting_.topology.rank)) return;
+  moves_.memory.output = Buffer(layout().result_shape().elements() * size_of(spec_.dtype), setting_.allocator);
 }
 
 void Collective::gather_small() {
@@ -133,7 +139,8 @@ void Collective::gather_small() {
     terms_[i] = data.data() + (whole ? own.begin * width : 0);
   }
   if (into_) return;
-  prepare_output(true);
+  reuse_input(true);
+  allocate_output();
   write_small(moves_.memory.output.data());
 }
 
@@ -149,7 +156,7 @@ void Collective::begin_large() {
   const Layout own = layout();
   const bool swaps = Plan::swaps(own, segment_of(setting_.topology, spec_.dtype));
   memory.dtype = spec_.dtype;
-  prepare_output(!swaps);
+  reuse_input(!swaps);
   moves_.begin(setting_.host.plan(own, swaps && in_place_), Reduce{spec_.reduce});
 }
 

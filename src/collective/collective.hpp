@@ -109,7 +109,8 @@ class Collective : private SpecExchange::Sink, private PlanRun::Sink {
   void gather_small();
   void write_small(std::byte* out) noexcept;
   void admit_plan();
-  void prepare_output(bool may_be_input);
+  void reuse_input(bool may_overwrite);
+  void allocate_output();
   void begin_large();
   void begin_lists();
 

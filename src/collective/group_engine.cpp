@@ -259,6 +259,9 @@ void GroupEngine::on_round(MemberId from, const Round& round) {
 }
 
 void GroupEngine::on_piece(MemberId from, Piece&& piece) {
+  // An early piece may outlast a collective whose members disagreed. One that never began here gets a round too.
+  if (piece.collective.step != 0 && !runs_.contains(piece.collective) && owner_.has_ended(piece.collective.step))
+    return;
   on_arrival(from, piece.source, piece.collective,
              [&](Run& run, std::uint32_t rank) { run.on_piece(rank, std::move(piece)); });
 }

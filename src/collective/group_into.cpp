@@ -37,7 +37,10 @@ struct CallersWait {
 
 Async<> await_into(std::shared_ptr<GroupShared> shared, CallersWait wait) {
   const OnExit let_go([&] { wait.end(); });  // a parameter lasts until the `Async` is destroyed
-  if (!ends_in_place(*shared, wait.finished)) co_await suspend_for(shared, wait.finished);
+  if (!ends_in_place(*shared, wait.finished)) {
+    if (wait.lease.get()) wait.lease.end_with_loop_of(co_await asio::this_coro::executor);
+    co_await suspend_for(shared, wait.finished);
+  }
   take_finished(*shared, wait.finished);
 }
 

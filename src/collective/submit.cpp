@@ -22,7 +22,8 @@ Finishing submit(const std::shared_ptr<GroupState>& state, CollectiveSpec&& spec
   GroupShared& shared = *checked_group(state).shared;
   Finishing finished;
   const auto start = [&] { start_on_strand(*state, std::move(spec), std::move(operands), finished.promise()); };
-  if (shared.posted.load() == 0 && shared.strand->try_run_here(start)) return finished;
+  // A call whose rounds are sent has its number, so it goes before whatever was posted meanwhile.
+  if ((operands.rounds_sent || shared.posted.load() == 0) && shared.strand->try_run_here(start)) return finished;
 
   operands.keep();
   ++shared.posted;

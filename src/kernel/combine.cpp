@@ -128,7 +128,8 @@ void combine(Reduce reduce, DType dtype, std::span<const std::byte* const> input
   if (count == 0) return;
   // An `f64` holds the sum of 2^20 narrower integers exactly, and no quotient is near enough to an integer to be
   // rounded to it.
-  const std::optional<DType> wide = partial_dtype(reduce, dtype);
+  std::optional<DType> wide = partial_dtype(reduce, dtype);
+  if (wide == DType::f64 && dtype != DType::f64 && inputs.size() > (1U << 20U)) wide.reset();
   const std::size_t terms = partials.terms != 0 ? partials.terms : inputs.size();
   const std::size_t divisor = reduce == Reduce::mean && !partials.given ? terms : 0;
   if (inputs.size() == 1 && (!partials.given || wide == dtype)) {
@@ -139,10 +140,10 @@ void combine(Reduce reduce, DType dtype, std::span<const std::byte* const> input
     kernels::combine_directly(reduce, dtype, inputs, out, count, divisor);
   } else if (wide) {
     kernels::combine_widened(reduce, dtype, *wide, inputs, out, count, partials, divisor);
-  } else if (dtype == DType::i64) {
-    kernels::mean_in_128_bits<std::int64_t>(inputs, out, count);
   } else {
-    kernels::mean_in_128_bits<std::uint64_t>(inputs, out, count);
+    visit_dtype(dtype, [&]<class T>(std::type_identity<T>) {
+      if constexpr (std::is_integral_v<T> && !std::is_same_v<T, bool>) kernels::mean_in_128_bits<T>(inputs, out, count);
+    });
   }
 }
 

@@ -65,14 +65,17 @@ Async<Reply> PeerMembership::serve_greeting(std::shared_ptr<Link> link, Greet re
   if (task == me.task) throw claimed_twice(me);
   if (request.incarnation != me.incarnation) co_return try_again;
 
-  // If another process holds the task's link, either the task has restarted and that link has yet to break, or two
-  // processes claim the task.
+  // If another process has the task's place, either the task has restarted unnoticed, or two processes claim it.
   if (const auto known = peers_.find(task); known != peers_.end()) {
-    const Contact holder = known->second.contact;
-    const std::shared_ptr<Link> held = links().link_to(known->second.id);
-    if (held && holder.incarnation != request.from.incarnation) {
-      const Result<Done> alive = co_await attempt(within(Duration(2.0), held->call(Ping{})));
-      if (alive) throw claimed_twice(holder);
+    Peer& present = known->second;
+    const Contact holder = present.contact;
+    if (holder.incarnation != 0 && holder.incarnation != request.from.incarnation && !present.lost) {
+      if (!links().link_to(present.id)) co_await attempt(within(Duration(2.0), await_link(&present, false)));
+      const std::shared_ptr<Link> held = links().link_to(present.id);
+      if (held && present.contact.incarnation == holder.incarnation) {
+        const Result<Done> alive = co_await attempt(within(Duration(2.0), held->call(Ping{})));
+        if (alive) throw claimed_twice(holder);
+      }
     }
   }
   if (closed() || !link->open()) throw Error(Code::unavailable, "the task is stopping");

@@ -32,10 +32,15 @@ void LinkTable::retire_idle_links() {
   review_.reset();
   const auto linked = std::ranges::count_if(entries_, [](const auto& entry) { return entry.second->link != nullptr; });
   if (std::cmp_less_equal(linked, few_links)) return;
-  // Some other task must notice if this one restarts: see `AddressExchange::stay_registered`.
-  int to_keep = 2;
+  std::vector<std::shared_ptr<Entry>> spare;
   for (const auto& [member, entry] : entries_) {
-    if (!entry->link || entry->needed || entry->retiring || to_keep-- > 0) continue;
+    if (entry->link && !entry->needed && !entry->retiring) spare.push_back(entry);
+  }
+  // Some other task must notice if this one restarts: see `AddressExchange::stay_registered`. So the first, the middle
+  // and the last are kept, which are unlikely to share a host.
+  for (std::size_t i = 1; i + 1 < spare.size(); ++i) {
+    if (i == spare.size() / 2) continue;
+    const std::shared_ptr<Entry>& entry = spare[i];
     const std::uint64_t calls = entry->link->calls();
     if (std::exchange(entry->calls_seen, calls) != calls || entry->link->open_calls() != 0) {
       review_links_later();

@@ -75,6 +75,12 @@ void Lease::end() noexcept {
   }
 }
 
+void LeaseHolder::end_with_loop_of(const asio::any_io_executor& executor) {
+  if (!lease_ || loop_) return;
+  std::shared_ptr<Loop> loop = Loop::of(executor);
+  if (loop->unless_ended([this](auto& owned) { place_ = owned.insert(owned.end(), lease_); })) loop_ = std::move(loop);
+}
+
 void LeaseLock::lock(Lease& lease) {
   lock_ = std::unique_lock(lease.mutex_);
   if (!lease.lost_) return;

@@ -15,7 +15,7 @@ namespace coterie::detail {
 /// waiting for a loop or a peer: the views that are still in use then move to copies, and the work goes on there.
 ///
 /// A tensor over such a view must never reach a user.
-class Lease : public std::enable_shared_from_this<Lease> {
+class Lease final : public LoopOwned, public std::enable_shared_from_this<Lease> {
  public:
   static std::shared_ptr<Lease> make() { return std::allocate_shared<Lease>(Recycled<Lease>()); }
   /// Null unless `buffer` is `leased`.
@@ -27,6 +27,7 @@ class Lease : public std::enable_shared_from_this<Lease> {
   void notify_when_unused(Promise<> unused);
   /// From its return on, the caller's memory is not touched.
   void end() noexcept;
+  void abandon() noexcept override { end(); }
 
  private:
   friend class Buffer;
@@ -78,12 +79,19 @@ class LeaseHolder {
   LeaseHolder& operator=(LeaseHolder&&) = delete;
   ~LeaseHolder() {
     if (lease_) lease_->end();
+    if (loop_) loop_->unless_ended([this](auto& owned) { owned.erase(place_); });
   }
+
+  /// Call it before the coroutine suspends. A loop that ends destroys frames in any order, so the frame that owns the
+  /// memory may go before this one. The lease then ends before either.
+  void end_with_loop_of(const asio::any_io_executor& executor);
 
   const std::shared_ptr<Lease>& get() const noexcept { return lease_; }
 
  private:
   std::shared_ptr<Lease> lease_;
+  std::shared_ptr<Loop> loop_;
+  Loop::Place place_;
 };
 
 }  // namespace coterie::detail

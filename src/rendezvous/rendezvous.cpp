@@ -32,7 +32,8 @@ constexpr std::size_t most_copied = 4096;
 Async<> send_from_on(std::shared_ptr<ChannelTable> channels, ChannelTable::End end, DeviceName to, std::string name,
                      ConstElements from) {
   const bool copies = from.bytes().size() <= most_copied || checked(channels).is_this_task(to);
-  const detail::LeaseHolder lease(copies ? nullptr : detail::Lease::make());
+  detail::LeaseHolder lease(copies ? nullptr : detail::Lease::make());
+  if (!copies) lease.end_with_loop_of(co_await asio::this_coro::executor);
   const std::optional<detail::Future<>> accepted = checked(channels).begin_send(
       end, to, name,
       copies ? Tensor::from_bytes(from.dtype(), {from.size()}, from.bytes())
@@ -62,7 +63,8 @@ Tensor without_lease(Tensor tensor) {
 
 Async<std::size_t> receive_into(std::shared_ptr<ChannelTable> channels, ChannelTable::End end, DeviceName from,
                                 std::string name, Elements to) {
-  const detail::LeaseHolder lease(to.bytes().size() <= most_copied ? nullptr : detail::Lease::make());
+  detail::LeaseHolder lease(to.bytes().size() <= most_copied ? nullptr : detail::Lease::make());
+  if (lease.get()) lease.end_with_loop_of(co_await asio::this_coro::executor);
   const detail::Destination destination{to, lease.get()};
   const detail::Future<detail::Delivery> arrival = checked(channels).begin_receive(end, &from, name, &destination);
   try {

@@ -45,6 +45,11 @@ co::Async<> sleep_long(std::latch* begun) {
   co_await co::sleep(1h);
 }
 
+co::Async<> end_elsewhere(bool throws) {
+  co_await asio::post(asio::bind_executor(asio::system_executor(), asio::use_awaitable));
+  if (throws) throw co::Error(co::Code::not_found, "as asked");
+}
+
 co::Async<> destroy(std::optional<co::Runtime>* runtime) {
   runtime->reset();
   co_await co::sleep(1h);
@@ -132,6 +137,15 @@ TEST_CASE("a handler that throws does not end a drive", "[drive]") {
   runtime.drive(running_thread());
   asio::post(runtime.executor(), [] { throw std::runtime_error("the host's"); });
   CHECK(runtime.drive(thread_after(1ms)) == std::this_thread::get_id());
+}
+
+TEST_CASE("a drive ends although its body has moved to another thread", "[drive]") {
+  co::Runtime runtime;
+  for (int round = 0; round < 20; ++round) {
+    runtime.drive(end_elsewhere(false));
+    CHECK_THROWS_AS(runtime.drive(end_elsewhere(true)), co::Error);
+    CHECK(runtime.drive(running_thread()) == std::this_thread::get_id());
+  }
 }
 
 TEST_CASE("destroying a runtime cancels its drives", "[drive]") {

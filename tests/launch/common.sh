@@ -43,15 +43,16 @@ name_hosts() {
   mount --bind hosts /etc/hosts
 }
 
-# After `isolate` and `enter_scratch`: three more hosts, n01 to n03, on a bridge. `on NUMBER COMMAND...` runs on one.
+# After `isolate` and `enter_scratch`: `make_hosts [COUNT]` makes hosts from n01 on, by default three, on a bridge.
+# `on NUMBER COMMAND...` runs on one.
 make_hosts() {
   local host
   need nsenter
-  name_hosts '10.0.0.1 n01 job-0.service' '10.0.0.2 n02' '10.0.0.3 n03' '10.0.0.9 host'
+  name_hosts '10.0.0.1 n01 job-0.service' '10.0.0.2 n02' '10.0.0.3 n03' '10.0.0.4 n04' '10.0.0.9 host'
   ip link add switch type bridge || skip 'this kernel has no bridges'
   ip address add 10.0.0.9/24 dev switch
   ip link set switch address 02:00:00:00:00:09 up
-  for host in 1 2 3; do
+  for ((host = 1; host <= ${1:-3}; ++host)); do
     unshare --net --mount --uts sleep infinity &
     holders[host]=$!
     eventually grep -qx sleep "/proc/$!/comm"
@@ -59,7 +60,7 @@ make_hosts() {
     ip link set "port$host" master switch up
     # As on Debian, a host's own name stands there for a loopback address.
     sed "s/^10.0.0.$host n0$host/127.0.1.1 n0$host\n10.0.0.$host self/" hosts >"hosts$host"
-    on $host sh -ec "hostname n0$host; mount --bind hosts$host /etc/hosts
+    on "$host" sh -ec "hostname n0$host; mount --bind hosts$host /etc/hosts
                      ip address add 10.0.0.$host/24 dev wire; ip link set wire up; ip link set lo up"
   done
 }

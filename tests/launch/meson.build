@@ -4,3 +4,14 @@ launch_peer = executable('launch_peer', 'peer.cpp', dependencies: coterie_dep, o
 foreach name : ['launch', 'environment', 'mpirun', 'slurm', 'hosts']
   test(name, find_program(name + '_test.sh'), args: [coterie_program, launch_peer], suite: 'launch', timeout: 300)
 endforeach
+
+test(
+  'launch_collectives',
+  find_program('collectives_test.sh'),
+  args: [
+    coterie_program,
+    executable('launch_collectives', 'collectives.cpp', dependencies: coterie_dep, override_options: test_options),
+  ],
+  suite: 'launch',
+  timeout: 300,
+)

@@ -181,11 +181,12 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
                                       Greet{contact, task(0), 7, true},
                                       RegisterAddress{{contact}},
                                       GetStepIds{{5, 6}, true},
-                                      AwaitGroupView{"group", 1, 2, 3, 4, 5},
+                                      AwaitGroupView{"group", 1, 2, 3, 4, 5, 6, {7, true}, true},
                                       Ping{},
                                       GetStatus{true},
                                       Tracing{Tracing::Action::collect, 8, 0},
-                                      ResetLink{1, 2, "why"}};
+                                      ResetLink{1, 2, "why"},
+                                      Retire{}};
   CHECK(requests.size() == std::variant_size_v<Request>);
   for (const Request& request : requests) {
     const auto bytes = encode_request(3, request);
@@ -203,7 +204,7 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
                                    Greet::Reply{1, true},
                                    RegisterAddress::Reply{{contact}},
                                    GetStepIds::Reply{{1}},
-                                   GroupView{1, named_group_bit + 2, {contact}},
+                                   GroupView{1, named_group_bit + 2, {contact}, {{7, true}}, true},
                                    co::TaskStatus{.version = "1", .links = {{contact.task, 9}}, .waits = {wait}},
                                    Tracing::Reply{1, {record}, {"Op"}, 2, true, "host"}};
   CHECK(replies.size() == std::variant_size_v<Reply>);

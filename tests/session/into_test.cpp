@@ -304,6 +304,28 @@ TEST_CASE("small calls that repeat stay right, whatever comes between them", "[i
   c.await_nothing_held(c.all());
 }
 
+TEST_CASE("two threads may call one group at once", "[into][threads]") {
+  PeerCluster c(2, {}, {0, 1});
+  c.found();
+  std::vector<std::future<void>> runs;
+  for (const int rank : {0, 0, 1, 1}) {
+    runs.push_back(std::async(std::launch::async, [&, rank] {
+      for (int round = 0; round < 2000; ++round) c.loops.at(rank).drive(c.groups[rank].barrier());
+    }));
+  }
+  for (std::future<void>& run : runs) run.get();
+  c.check_sums(c.all());
+}
+
+TEST_CASE("a shape that is wrong and too large is a mismatch, and the group goes on", "[mismatch]") {
+  PeerCluster c(2, {.max_memory = 1024 * kib});
+  c.found();
+  auto gathers =
+      c.start_on(c.all(), [&](int rank) { return c.groups[rank].all_gather(ramp(rank == 0 ? 800 * kib : 8)); });
+  for (Pending<co::Tensor>& gather : gathers) check_error(gather.error(), co::Code::invalid_argument, "shape");
+  c.check_sums(c.all());
+}
+
 TEST_CASE("a large group keeps the bits of rank order, and lets go of the links that formed it", "[into][groups]") {
   constexpr int ranks = 20;
   PeerCluster c(ranks, {.transport = EACH_TRANSPORT});
@@ -328,6 +350,12 @@ TEST_CASE("a large group keeps the bits of rank order, and lets go of the links 
   }
   check_in_place(c, 1000);
   c.await_stats(0, [](const co::Stats& stats) { return stats.links <= 12; });
+
+  // A task that has no link to the first keeps its place there.
+  co::ServerOptions twin = c.options_of(7);
+  twin.listen = "127.0.0.1:0";
+  const co::Server elsewhere = c.wait(co::Server::start(twin));
+  check_error(c.error_of(elsewhere.session().group("all")), co::Code::already_exists, task(7));
 
   // The links come back when they are needed.
   check_even_calls(c, 9000);

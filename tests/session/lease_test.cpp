@@ -29,6 +29,12 @@ void await_bytes_in_flight(const PeerCluster& c, int index) {
   c.await_stats(index, [](const co::Stats& stats) { return stats.buffered_bytes != 0; });
 }
 
+/// The wait is in a child of the coroutine that owns the memory.
+co::Async<> own_and_wait(std::function<co::Async<>(std::span<int>)> call) {
+  Memory data(huge_bytes, 0);
+  co_await co::within(1h, call(data.span()));
+}
+
 }  // namespace
 
 TEST_CASE("a collective whose wait has ended goes on in a copy", "[into][lease]") {
@@ -66,6 +72,25 @@ TEST_CASE("a collective whose wait has ended goes on in a copy", "[into][lease]"
   for (Pending<co::Tensor>& sum : sums) CHECK(sum.get() == sum_of_ramps(bytes, c.all()));
   c.check_sums(c.all());
   c.await_nothing_held(c.all());
+}
+
+TEST_CASE("the end of the waiter's loop ends the lease before the memory goes", "[into][lease]") {
+  PeerCluster c(2, {.transport = EACH_TRANSPORT}, {1});
+  c.found();
+  const auto abandon = [&](const std::function<co::Async<>(std::span<int>)>& call) {
+    asio::io_context other;
+    asio::co_spawn(other, own_and_wait(call), [](const std::exception_ptr&) {});
+    other.poll();
+    c.await_stats(0, [](const co::Stats& stats) { return stats.pending_ops == 1; });
+    c.wait(co::sleep(5ms));  // the call has reached the group's loop
+  };
+  {
+    const Freeze frozen = c.freeze(1);
+    abandon([&](std::span<int> data) { return c.groups[0].all_reduce_into(data, data); });
+    abandon([&](std::span<int> data) { return c.rendezvous(0).send_from(task(1), "x", data); });
+  }
+  CHECK(c.start_sum({1}, huge_bytes)[0].get() == sum_of_ramps(huge_bytes, c.all()));
+  CHECK(c.wait(c.rendezvous(1).recv(task(0), "x")) == ramp(huge_bytes));
 }
 
 TEST_CASE("a wait may be dropped on another thread at any moment", "[into][lease][threads]") {

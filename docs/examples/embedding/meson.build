@@ -22,15 +22,24 @@ endforeach
 # By pkg-config alone: a search for mpicc would give a conda toolchain the system's library.
 open_mpi = dependency('ompi-c', method: 'pkg-config', required: false, include_type: 'system')
 mpiexec = find_program('mpiexec.openmpi', 'mpiexec', required: false)
-if not open_mpi.found() or not mpiexec.found()
+has_mpi = open_mpi.found() and mpiexec.found()
+if not has_mpi
   test('embedding_mpi_solver', find_program('sh'), args: ['-c', 'echo Open MPI is missing; exit 77'], suite: 'threads')
   subdir_done()
 endif
 
+open_mpi = declare_dependency(dependencies: open_mpi, compile_args: '-DOMPI_SKIP_MPICXX')
+stencil_with_mpi = executable(
+  'stencil_with_mpi',
+  '../stencil.cpp',
+  cpp_args: '-DWITH_MPI',
+  dependencies: [coterie_dep, open_mpi],
+  override_options: test_options,
+)
+
 mpi_solver = executable(
   'mpi_solver',
   'mpi_solver.cpp',
-  cpp_args: '-DOMPI_SKIP_MPICXX',
   dependencies: [example_support, open_mpi],
   override_options: test_options,
 )

@@ -13,7 +13,7 @@ import beside
 import plots
 import rows
 import targets
-from jobs import COLLECTIVES, HERE, PEERS, WORKLOADS, Job, JobError, Runner, execute
+from jobs import COLLECTIVES, CORES, HERE, PEERS, WORKLOADS, Job, JobError, Runner, execute
 
 # TensorFlow is never the best peer, and takes minutes, so it and the workloads that only it runs must be named.
 USUAL_PEERS = [peer for peer in PEERS if peer != "tensorflow"]
@@ -98,6 +98,8 @@ def plan(arguments: argparse.Namespace) -> list[Job]:
         for system in systems
         if system not in PEERS or (system in peers and system not in missing)
         if not system.endswith(other_transport)
+        # MPICH's ranks never yield, so each call would take several of the scheduler's time slices.
+        if not (system.startswith("mpich") and ranks > CORES)
     ]
 
 

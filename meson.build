@@ -27,6 +27,10 @@ endif
 
 # The public headers declare themselves system headers, except to builds that define this.
 add_project_arguments('-DCOTERIE_WARN_IN_HEADERS', language: 'cpp')
+# See src/base/checked_mutex.hpp.
+if get_option('debug') or get_option('optimization') in ['plain', '0'] or get_option('b_sanitize') != 'none'
+  add_project_arguments('-DCOTERIE_CHECK_LOCKS', language: 'cpp')
+endif
 
 # Debian's Asio has no .pc file, and version 1.22 does not detect coroutines on Clang with libstdc++.
 asio = dependency('asio', required: false, include_type: 'system')

@@ -12,6 +12,7 @@ bench_program = executable(
     'processes.cpp',
     'report.cpp',
     'scaling.cpp',
+    'scaling_waits.cpp',
     'soak.cpp',
     'team.cpp',
     'transfers.cpp',

@@ -7,6 +7,7 @@
 
 #include "measure.hpp"
 #include "processes.hpp"
+#include "scaling_trials.hpp"
 #include "support/workers.hpp"
 
 namespace bench {
@@ -21,8 +22,6 @@ co::Function trace_chain(const co::Context& ctx, const co::Device& worker, int c
     return total;
   });
 }
-
-// Each trial has `count` things at once, and gives their time. `a` is `matrix()` on the worker.
 
 co::Async<Microseconds> first_call(co::Context ctx, co::Handle a, int count) {
   const Clock::time_point start = Clock::now();
@@ -91,18 +90,18 @@ co::Async<Microseconds> steps_in_flight(co::Context ctx, co::Handle a, int count
   co_return elapsed;
 }
 
-struct Trial {
-  std::string_view name, things;
-  int count;
-  co::Async<Microseconds> (*run)(co::Context, co::Handle, int);
-};
-
-constexpr std::array trials{
+constexpr std::array op_trials{
     Trial{"trace", "ops in a function that is traced and called once", 5'000, first_call},
     Trial{"call", "ops in a function that is called again", 5'000, later_call},
     Trial{"handle", "handles alive", 10'000, handles_alive},
     Trial{"step", "steps in flight", 1'000, steps_in_flight},
 };
+
+std::vector<Trial> all_trials() {
+  std::vector<Trial> all(op_trials.begin(), op_trials.end());
+  std::ranges::copy(wait_trials(), std::back_inserter(all));
+  return all;
+}
 
 co::Async<> time_and_weigh(const Bench& bench, Trial trial, int count, co::ClusterSpec cluster, pid_t worker) {
   // Enough to load the code and start the threads, but not to leave memory that the trial could reuse.
@@ -126,19 +125,36 @@ void scaling_client(Bench& bench, const std::string& trial_and_count) {
   std::istringstream(trial_and_count) >> trial >> count;
   require(count > 0, "a trial needs a count");
   support::Workers workers(bench.self, 1);
-  co::sync_wait(time_and_weigh(bench, trials.at(trial), count, workers.cluster(), workers.process(0).id()));
+  co::sync_wait(time_and_weigh(bench, all_trials().at(trial), count, workers.cluster(), workers.process(0).id()));
 }
 
 void scaling(Bench& bench) {
-  for (std::size_t i = 0; i < trials.size(); ++i) {
-    for (const int factor : {1, 10}) {
-      const int count = factor * trials[i].count / (bench.method.brief ? 100 : 1);
-      const auto figures = play(bench, "scaling_client", fmt::format("{} {}", i, count), bench.method.fresh_processes);
-      const std::string workload = fmt::format("scaling_{}{}", trials[i].name, factor == 1 ? "" : "_10x");
-      const std::string note = fmt::format("for each of {} {}", count, trials[i].things);
-      bench.report.add({.workload = workload, .samples = figures.at(0), .unit = "us", .note = note});
-      bench.report.add({.workload = workload, .samples = figures.at(1), .unit = "B"});
+  const std::vector<Trial> all = all_trials();
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    const int count = all[i].count / (bench.method.brief ? 100 : 1);
+    const auto run = [&](int factor) {
+      return play(bench, "scaling_client", fmt::format("{} {}", i, factor * count), 1);
+    };
+    // The two sizes take turns, so that each ratio is from one state of the machine.
+    std::array<Samples, 2> each;
+    std::array<Samples, 2> growth;
+    for (int turn = 0; turn < bench.method.fresh_processes; ++turn) {
+      const auto few = run(1);
+      const auto many = run(10);
+      for (std::size_t figure = 0; figure < 2; ++figure) {
+        each[figure].push_back(many.at(figure).front());
+        // A byte for each thing is less than can be weighed.
+        growth[figure].push_back(10 * many.at(figure).front() /
+                                 std::max(few.at(figure).front(), figure == 0 ? 0.0 : 1.0));
+      }
     }
+    const std::string workload = fmt::format("scaling_{}", all[i].name);
+    const std::string note = fmt::format("for each of {} {}", 10 * count, all[i].things);
+    bench.report.add({.workload = workload, .samples = each[0], .unit = "us", .note = note});
+    bench.report.add({.workload = workload, .samples = each[1], .unit = "B"});
+    bench.report.add(
+        {.workload = workload + "_time", .samples = growth[0], .unit = "times", .note = "that of a tenth as many"});
+    bench.report.add({.workload = workload + "_memory", .samples = growth[1], .unit = "times"});
   }
 }
 

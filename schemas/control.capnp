@@ -180,6 +180,7 @@ struct Stats {
   batches @13 :UInt64;
   sharedMemoryLinks @14 :UInt64;
   endedStepRuns @15 :UInt64;
+  lentBytes @16 :UInt64;
 }
 
 struct LinkStatus {
@@ -253,11 +254,16 @@ struct Greet {
   to @1 :Text;
   incarnation @2 :UInt64;
   rejoin @3 :Bool;
+  timeoutSeconds @4 :Float64;
+  source @5 :Text;
+  anyOrder @6 :Bool;
 }
 
 struct GreetReply {
   incarnation @0 :UInt64;
   accepted @1 :Bool;
+  timeoutSeconds @2 :Float64;
+  instead @3 :List(Contact);
 }
 
 struct RegisterAddress {

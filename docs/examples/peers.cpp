@@ -58,6 +58,12 @@ co::Async<> overlap(co::Group all, co::Tensor gradient, co::Tensor loss) {
   co::Tensor worst = co_await all.all_reduce(loss, co::Reduce::max);
   gradient = co_await std::move(under_way);
   expect(gradient.item<float>() == 1 && worst.item<float>() == 2, "overlapping collectives");
+
+  const auto next_batch = [] { return co::Tensor::scalar(3); };
+  co::Async<co::Tensor> averaging = all.all_reduce(std::move(gradient), co::Reduce::mean);
+  co::Tensor batch = co_await co::offload([&] { return next_batch(); });
+  gradient = co_await std::move(averaging);
+  expect(gradient.item<float>() == 1 && batch.item<int>() == 3, "offload");
 }
 
 co::Async<> mismatch(co::Group all) {

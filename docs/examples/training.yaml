@@ -32,6 +32,8 @@ spec:
               value: "3"
             - name: COTERIE_MEET_AT
               value: training-0.training:7070
+            - name: COTERIE_CONNECT_TIMEOUT  # a pod may wait for its node and its image
+              value: 10m
             - name: COTERIE_SECRET
               valueFrom:
                 secretKeyRef: {name: training, key: secret}

@@ -7,6 +7,7 @@
 
 #include <coterie/base/async.hpp>
 #include <coterie/base/callback.hpp>
+#include <coterie/base/offload.hpp>
 #include <coterie/base/runtime.hpp>
 #include <coterie/base/scope.hpp>
 #include <coterie/base/version.hpp>

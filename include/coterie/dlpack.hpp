@@ -110,6 +110,13 @@ std::shared_ptr<Managed> own_dlpack(Managed* managed) {
   });
 }
 
+/// Copies a tensor whose pages another process has lent, or may still read. A consumer may write to what it is given.
+inline Tensor in_own_pages(Tensor tensor) {
+  const Pages* pages = TensorAccess::buffer(tensor).pages();
+  if (pages == nullptr || (pages->own && !pages->exposed)) return tensor;
+  return Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes());
+}
+
 template <class Managed>
 Managed* export_dlpack(Tensor tensor) {
   struct Export {
@@ -149,7 +156,7 @@ inline Tensor from_dlpack(DLManagedTensor* managed) {
 /// consumer may write to them only if `tensor` was their sole owner, as it is if you call `mutable_bytes` and then move
 /// it here.
 [[nodiscard]] inline DLManagedTensor* to_dlpack(Tensor tensor) {
-  return detail::export_dlpack<DLManagedTensor>(std::move(tensor));
+  return detail::export_dlpack<DLManagedTensor>(detail::in_own_pages(std::move(tensor)));
 }
 
 #ifdef DLPACK_FLAG_BITMASK_READ_ONLY
@@ -167,6 +174,7 @@ inline Tensor from_dlpack(DLManagedTensorVersioned* managed) {
 
 /// `to_dlpack` for DLPack 1, whose read-only flag is set unless `tensor` is the sole owner of its elements.
 [[nodiscard]] inline DLManagedTensorVersioned* to_dlpack_versioned(Tensor tensor) {
+  tensor = detail::in_own_pages(std::move(tensor));
   const bool writable = detail::TensorAccess::buffer(tensor).unique();
   auto* managed = detail::export_dlpack<DLManagedTensorVersioned>(std::move(tensor));
   managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};

@@ -95,6 +95,17 @@ Async<> run_all(std::vector<Async<>> bodies) {
   co_await scope.join();
 }
 
+Async<> run_unless(Async<> failure, Async<> body) {
+  Scope scope(co_await asio::this_coro::executor);
+  const auto run_and_cancel = [](Async<> first, Scope* both) -> Async<> {
+    co_await std::move(first);
+    both->cancel();
+  };
+  scope.spawn(run_and_cancel(std::move(body), &scope));
+  scope.spawn(std::move(failure));
+  co_await scope.join();
+}
+
 Async<std::optional<Error>> run_attempt(Async<> body) {
   std::optional<Error> error;
   try {

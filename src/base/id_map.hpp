@@ -50,8 +50,8 @@ class IdMap {
 
   /// Calls `f(id, value)` for each entry. `f` must not change the map.
   template <class F>
-  void for_each(F f) {
-    for (Entry& entry : entries_) {
+  void for_each(F f) const {
+    for (const Entry& entry : entries_) {
       if (entry.id != 0) f(entry.id, entry.value);
     }
   }

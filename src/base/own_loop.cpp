@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/baton.hpp"
+#include "base/control_group.hpp"
 #include "base/scoped_flag.hpp"
 
 namespace coterie::detail {
@@ -18,6 +19,8 @@ thread_local OwnLoop* running_loop = nullptr;
 /// The bounds of how long polling goes on after the last activity: see `park`.
 constexpr auto shortest_window = 200us;
 constexpr auto longest_window = 2ms;
+/// In place of both, where polling would spend a control group's small quota, and have the kernel stop the process.
+constexpr auto throttled_window = 20us;
 constexpr auto between_yields = 20us;
 constexpr auto slow_pass = 40us;
 /// A yield longer than `idle_yield` let another thread run. One longer than `slow_yield` let a busy thread run.
@@ -51,6 +54,8 @@ class FrameCache : asio::detail::thread_context {
   thread_call_stack::context installed_{this, frames_};
 };
 
+bool is_throttled() { return ControlGroup::of_process().cores().value_or(2) < 2; }
+
 long count_context_switches() noexcept {
   rusage usage{};
   getrusage(RUSAGE_THREAD, &usage);
@@ -80,7 +85,9 @@ OwnLoop::Current::~Current() { running_loop = outer_; }
 
 OwnLoop::OwnLoop(Stepper* stepper)
     : stepper_(stepper),
-      window_(shortest_window),
+      shortest_window_(is_throttled() ? throttled_window : shortest_window),
+      longest_window_(is_throttled() ? throttled_window : longest_window),
+      window_(shortest_window_),
       owned_io_(std::make_unique<asio::io_context>(1)),
       io_(owned_io_.get()) {
   asio::use_service<ShutdownHook>(context()).loop = this;
@@ -129,7 +136,7 @@ void OwnLoop::stop() {
 
 bool OwnLoop::start_polling(Poller& poller, bool makes_syscall) {
   if (makes_syscall && (syscall_pollers_ == most_syscall_pollers || active_at_ < backoff_until_)) return false;
-  if (std::exchange(parked_briefly_, false)) window_ = std::min<Steady::duration>(4 * window_, longest_window);
+  if (std::exchange(parked_briefly_, false)) window_ = std::min<Steady::duration>(4 * window_, longest_window_);
   pollers_.push_back({&poller, makes_syscall, true});
   syscall_pollers_ += makes_syscall ? 1 : 0;
   return true;
@@ -341,7 +348,7 @@ void OwnLoop::spin() {
     if (!stopped() && (now >= reactor_due_ || only_syscalls)) worked = poll_reactor(now) || worked;
     if (worked) {
       active_at_ = yielded_at_ = now;
-    } else if (now < backoff_until_ || now - active_at_ > (has_caller_ ? window_ : shortest_window) ||
+    } else if (now < backoff_until_ || now - active_at_ > (has_caller_ ? window_ : shortest_window_) ||
                !yield_core(now)) {
       return;
     }
@@ -405,7 +412,7 @@ void OwnLoop::park() {
     run_asio([this] { return io_->run_one(); });
   }
   parked_briefly_ = has_caller_ && Steady::now() - parked_at < longest_window;
-  if (has_caller_ && !parked_briefly_) window_ = shortest_window;
+  if (has_caller_ && !parked_briefly_) window_ = shortest_window_;
   const std::lock_guard lock(mutex_);
   parked_ = false;
 }

@@ -15,6 +15,8 @@
 
 #include <asio/executor_work_guard.hpp>
 
+#include "base/checked_mutex.hpp"
+
 namespace coterie::detail {
 
 class Baton;
@@ -229,6 +231,8 @@ class OwnLoop {
   /// Whether this thread is a caller's, which waits for the loop, and not a `Runtime`'s I/O thread.
   bool has_caller_ = false;
   bool parked_briefly_ = false;
+  const Steady::duration shortest_window_;
+  const Steady::duration longest_window_;
   Steady::duration window_;
   Steady::time_point active_at_;
   Steady::time_point yielded_at_;
@@ -245,7 +249,7 @@ class OwnLoop {
   unsigned shared_yields_ = 0;  // since the last backoff
   long context_switches_ = 0;
 
-  std::mutex mutex_;
+  CheckedMutex mutex_;
   std::vector<Task> remote_tasks_;  // pushed by other threads
   bool parked_ = false;
   bool dropping_ = false;

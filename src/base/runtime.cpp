@@ -6,10 +6,12 @@
 #include <thread>
 
 #include "base/baton.hpp"
+#include "base/fork.hpp"
 #include "base/own_loop.hpp"
 
 namespace coterie {
 using detail::Baton;
+using detail::fork_depth;
 using detail::OwnLoop;
 
 namespace {
@@ -158,6 +160,12 @@ class Runtime::Thread {
     }
   }
 
+  bool is_parents() const noexcept { return fork_depth() != fork_depth_; }
+  void refuse_child() const {
+    if (!is_parents()) return;
+    throw Error(Code::failed_precondition,
+                "the runtime belongs to the process that forked this one: start another here");
+  }
   const asio::any_io_executor& executor() const noexcept { return executor_; }
   const std::shared_ptr<Baton>& baton() const noexcept { return baton_; }
   OwnLoop& loop() const noexcept { return *loop_; }
@@ -174,6 +182,7 @@ class Runtime::Thread {
     }
   }
 
+  const std::uint32_t fork_depth_ = fork_depth();
   std::shared_ptr<Baton> baton_ = std::make_shared<Baton>();
   std::shared_ptr<OwnLoop> loop_ = std::make_shared<OwnLoop>();
   std::shared_ptr<Runner> runner_ = std::make_shared<Runner>();
@@ -183,11 +192,18 @@ class Runtime::Thread {
 
 Runtime::Runtime() : thread_(std::make_unique<Thread>()) {}
 
-Runtime::~Runtime() = default;
+Runtime::~Runtime() {
+  // A forked child has no I/O thread to join, and shares the loop's timers and rings with its parent.
+  if (thread_->is_parents()) std::ignore = thread_.release();
+}
 
-asio::any_io_executor Runtime::executor() const { return thread_->executor(); }
+asio::any_io_executor Runtime::executor() const {
+  thread_->refuse_child();
+  return thread_->executor();
+}
 
 void Runtime::run(Async<> body) {
+  thread_->refuse_child();
   refuse_deadlock(*thread_->baton(), "Runtime::wait");
   thread_->baton()->summon();
   auto promise = std::make_shared<std::promise<std::exception_ptr>>();
@@ -204,6 +220,7 @@ void Runtime::run(Async<> body) {
 }
 
 void Runtime::run_here(Async<> body) {
+  thread_->refuse_child();
   // Once the body has begun, it or another thread may destroy the runtime.
   const std::shared_ptr<Baton> baton = thread_->baton();
   refuse_deadlock(*baton, "Runtime::drive");

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <vector>
 
+#include "base/checked_mutex.hpp"
+
 namespace coterie {
 namespace detail {
 
@@ -134,7 +136,7 @@ class Children : public std::enable_shared_from_this<Children> {
   const asio::any_io_executor strand_;
   ChildList started_;  // used only on `strand_`
 
-  std::mutex mutex_;
+  CheckedMutex mutex_;
   std::size_t running_ = 0;
   bool cancelled_ = false;
   bool cut_short_ = false;

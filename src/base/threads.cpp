@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cmath>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -10,6 +11,9 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+
+#include "base/checked_mutex.hpp"
+#include "base/control_group.hpp"
 
 namespace coterie {
 
@@ -78,8 +82,11 @@ class ParallelForJob final : public Work {
 
 std::size_t usable_cores() noexcept {
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return static_cast<std::size_t>(std::max(1, CPU_COUNT(&cores)));
-  return std::max(1U, std::thread::hardware_concurrency());
+  const double allowed = sched_getaffinity(0, sizeof cores, &cores) == 0
+                             ? CPU_COUNT(&cores)
+                             : static_cast<double>(std::thread::hardware_concurrency());
+  return static_cast<std::size_t>(
+      std::max(1.0, std::min(allowed, std::ceil(ControlGroup::of_process().cores().value_or(allowed)))));
 }
 
 class Threads::Pool : public std::enable_shared_from_this<Pool> {
@@ -162,6 +169,7 @@ Threads::Threads(std::size_t count, Compute host)
 
 void Threads::submit(Job job) {
   if (host_) {
+    before_user_code("a host's scheduler");
     if (!stopped_) host_(std::move(job));
   } else {
     pool_->submit(std::move(job), count_);

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "base/scoped_flag.hpp"
+#include "base/text.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -24,7 +25,7 @@ Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, C
     : strand_(std::move(strand)),
       outbox_(std::move(outbox)),
       options_(std::move(options)),
-      link_options_(link_options(options_.secret, options_.transport, options_.tls)),
+      link_options_(link_options(options_.secret, options_.transport, options_.tls, options_.log)),
       settings_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits,
                 options_.transport},
       device_set_(std::make_shared<DeviceSet>(options_.ops, 1, 0, 0, options_.compute)),
@@ -111,6 +112,15 @@ void Driver::dispatch(OutgoingBatch& outgoing) {
     session_->send(member,
                    Value{.transfer = put.transfer, .channel = {.step = put.step}, .outcome = std::move(put.outcome)});
   }
+}
+
+bool Driver::resume_fetch(Id transfer, const Promise<Tensor>& promise) {
+  if (closed_) return false;
+  collect();
+  Promise<Tensor>* waiting = fetches_.find(transfer);
+  if (waiting == nullptr || waiting->wanted()) return false;
+  *waiting = promise;
+  return true;
 }
 
 void Driver::fail_batch(OutgoingBatch& outgoing) {
@@ -267,8 +277,42 @@ void Driver::close_unattended() {
   closing_.spawn(shut_down(shared_from_this()));
 }
 
+/// Logs the failures that nobody has seen, and the ops that the close cuts short.
+Async<> Driver::log_unfinished(std::shared_ptr<Driver> self) {
+  const auto unfinished = [&](const Member& member) {
+    const Outbox::Writer locked(*self->outbox_);
+    return member.failure ? 0 : member.issued - member.ended;
+  };
+  // A task reports its progress late, but exactly before it answers a `KeepAlive`.
+  std::vector<Future<Reply>> replies;
+  for (const auto& [id, member] : self->members_) {
+    if (const auto link = self->link_to(id); link && unfinished(*member) != 0)
+      replies.push_back(link->tell(KeepAlive{}));
+  }
+  const Instant until = later(self->strand_->clock().now(), 250ms);
+  for (const Future<Reply>& reply : replies)
+    co_await attempt(within(until - self->strand_->clock().now(), reply.get()));
+
+  const LogSink& sink = self->options_.log;
+  for (int lines = 0; const FailurePtr failure = self->unseen_failures_.first_unseen(); ++lines) {
+    log(sink, LogLevel::error,
+        lines == 8 ? "close: there are more errors that nobody saw"
+                   : "close: nobody saw this error: " + plain_text(failure->error.what()));
+    if (lines == 8) break;
+    self->unseen_failures_.mark_seen(failure->origin);
+  }
+  for (const auto& [id, member] : self->members_) {
+    if (const std::uint64_t count = unfinished(*member); count != 0 && id != client_member) {
+      log(sink, LogLevel::warning,
+          fmt::format("close: {} had not ended {} of its ops and transfers; await sync first to wait for them",
+                      member->task.str(), count));
+    }
+  }
+}
+
 Async<> Driver::shut_down(std::shared_ptr<Driver> self) {
   co_await SessionCore::flush(self->session_);
+  if (self->options_.log) co_await log_unfinished(self);
   std::vector<std::shared_ptr<Link>> links;
   for (auto& [member, link] : self->end(Error(Code::aborted, "the context was closed")))
     links.push_back(std::move(link));

@@ -28,8 +28,11 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
 
   const std::shared_ptr<ChannelTable>& channels() const noexcept { return session_->channels(); }
 
-  /// Makes `cluster` the membership. The `first` change is the connect, which does not count as an update.
+  /// Makes `cluster` the membership, or applies its edits to that: see `Context::update`. The `first` change is the
+  /// connect, which does not count as an update.
   static Async<> change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first);
+  /// Gives `promise` the result of a transfer that nobody waits for. Returns false if that is not under way.
+  bool resume_fetch(Id transfer, const Promise<Tensor>& promise);
   static Async<> sync(std::shared_ptr<Driver> self);
   static Async<Event> next_event(std::shared_ptr<Driver> self);
   static Async<Stats> stats(std::shared_ptr<Driver> self, DeviceName task);
@@ -65,6 +68,7 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   void fail_with_cause(const std::shared_ptr<Member>& member, Promise<Tensor> wait);
   static Async<> ask_for_cause(std::shared_ptr<Driver> self, std::shared_ptr<Member> member);
   static Async<> shut_down(std::shared_ptr<Driver> self);
+  static Async<> log_unfinished(std::shared_ptr<Driver> self);
   Links end(const Error& reason);
   void abandon() noexcept override;
   void check_open() const;

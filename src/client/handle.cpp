@@ -1,5 +1,6 @@
 #include <coterie/client/handle.hpp>
 
+#include "client/driver.hpp"
 #include "client/trace.hpp"
 
 namespace coterie {
@@ -20,25 +21,51 @@ void check_not_tracing(const std::shared_ptr<HandleState>& state) {
   throw Error(Code::failed_precondition, "a value cannot be fetched or awaited inside a trace, which only records ops");
 }
 
-detail::Future<Tensor> request(const HandleState& handle, bool with_tensor) {
-  if (handle.trace) detail::Trace::refuse(*handle.trace);
-  detail::Future<Tensor> result;
+void write_fetch(HandleState& handle, bool with_tensor, detail::Promise<Tensor> promise) {
   Outbox::Writer writer(*handle.device->context->outbox, handle.step);
   writer.check_open();
-  writer.fetch(handle.member, handle.id, with_tensor, result.promise());
+  const detail::Id transfer = writer.fetch(handle.member, handle.id, with_tensor, std::move(promise));
+  if (with_tensor) handle.last_fetch.store(transfer, std::memory_order_relaxed);
+}
+
+/// Takes over the transfer of a fetch whose wait was cancelled, if that is still under way.
+void fetch_again(const std::shared_ptr<HandleState>& state, const detail::Promise<Tensor>& promise) {
+  const auto driver = state->device->context->driver.lock();
+  try {
+    if (!driver || !driver->resume_fetch(state->last_fetch, promise)) write_fetch(*state, true, promise);
+  } catch (const Error& error) {
+    promise.fail(error);
+  }
+}
+
+detail::Future<Tensor> request(const std::shared_ptr<HandleState>& state, bool with_tensor) {
+  HandleState& handle = checked(state);
+  if (handle.trace) detail::Trace::refuse(*handle.trace);
+  detail::Future<Tensor> result;
+  if (with_tensor && handle.fetch_cancelled.load(std::memory_order_relaxed) && handle.fetch_cancelled.exchange(false)) {
+    handle.device->context->strand->post([state, promise = result.promise()] { fetch_again(state, promise); });
+  } else {
+    write_fetch(handle, with_tensor, result.promise());
+  }
   return result;
 }
 
 Async<Tensor> fetch_value(std::shared_ptr<HandleState> state) {
-  const detail::Future<Tensor> fetched = request(checked(state), true);
+  const detail::Future<Tensor> fetched = request(state, true);
   if (!fetched.ready_soon()) co_await fetched.wait();
-  Tensor tensor = fetched.take();
+  Tensor tensor;
+  try {
+    tensor = fetched.take();
+  } catch (const Error& error) {
+    if (error.code() == Code::cancelled) state->fetch_cancelled = true;
+    throw;
+  }
   if (!tensor) throw Error(Code::invalid_argument, "the op has no output to fetch; await ready() instead");
   co_return tensor;
 }
 
 Async<> await_value(std::shared_ptr<HandleState> state) {
-  const detail::Future<Tensor> ended = request(checked(state), false);
+  const detail::Future<Tensor> ended = request(state, false);
   if (!ended.ready_soon()) co_await ended.wait();
   ended.take();
 }

@@ -80,7 +80,7 @@ class Issue {
       state.member = member;
       state.id = id++;
     }
-    return writer.has_filled_batch();
+    return writer.should_send();
   }
 
  private:

@@ -12,6 +12,7 @@ using Kind = Instruction::Kind;
 /// Small enough that a worker runs one batch while the next is encoded, and that each fits a frame.
 constexpr std::size_t most_instructions = 256;
 constexpr std::size_t most_weight = 64U << 10U;
+constexpr Duration long_pause = std::chrono::milliseconds(1);
 
 }  // namespace
 
@@ -57,12 +58,15 @@ OutgoingBatch& Outbox::Writer::batch_for(const std::shared_ptr<Member>& member) 
     if (outgoing.batch.program.instructions.size() < most_instructions && outgoing.weight < most_weight)
       return outgoing;
   }
-  wake_ = wake_ || (batches.empty() && !outbox_.streaming_);  // if `streaming_`, a `collect` is posted already
+  if (batches.empty() && !outbox_.streaming_) {  // if `streaming_`, a `collect` is posted already
+    wake_ = true;
+    outbox_.begin_round();
+  }
   member->round = outbox_.round_;
   member->outgoing = batches.size();
   batches.emplace_back().member = member;
   Batch& batch = batches.back().batch;
-  const std::size_t expected = begun || outbox_.streaming_ ? most_instructions : 4;
+  const std::size_t expected = begun || (outbox_.streaming_ && outbox_.eager_ops_ == 0) ? most_instructions : 4;
   batch.program.instructions.reserve(expected);
   batch.program.operands.reserve(2 * expected);
   batch.releases.reserve(expected);
@@ -120,10 +124,11 @@ Id Outbox::Writer::copy(const std::shared_ptr<Member>& from, Id source, const st
   return id;
 }
 
-void Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise) {
+Id Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise) {
   const Id id = new_ids();
   add(from, send_instruction(client_member, id, with_tensor, step_), std::span(&source, 1));
   outbox_.batches_[from->outgoing].fetches.emplace_back(id, std::move(promise));
+  return id;
 }
 
 void Outbox::Writer::define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part) {
@@ -163,6 +168,14 @@ std::shared_ptr<const ClusterSnapshot> Outbox::snapshot() const {
   return snapshot_;
 }
 
+/// Ops wait for the loop's next turn, so that those issued together share a write. But a producer on the loop's thread
+/// may compute before that turn. So the first op on an idle link leaves at once, and after a turn that came late, so do
+/// the first few of the next round.
+void Outbox::begin_round() {
+  begun_at_ = strand_->clock().now();
+  if (!taken_at_ || begun_at_ - *taken_at_ > long_pause) eager_ops_ = std::max(eager_ops_, 1U);
+}
+
 void Outbox::update_congestion(Member& member) noexcept {
   const bool congested =
       !member.failure && (member.issued - member.ended >= limits_.throttle_ops ||
@@ -182,14 +195,15 @@ Async<> Outbox::throttle() {
     const bool unsent = streaming_ || !batches_.empty();
     if (unsent && !first_seen_) first_seen_ = strand_->clock().now();
     if (congested_ != 0 || (unsent && strand_->clock().now() - *first_seen_ > longest_unsent)) {
-      std::erase_if(producers_, [](const Promise<>& producer) { return !producer.wanted(); });
+      if (sweeps_.due(producers_.size()))
+        std::erase_if(producers_, [](const Promise<>& producer) { return !producer.wanted(); });
       producers_.push_back(room.emplace().promise());
     }
   }
   if (room) co_await room->get();
 }
 
-void Outbox::wake_producers(std::unique_lock<std::mutex>& lock) {
+void Outbox::wake_producers(std::unique_lock<CheckedMutex>& lock) {
   if (congested_ != 0 || producers_.empty()) return;
   const std::vector<Promise<>> producers = std::exchange(producers_, {});
   lock.unlock();
@@ -198,6 +212,10 @@ void Outbox::wake_producers(std::unique_lock<std::mutex>& lock) {
 
 std::vector<StepId> Outbox::take(std::vector<OutgoingBatch>& batches) {
   std::unique_lock lock(mutex_);
+  if (streaming_ || !batches_.empty()) {
+    constexpr unsigned after_late_turn = 16;
+    eager_ops_ = taken_at_.emplace(strand_->clock().now()) - begun_at_ > long_pause ? after_late_turn : 0;
+  }
   batches.swap(batches_);
   ++round_;
   streaming_ = false;

@@ -8,7 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/checked_mutex.hpp"
 #include "base/strand.hpp"
+#include "base/sweeps.hpp"
 #include "client/member.hpp"
 #include "wire/messages.hpp"
 
@@ -61,7 +63,8 @@ class Outbox {
     /// success or failure is sent.
     Id copy(const std::shared_ptr<Member>& from, Id source, const std::shared_ptr<Member>& to, std::uint16_t device,
             bool with_tensor);
-    void fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise);
+    /// Returns the transfer's id.
+    Id fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise);
     void define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part);
     void call(const std::shared_ptr<Member>& member, const Part& part, Id base, StepId step,
               std::span<const Id> arguments);
@@ -74,8 +77,8 @@ class Outbox {
     /// Holds back everything later until all that `member` has been given has ended.
     void hold_for(const std::shared_ptr<Member>& member);
 
-    /// Whether an instruction has filled its batch.
-    bool has_filled_batch() const noexcept { return filled_; }
+    /// Whether the caller, who has issued an op, should `send_early`.
+    bool should_send() noexcept { return filled_ || (outbox_.eager_ops_ != 0 && outbox_.eager_ops_-- != 0); }
     /// Counts the `resource_exhausted` failures that tasks have reported. After one, an earlier put may have failed.
     std::uint64_t& exhaustions() noexcept { return outbox_.exhaustions_; }
 
@@ -83,7 +86,7 @@ class Outbox {
     OutgoingBatch& batch_for(const std::shared_ptr<Member>& member);
 
     Outbox& outbox_;
-    std::unique_lock<std::mutex> lock_;
+    std::unique_lock<CheckedMutex> lock_;
     StepId step_;
     bool wake_ = false;
     bool filled_ = false;
@@ -93,7 +96,8 @@ class Outbox {
   class Collector {
    public:
     virtual void collect() = 0;
-    /// Called when a producer on the strand has filled a batch, so that it is sent while the next one fills.
+    /// Called when a producer on the strand has filled a batch, so that it is sent while the next one fills, or may
+    /// compute for long before it lets the loop run.
     virtual void collect_early() = 0;
 
    protected:
@@ -106,7 +110,7 @@ class Outbox {
   std::shared_ptr<const ClusterSnapshot> snapshot() const;
   Async<> throttle();
 
-  /// Calls `collect_early` if this is the strand. Use it after `Writer::has_filled_batch`, once the lock is released.
+  /// Calls `collect_early` if this is the strand. Use it after `Writer::should_send`, once the lock is released.
   void send_early();
 
   // For the strand.
@@ -123,14 +127,15 @@ class Outbox {
   void close(const Error& reason);
 
  private:
+  void begin_round();
   void update_congestion(Member& member) noexcept;
-  void wake_producers(std::unique_lock<std::mutex>& lock);
+  void wake_producers(std::unique_lock<CheckedMutex>& lock);
 
   const std::shared_ptr<Strand> strand_;
   const Limits limits_;
   std::weak_ptr<Collector> collector_;
 
-  mutable std::mutex mutex_;
+  mutable CheckedMutex mutex_;
   std::shared_ptr<const ClusterSnapshot> snapshot_;
   std::vector<OutgoingBatch> batches_;
   std::vector<StepId> cancelled_;
@@ -141,10 +146,16 @@ class Outbox {
   bool streaming_ = false;
   /// When `throttle` first saw the batches that are now unsent.
   std::optional<Instant> first_seen_;
+  /// When the first of those was begun, and when batches were last taken.
+  Instant begun_at_;
+  std::optional<Instant> taken_at_;
+  /// How many more ops are sent as they are issued: see `begin_round`.
+  unsigned eager_ops_ = 0;
   Id next_id_ = 1;
   std::uint64_t exhaustions_ = 0;
   std::size_t congested_ = 0;
   std::vector<Promise<>> producers_;
+  Sweeps sweeps_;
   std::optional<Error> closed_;
 };
 

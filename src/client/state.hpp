@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/checked_mutex.hpp"
 #include "client/outbox.hpp"
 
 namespace coterie::detail {
@@ -45,7 +46,7 @@ struct ContextState {
   std::atomic<StepId> last_step{0};
 
   std::atomic<std::size_t> traces_open{0};
-  std::mutex traces_mutex;
+  CheckedMutex traces_mutex;
   std::map<std::thread::id, Trace*> traces;
 };
 
@@ -109,6 +110,9 @@ struct HandleState {
   Id id = 0;
   /// If set there is no `member`, and `id` is the number of a value in that trace.
   std::shared_ptr<const TraceTag> trace;
+  /// The transfer of the latest fetch, and whether a fetch's wait has been cancelled since.
+  std::atomic<Id> last_fetch{0};
+  std::atomic<bool> fetch_cancelled{false};
   /// Guarded by the outbox's lock.
   std::vector<Mirror> mirrors;
 };

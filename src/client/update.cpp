@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "client/cluster_edits.hpp"
 #include "client/driver.hpp"
 
 namespace coterie::detail {
@@ -53,8 +54,12 @@ Async<> close_uncommitted(std::shared_ptr<std::vector<Candidate>> candidates) {
 Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
   cluster.validate();
   if (cluster.contains("client", 0)) throw Error(Code::invalid_argument, "task 0 of job 'client' is the context's own");
+  const std::shared_ptr<const ClusterSnapshot> at_call = self->outbox_->snapshot();
   while (const auto earlier = self->change_ended_) co_await earlier->wait();
   self->check_open();
+  cluster = ClusterEdits::apply(cluster, self->settings_.context, at_call->cluster, self->outbox_->snapshot()->cluster);
+  cluster.validate();
+  cluster = ClusterEdits::begin(std::move(cluster), self->settings_.context);
 
   // The change runs in a scope of its own, which `close` can cancel.
   const auto ended = self->change_ended_ = std::make_shared<Latch>();

@@ -23,6 +23,10 @@ struct Address {
 
   /// Whether the host is `0.0.0.0` or `::`.
   bool is_wildcard() const noexcept { return host == "0.0.0.0" || host == "::"; }
+  /// Whether the host is an IP address, and no name.
+  bool is_numeric() const noexcept {
+    return host.find(':') != std::string::npos || host.find_first_not_of("0123456789.") == std::string::npos;
+  }
   /// Whether the host is spelt like a loopback address. No name is resolved.
   bool is_loopback() const noexcept {
     return host == "localhost" || host == "::1" ||

@@ -25,11 +25,13 @@ void ClusterSpec::set(std::string_view job, int index, std::string_view address)
                 fmt::format("address '{}' has port 0: give the port that the server reports", parsed.str()),
                 name.str());
   }
+  if (origin_ != 0) edited_.emplace(job, index);
   jobs_[std::string(job)][index] = parsed.str();
 }
 
 void ClusterSpec::erase(std::string_view job, int index) {
   address(job, index);  // throws if there is no such task
+  if (origin_ != 0) edited_.emplace(job, index);
   const auto found = jobs_.find(job);
   found->second.erase(index);
   if (found->second.empty()) jobs_.erase(found);

@@ -205,6 +205,7 @@ TfConfig read_tf_config(std::string_view text, std::size_t max_tasks) {
   const std::optional<int> index = as_index(number);
   if (!index) refuse("TF_CONFIG's 'task.index' must be a whole number from 0, not {}", describe(number));
 
+  if (job == "evaluator" && *index == 0 && cluster.tasks(job).empty()) return {std::move(cluster), {job, 0, {}}};
   std::string address;
   try {
     address = cluster.address(job, *index);

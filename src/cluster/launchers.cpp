@@ -1,8 +1,9 @@
 #include "cluster/launchers.hpp"
 
+#include <sys/socket.h>
+
 #include <algorithm>
-#include <limits>
-#include <numeric>
+#include <climits>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -11,35 +12,14 @@
 
 #include "base/refuse.hpp"
 #include "base/text.hpp"
+#include "cluster/slurm.hpp"
 #include "cluster/slurm_lists.hpp"
 
 namespace coterie::detail {
 namespace {
 
-constexpr int last_port = 65535;
-constexpr const char* loopback_host = "127.0.0.1";
-
 int port_in(const Variables& variables, const std::string& name) {
   return static_cast<int>(variables.number(name, 1, last_port));
-}
-
-std::optional<int> chosen_port(const Variables& variables) {
-  if (!variables.has("COTERIE_PORT")) return {};
-  return port_in(variables, "COTERIE_PORT");
-}
-
-/// Derives the first port of a job from its id. The ports lie below those that the kernel hands out, and below
-/// torchrun's 29400 and 29500. Any 70 jobs in a row are at least 257 ports apart, and so are the first 8 steps of any 8
-/// jobs in a row.
-int port_of_job(std::uint64_t job, std::uint64_t step = 0) {
-  constexpr std::uint64_t lowest = 10'000;
-  constexpr std::uint64_t span = 18'149;
-  return static_cast<int>(lowest + ((((job % span) * 257) + ((step % span) * 2'113)) % span));
-}
-
-Address address_at(const std::string& host, int port) {
-  const bool bare_ipv6 = std::ranges::count(host, ':') > 1 && !host.starts_with('[');
-  return Address::parse(bare_ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port));
 }
 
 /// Whether the two variables say that every rank is on this host.
@@ -93,100 +73,25 @@ Address open_mpi_meeting(const Variables& variables) {
       "set COTERIE_PORT");
 }
 
-// Slurm
+// MPICH's and Intel MPI's Hydra, and whatever else speaks PMI
 
-/// The names of the Slurm variables to read. A step's variables are never mixed with those of its job, which may be
-/// larger.
-struct SlurmNames {
-  std::string nodes, counts, size;
-};
+ValueWithSource pmi_size(const Variables& variables) { return size_in(variables, "PMI_SIZE"); }
 
-SlurmNames slurm_names(const Variables& variables) {
-  if (variables.has("SLURM_STEP_NODELIST")) {
-    return {"SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"};
+Address pmi_meeting(const Variables& variables) {
+  if (!all_ranks_local(variables, "MPI_LOCALNRANKS", "PMI_SIZE")) {
+    if (variables.has("MASTER_ADDR")) return master_address(variables);
+    refuse<Code::failed_precondition>(
+        "COTERIE_MEET_AT is not set, and PMI_RANK's launcher does not tell ranks on several hosts where rank 0 is: "
+        "add -genv COTERIE_MEET_AT HOST:PORT, with rank 0's host and a free port");
   }
-  const bool old_name = !variables.has("SLURM_JOB_NODELIST") && variables.has("SLURM_NODELIST");
-  return {old_name ? "SLURM_NODELIST" : "SLURM_JOB_NODELIST", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS"};
-}
-
-ValueWithSource slurm_size(const Variables& variables) {
-  const SlurmNames names = slurm_names(variables);
-  if (variables.has(names.size) || !variables.has(names.counts)) return size_in(variables, names.size);
-  const std::vector<int> counts = variables.parse(names.counts, expand_task_counts);
-  return {std::accumulate(counts.begin(), counts.end(), 0), names.counts};
-}
-
-std::vector<std::string> slurm_hosts(const Variables& variables) {
-  std::vector<std::string> hosts = variables.parse(slurm_names(variables).nodes, [](const std::string& list) {
-    std::vector<std::string> names = expand_host_list(list);
-    for (const std::string& name : names) address_at(name, 1);
-    return names;
-  });
-  if (hosts.size() == 1 && !variables.guarded()) hosts.front() = loopback_host;
-  return hosts;
-}
-
-/// The first of `count` ports in a row, one for each of a node's tasks.
-int slurm_port(const Variables& variables, int count) {
-  // The batch script and the interactive shell have step ids from `special_steps` up, or none. They see the first
-  // step's cluster.
-  constexpr std::int64_t special_steps = 0xfffffff0;
-  const auto id = [&](const char* name) {
-    return variables.has(name) ? variables.number(name, 0, std::numeric_limits<std::int64_t>::max()) : 0;
-  };
-  const std::int64_t step = id("SLURM_STEP_ID");
-  const std::optional<int> chosen = chosen_port(variables);
-  const int first = chosen.value_or(port_of_job(id("SLURM_JOB_ID"), step < special_steps ? step : 0));
-  if (first + count - 1 <= last_port) return first;
-  refuse("{}: {} tasks a node do not fit into the ports from {} up",
-         chosen ? "COTERIE_PORT" : slurm_names(variables).counts, count, first);
-}
-
-/// Throws if this process is task `rank` but is not on `node`, where the other tasks would look for it.
-void check_slurm_node(const Variables& variables, std::int64_t rank, std::size_t node) {
-  if (!variables.has("SLURM_NODEID") || !variables.has("SLURM_PROCID")) return;
-  if (variables.number("SLURM_PROCID", 0, most_tasks - 1) != rank) return;
-  const std::int64_t actual = variables.number("SLURM_NODEID", 0, most_tasks - 1);
-  if (std::cmp_equal(actual, node)) return;
-  refuse(
-      "SLURM_NODEID: task {} is on node {}, but the others would look for it on node {}: "
-      "set COTERIE_MEET_AT to task 0's HOST:PORT",
-      rank, actual, node);
-}
-
-Address slurm_meeting(const Variables& variables) {
-  check_slurm_node(variables, 0, 0);
-  return address_at(slurm_hosts(variables).front(), slurm_port(variables, 1));
-}
-
-ClusterSpec slurm_cluster(const Variables& variables) {
-  const SlurmNames names = slurm_names(variables);
-  const std::vector<std::string> hosts = slurm_hosts(variables);
-  // The node of each task is known only if Slurm distributed the tasks in blocks.
-  const std::string distribution = variables.has("SLURM_DISTRIBUTION") ? variables.text("SLURM_DISTRIBUTION") : "block";
-  if (hosts.size() > 1 && !distribution.starts_with("block")) return {};
-
-  const std::vector<int> counts = variables.parse(names.counts, expand_task_counts);
-  if (counts.size() != hosts.size()) {
-    refuse("{} counts the tasks of {} nodes, but {} names {}", names.counts, counts.size(), names.nodes, hosts.size());
-  }
-  const int total = std::accumulate(counts.begin(), counts.end(), 0);
-  if (total == 0) throw Error(Code::invalid_argument, names.counts + " counts no task");
-  if (const ValueWithSource size = slurm_size(variables); size.value != total) {
-    refuse("{} adds up to {} tasks, but {} is {}", names.counts, total, size.variable, size.value);
-  }
-
-  const int first_port = slurm_port(variables, std::ranges::max(counts));
-  ClusterSpec cluster;
-  int rank = 0;
-  for (std::size_t node = 0; node < hosts.size(); ++node) {
-    for (int local = 0; local < counts[node]; ++local, ++rank) {
-      check_slurm_node(variables, rank, node);
-      cluster.set("worker", rank, address_at(hosts[node], first_port + local).str());
-    }
-  }
-  variables.parse(names.nodes, [&](const std::string& /*list*/) { cluster.validate(); });
-  return cluster;
+  if (const auto chosen = chosen_port(variables)) return address_at(loopback_host, *chosen);
+  // Hydra names no job, but the ranks of a host all have a socket to one proxy.
+  ucred proxy{};
+  socklen_t length = sizeof proxy;
+  const int socket = variables.has("PMI_FD") ? static_cast<int>(variables.number("PMI_FD", 0, INT_MAX)) : -1;
+  if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &proxy, &length) == 0 && proxy.pid > 0)
+    return address_at(loopback_host, port_of_job(static_cast<std::uint64_t>(proxy.pid)));
+  refuse<Code::failed_precondition>("PMI_FD names no socket, so there is no job to choose a port by: set COTERIE_PORT");
 }
 
 // A Kubernetes indexed job, which tells a pod nothing but its index
@@ -207,18 +112,87 @@ Address kubernetes_meeting(const Variables& variables) {
 
 constexpr Launcher torchrun{"RANK", torchrun_size, master_address, nullptr};
 constexpr Launcher open_mpi{"OMPI_COMM_WORLD_RANK", open_mpi_size, open_mpi_meeting, nullptr};
+constexpr Launcher pmi{"PMI_RANK", pmi_size, pmi_meeting, nullptr};
 constexpr Launcher slurm{"SLURM_PROCID", slurm_size, slurm_meeting, slurm_cluster};
 constexpr Launcher kubernetes{"JOB_COMPLETION_INDEX", kubernetes_size, kubernetes_meeting, nullptr};
+
+using Launchers = std::vector<const Launcher*>;
+
+/// The launchers that have set their variables, in the order in which they are usually nested, from the inside.
+Launchers launchers_present(const Variables& variables) {
+  Launchers present{&torchrun, &open_mpi, &pmi, &slurm, &kubernetes};
+  std::erase_if(present, [&](const Launcher* launcher) {
+    if (!variables.has(launcher->rank)) return true;
+    // RANK alone is too common a word to mean torchrun.
+    if (launcher == &torchrun) return !variables.has("WORLD_SIZE") && !variables.has("MASTER_ADDR");
+    // srun sets PMI's variables too, but not Hydra's own.
+    return launcher == &pmi && !variables.has("MPI_LOCALRANKID") && variables.has(slurm.rank) &&
+           variables.text(slurm.rank) == variables.text(pmi.rank);
+  });
+  return present;
+}
+
+/// Keeps the launchers whose variables were set last, on the way down to this process. The others' were inherited.
+void keep_innermost(Launchers& launchers, const Variables& variables) {
+  for (const Variables& ancestor : variables.ancestors()) {
+    const auto is_inherited = [&](const Launcher* launcher) {
+      return ancestor.has(launcher->rank) && ancestor.text(launcher->rank) == variables.text(launcher->rank);
+    };
+    if (std::ranges::all_of(launchers, is_inherited)) continue;
+    std::erase_if(launchers, is_inherited);
+    return;
+  }
+}
+
+std::optional<ValueWithSource> size_if_given(const Launcher& launcher, const Variables& variables) {
+  try {
+    return launcher.size(variables);
+  } catch (const Error&) {
+    return {};
+  }
+}
 
 }  // namespace
 
 const Launcher* find_launcher(const Variables& variables) {
-  // RANK alone is too common a word to mean torchrun.
-  if (variables.has(torchrun.rank) && (variables.has("WORLD_SIZE") || variables.has("MASTER_ADDR"))) return &torchrun;
-  for (const Launcher* launcher : {&open_mpi, &slurm, &kubernetes}) {
-    if (variables.has(launcher->rank)) return launcher;
+  Launchers launchers = launchers_present(variables);
+  const auto agrees_with_first = [&](const Launcher* other) {
+    const auto size = size_if_given(*launchers.front(), variables);
+    const auto other_size = size_if_given(*other, variables);
+    return variables.text(other->rank) == variables.text(launchers.front()->rank) &&
+           (!size || !other_size || size->value == other_size->value);
+  };
+  if (std::ranges::all_of(launchers, agrees_with_first)) return launchers.empty() ? nullptr : launchers.front();
+  keep_innermost(launchers, variables);
+
+  // Ranks that wrongly share a place find that out when they meet, but each that takes itself for the only one runs on.
+  const std::optional<ValueWithSource> size = size_if_given(*launchers.front(), variables);
+  for (const Launcher* other : launchers) {
+    const std::optional<ValueWithSource> other_size = size_if_given(*other, variables);
+    if (!size || size->value != 1 || !other_size || other_size->value == 1 || variables.has("COTERIE_SIZE")) continue;
+    refuse("{} is 1, but {} is {}, and nothing shows which launcher is the inner one: unset the outer one's {} or {}",
+           size->variable, other_size->variable, other_size->value, launchers.front()->rank, other->rank);
   }
-  return nullptr;
+  return launchers.front();
+}
+
+bool has_launcher(const Variables& variables) { return !launchers_present(variables).empty(); }
+
+std::optional<int> chosen_port(const Variables& variables) {
+  // Kubernetes sets it to a URL for a service that is named `coterie`.
+  if (!variables.has("COTERIE_PORT") || variables.text("COTERIE_PORT").find("://") != std::string::npos) return {};
+  return port_in(variables, "COTERIE_PORT");
+}
+
+int port_of_job(std::uint64_t job, std::uint64_t step) {
+  constexpr std::uint64_t lowest = 10'000;
+  constexpr std::uint64_t span = 18'149;
+  return static_cast<int>(lowest + ((((job % span) * 257) + ((step % span) * 2'113)) % span));
+}
+
+Address address_at(const std::string& host, int port) {
+  const bool bare_ipv6 = std::ranges::count(host, ':') > 1 && !host.starts_with('[');
+  return Address::parse(bare_ipv6 ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port));
 }
 
 ValueWithSource size_in(const Variables& variables, const std::string& name) {

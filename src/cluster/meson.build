@@ -8,6 +8,7 @@ sources += files(
   'place.cpp',
   'quotas.cpp',
   'short_form.cpp',
+  'slurm.cpp',
   'slurm_lists.cpp',
   'spec_text.cpp',
   'status_builder.cpp',

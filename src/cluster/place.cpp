@@ -20,20 +20,22 @@ std::vector<std::string> own_variables_set(const Variables& variables) {
   return names;
 }
 
-/// Listens on `0.0.0.0` if the task's address is a host name. On the host itself that name often resolves to a loopback
+/// Listens everywhere if the task's address is a host name. On the host itself that name often resolves to a loopback
 /// address, where no other host would find the server.
 void listen_everywhere_if_named(TaskPlace& place) {
   const Address own = Address::parse(place.cluster.address(*place.task.job(), *place.task.task()));
-  const bool numeric =
-      own.host.find(':') != std::string::npos || own.host.find_first_not_of("0123456789.") == std::string::npos;
-  if (numeric || lower_case(own.host) == "localhost") return;
-  place.listen = Address{"0.0.0.0", own.port}.str();
+  if (own.is_numeric() || lower_case(own.host) == "localhost") return;
+  place.listen = Address{"::", own.port}.str();
   place.advertise = own.str();
 }
 
 TaskPlace place_in_tf_config(const Variables& variables) {
   TfConfig config = variables.parse("TF_CONFIG", TfConfig::parse);
+  // TensorFlow's evaluator is outside the cluster, and the first worker leads if there is no chief.
+  if (config.task.address.empty()) return {.task = config.task.name(), .meet_at = "127.0.0.1:0", .size = 1};
   TaskPlace place{.task = config.task.name(), .cluster = std::move(config.cluster)};
+  if (const auto workers = place.cluster.tasks("worker"); !workers.empty() && place.cluster.tasks("chief").empty())
+    place.leader = workers.front().name();
   if (variables.guarded()) listen_everywhere_if_named(place);
   return place;
 }
@@ -52,14 +54,14 @@ Error no_launcher(const Variables& variables) {
   }
   return {Code::failed_precondition,
           "no launcher has given this process a place: none of COTERIE_RANK, TF_CONFIG, RANK with WORLD_SIZE, "
-          "OMPI_COMM_WORLD_RANK, SLURM_PROCID and JOB_COMPLETION_INDEX is set. On one host, start it with "
+          "OMPI_COMM_WORLD_RANK, PMI_RANK, SLURM_PROCID and JOB_COMPLETION_INDEX is set. On one host, start it with "
           "'coterie launch -n N -- PROGRAM'"};
 }
 
 }  // namespace
 
 bool has_place(const Variables& variables) {
-  return variables.has("COTERIE_RANK") || variables.has("TF_CONFIG") || find_launcher(variables) != nullptr;
+  return variables.has("COTERIE_RANK") || variables.has("TF_CONFIG") || has_launcher(variables);
 }
 
 TaskPlace find_place(const Variables& variables) {
@@ -70,7 +72,7 @@ TaskPlace find_place(const Variables& variables) {
   }
   if (!has_place(variables)) throw no_launcher(variables);
 
-  const Launcher* launcher = find_launcher(variables);
+  const Launcher* launcher = own.size() < own_variables.size() ? find_launcher(variables) : nullptr;
   const auto is_own = [&](const char* name) { return launcher == nullptr || variables.has(name); };
   const std::string rank_variable = is_own("COTERIE_RANK") ? "COTERIE_RANK" : launcher->rank;
   const auto rank = static_cast<int>(variables.number(rank_variable, 0, most_tasks - 1));
@@ -82,6 +84,7 @@ TaskPlace find_place(const Variables& variables) {
   TaskPlace place{.task = DeviceName::of_task("worker", rank)};
   if (own.empty() && launcher != nullptr && launcher->cluster != nullptr) place.cluster = launcher->cluster(variables);
   if (!place.cluster.empty()) {
+    place.cluster_in_any_order = true;
     listen_everywhere_if_named(place);
     return place;
   }
@@ -89,6 +92,14 @@ TaskPlace find_place(const Variables& variables) {
       is_own("COTERIE_MEET_AT") ? variables.parse("COTERIE_MEET_AT", parse_meeting) : launcher->meeting(variables);
   place.meet_at = meeting.str();
   place.size = size.value;
+  // Kubeflow's operator gives rank 0 `localhost`, and the others that pod's name.
+  const bool all_local = size.value == 1 || (variables.has("LOCAL_WORLD_SIZE") &&
+                                             size_in(variables, "LOCAL_WORLD_SIZE").value == size.value);
+  if (lower_case(meeting.host) == "localhost" && !is_own("COTERIE_MEET_AT") && !all_local && variables.guarded())
+    place.listen = Address{"::", rank == 0 ? meeting.port : std::uint16_t{0}}.str();
+  if (variables.has("COTERIE_ADVERTISE"))
+    place.advertise =
+        variables.parse("COTERIE_ADVERTISE", [](const std::string& host) { return address_at(host, 0).str(); });
   return place;
 }
 

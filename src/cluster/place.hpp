@@ -18,6 +18,8 @@ struct TaskPlace {
   int size = 0;
   std::string listen{};
   std::string advertise{};
+  DeviceName leader{};
+  bool cluster_in_any_order = false;
 };
 
 /// Whether the variables mean to give this process a place, well formed or not.

@@ -32,6 +32,11 @@ std::string as_one_line(std::string_view text) {
     if (line.empty()) return;
     if (!is_plain(line)) refuse_character(fmt::format("line {}", line_number(text, line)), line);
     if (joined.empty()) check_unwrapped(line);
+    if (const std::size_t slots = line.find("slots=");
+        slots != std::string_view::npos && line.find_first_of(" \t") < slots && line.find('=') > slots) {
+      refuse("line {}, {}, is from an MPI hostfile, which has no ports: write worker=HOST:PORT,HOST:PORT",
+             line_number(text, line), quote(line));
+    }
     if (joined.empty() && line.starts_with('{')) refuse("the cluster is JSON, whose comments start with '//', not '#'");
     const bool continues = joined.ends_with(',') || joined.ends_with('=');
     if (!continues || line.substr(0, line.find(';')).find('=') != std::string_view::npos) joined += ';';

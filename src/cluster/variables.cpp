@@ -1,8 +1,13 @@
 #include "cluster/variables.hpp"
 
+#include <unistd.h>
+
 #include <cstdlib>
+#include <fstream>
+#include <map>
 
 #include "base/file.hpp"
+#include "base/quantity.hpp"
 #include "base/refuse.hpp"
 #include "base/text.hpp"
 
@@ -24,13 +29,37 @@ std::string secret_in_file(const std::string& path) {
   }
 }
 
+std::vector<Variables> variables_of_ancestors() {
+  std::vector<Variables> ancestors;
+  for (pid_t process = getppid(); process > 0;) {
+    const std::string folder = "/proc/" + std::to_string(process);
+    std::ifstream environment(folder + "/environ");
+    if (!environment) break;
+    std::map<std::string, std::string> values;
+    for (std::string entry; std::getline(environment, entry, '\0');)
+      values.emplace(entry.substr(0, entry.find('=')), entry.substr(entry.find('=') + 1));
+    ancestors.emplace_back([values = std::move(values)](const std::string& name) -> std::optional<std::string> {
+      if (const auto found = values.find(name); found != values.end()) return found->second;
+      return {};
+    });
+    std::ifstream status(folder + "/status");
+    process = 0;
+    for (std::string line; std::getline(status, line);) {
+      if (line.starts_with("PPid:")) process = parse_digits<pid_t>(trim(line.substr(5))).value_or(0);
+    }
+  }
+  return ancestors;
+}
+
 }  // namespace
 
 Variables Variables::of_process() {
-  return Variables([](const std::string& name) -> std::optional<std::string> {
-    if (const char* value = std::getenv(name.c_str())) return value;
-    return {};
-  });
+  return Variables(
+      [](const std::string& name) -> std::optional<std::string> {
+        if (const char* value = std::getenv(name.c_str())) return value;
+        return {};
+      },
+      variables_of_ancestors);
 }
 
 bool Variables::has(const std::string& name) const { return !trim(lookup_(name).value_or("")).empty(); }
@@ -83,6 +112,11 @@ bool Variables::insecure() const {
 
 bool Variables::guarded() const {
   return has("COTERIE_SECRET") || has("COTERIE_SECRET_FILE") || has("COTERIE_TLS_CERTIFICATE") || insecure();
+}
+
+std::optional<Duration> Variables::connect_timeout() const {
+  if (!has("COTERIE_CONNECT_TIMEOUT")) return {};
+  return parse("COTERIE_CONNECT_TIMEOUT", parse_duration);
 }
 
 Transport Variables::transport() const {

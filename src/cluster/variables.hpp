@@ -1,5 +1,6 @@
 #pragma once
 
+#include <coterie/base/clock.hpp>
 #include <coterie/base/error.hpp>
 #include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
@@ -9,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace coterie::detail {
 
@@ -17,8 +19,14 @@ class Variables {
  public:
   using Lookup = std::function<std::optional<std::string>(const std::string& name)>;
 
-  explicit Variables(Lookup lookup) : lookup_(std::move(lookup)) {}
+  using Ancestors = std::function<std::vector<Variables>()>;
+
+  explicit Variables(Lookup lookup, Ancestors ancestors = {})
+      : lookup_(std::move(lookup)), ancestors_(std::move(ancestors)) {}
   static Variables of_process();
+
+  /// The variables with which the parent process was started, and its parent, and so on as far as they can be read.
+  std::vector<Variables> ancestors() const { return ancestors_ ? ancestors_() : std::vector<Variables>(); }
 
   /// Whether the variable is set. In this class a variable that is blank counts as not set.
   bool has(const std::string& name) const;
@@ -52,9 +60,12 @@ class Variables {
   bool guarded() const;
   /// Reads `COTERIE_TRANSPORT`.
   Transport transport() const;
+  /// Reads `COTERIE_CONNECT_TIMEOUT`.
+  std::optional<Duration> connect_timeout() const;
 
  private:
   Lookup lookup_;
+  Ancestors ancestors_;
 };
 
 }  // namespace coterie::detail

@@ -249,6 +249,10 @@ void EngineTable::on_linked(MemberId member) {
   }
 }
 
+void EngineTable::leave_all(const FailurePtr& reason) {
+  for (const auto& [id, engine] : groups_) engine->leave(reason);
+}
+
 void EngineTable::end_step(StepId step) {
   for (const auto& [id, engine] : groups_) engine->end_step(step);
 }

@@ -71,6 +71,8 @@ class EngineTable final : private GroupEngine::Owner {
   /// The link to a live member was reset, and what was on it is lost.
   void on_reset(MemberId member, const FailurePtr& failure);
   void on_linked(MemberId member);
+  /// `GroupEngine::leave`, for every named group.
+  void leave_all(const FailurePtr& reason);
   void end_step(StepId step);
   bool has_work() const noexcept { return !ready_.empty() || !local_.empty(); }
   void work();

@@ -107,6 +107,14 @@ Async<Group> Group::split(int colour, int key) const {
 
 Async<> Group::close() const { return close_group(state_); }
 
+Async<> Group::await_break() const {
+  const std::shared_ptr<GroupShared>& shared = checked_group(state_).shared;
+  return shared->strand->run<void>([shared] {
+    if (const auto engine = shared->engine.lock()) return engine->await_break();
+    throw shared->ended.value_or(detail::loop_has_ended());
+  });
+}
+
 Group Group::in_step(StepId step) const {
   const std::shared_ptr<GroupShared>& shared = checked_group(state_).shared;
   return Group(

@@ -38,9 +38,14 @@ void GroupEngine::send_abort(CollectiveAbort abort, Audience audience) {
   }
 }
 
+void GroupEngine::set_broken(FailurePtr reason) {
+  broken_ = std::move(reason);
+  broke_.close(broken_->error);
+}
+
 void GroupEngine::leave(const FailurePtr& reason) {
   if (!broken_) {
-    broken_ = reason;
+    set_broken(reason);
     to_tell_ = std::max(to_tell_, Audience::neighbours);
   }
   schedule();
@@ -67,6 +72,7 @@ void GroupEngine::on_lost(MemberId member, const FailurePtr& failure) {
 }
 
 void GroupEngine::on_linked(MemberId member, const DeviceName& task) {
+  if (!runs_.empty()) schedule();  // see `drive`
   if (!broken_ || std::ranges::count(shared_->members, task) == 0) return;
   // A task that has come back under a new member id gets no more pieces, so nothing counts as running for it.
   owner_.send(member, has_member(member) ? make_abort() : CollectiveAbort{id_, broken_});

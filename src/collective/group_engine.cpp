@@ -93,6 +93,10 @@ GroupEngine::Runs::iterator GroupEngine::find_or_add(CollectiveId id) {
 
 GroupEngine::Runs::iterator GroupEngine::remove(Runs::iterator run) {
   if (run->second->part != 0) owner_.expect_part(std::exchange(run->second->part, 0), false);
+  if (!deferred_.empty()) {
+    schedule();
+    owner_.turn_soon();
+  }
   constexpr std::size_t most_spares = 4;
   if (spare_runs_.size() == most_spares) return runs_.erase(run);
   run->second->reset();
@@ -128,7 +132,8 @@ void GroupEngine::fail_group(Runs::iterator run, const Error& cause) {
   const Error error = blame(cause, shared_->members[own_rank()].task_name().str(),
                             run->second->started() ? to_string(run->second->kind()) : "");
   const FailurePtr failure = make_failure(error, deliver_ ? id_ : 0);
-  if (!broken_) broken_ = failure;
+  // Whatever the cause, the remedy for everyone else and for later calls is to regroup.
+  if (!broken_) set_broken(deliver_ ? failure : make_failure(Error(Code::unavailable, error.message(), error.task())));
   fail(run, failure);
   to_tell_ = Audience::everyone;
   schedule();
@@ -144,7 +149,8 @@ void GroupEngine::drive(Runs::iterator run, F f) {
     return fail_group(run, to_error(std::current_exception()));
   }
   if (driven.has_work()) schedule();
-  if (driven.done()) complete(run);
+  // A caller that has its result may hold the loop's thread, so no round may still be waiting for its link.
+  if (driven.done() && (deliver_ || !owner_.links().has_waiting(id_, run->first))) complete(run);
 }
 
 void GroupEngine::complete(Runs::iterator run) {
@@ -183,7 +189,41 @@ void GroupEngine::hand_out(Runs::iterator run) {
   }
 }
 
+/// A rank that is late buffers the first messages of each collective that the others have begun, so they begin only so
+/// many. The oldest of each step never waits for a later one, on any rank.
+bool GroupEngine::is_window_full(StepId step) const {
+  constexpr std::size_t window = 64;
+  if (runs_.size() < window || broken_) return false;
+  const auto oldest = runs_.lower_bound({step, 0});
+  const auto counter = counters_.find(step);
+  return oldest != runs_.end() && oldest->first.step == step && counter != counters_.end() &&
+         oldest->first.number + window <= counter->second.next;
+}
+
 void GroupEngine::start(StepId step, CollectiveSpec&& spec, Operands&& operands, Promise<Finished>&& promise) {
+  if (!deferred_.contains(step) && !is_window_full(step)) [[likely]]
+    return begin(step, std::move(spec), std::move(operands), std::move(promise));
+  operands.keep();
+  deferred_[step].push_back({std::move(spec), std::move(operands), std::move(promise)});
+}
+
+void GroupEngine::begin_deferred() {
+  // A call that ends at once may run a release callback, which may call again.
+  for (auto next = deferred_.begin(); next != deferred_.end();) {
+    const StepId step = next->first;
+    if (is_window_full(step)) {
+      ++next;
+      continue;
+    }
+    Deferred call = std::move(next->second.front());
+    next->second.pop_front();
+    if (next->second.empty()) deferred_.erase(next);
+    begin(step, std::move(call.spec), std::move(call.operands), std::move(call.promise));
+    next = deferred_.lower_bound(step);
+  }
+}
+
+void GroupEngine::begin(StepId step, CollectiveSpec&& spec, Operands&& operands, Promise<Finished>&& promise) {
   if (broken_) return refuse(promise, spec.kind, broken_);
   if (step != 0 && owner_.has_ended(step)) return refuse(promise, spec.kind, step_is_over(step));
   StepCounter& counter = counters_[step];
@@ -202,7 +242,8 @@ void GroupEngine::start(StepId step, CollectiveSpec&& spec, Operands&& operands,
 }
 
 ShortPath::Outcome GroupEngine::try_short_path(const IntoCall& call) {
-  if (!short_path_ || broken_ || joiners_ || !runs_.empty() || owner_.observed()) return ShortPath::Outcome::not_tried;
+  if (!short_path_ || broken_ || joiners_ || !runs_.empty() || !deferred_.empty() || owner_.observed())
+    return ShortPath::Outcome::not_tried;
   std::uint64_t& next = counters_[0].next;
   const ShortPath::Outcome outcome = short_path_->attempt(call, next);
   if (outcome == ShortPath::Outcome::done) ++next;
@@ -228,7 +269,14 @@ std::vector<DeviceName> GroupEngine::awaited() const {
 
 void GroupEngine::cancel(const Promise<Finished>& promise) {
   const auto run = std::ranges::find_if(runs_, [&](const auto& entry) { return entry.second->promise == promise; });
-  if (run == runs_.end()) return;
+  if (run == runs_.end()) {
+    if (!promise.wanted()) return;
+    const std::vector<DeviceName> missing = awaited();
+    promise.fail(cancelled_while(fmt::format("earlier collectives of group '{}' were waiting for {}", shared_->name,
+                                             missing.empty() ? "their sends to be taken" : list_names(missing)),
+                                 missing.empty() ? "" : missing.front().str(), ""));
+    return;
+  }
   const std::vector<DeviceName> missing = awaited_by(*run->second);
   promise.fail(cancelled_while(fmt::format("group '{}' was waiting for {}", shared_->name,
                                            missing.empty() ? "its sends to be taken" : list_names(missing)),
@@ -284,6 +332,7 @@ void GroupEngine::work() {
   scheduled_ = false;
   for (auto next = runs_.begin(); next != runs_.end() && !scheduled_;)
     drive(next++, [](Run& running) { running.work(segment_bytes); });
+  begin_deferred();
   if (broken_) spread_failure();
 }
 
@@ -327,6 +376,10 @@ void GroupEngine::end(const Error& reason) {
   shared_->ended = reason;
   shared_->engine.reset();
   alarm_.reset();
+  broke_.close(reason);
+  for (const auto& [step, calls] : std::exchange(deferred_, {})) {
+    for (const Deferred& call : calls) refuse(call.promise, call.spec.kind, make_failure(reason));
+  }
   for (auto run = runs_.begin(); run != runs_.end();) run = fail(run, make_failure(reason));
   // A rank that the next generation leaves out may be waiting for a collective that was running here.
   if (broken_) spread_failure();
@@ -349,6 +402,7 @@ void GroupEngine::add_to(StatusBuilder& status) const {
 
 void GroupEngine::add_to(Stats& stats) const {
   stats.pending_ops += runs_.size();
+  for (const auto& [step, calls] : deferred_) stats.pending_ops += calls.size();
   stats.steps += counters_.size() - counters_.count(0);
   stats.buffered_bytes += held_bytes();
 }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -13,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "base/condition.hpp"
 #include "base/strand.hpp"
 #include "cluster/status_builder.hpp"
 #include "collective/collective.hpp"
@@ -153,6 +155,8 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   /// Fails everything. The engine must not be used afterwards.
   void end(const Error& reason);
 
+  /// Throws the reason, once no more collectives can start.
+  Async<> await_break() { return broke_.wait(); }
   /// The members that the oldest running collective waits for.
   std::vector<DeviceName> awaited() const;
   std::size_t held_bytes() const noexcept;
@@ -177,6 +181,13 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
     /// Another rank has ended the step, so collectives from this number on fail with `why`.
     std::uint64_t limit = ~std::uint64_t{0};
     FailurePtr why{};
+  };
+
+  /// A call that waits for earlier ones to end: see `is_window_full`.
+  struct Deferred {
+    CollectiveSpec spec;
+    Operands operands;
+    Promise<Finished> promise;
   };
 
   struct CachedPlan {
@@ -205,6 +216,10 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   std::uint32_t own_rank() const noexcept { return shared_->topology.rank; }
   std::optional<std::uint32_t> rank_of(MemberId member, std::uint32_t claimed) const noexcept;
   Runs::iterator find_or_add(CollectiveId id);
+  bool is_window_full(StepId step) const;
+  void begin(StepId step, CollectiveSpec&& spec, Operands&& operands, Promise<Finished>&& promise);
+  void begin_deferred();
+  void set_broken(FailurePtr reason);
   template <class F>
   void on_arrival(MemberId from, std::uint32_t source, CollectiveId id, F f);
   template <class F>
@@ -237,6 +252,8 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
   Runs runs_;
   std::vector<Runs::node_type> spare_runs_;
   std::map<StepId, StepCounter> counters_;
+  /// No queue is empty.
+  std::map<StepId, std::deque<Deferred>> deferred_;
   /// The latest plans, and which is to be replaced next.
   std::vector<CachedPlan> plans_;
   std::size_t oldest_plan_ = 0;
@@ -247,6 +264,7 @@ class GroupEngine final : public std::enable_shared_from_this<GroupEngine>, priv
 
   /// Why nothing more starts.
   FailurePtr broken_;
+  Condition broke_;
   std::map<std::uint32_t, AbortedRank> aborted_ranks_;
   /// Who is to get the next `CollectiveAbort`.
   Audience to_tell_ = Audience::nobody;

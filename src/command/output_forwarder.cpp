@@ -70,9 +70,10 @@ std::size_t OutputForwarder::read_from(Source& source) {
     const std::size_t end = text.find('\n');
     source.unfinished += text.substr(0, end);
     if (end == std::string_view::npos) break;
-    enqueue(source.stream, source.prefix + std::exchange(source.unfinished, {}) + '\n');
+    enqueue_line(source);
     text.remove_prefix(end + 1);
   }
+  show_redrawn_line(source);
   if (source.unfinished.size() >= longest_line) finish_line(source);
   return static_cast<std::size_t>(count);
 }
@@ -89,8 +90,29 @@ void OutputForwarder::drain() {
   }
 }
 
+/// A progress bar draws its line again and again, with a carriage return before or after each state. The latest state
+/// is shown with the cursor left at its start, so that the next state or line takes its place.
+void OutputForwarder::show_redrawn_line(Source& source) {
+  const std::size_t turn = source.unfinished.rfind('\r');
+  if (turn == std::string::npos) return;
+  const bool leads = turn + 1 != source.unfinished.size();
+  const std::size_t before = leads || turn == 0 ? turn : source.unfinished.rfind('\r', turn - 1);
+  // What stays is the start of the next state, or the line that a line feed may yet finish.
+  source.unfinished.erase(0, before == std::string::npos ? 0 : before);
+  std::string state = source.unfinished;
+  std::erase(state, '\r');
+  if (!state.empty()) enqueue(source.stream, source.prefix + state + '\r');
+}
+
 void OutputForwarder::finish_line(Source& source) {
-  if (!source.unfinished.empty()) enqueue(source.stream, source.prefix + std::exchange(source.unfinished, {}) + '\n');
+  if (!source.unfinished.empty()) enqueue_line(source);
+}
+
+void OutputForwarder::enqueue_line(Source& source) {
+  std::string line = std::exchange(source.unfinished, {});
+  // The prefix goes after a bar's last carriage return, or the bar would cover it. One that ends the line is CRLF's.
+  const std::size_t turn = line.size() < 2 ? std::string::npos : line.rfind('\r', line.size() - 2);
+  enqueue(source.stream, source.prefix + line.substr(turn + 1) + '\n');
 }
 
 void OutputForwarder::enqueue(int stream, std::string_view line) {

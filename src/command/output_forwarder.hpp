@@ -49,7 +49,9 @@ class OutputForwarder {
 
   std::size_t read_from(Source& source);
   void drain();
+  void show_redrawn_line(Source& source);
   void finish_line(Source& source);
+  void enqueue_line(Source& source);
   void enqueue(int stream, std::string_view line);
   void write_one();
 

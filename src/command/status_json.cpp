@@ -1,7 +1,3 @@
-#include "base/text.hpp"
-#include "command/status_report.hpp"
-#include "command/wait_graph.hpp"
-
 #include <array>
 #include <cmath>
 #include <cstddef>
@@ -10,6 +6,10 @@
 #include <vector>
 
 #include <fmt/format.h>
+
+#include "base/text.hpp"
+#include "command/status_report.hpp"
+#include "command/wait_graph.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -88,6 +88,7 @@ std::string json_task(const TaskStatus& status, bool waits) {
   count("bytes", stats.bytes);
   count("allocated_bytes", stats.allocated_bytes);
   count("buffered_bytes", stats.buffered_bytes);
+  count("lent_bytes", stats.lent_bytes);
   count("pending_ops", stats.pending_ops);
   count("channels", stats.channels);
   count("resources", stats.resources);

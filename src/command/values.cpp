@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -30,27 +29,6 @@ constexpr std::array<std::pair<std::string_view, std::size_t Quotas::*>, 9> quot
     {"trace_events", &Quotas::trace_events},
 }};
 static_assert(sizeof(Quotas) == quota_fields.size() * sizeof(std::size_t), "every quota needs its name here");
-
-[[noreturn]] void refuse_value(std::string_view text, std::string_view why) {
-  throw Error(Code::invalid_argument, fmt::format("{} {}", quote(text), why));
-}
-
-/// Parses all of `text` as a `T`, or returns nothing. Throws for a number that is too large for a `T`.
-template <class T>
-std::optional<T> read_number(std::string_view text) {
-  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  T value{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc::invalid_argument || end != text.data() + text.size()) return {};
-  if (error != std::errc{}) refuse_value(text, "is out of range");
-  return value;
-}
-
-/// The number that `text` begins with, and the unit after it in lower case.
-std::pair<std::optional<double>, std::string> read_quantity(std::string_view text) {
-  const std::string_view number = text.substr(0, text.find_first_not_of("0123456789."));
-  return {read_number<double>(number), lower_case(std::string(trim(text.substr(number.size()))))};
-}
 
 std::optional<double> bytes_in(std::string_view unit) {
   if (unit.empty() || unit == "b") return 1;
@@ -114,16 +92,6 @@ std::size_t parse_size(std::string_view text) {
   const double bytes = *number * *scale;
   if (bytes >= 0x1p63 || (bytes > 0 && bytes < 1)) refuse_value(text, "is out of range");
   return static_cast<std::size_t>(std::llround(bytes));
-}
-
-std::chrono::duration<double> parse_duration(std::string_view text) {
-  constexpr std::array<std::pair<std::string_view, double>, 6> units{
-      {{"", 1}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}}};
-  const auto [number, unit] = read_quantity(text);
-  for (const auto& [name, seconds] : units) {
-    if (name == unit && number && *number > 0) return std::chrono::duration<double>(*number * seconds);
-  }
-  refuse_value(text, "is no time above zero, such as 30s or 500ms");
 }
 
 LogFormat parse_log_format(std::string_view text) {

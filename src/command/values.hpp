@@ -12,6 +12,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/quantity.hpp"
+
 namespace coterie::detail {
 
 /// Parses a whole number from 1 to `most`.
@@ -19,9 +21,6 @@ int parse_count(std::string_view text, int most);
 
 /// Parses a size in bytes, as in `512M` or `1.5GiB`. As with GNU tools, `K` and `KiB` are 1024, and `KB` is 1000.
 std::size_t parse_size(std::string_view text);
-
-/// Parses a duration above zero, as in `30`, `1.5s`, `500ms` or `2m`.
-std::chrono::duration<double> parse_duration(std::string_view text);
 
 enum class LogFormat : std::uint8_t { text, json };
 

@@ -9,6 +9,10 @@
 #include <dlfcn.h>
 #include <sched.h>
 
+#include <algorithm>
+#include <condition_variable>
+#include <cstdlib>
+#include <cstring>
 #include <mutex>
 #include <string>
 #include <type_traits>
@@ -65,6 +69,37 @@ Function* symbol(void* library, const char* name) {
   return reinterpret_cast<Function*>(address);
 }
 
+/// OpenBLAS has a table of buffers for twice the threads that it was built for. With more callers it corrupts memory or
+/// ends the process. A sequential build may lack locks altogether: Debian's gives wrong results with two callers.
+std::ptrdiff_t most_callers(int build, const char* configuration) {
+  constexpr std::string_view key = "MAX_THREADS=";
+  const char* found = std::strstr(configuration, key.data());
+  if (build == OPENBLAS_SEQUENTIAL) return 1;
+  return found != nullptr ? std::clamp(std::strtol(found + key.size(), nullptr, 10), 1L, 4096L) : 16;
+}
+
+/// A semaphore. The standard one can miss a wake-up in libstdc++ before version 16.
+class Callers {
+ public:
+  explicit Callers(std::ptrdiff_t most) : free_(most) {}
+
+  void lock() {
+    std::unique_lock lock(mutex_);
+    freed_.wait(lock, [this] { return free_ != 0; });
+    --free_;
+  }
+  void unlock() {
+    const std::lock_guard lock(mutex_);
+    ++free_;
+    freed_.notify_one();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  std::ptrdiff_t free_;
+};
+
 struct Library {
   void* handle = open_library();
   decltype(&cblas_sgemm) sgemm = symbol<decltype(cblas_sgemm)>(handle, "cblas_sgemm");
@@ -75,13 +110,12 @@ struct Library {
   int build = symbol<int()>(handle, "openblas_get_parallel")();
   int (*get_omp_threads)() = build == OPENBLAS_OPENMP ? symbol<int()>(handle, "omp_get_max_threads") : nullptr;
   void (*set_omp_threads)(int) = build == OPENBLAS_OPENMP ? symbol<void(int)>(handle, "omp_set_num_threads") : nullptr;
-  /// A sequential build may lack locks of its own: Debian's gives wrong results when two threads call it.
-  mutable std::mutex one_caller;
+  mutable Callers callers{most_callers(build, symbol<char*()>(handle, "openblas_get_config")())};
 };
 
 const Library& library() {
-  static const Library loaded;
-  return loaded;
+  static const auto* const loaded = new Library;  // a kernel may still run while the process exits
+  return *loaded;
 }
 
 template <class T, class Gemm, class Gemv>
@@ -113,15 +147,13 @@ void call(const Product<T>& p, Gemm gemm, Gemv gemv) {
 template <class T, class Gemm, class Gemv>
 void multiply(const Product<T>& product, Gemm gemm, Gemv gemv) {
   const Library& blas = library();
+  const std::lock_guard admitted(blas.callers);
   if (blas.build == OPENBLAS_OPENMP) {
     // OpenMP's thread count belongs to the calling thread, so the host's other threads never see the change.
     const int before = blas.get_omp_threads();
     blas.set_omp_threads(1);
     call(product, gemm, gemv);
     blas.set_omp_threads(before);
-  } else if (blas.build == OPENBLAS_SEQUENTIAL) {
-    const std::lock_guard lock(blas.one_caller);
-    call(product, gemm, gemv);
   } else {
     call(product, gemm, gemv);
   }

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "base/checked_mutex.hpp"
 #include "rendezvous/mailboxes.hpp"
 
 namespace coterie::detail::builtin {
@@ -29,7 +30,7 @@ class VariableValue {
   }
 
  private:
-  mutable std::mutex mutex_;
+  mutable CheckedMutex mutex_;
   Tensor value_;
 };
 

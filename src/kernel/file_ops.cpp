@@ -15,7 +15,12 @@ namespace {
 enum class Format : std::uint8_t { npy, safetensors };
 
 /// `naming` is the attribute that names tensors, which only safetensors files allow.
-Format format_of(const Call& call, std::string_view path, std::string_view naming) {
+Format format_of(const Call& call, const std::string& given, std::string_view naming) {
+  const std::string path = lower_case(given);
+  if (path.ends_with(".safetensors.index.json")) {
+    throw Error(Code::invalid_argument,
+                "this is the index of a model in shards: load the shard that its weight_map gives for the tensor");
+  }
   if (path.ends_with(".safetensors")) return Format::safetensors;
   if (!path.ends_with(".npy")) throw Error(Code::invalid_argument, "the path must end in .npy or .safetensors");
   if (!call.has_attr(naming)) return Format::npy;

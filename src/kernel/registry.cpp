@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/checked_mutex.hpp"
 #include "kernel/builtin.hpp"
 
 namespace coterie {
@@ -37,6 +38,7 @@ const detail::Op* Registry::find(std::string_view name) const noexcept {
 }
 
 void detail::invoke(const Op& op, const DeviceContext& device_context, Invocation invocation) {
+  before_user_code("a kernel");
   for (const Attribute& given : invocation.attributes) {
     if (!op.attributes || std::ranges::find(*op.attributes, given.name) != op.attributes->end()) continue;
     const std::string known = op.attributes->empty() ? "none" : fmt::format("{}", fmt::join(*op.attributes, ", "));

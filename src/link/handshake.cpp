@@ -15,6 +15,7 @@
 #include "base/refuse.hpp"
 #include "link/handshake_io.hpp"
 #include "link/shared_memory_upgrade.hpp"
+#include "transport/credential_files.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -30,7 +31,9 @@ struct Hello {
   std::uint8_t has_secret = 0;
   SharedMemory shared_memory = SharedMemory::no;
   std::uint8_t has_tls = 0;
-  std::array<std::uint8_t, 3> reserved{};
+  /// Set by an acceptor that will close the connection, because it has no descriptor for it.
+  std::uint8_t no_descriptors = 0;
+  std::array<std::uint8_t, 2> reserved{};
   std::array<std::byte, 32> challenge{};
 };
 static_assert(sizeof(Hello) == 48);
@@ -45,6 +48,8 @@ void check_agreement(const Hello& ours, const Hello& theirs) {
     refuse<Code::failed_precondition>("the peer speaks protocol version {}, and this side {}", theirs.version,
                                       ours.version);
   }
+  if (theirs.no_descriptors != 0)
+    refuse<Code::unavailable>("it has no file descriptor left for the link: raise its limit by ulimit -n");
   if (theirs.has_tls != ours.has_tls) {
     throw Error(Code::unauthenticated, ours.has_tls != 0 ? "this side uses TLS, and the peer does not"
                                                          : "the peer uses TLS, and this side does not");
@@ -81,7 +86,7 @@ Async<TlsEngine::ChannelBinding> upgrade_to_tls(std::shared_ptr<HandshakeIo> io,
                                                 Transcript hellos) {
   std::optional<std::string> host;
   if (side == Side::dialler) host = options.host;
-  auto engine = std::make_unique<TlsEngine>(options.tls, host);
+  auto engine = std::make_unique<TlsEngine>(options.tls->current(), host);
   const TlsEngine::ChannelBinding ours = co_await io->start_tls(std::move(engine), std::move(hellos));
   // The dialler's TLS handshake ends before the acceptor has checked its certificate, so the acceptor writes first.
   if (side == Side::acceptor) co_await io->write(ours);
@@ -144,13 +149,18 @@ Async<std::unique_ptr<Stream>> run_handshake(std::shared_ptr<HandshakeIo> io, Si
 
 }  // namespace
 
-LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls) {
+LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls, LogSink log) {
+  // OpenSSL would otherwise free its state at exit, before a static `Runtime` has stopped using it.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   LinkOptions options{std::move(secret), transport};
-  if (!(tls.certificate + tls.key + tls.authority + tls.peer_name).empty()) {
-    options.tls = std::make_shared<const Credentials>(tls);
-    options.tls->check_dates();
-  }
+  if (!(tls.certificate + tls.key + tls.authority + tls.peer_name).empty())
+    options.tls = std::make_shared<CredentialFiles>(tls, std::move(log));
   return options;
+}
+
+std::span<const std::byte> hello_without_descriptors() noexcept {
+  static constexpr Hello hello{.magic = magic, .version = protocol_version, .no_descriptors = 1};
+  return std::as_bytes(std::span(&hello, 1));
 }
 
 std::uint64_t alias_of(std::uint64_t context) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <coterie/base/log.hpp>
 #include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
 
@@ -14,20 +15,23 @@ namespace coterie::detail {
 /// Raise it for any change to the frames or the data messages, and for a change to the schema other than appending.
 inline constexpr std::uint16_t protocol_version = 2;
 
-class Credentials;
+class CredentialFiles;
 
 /// One end's settings for its links.
 struct LinkOptions {
   std::string secret{};
   Transport transport = Transport::automatic;
   /// Null without TLS.
-  std::shared_ptr<const Credentials> tls{};
+  std::shared_ptr<CredentialFiles> tls{};
   /// For a dialler: the host that it dialled.
   std::string host{};
 };
 
 /// Reads and checks the TLS files, if there are any. An error names the file and the cause.
-LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls);
+LinkOptions link_options(std::string secret, Transport transport, const TlsOptions& tls, LogSink log = {});
+
+/// For `Listener::turn_away`.
+std::span<const std::byte> hello_without_descriptors() noexcept;
 
 /// The name of a context in logs and status. It is a hash, because anyone who knows the id can attach to the context.
 std::uint64_t alias_of(std::uint64_t context);

@@ -170,6 +170,7 @@ void Link::write_frame(std::span<const std::byte> first, std::span<const std::by
 void Link::add_to(Stats& stats) const {
   ++stats.links;
   if (loans_) ++stats.shared_memory_links;
+  if (loans_) stats.lent_bytes += loans_->lent_bytes();
   stats.buffered_bytes += writer_.tensor_bytes() + reader_.tensor_bytes();
 }
 

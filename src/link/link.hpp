@@ -118,6 +118,7 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   /// Leaves `peer` and `context` for the caller to fill in.
   LinkStatus status() const;
   std::string peer() const { return stream_->peer(); }
+  const Stream& stream() const noexcept { return *stream_; }
 
  private:
   /// A call of this end's that has no answer yet.

@@ -4,7 +4,9 @@
 
 #include <sys/mman.h>
 
+#include "base/checked_mutex.hpp"
 #include "base/file.hpp"
+#include "base/fork.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -18,7 +20,7 @@ constexpr std::size_t most_regions = 8192;
 
 /// The tags of dropped tensors. Any thread may drop one, even after the link has ended.
 struct Loans::Returns {
-  std::mutex mutex;
+  CheckedMutex mutex;
   LoanNotes::Numbers tags;
   std::atomic<bool> any{false};
   std::function<void()> on_first;
@@ -42,7 +44,7 @@ struct Loans::Borrowed : Pages {
   ~Borrowed() {
     {
       const std::lock_guard lock(returns->mutex);
-      returns->tags.push_back(tag);
+      returns->tags.push_back(forks() == forks_before ? tag : tag | LoanNotes::still_read);
       if (returns->any.exchange(true)) return;
     }
     returns->on_first();
@@ -51,6 +53,7 @@ struct Loans::Borrowed : Pages {
   std::shared_ptr<Region> region;
   std::shared_ptr<Returns> returns;
   std::uint32_t tag = 0;
+  std::uint32_t forks_before = forks();
 };
 
 Loans::Loans(Stream& stream, std::function<void()> on_returning)
@@ -156,7 +159,10 @@ Buffer Loans::borrow(const Payload& payload, const std::shared_ptr<Allocator>& a
 void Loans::on_notes(const LoanNotes& notes, const std::function<void(Tensor, std::uint32_t)>& copy) {
   for (const std::uint64_t region : notes.mapped) resolve_region(region, true);
   for (const std::uint64_t region : notes.forgotten) regions_.erase(region);
-  for (const std::uint64_t tag : notes.returned) lent_.take(tag);
+  for (const std::uint64_t tag : notes.returned) {
+    const Lent lent = lent_.take(tag & ~LoanNotes::still_read);
+    if (lent.tensor && (tag & LoanNotes::still_read) != 0) TensorAccess::buffer(lent.tensor).pages()->exposed = true;
+  }
   for (const std::uint64_t tag : notes.wanted) {
     Lent lent = lent_.take(tag);
     if (!lent.tensor) continue;
@@ -178,6 +184,12 @@ std::optional<LoanNotes> Loans::take_notes() {
   }
   if (notes_.returned.empty() && !has_notes()) return std::nullopt;
   return std::exchange(notes_, {});
+}
+
+std::size_t Loans::lent_bytes() const noexcept {
+  std::size_t bytes = 0;
+  lent_.for_each([&](std::uint64_t /*tag*/, const Lent& lent) { bytes += lent.tensor.size_bytes(); });
+  return bytes;
 }
 
 void Loans::end() noexcept {

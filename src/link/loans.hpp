@@ -45,6 +45,7 @@ class Loans {
   bool sweep();
   /// Whether the peer may still ask for the bytes of a tensor.
   bool has_unconfirmed() const noexcept { return unconfirmed_ != 0; }
+  std::size_t lent_bytes() const noexcept;
   /// Marks the lent pages as `exposed`, so that they are never written again: the peer can no longer return them.
   void end() noexcept;
 

@@ -31,18 +31,32 @@ Async<> AddressExchange::register_own_address() {
   registered_with_ = member;
 }
 
+std::string AddressExchange::where_it_listens() const {
+  return fmt::format(
+      "{} listened on {}{}", membership_->own_task().str(), bound_.str(),
+      bound_.is_loopback()
+          ? ", which no other host can reach: across hosts, give a secret and meet at task 0's own address"
+          : "");
+}
+
 Async<> AddressExchange::exchange() {
   // Task 0 keeps the time for everyone, because only it can say who is missing.
-  if (!is_task_0()) co_return co_await register_own_address();
+  if (!is_task_0()) {
+    const Result<> answered = co_await attempt(register_own_address());
+    if (answered) co_return;
+    const Error& error = answered.error();
+    if (error.code() != Code::unavailable || error.task() != tasks_.front().str()) throw Error(error);
+    throw Error(error.code(), error.message() + "; " + where_it_listens(), error.task());
+  }
   const Result<> registered = co_await attempt(within(timeout_, register_own_address()));
   if (registered) co_return;
   if (registered.error().code() != Code::deadline_exceeded) throw Error(registered.error());
   const std::vector<DeviceName> missing = awaited();
   if (missing.empty()) co_return;
-  const Error error(
-      Code::unavailable,
-      fmt::format("{} did not register within {} (connect_timeout)", list_names(missing), describe(timeout_)),
-      missing.front().str());
+  const Error error(Code::unavailable,
+                    fmt::format("{} did not register within {} (connect_timeout, or COTERIE_CONNECT_TIMEOUT); {}",
+                                list_names(missing), describe(timeout_), where_it_listens()),
+                    missing.front().str());
   close(error);
   throw Error(error);
 }

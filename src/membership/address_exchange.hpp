@@ -12,8 +12,9 @@ namespace coterie::detail {
 /// task 0, which answers once all have. The caller of a coroutine keeps this object alive.
 class AddressExchange {
  public:
-  AddressExchange(std::shared_ptr<PeerMembership> membership, std::vector<DeviceName> tasks, Duration timeout)
-      : membership_(std::move(membership)), tasks_(std::move(tasks)), timeout_(timeout) {}
+  AddressExchange(std::shared_ptr<PeerMembership> membership, std::vector<DeviceName> tasks, Duration timeout,
+                  Address bound)
+      : membership_(std::move(membership)), tasks_(std::move(tasks)), timeout_(timeout), bound_(std::move(bound)) {}
 
   /// Ends once this task knows every address. After the timeout it throws `unavailable`, naming who is missing.
   Async<> exchange();
@@ -30,10 +31,12 @@ class AddressExchange {
  private:
   bool is_task_0() const { return membership_->own_task() == tasks_.front(); }
   Async<> register_own_address();
+  std::string where_it_listens() const;
 
   const std::shared_ptr<PeerMembership> membership_;
   const std::vector<DeviceName> tasks_;
   const Duration timeout_;
+  const Address bound_;
   std::set<DeviceName> registered_;
   Condition all_registered_;
   MemberId registered_with_ = 0;

@@ -7,6 +7,8 @@
 #include <deque>
 #include <utility>
 
+#include "base/sweeps.hpp"
+
 namespace coterie::detail {
 
 /// Gives each event to one waiter, in order. Of those that nobody asks for it keeps the latest. On the strand.
@@ -19,7 +21,8 @@ class EventQueue {
   }
 
   void pop(Promise<Event> waiter) {
-    std::erase_if(waiters_, [](const Promise<Event>& earlier) { return !earlier.wanted(); });
+    if (sweeps_.due(waiters_.size()))
+      std::erase_if(waiters_, [](const Promise<Event>& earlier) { return !earlier.wanted(); });
     waiters_.push_back(std::move(waiter));
     match();
   }
@@ -39,6 +42,7 @@ class EventQueue {
 
   std::deque<Event> events_;
   std::deque<Promise<Event>> waiters_;
+  Sweeps sweeps_;
 };
 
 }  // namespace coterie::detail

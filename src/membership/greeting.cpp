@@ -28,13 +28,27 @@ Async<> PeerMembership::open(LinkTable::Dial dial, std::shared_ptr<Link> link) {
   while (!dial.given_up()) {
     // The callee accepts only a caller that knows its incarnation, so a first greeting may merely ask for that.
     const bool acceptable = peer.contact.incarnation != 0 && (!peer.lost || peer.rejoin);
-    Greet request{find(self())->contact, peer.contact.task, acceptable ? peer.contact.incarnation : 0, peer.rejoin};
+    Greet request{find(self())->contact,
+                  peer.contact.task,
+                  acceptable ? peer.contact.incarnation : 0,
+                  peer.rejoin,
+                  peer_timeout_,
+                  link->stream().own_host(),
+                  any_order_};
     if (acceptable) links().propose(dial, link);
     const Greet::Reply reply = co_await link->call(std::move(request));
     if (dial.given_up()) break;
     if (!link->open()) throw Error(Code::unavailable, link->error()->message());
-    if (reply.accepted && acceptable) co_return links().establish(dial);
+    if (reply.accepted && acceptable) {
+      links().ping_for(peer.id, reply.timeout);
+      co_return links().establish(dial);
+    }
     links().propose(dial, nullptr);
+    if (!reply.instead.empty() && any_order_) {
+      if (const auto other = peers_.find(reply.instead.front().task); other != peers_.end())
+        move_to(other->second, reply.instead.front().address);
+      break;
+    }
     if (reply.incarnation == 0 || reply.accepted) {
       link->cut(Error(Code::unavailable, "the peer broke the protocol"));
       throw Error(*link->error());
@@ -55,7 +69,11 @@ Async<Reply> PeerMembership::serve_greeting(std::shared_ptr<Link> link, Greet re
   const Contact me = find(self())->contact;
   const DeviceName& task = request.from.task;
   const Greet::Reply try_again{me.incarnation, false};
+  if (const auto caller = peers_.find(task); any_order_ && request.any_order && task != me.task &&
+                                             caller != peers_.end() && caller->second.contact.incarnation == 0)
+    move_to(caller->second, request.from.address);
   if (request.to != me.task) {
+    if (request.any_order) co_return Greet::Reply{.incarnation = me.incarnation, .instead = std::vector(1, me)};
     throw Error(Code::failed_precondition, fmt::format("{} listens there: the tasks' clusters differ", me.task.str()));
   }
   const auto claimed_twice = [&](const Contact& holder) {
@@ -81,7 +99,11 @@ Async<Reply> PeerMembership::serve_greeting(std::shared_ptr<Link> link, Greet re
   if (closed() || !link->open()) throw Error(Code::unavailable, "the task is stopping");
   if (link->ever_owned()) throw Error(Code::failed_precondition, "this connection is in use already");
 
-  request.from.address = Address::parse(request.from.address).seen_through(Address::parse(link->peer())).str();
+  // A proxy on this host passes connections on from loopback, and then the caller knows better where it is.
+  Address origin = Address::parse(link->peer());
+  if (const Address source{request.source}; origin.is_loopback() && !source.host.empty() && !source.is_loopback())
+    origin = source;
+  request.from.address = Address::parse(request.from.address).seen_through(origin).str();
   if (!peers_.contains(task)) {
     add(request.from);
     publish_peers();
@@ -98,10 +120,11 @@ Async<Reply> PeerMembership::serve_greeting(std::shared_ptr<Link> link, Greet re
   if (same && links().loses_crossed_dial(peer.id, task < me.task)) co_return try_again;
   if (!same) {
     replace(peer, request.from.incarnation);
-    peer.contact.address = request.from.address;
+    move_to(peer, request.from.address);
   }
+  links().ping_for(peer.id, request.timeout);
   links().adopt(peer.id, link);
-  co_return Greet::Reply{me.incarnation, true};
+  co_return Greet::Reply{me.incarnation, true, peer_timeout_};
 }
 
 void PeerMembership::on_established(MemberId member) {
@@ -111,6 +134,8 @@ void PeerMembership::on_established(MemberId member) {
 }
 
 void PeerMembership::on_broken(MemberId member, const Error& cause, bool was_linked) {
+  if (!was_linked && cause.code() == Code::resource_exhausted)
+    return lose(*find(member), Error(cause.code(), "it " + cause.message(), own_task().str()));
   lose(*find(member), was_linked ? Error(Code::unavailable, cause.message()) : cause);
 }
 

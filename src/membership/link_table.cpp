@@ -40,7 +40,7 @@ void LinkTable::send(MemberId to, DataMessage&& message) {
   } else if (!closed_ && policy_.accepts_messages(to)) {
     sent_bytes_ += tensor_bytes(message);
     Entry& unlinked = find_or_add(to);
-    unlinked.needed = true;
+    unlinked.needed = may_have_waiting_ = true;
     unlinked.waiting.push_back(std::move(keep(message)));
     dial_if_needed(to);
   }
@@ -93,7 +93,7 @@ Async<> LinkTable::run_dial(std::shared_ptr<LinkTable> self, Dial dial) {
   Error cause(Code::unavailable, "it has not registered its address");
   int breaks = 0;
   Duration pause = 1ms;
-  for (int tries = 1; !dial.given_up(); ++tries, pause = std::min<Duration>(2 * pause, 100ms)) {
+  for (int tries = 1; !dial.given_up(); ++tries, pause = std::clamp<Duration>(2 * pause, 1ms, 100ms)) {
     const Target target = self->policy_.target_of(dial.member()).value();
     bool hopeless = !target.may_be_starting;
     if (!target.address.empty()) {
@@ -111,7 +111,9 @@ Async<> LinkTable::run_dial(std::shared_ptr<LinkTable> self, Dial dial) {
         hopeless = !refused && (cause.code() != Code::unavailable || (hopeless && ++breaks == target.tries));
       } else {
         cause = stream.error();
+        hopeless = hopeless || cause.code() == Code::resource_exhausted;
       }
+      if (!hopeless && self->policy_.target_of(dial.member()).value().address != target.address) pause = 0ms;
     }
     if (hopeless || (tries >= target.tries && clock.now() >= deadline)) {
       const std::string text = fmt::format(
@@ -246,6 +248,7 @@ std::shared_ptr<Link> LinkTable::release(MemberId member, const Error& reason) {
 Links LinkTable::release_all(const Error& reason) {
   closed_ = true;
   review_.reset();
+  next_ping_.reset();
   retirements_.reset();
   Links links;
   while (!entries_.empty()) {
@@ -255,26 +258,39 @@ Links LinkTable::release_all(const Error& reason) {
   return links;
 }
 
-void LinkTable::beat() {
-  std::vector<MemberId> silent;
-  for (const auto& [member, entry] : entries_) {
-    const Heartbeat heartbeat = policy_.heartbeat_for(member);
-    if (!entry->link || heartbeat == Heartbeat::none) continue;
-    if (entry->silence.beat(entry->link->heard()) && heartbeat == Heartbeat::ping_and_judge) {
-      silent.push_back(member);
-    } else if (heartbeat == Heartbeat::ping_and_judge || entry->silence.heard_lately()) {
-      entry->link->ping();
-    }
-  }
-  for (const MemberId member : silent) {
-    if (const Entry* entry = find(member); entry == nullptr || !entry->link) continue;
-    const std::string why = fmt::format("it was silent for more than {} (peer_timeout)", describe(setup_.peer_timeout));
-    policy_.on_broken(member, Error(Code::deadline_exceeded, why), true);
-  }
+bool LinkTable::has_waiting(bool only_values) const noexcept {
+  const auto counts = [&](const DataMessage& message) {
+    return !only_values || std::holds_alternative<Value>(message) || std::holds_alternative<Round>(message) ||
+           std::holds_alternative<Piece>(message);
+  };
+  return std::ranges::any_of(entries_,
+                             [&](const auto& entry) { return std::ranges::any_of(entry.second->waiting, counts); });
 }
 
-bool LinkTable::has_waiting() const noexcept {
-  return std::ranges::any_of(entries_, [](const auto& entry) { return !entry.second->waiting.empty(); });
+bool LinkTable::find_waiting(std::uint64_t group, CollectiveId collective) noexcept {
+  may_have_waiting_ = false;
+  for (const auto& [member, entry] : entries_) {
+    for (const DataMessage& message : entry->waiting) {
+      const auto* round = std::get_if<Round>(&message);
+      may_have_waiting_ = may_have_waiting_ || round != nullptr;
+      if (round != nullptr && round->group == group && round->collective == collective) return true;
+    }
+  }
+  return false;
+}
+
+bool LinkTable::has_unsent(MemberId member) const {
+  const Entry* entry = find(member);
+  if (entry == nullptr) return false;
+  return !entry->waiting.empty() || (entry->link && (entry->link->has_unsent() || !entry->link->stream().delivered()));
+}
+
+std::vector<std::shared_ptr<Link>> LinkTable::undelivered() const {
+  std::vector<std::shared_ptr<Link>> links;
+  for (const auto& [member, entry] : entries_) {
+    if (entry->link && !entry->retiring && !entry->link->stream().delivered()) links.push_back(entry->link);
+  }
+  return links;
 }
 
 std::shared_ptr<Link> LinkTable::find_unsent() const {

@@ -135,8 +135,19 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
   /// Pings, and breaks the links of members that have been silent for too long. Call it every `Silence::beat_for`.
   void beat();
 
-  /// Whether a message waits for its link to be made.
-  bool has_waiting() const noexcept;
+  /// Pings the member from now on, often enough for its `timeout`. Does nothing if `beat` is often enough.
+  void ping_for(MemberId member, Duration timeout);
+
+  /// Whether a message waits for its link to be made. With `only_values`, one of a channel or a collective.
+  bool has_waiting(bool only_values) const noexcept;
+  /// Whether one of them is a round of that collective.
+  bool has_waiting(std::uint64_t group, CollectiveId collective) noexcept {
+    return may_have_waiting_ && find_waiting(group, collective);
+  }
+  /// Whether anything for the member has yet to reach its host.
+  bool has_unsent(MemberId member) const;
+  /// The links whose streams are not `delivered`.
+  std::vector<std::shared_ptr<Link>> undelivered() const;
   /// A link that has yet to write something, if there is one.
   std::shared_ptr<Link> find_unsent() const;
   void add_to(Stats& stats) const;
@@ -174,6 +185,8 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
     /// `Link::calls` at the last `retire_idle_links`.
     std::uint64_t calls_seen = 0;
     Silence silence;
+    /// Whether `ping_judges` pings it.
+    bool judges = false;
 
     std::vector<DataMessage> waiting;
     /// Set by `connect`, so that the request outlasts a dial that is given up for a better address.
@@ -191,11 +204,15 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
 
   Entry* find(MemberId member) const noexcept;
   Entry& find_or_add(MemberId member);
+  bool find_waiting(std::uint64_t group, CollectiveId collective) noexcept;
   void flush_links();
   void listen_to(Entry& entry, Link& link);
   void establish(Entry& entry, std::shared_ptr<Link> link);
   static void end_dial(Entry& entry);
   void send_waiting(Entry& entry);
+
+  // heartbeats.cpp, with `beat` and `ping_for`.
+  void ping_judges();
 
   // link_retirement.cpp.
   void review_links_later();
@@ -211,7 +228,12 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
   std::map<MemberId, std::shared_ptr<Entry>> entries_;
   std::vector<Entry*> unflushed_;  // null for an entry that was released
   Clock::Alarm review_;
+  Clock::Alarm next_ping_;
+  Duration ping_period_ = Duration::max();
+  /// Since `beat` last looked for hosts that are gone.
+  Duration unchecked_{};
   std::optional<Scope> retirements_;
+  bool may_have_waiting_ = false;
   bool closed_ = false;
   std::uint64_t sent_bytes_ = 0;
   std::uint64_t received_bytes_ = 0;

@@ -12,11 +12,12 @@ Error has_restarted(const std::string& task = {}) { return {Code::unavailable, "
 }  // namespace
 
 PeerMembership::PeerMembership(const Contact& self, const std::vector<Contact>& tasks, Duration peer_timeout,
-                               Duration connect_timeout)
+                               Duration connect_timeout, bool any_order)
     : Membership(static_cast<MemberId>(std::ranges::find(tasks, self.task, &Contact::task) - tasks.begin()) + 1,
                  self.task),
       peer_timeout_(peer_timeout),
-      connect_timeout_(connect_timeout) {
+      connect_timeout_(connect_timeout),
+      any_order_(any_order) {
   for (const Contact& task : tasks) add(task.task == self.task ? self : task);
   publish_peers();
 }
@@ -60,12 +61,23 @@ void PeerMembership::lose(Peer& peer, const Error& cause, bool keep_waiters) {
                              cause.code() == Code::already_exists;
   const bool was_live = !peer.lost;
   if (was_live) {
-    peer.lost =
-        make_failure(Error(misconfigured ? cause.code() : Code::unavailable, cause.message(), peer.contact.task.str()));
+    const bool own_fault = cause.code() == Code::resource_exhausted && cause.task() == own_task().str();
+    peer.lost = make_failure(Error(misconfigured ? cause.code() : Code::unavailable, cause.message(),
+                                   own_fault ? cause.task() : peer.contact.task.str()));
   }
   peer.rejoin = peer.rejoin && keep_waiters;
   links().drop(peer.id, peer.lost->error, keep_waiters);
   if (was_live) publish_peers();
+}
+
+/// With `any_order_`, a task that was only supposed to be at that address gets the one that this frees.
+void PeerMembership::move_to(Peer& peer, const std::string& address) {
+  if (peer.id == self() || peer.contact.address == address) return;
+  for (auto other = peers_.begin(); any_order_ && other != peers_.end(); ++other) {
+    Contact& supposed = other->second.contact;
+    if (supposed.address == address && supposed.incarnation == 0) supposed.address = peer.contact.address;
+  }
+  peer.contact.address = address;
 }
 
 /// Gives a lost task a new member id, so that nothing meant for the old one reaches it.
@@ -125,7 +137,7 @@ MemberId PeerMembership::member_for(const Contact& contact, MemberId told_by) {
   if (peer.id == self() || closed()) return peer.id;
   if (!known) {
     links().give_up_dial(peer.id);
-    peer.contact.address = seen.address;
+    move_to(peer, seen.address);
     replace(peer, contact.incarnation);
   }
   if (peer.lost) take_back(peer);

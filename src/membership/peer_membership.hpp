@@ -15,7 +15,7 @@ class PeerMembership final : public Membership {
  public:
   /// `tasks` is the cluster, sorted, and includes the task of `self`.
   PeerMembership(const Contact& self, const std::vector<Contact>& tasks, Duration peer_timeout,
-                 Duration connect_timeout);
+                 Duration connect_timeout, bool any_order);
 
   /// The member in that task's place now, lost or not.
   MemberId member_of(const DeviceName& task) const { return peers_.at(task).id; }
@@ -63,6 +63,7 @@ class PeerMembership final : public Membership {
   Peer* find(MemberId member) const noexcept;
   Peer& add(const Contact& contact);
   void lose(Peer& peer, const Error& cause, bool keep_waiters = false);
+  void move_to(Peer& peer, const std::string& address);
   void take_back(Peer& peer);
   void replace(Peer& peer, std::uint64_t incarnation);
   void publish_peers();
@@ -70,6 +71,8 @@ class PeerMembership final : public Membership {
 
   const Duration peer_timeout_;
   const Duration connect_timeout_;
+  /// See `ServerOptions::cluster_in_any_order`.
+  const bool any_order_;
   std::map<DeviceName, Peer> peers_;
   std::map<MemberId, Peer*> members_;
   MemberId next_member_ = 1;

@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 
 #include "base/own_loop.hpp"
+#include "memory/headroom.hpp"
 #include "memory/lease.hpp"
 
 namespace coterie::detail {
@@ -16,7 +17,9 @@ namespace {
 
 constexpr std::size_t smallest_private_mapping = std::size_t{128} << 10U;
 constexpr std::size_t smallest_shared_mapping = std::size_t{32} << 10U;
-constexpr std::size_t max_pooled_bytes = std::size_t{1} << 30U;
+/// Linux allows a process about 65,000 mappings. Past this many of Coterie's, only the largest buffers get one.
+constexpr std::size_t most_mappings = 16'384;
+constexpr std::size_t always_mapped = std::size_t{16} << 20U;
 constexpr std::size_t max_pooled_mappings = 256;
 constexpr std::size_t cache_line = 64;
 
@@ -51,7 +54,8 @@ std::shared_ptr<Allocator> Allocator::of_this_loop() {
 Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
   if (!allocator && size >= smallest_shared_mapping) allocator = Allocator::of_this_loop();
   const bool shared = allocator && allocator->sharing_.load(std::memory_order_relaxed);
-  const bool mapped = size >= (shared ? smallest_shared_mapping : smallest_private_mapping);
+  const bool mapped = size >= (shared ? smallest_shared_mapping : smallest_private_mapping) &&
+                      (size >= always_mapped || Mapping::count() < most_mappings);
   // A small buffer's bytes follow its `Block` in one allocation, and start on a cache line if they are long enough for
   // vector loops.
   const std::size_t slack = size >= 4 * cache_line ? cache_line : 0;
@@ -59,6 +63,8 @@ Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
   if (allocator) allocator->charge(size);
   std::shared_ptr<Mapping> mapping;
   try {
+    if (allocator && allocator->bytes_in_use() > allocator->checked_up_to_.load(std::memory_order_relaxed)) [[unlikely]]
+      allocator->check_headroom(size);
     if (mapped)
       mapping = allocator ? allocator->take_mapping(mapping_length(size))
                           : std::make_shared<Mapping>(mapping_length(size), false);
@@ -135,6 +141,30 @@ void Allocator::charge(std::size_t size) {
   } while (!in_use_.compare_exchange_weak(before, before + size, std::memory_order_relaxed));
 }
 
+/// A tensor is refused before the memory is gone, because other allocations cannot fail so well.
+void Allocator::check_headroom(std::size_t size) {
+  const std::size_t in_use = bytes_in_use();
+  const std::size_t held = in_use - std::min(in_use, size);
+  if (!leaves_headroom(size, held) && !(drop_spares() && leaves_headroom(size, held))) throw std::bad_alloc();
+  // A tiny tensor's bookkeeping outweighs its bytes, so no more than 16,384 buffers pass between two checks.
+  constexpr std::size_t longest_step = std::size_t{8} << 20U;
+  checked_up_to_ = in_use + std::min(std::min(size, longest_step) * 16'384, longest_step);
+  if (size < smallest_private_mapping) ++heap_steps_;
+}
+
+bool Allocator::drop_spares() noexcept {
+  bool any = false;
+  const std::shared_ptr<Allocator> loops =
+      OwnLoop::current() != nullptr && OwnLoop::current()->cache() ? of_this_loop() : nullptr;
+  for (Allocator* allocator : {this, loops.get()}) {
+    if (allocator == nullptr) continue;
+    const std::lock_guard lock(allocator->mutex_);
+    any = any || !allocator->pool_.empty();
+    while (!allocator->pool_.empty()) allocator->evict_oldest();
+  }
+  return any;
+}
+
 void Allocator::share() noexcept {
   const std::lock_guard lock(mutex_);
   if (budget_ != 0 || sharing_.exchange(true)) return;
@@ -155,17 +185,24 @@ std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
       return mapping;
     }
     while (budget_ != 0 && !pool_.empty() && bytes_in_use() + pooled_bytes_ > budget_) evict_oldest();
+    most_pooled_bytes_ = most_spare_bytes();
+  }
+  try {
+    return std::make_shared<Mapping>(length, sharing_);
+  } catch (const Error&) {
+    if (!drop_spares()) throw;
   }
   return std::make_shared<Mapping>(length, sharing_);
 }
 
 void Allocator::recycle_mapping(std::shared_ptr<Mapping> mapping) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!pooling_ || mapping->length > max_pooled_bytes || mapping->exposed || mapping->requested_shareable() != sharing_)
+  if (!pooling_ || mapping->length > most_pooled_bytes_ || mapping->exposed || mapping->forked() ||
+      mapping->requested_shareable() != sharing_)
     return;
   pooled_bytes_ += mapping->length;
   pool_.push_back({std::move(mapping), false});
-  while (pooled_bytes_ > max_pooled_bytes || pool_.size() > max_pooled_mappings) evict_oldest();
+  while (pooled_bytes_ > most_pooled_bytes_ || pool_.size() > max_pooled_mappings) evict_oldest();
 }
 
 void Allocator::evict_oldest() noexcept {
@@ -174,6 +211,11 @@ void Allocator::evict_oldest() noexcept {
 }
 
 bool Allocator::trim() noexcept {
+  if (heap_steps_ >= 4 && bytes_in_use() < checked_up_to_ / 2) {
+    heap_steps_ = 0;
+    checked_up_to_ = bytes_in_use();
+    release_free_heap();
+  }
   const std::lock_guard lock(mutex_);
   while (!pool_.empty() && pool_.front().stale) evict_oldest();
   for (PooledMapping& pooled : pool_) pooled.stale = true;

@@ -9,6 +9,8 @@
 #include <span>
 #include <vector>
 
+#include "base/checked_mutex.hpp"
+
 namespace coterie::detail {
 
 /// The right to use a caller's memory for the length of one wait. Any thread may `end` it at any moment, without
@@ -45,7 +47,7 @@ class Lease final : public LoopOwned, public std::enable_shared_from_this<Lease>
   Buffer view(const Buffer& whole, std::size_t offset, std::size_t size, std::shared_ptr<void> owner);
   Buffer add_view(const std::byte* data, std::size_t size);
 
-  std::mutex mutex_;
+  CheckedMutex mutex_;
   IntrusiveList<Entry, &Entry::hook> views_;
   std::vector<Buffer> copies_;
   Promise<> unused_;
@@ -67,7 +69,7 @@ class LeaseLock {
  private:
   void lock(Lease& lease);
 
-  std::unique_lock<std::mutex> lock_;
+  std::unique_lock<CheckedMutex> lock_;
 };
 
 /// Ends its lease, if it has one, when it is destroyed. It belongs in the frame of the coroutine that waits.

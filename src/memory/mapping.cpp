@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -12,6 +13,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <mutex>
+#include <set>
 #include <utility>
 
 #include <fmt/format.h>
@@ -20,6 +23,8 @@ namespace coterie::detail {
 namespace {
 
 constexpr int seal_future_write = 0x0010;  // Linux 5.1, and missing from older headers
+
+std::atomic<std::size_t> mappings_alive{0};
 
 std::byte* map_private(std::size_t length) {
   constexpr std::size_t huge_page = std::size_t{2} << 20U;
@@ -67,6 +72,47 @@ bool is_safe_to_map(int descriptor, std::size_t length) noexcept {
          system.f_type == TMPFS_MAGIC;
 }
 
+/// The mappings of memory files. A parent and its child would both write to those, so just before a fork each becomes a
+/// private mapping of the same file. That copies nothing, and the file never changes again.
+class Mapping::Shared {
+ public:
+  /// It is never destroyed, since static tensors may outlive it.
+  static Shared& all() {
+    static auto* const shared = new Shared;
+    return *shared;
+  }
+
+  void add(Mapping* mapping) {
+    const std::lock_guard lock(mutex_);
+    mappings_.insert(mapping);
+  }
+  void remove(Mapping* mapping) noexcept {
+    const std::lock_guard lock(mutex_);
+    mappings_.erase(mapping);
+  }
+
+ private:
+  Shared() {
+    const auto after = [] { all().mutex_.unlock(); };
+    pthread_atfork([] { all().lock_and_make_private(); }, after, after);
+  }
+
+  void lock_and_make_private() noexcept {
+    mutex_.lock();
+    for (Mapping* mapping : mappings_) {
+      if (mapping->forked_.exchange(true)) continue;
+      // Without a reservation it cannot fail for want of memory, which would leave nothing mapped.
+      std::ignore = mmap(mapping->data, mapping->length, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, mapping->descriptor_, 0);
+    }
+  }
+
+  std::mutex mutex_;
+  std::set<Mapping*> mappings_;
+};
+
+std::size_t Mapping::count() noexcept { return mappings_alive.load(std::memory_order_relaxed); }
+
 Mapping::Mapping(std::size_t bytes, bool shareable) : requested_shareable_(shareable) {
   own = true;
   length = bytes;
@@ -74,6 +120,14 @@ Mapping::Mapping(std::size_t bytes, bool shareable) : requested_shareable_(share
   // never provide.
   data = map_private(length);
   if (shareable) make_shareable();
+  try {
+    if (descriptor_ >= 0) Shared::all().add(this);
+  } catch (const std::bad_alloc&) {
+    munmap(data, length);
+    close(descriptor_);
+    throw;
+  }
+  mappings_alive.fetch_add(1, std::memory_order_relaxed);
 }
 
 void Mapping::make_shareable() {
@@ -91,6 +145,8 @@ void Mapping::make_shareable() {
 }
 
 Mapping::~Mapping() {
+  mappings_alive.fetch_sub(1, std::memory_order_relaxed);
+  if (descriptor_ >= 0) Shared::all().remove(this);
   munmap(data, length);
   if (descriptor_ >= 0) close(descriptor_);
 }

@@ -1,1 +1,1 @@
-sources += files('buffer.cpp', 'lease.cpp', 'mapping.cpp')
+sources += files('buffer.cpp', 'headroom.cpp', 'lease.cpp', 'mapping.cpp')

@@ -42,7 +42,7 @@ class ChannelTable::Guard {
 
  private:
   ChannelTable& channels_;
-  std::unique_lock<std::mutex> lock_;
+  std::unique_lock<CheckedMutex> lock_;
   bool was_idle_;
 };
 
@@ -149,7 +149,7 @@ std::optional<Future<>> ChannelTable::begin_send(End end, const DeviceName& to, 
 void ChannelTable::drop_cancelled(End end, const std::string& name) {
   const Guard guard(*this);
   inflow_.drop_cancelled({end.step, end.device, name});
-  for (auto& [member, outflow] : outflows_) outflow.drop_cancelled(end.step);
+  for (auto& [member, outflow] : outflows_) outflow.drop_cancelled();
 }
 
 Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, const std::string& name,
@@ -158,6 +158,7 @@ Future<Delivery> ChannelTable::begin_receive(End end, const DeviceName* from, co
   const Guard guard(*this);
   check_open(end.step);
   check_name(name);
+  if (not_receiving_) throw Error(*not_receiving_);
   std::optional<Place> source;
   std::optional<Error> loss;
   if (from != nullptr) {
@@ -252,7 +253,8 @@ void ChannelTable::on_value(MemberId from, Value&& value) {
 
 void ChannelTable::take_value(MemberId from, Value&& value) {
   const StepId step = value.channel.step;
-  inflow_.on_value(from, std::move(value), closed_ || aborted_.contains(step) || steps_->has_ended(step));
+  inflow_.on_value(from, std::move(value),
+                   closed_ || not_receiving_ || aborted_.contains(step) || steps_->has_ended(step));
 }
 
 void ChannelTable::on_acks(MemberId from, const Acks& acks) {
@@ -309,6 +311,12 @@ void ChannelTable::end_step(StepId step) {
   for (auto& [member, outflow] : outflows_) outflow.fail(step, error, false);
 }
 
+void ChannelTable::stop_receiving(const Error& reason) {
+  const Guard guard(*this);
+  not_receiving_ = reason;
+  inflow_.fail(std::nullopt, reason);
+}
+
 void ChannelTable::close(const Error& reason) {
   const Guard guard(*this);
   if (closed_) return;
@@ -333,8 +341,25 @@ void ChannelTable::drop_outgoing(std::optional<MemberId> member) {
 bool ChannelTable::has_unsent() const {
   const std::lock_guard lock(mutex_);
   return !outgoing_.empty() || !to_relay_.empty() || std::ranges::any_of(outflows_, [this](const auto& outflow) {
-    return outflow.first != self_ && outflow.second.held_bytes() != 0;
+    return outflow.first != self_ && outflow.second.holds_any();
   });
+}
+
+bool ChannelTable::holds_for(MemberId member) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = outflows_.find(member);
+  return found != outflows_.end() && found->second.holds_any();
+}
+
+std::string ChannelTable::unacknowledged(MemberId member) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = outflows_.find(member);
+  return found != outflows_.end() ? found->second.unacknowledged() : std::string();
+}
+
+std::string ChannelTable::unreceived() const {
+  const std::lock_guard lock(mutex_);
+  return inflow_.unreceived();
 }
 
 void ChannelTable::add_to(StatusBuilder& status) const {

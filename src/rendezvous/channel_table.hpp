@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/checked_mutex.hpp"
 #include "base/strand.hpp"
 #include "rendezvous/inflow.hpp"
 #include "rendezvous/outflow.hpp"
@@ -87,11 +88,18 @@ class ChannelTable final : private MessageSink {
   void reset(MemberId member, const FailurePtr& failure, const FailurePtr& as_seen_there);
   /// After `StepTable::mark_ended`: the step's waits get `aborted`, and its values are dropped.
   void end_step(StepId step);
+  /// Present and later receives get `reason`, and values for this member are acknowledged and dropped.
+  void stop_receiving(const Error& reason);
   /// Present and later users get `reason`.
   void close(const Error& reason);
 
   /// Whether a value that was accepted has yet to be handed to its link.
   bool has_unsent() const;
+  /// Whether a value waits for the member to pull it.
+  bool holds_for(MemberId member) const;
+  /// See `Outflow` and `Inflow` for these two.
+  std::string unacknowledged(MemberId member) const;
+  std::string unreceived() const;
   void add_to(Stats& stats) const;
   void add_to(StatusBuilder& status) const;
 
@@ -129,7 +137,7 @@ class ChannelTable final : private MessageSink {
   const std::shared_ptr<const Strand> strand_;
   Outlet& outlet_;
 
-  mutable std::mutex mutex_;
+  mutable CheckedMutex mutex_;
   ViewPtr view_;
   /// The latest names, and which is to be replaced next.
   std::vector<Resolved> resolved_;
@@ -142,6 +150,7 @@ class ChannelTable final : private MessageSink {
   std::map<MemberId, Outflow> outflows_;
   std::map<StepId, FailurePtr> aborted_;
   std::optional<Error> closed_;
+  std::optional<Error> not_receiving_;
   bool watching_all_ = false;
   std::vector<std::pair<MemberId, DataMessage>> outgoing_;
   std::vector<MemberId> to_watch_;

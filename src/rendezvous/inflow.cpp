@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "rendezvous/channel_names.hpp"
 #include "rendezvous/outflow.hpp"
 
 namespace coterie::detail {
@@ -34,7 +35,7 @@ bool Inflow::receive(StepId step, std::uint16_t device, const std::string& name,
 
 void Inflow::drop_cancelled(const Key& key) {
   const auto place = inboxes_.find(key);
-  if (place == inboxes_.end()) return;
+  if (place == inboxes_.end() || !place->second.sweeps.due(place->second.waiters.size())) return;
   place->second.waiters.remove_if([](const Waiter& waiter) { return !waiter.promise.wanted(); });
   match(place);
 }
@@ -222,10 +223,11 @@ void Inflow::interrupt(MemberId member, const FailurePtr& failure) {
     const Key key = place->first;
     match(place);
     if (const auto left = inboxes_.find(key); left != inboxes_.end()) {
-      for (const Waiter& waiter : left->second.waiters) {
+      left->second.waiters.remove_if([&](const Waiter& waiter) {
         if (waiter.from && waiter.from->member == member) waiter.promise.fail(failure->error);
-      }
-      drop_cancelled(key);
+        return !waiter.promise.wanted();
+      });
+      match(left);
     }
     place = inboxes_.upper_bound(key);
   }
@@ -266,6 +268,14 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
   }
 }
 
+std::string Inflow::unreceived() const {
+  ChannelNames names;
+  for (const auto& [key, inbox] : inboxes_) {
+    if (!inbox.queues.empty()) names.add(key.name);
+  }
+  return names.str();
+}
+
 void Inflow::add_to(StatusBuilder& status) const {
   for (const auto& [key, inbox] : inboxes_) {
     for (const Waiter& waiter : inbox.waiters) {
@@ -282,7 +292,8 @@ void Inflow::add_to(Stats& stats) const {
   for (const auto& [key, inbox] : inboxes_) {
     std::set<std::optional<Place>> only_awaited;
     for (const Waiter& waiter : inbox.waiters) {
-      if (!waiter.from || !inbox.queues.contains(*waiter.from)) only_awaited.insert(waiter.from);
+      if (waiter.promise.wanted() && (!waiter.from || !inbox.queues.contains(*waiter.from)))
+        only_awaited.insert(waiter.from);
     }
     stats.channels += inbox.queues.size() + only_awaited.size();
     for (const auto& [sender, queue] : inbox.queues) {

@@ -14,6 +14,7 @@
 #include <optional>
 #include <string>
 
+#include "base/sweeps.hpp"
 #include "cluster/status_builder.hpp"
 #include "memory/lease.hpp"
 #include "wire/data_codec.hpp"
@@ -54,7 +55,7 @@ class Inflow {
   /// and no value is there for it.
   bool receive(StepId step, std::uint16_t device, const std::string& name, std::optional<Place> from,
                Promise<Delivery> promise, bool only_arrived, const Destination* destination);
-  /// Drops the waiters that have been cancelled.
+  /// Drops the waiters that have been cancelled, now or soon: see `Sweeps`.
   void drop_cancelled(const Key& key);
 
   /// The memory of the receive that is to get a value whose bytes are about to come, if that is known and it fits.
@@ -74,6 +75,8 @@ class Inflow {
   /// Drops the values and fails the waiters of `step`, or of every step.
   void fail(std::optional<StepId> step, const Error& error);
 
+  /// The names of some channels that hold values, for a message. Empty if none does.
+  std::string unreceived() const;
   void add_to(Stats& stats) const;
   void add_to(StatusBuilder& status) const;
 
@@ -95,6 +98,7 @@ class Inflow {
     Queues queues;
     std::list<Waiter, Recycled<Waiter>> waiters;
     Place last_served{};
+    Sweeps sweeps{};
   };
   using Inboxes = RecycledMap<Key, Inbox>;
   struct Source {

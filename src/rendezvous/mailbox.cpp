@@ -5,6 +5,8 @@
 
 #include <fmt/format.h>
 
+#include "base/checked_mutex.hpp"
+#include "base/sweeps.hpp"
 #include "rendezvous/mailboxes.hpp"
 
 namespace coterie {
@@ -85,8 +87,9 @@ class MailQueue {
 
   void add_to(StatusBuilder& status, const std::string& name) const {
     const std::lock_guard lock(mutex_);
-    for (const Receiver& receiver : receivers_)
-      status.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
+    for (const Receiver& receiver : receivers_) {
+      if (receiver.promise.wanted()) status.add_wait(Wait::Kind::receive, "mailbox '" + name + "'", 0, receiver.since);
+    }
   }
 
  private:
@@ -126,6 +129,7 @@ class MailQueue {
     } catch (const Error&) {
       Removed removed;
       const std::lock_guard lock(mutex_);
+      if (!sweeps_.due(posts_.size() + receivers_.size())) throw;
       move_if(posts_, removed.posts, [](const Post& post) { return !post.accepted.wanted(); });
       move_if(receivers_, removed.receivers, [](const Receiver& receiver) { return !receiver.promise.wanted(); });
       throw;
@@ -164,12 +168,13 @@ class MailQueue {
   const std::weak_ptr<Mailboxes> owner_;
   const std::string name_;
 
-  mutable std::mutex mutex_;
+  mutable CheckedMutex mutex_;
   MailboxCapacity capacity_;
   std::deque<Message> messages_;
   std::size_t bytes_ = 0;
   std::list<Post> posts_;
   std::list<Receiver> receivers_;
+  Sweeps sweeps_;
   std::optional<Error> closed_;
 };
 

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <string>
 
+#include "base/checked_mutex.hpp"
 #include "cluster/status_builder.hpp"
 
 namespace coterie::detail {
@@ -27,7 +28,7 @@ class Mailboxes : public std::enable_shared_from_this<Mailboxes> {
   void add_to(StatusBuilder& status) const;
 
  private:
-  mutable std::mutex mutex_;
+  mutable CheckedMutex mutex_;
   std::map<std::string, std::shared_ptr<MailQueue>> queues_;
   std::optional<Error> closed_;
 };

@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include "rendezvous/channel_names.hpp"
+
 namespace coterie::detail {
 
 void Outflow::open(const Channel& channel) {
@@ -31,17 +33,17 @@ bool Outflow::choose(StepId step, std::uint16_t source_device, std::uint16_t tar
 
 void Outflow::wait_to_send(Tensor tensor, Promise<> accepted) {
   (*recent_)->second.waiting.push_back({std::move(tensor), std::move(accepted)});
-  has_waited_ = true;
+  ++waiting_;
 }
 
-void Outflow::drop_cancelled(StepId step) {
-  if (!has_waited_) return;
-  for (auto channel = channels_.lower_bound(Channel{.step = step});
-       channel != channels_.end() && channel->first.step == step; ++channel) {
-    std::list<Waiting>& waiting = channel->second.waiting;
+void Outflow::drop_cancelled() {
+  if (waiting_ == 0 || !sweeps_.due(waiting_)) return;
+  for (auto& [channel, budget] : channels_) {
+    std::list<Waiting>& waiting = budget.waiting;
     for (auto send = waiting.begin(); send != waiting.end();) {
       const bool cancelled = !send->accepted.wanted();
       if (cancelled) dropped_.push_back(std::move(send->tensor));
+      waiting_ -= cancelled ? 1 : 0;
       send = cancelled ? waiting.erase(send) : std::next(send);
     }
   }
@@ -73,6 +75,7 @@ void Outflow::admit_waiting(Channels::iterator channel) {
       dropped_.push_back(std::move(send.tensor));
     }
     budget.waiting.pop_front();
+    --waiting_;
   }
   if (budget.used == 0 && channel != recent_) channels_.erase(channel);
 }
@@ -101,8 +104,7 @@ void Outflow::on_acks(const Acks& acks) {
   }
   // The receiver clears `ack_now` after one acknowledgement, so ask again if sends are still blocked.
   if (acks.taken.empty() || !std::exchange(asked_to_ack_, false)) return;
-  if (std::ranges::any_of(channels_, [](const auto& channel) { return !channel.second.waiting.empty(); }))
-    ask_to_ack_now();
+  if (waiting_ != 0) ask_to_ack_now();
 }
 
 void Outflow::resend_as(const FailurePtr& failure) {
@@ -123,6 +125,7 @@ void Outflow::fail(std::optional<StepId> step, const Error& error, bool drop_acc
   bool any = false;
   for (; channel != channels_.end() && (!step || channel->first.step == *step); ++channel) {
     for (Waiting& send : std::exchange(channel->second.waiting, {})) {
+      --waiting_;
       send.accepted.fail(error);
       dropped_.push_back(std::move(send.tensor));
     }
@@ -148,6 +151,14 @@ void Outflow::add_to(StatusBuilder& status) const {
                       {status.task_of(peer_)});
     }
   }
+}
+
+std::string Outflow::unacknowledged() const {
+  ChannelNames names;
+  for (const auto& [channel, budget] : channels_) {
+    if (budget.used != 0) names.add(channel.name);
+  }
+  return names.str();
 }
 
 std::size_t Outflow::held_bytes() const noexcept {

@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "base/id_map.hpp"
+#include "base/sweeps.hpp"
 #include "cluster/status_builder.hpp"
 #include "wire/messages.hpp"
 
@@ -36,8 +37,8 @@ class Outflow {
   void send(Tensor&& tensor) { emit(*recent_, std::move(tensor)); }
   /// Queues a send until the chosen channel has room. It is dropped if it has been cancelled by then.
   void wait_to_send(Tensor tensor, Promise<> accepted);
-  /// Drops the step's waiting sends that have been cancelled.
-  void drop_cancelled(StepId step);
+  /// Drops the waiting sends that have been cancelled, now or soon: see `Sweeps`.
+  void drop_cancelled();
 
   void on_acks(const Acks& acks);
   /// After the link was reset, any unacknowledged value may be lost: `failure` is sent again in the place of each, and
@@ -48,6 +49,9 @@ class Outflow {
 
   /// The bytes of the tensors that are kept until the peer pulls them.
   std::size_t held_bytes() const noexcept;
+  bool holds_any() const noexcept { return !held_.empty(); }
+  /// The names of some channels whose values the peer has not acknowledged, for a message. Empty if there are none.
+  std::string unacknowledged() const;
   void add_to(StatusBuilder& status) const;
 
  private:
@@ -87,8 +91,9 @@ class Outflow {
   std::uint64_t next_serial_ = 1;
   std::size_t eager_bytes_ = 0;
   bool asked_to_ack_ = false;
-  /// Whether any send may be waiting.
-  bool has_waited_ = false;
+  /// The sends that wait, on all channels.
+  std::size_t waiting_ = 0;
+  Sweeps sweeps_;
 };
 
 }  // namespace coterie::detail

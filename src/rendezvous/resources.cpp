@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "base/checked_mutex.hpp"
+
 namespace coterie {
 
 std::string_view to_string(Lifetime lifetime) noexcept {
@@ -39,17 +41,22 @@ void Resources::set(const Key& key, Object object) {
 }
 
 bool Resources::drop(std::uint16_t device, const std::string& name) {
+  before_user_code("a resource's destructor");
   std::vector<Object> dropped;
   const std::lock_guard lock(mutex_);
-  for (auto next = objects_.begin(); next != objects_.end();) {
-    const bool named = std::get<0>(next->first) == device && std::get<1>(next->first) == name;
-    if (named) dropped.push_back(std::move(next->second));
-    next = named ? objects_.erase(next) : std::next(next);
-  }
+  const auto is_named = [&](const auto& entry) {
+    return std::get<0>(entry.first) == device && std::get<1>(entry.first) == name;
+  };
+  // The objects of one name, one for each type, lie together on either side of any other type's place.
+  auto next = objects_.lower_bound({device, name, typeid(void)});
+  while (next != objects_.begin() && is_named(*std::prev(next))) --next;
+  for (; next != objects_.end() && is_named(*next); next = objects_.erase(next))
+    dropped.push_back(std::move(next->second));
   return !dropped.empty();
 }
 
 void Resources::clear() {
+  before_user_code("a resource's destructor");
   std::map<Key, Object> dropped;
   const std::lock_guard lock(mutex_);
   dropped.swap(objects_);

@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "base/checked_mutex.hpp"
+
 namespace coterie::detail {
 
 /// The present id of each step sequence on one task. Thread-safe.
@@ -36,7 +38,7 @@ class StepIds {
   }
 
  private:
-  mutable std::mutex mutex_;
+  mutable CheckedMutex mutex_;
   std::map<std::uint64_t, std::optional<StepId>> ids_;
 };
 

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 
+#include "base/checked_mutex.hpp"
 #include "rendezvous/step_set.hpp"
 
 namespace coterie::detail {
@@ -49,7 +50,7 @@ class StepTable {
   }
 
  private:
-  mutable std::mutex mutex_;
+  mutable CheckedMutex mutex_;
   StepSet ended_;
   std::map<StepId, std::shared_ptr<StepScope>> open_;
 };

@@ -1,9 +1,10 @@
-#include <coterie/server/server_options.hpp>
-
-#include "cluster/place.hpp"
 #include "server/environment.hpp"
 
+#include <coterie/server/server_options.hpp>
+
 #include <utility>
+
+#include "cluster/place.hpp"
 
 namespace coterie {
 
@@ -15,6 +16,9 @@ void detail::take_place(ServerOptions& options, const Variables& variables) {
   options.cluster_size = place.size;
   options.listen = std::move(place.listen);
   options.advertise = std::move(place.advertise);
+  options.leader = std::move(place.leader);
+  options.cluster_in_any_order = place.cluster_in_any_order;
+  options.connect_timeout = variables.connect_timeout().value_or(options.connect_timeout);
 }
 
 ServerOptions ServerOptions::from_environment() {

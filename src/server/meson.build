@@ -1,1 +1,9 @@
-sources += files('admissions.cpp', 'environment.cpp', 'metrics.cpp', 'placement.cpp', 'server.cpp', 'service.cpp')
+sources += files(
+  'admissions.cpp',
+  'environment.cpp',
+  'long_waits.cpp',
+  'metrics.cpp',
+  'placement.cpp',
+  'server.cpp',
+  'service.cpp',
+)

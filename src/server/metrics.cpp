@@ -55,6 +55,7 @@ void add_stats(Snapshot& out, const Stats& stats) {
   out.gauge("steps", "Steps that have work or resources here.", stats.steps);
   out.gauge("pending_ops", "Ops and transfers that have arrived and not ended.", stats.pending_ops);
   out.gauge("buffered_bytes", "Bytes that wait to be sent or received.", stats.buffered_bytes);
+  out.gauge("lent_bytes", "Bytes that other processes of this host read in place.", stats.lent_bytes);
   out.gauge("channels", "Rendezvous channels that hold a value or a waiter.", stats.channels);
   const std::string links = "Open links, to clients and to other workers.";
   out.gauge("links", links, stats.links - stats.shared_memory_links, {{"transport", "tcp"}});
@@ -125,6 +126,7 @@ std::vector<Metric> Service::metrics() const {
 
 void Service::report_metrics() {
   if (!metric_sink_) return;
+  before_user_code("a metric sink");
   try {
     metric_sink_(metrics());
     sink_failing_ = false;

@@ -57,7 +57,8 @@ ServerPlacement::ServerPlacement(const ServerOptions& options) : listen{"127.0.0
     listen = Address::parse(registers ? options.meet_at : own.address);
     if (registers && own.address.empty()) listen.port = 0;
     // Which of this host's addresses the others can reach shows only when it dials task 0.
-    if (registers && !listen.is_loopback()) listen.host = listen.host.find(':') != std::string::npos ? "::" : "0.0.0.0";
+    if (registers && !listen.is_loopback())
+      listen.host = listen.is_numeric() && listen.host.find(':') == std::string::npos ? "0.0.0.0" : "::";
 
     const auto chief =
         std::ranges::find_if(tasks, [](const Contact& contact) { return contact.task.job() == "chief"; });

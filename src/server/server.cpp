@@ -47,6 +47,8 @@ struct Server::State {
     if (options.limits.channel_bytes == 0 || options.limits.peer_channels == 0) {
       throw Error(Code::invalid_argument, "the limits channel_bytes and peer_channels must be positive");
     }
+    if (!(options.stop_timeout >= Duration::zero()) || !(options.long_wait >= Duration::zero()))
+      throw Error(Code::invalid_argument, "stop_timeout and long_wait must not be negative");
     const detail::ServerPlacement placement(options);
     std::optional<Address> advertised;
     if (!options.advertise.empty()) advertised = Address::parse(options.advertise);
@@ -56,7 +58,10 @@ struct Server::State {
         .tasks = placement.tasks,
         .leader = placement.leader,
         .connect_timeout = options.connect_timeout,
-        .exchanges_addresses = !options.meet_at.empty()};
+        .exchanges_addresses = !options.meet_at.empty(),
+        .any_order = options.cluster_in_any_order,
+        .stop_timeout = options.stop_timeout,
+        .log = options.log};
     const auto service = std::make_shared<Service>(state->strand, std::move(options));
     const Address bound = co_await Service::listen(service, placement.listen);
     if (advertised && advertised->port == 0) advertised->port = bound.port;
@@ -69,6 +74,7 @@ struct Server::State {
     const bool as_expected =
         !advertised && !placement.expected_at.empty() && Address::parse(placement.expected_at).port == bound.port;
     own.self.address = as_expected ? placement.expected_at : state->address;
+    own.bound = bound;
     own.self.incarnation = service->incarnation();
     own.core.links = service->link_options();
     own.core.device_set = service->device_set();
@@ -98,6 +104,12 @@ struct Server::State {
     status.address = state->address;
     if (state->session) status.task = state->session->tasks.at(static_cast<std::size_t>(state->session->rank));
     co_return status;
+  }
+
+  static Async<> flush(std::shared_ptr<State> state, std::shared_ptr<Service> service) {
+    const auto session = service && state->session ? state->session->session.lock() : nullptr;
+    if (!service || (state->session && !session)) throw Error(Code::aborted, "the server was stopped");
+    if (session) co_await PeerSession::flush(session);
   }
 
   static Async<> stop(std::shared_ptr<State> state, std::shared_ptr<Service> service) {
@@ -143,6 +155,8 @@ Async<TaskStatus> Server::status() const { return State::run(state_, &State::sta
 Mailbox Server::mailbox(const std::string& name, std::optional<MailboxCapacity> capacity) const {
   return State::checked(state_).mailboxes->open(name, capacity);
 }
+
+Async<> Server::flush() const { return State::run(state_, &State::flush); }
 
 Async<> Server::stop() const { return State::run(state_, &State::stop); }
 

@@ -11,12 +11,20 @@ namespace coterie::detail {
 
 using namespace std::chrono_literals;
 
+namespace {
+
+/// A context's client is told that the task has gone, so nothing is lost in silence if this gives up.
+Async<> flush_context(std::shared_ptr<SessionCore> session) { co_await SessionCore::flush(std::move(session)); }
+
+}  // namespace
+
 Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
     : strand_(std::move(strand)),
-      links_(detail::link_options(std::move(options.secret), options.transport, options.tls)),
+      links_(detail::link_options(std::move(options.secret), options.transport, options.tls, options.log)),
       log_(std::move(options.log)),
       metric_sink_(std::move(options.metrics)),
       metrics_period_(options.metrics_period),
+      long_wait_(options.long_wait),
       meters_(metric_sink_ ? std::make_shared<Meters>() : nullptr),
       device_set_(std::make_shared<DeviceSet>(std::move(options.ops), static_cast<std::size_t>(options.cpu_devices),
                                               options.max_memory, options.threads, std::move(options.compute),
@@ -41,24 +49,32 @@ Async<Address> Service::listen(std::shared_ptr<Service> self, Address address) {
 
 void Service::host_session(std::shared_ptr<PeerSession> session) {
   own_session_ = std::move(session);
+  if (log_ && long_wait_ > Duration::zero()) serving_.spawn(log_long_waits(shared_from_this()));
   if (!std::exchange(trimming_, true)) serving_.spawn(trim_memory(shared_from_this()));
 }
 
 Async<> Service::accept_all(std::shared_ptr<Service> self) {
   const auto is_over = [&] { return self->stop_begun_ && !self->own_session_; };
   LineBudget error_lines(1);
-  for (bool failing = false; !is_over();) {
+  for (int failures = 0; !is_over();) {
     Result<std::unique_ptr<Stream>> stream = co_await attempt(self->listener_->accept());
     if (is_over()) co_return;
-    if (stream) self->serving_.spawn(admit(self, std::move(*stream)));
-    if (!stream && !failing) {
+    if (stream) {
+      self->serving_.spawn(admit(self, std::move(*stream)));
+      failures = 0;
+      continue;
+    }
+    if (failures == 0) {
       error_lines.spend(self->log_, self->strand_->clock().now(), LogLevel::error,
                         "cannot accept connections: " + stream.error().message());
     }
-    failing = !stream;
-    if (!failing) continue;
-    // Out of descriptors, most likely. The connection stays in the backlog, so trying again at once would spin.
+    // Out of descriptors, most likely. The connection stays in the backlog, so trying again at once would spin. If that
+    // lasts, a peer must be told, since it may have no timeout of its own.
+    constexpr int most_failures = 20;
+    failures = std::min(failures + 1, most_failures);
     self->admissions_.make_room();
+    if (failures == most_failures && self->own_session_ && stream.error().code() == Code::resource_exhausted)
+      self->listener_->turn_away(hello_without_descriptors());
     co_await sleep(50ms);
   }
 }
@@ -263,7 +279,7 @@ void Service::stop_unattended() {
 
 Async<> Service::shut_down(std::shared_ptr<Service> self) {
   std::vector<Async<>> flushes;
-  for (const auto& [key, lease] : self->leases_) flushes.push_back(SessionCore::flush(lease.session));
+  for (const auto& [key, lease] : self->leases_) flushes.push_back(flush_context(lease.session));
   if (self->own_session_) flushes.push_back(PeerSession::stop(self->own_session_));
   co_await all(std::move(flushes));
   if (const auto session = std::exchange(self->own_session_, nullptr)) self->totals_.keep_traffic_of(*session->core());

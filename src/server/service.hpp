@@ -75,6 +75,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   static Async<Reply> answer_in_context(std::weak_ptr<Service> weak, Key key, MemberId from, Request request);
   static Async<> watch_lease(std::shared_ptr<Service> self, Key key, std::shared_ptr<Link> link, Duration keep_alive);
   static Async<> close_links(Links links, Error reason);
+  static Async<> log_long_waits(std::shared_ptr<Service> self);
   static Async<> trim_memory(std::shared_ptr<Service> self);
   static Async<> keep_reporting(std::shared_ptr<Service> self);
   static Async<> shut_down(std::shared_ptr<Service> self);
@@ -96,6 +97,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   const Instant started_ = strand_->clock().now();
   const MetricSink metric_sink_;
   const Duration metrics_period_;
+  const Duration long_wait_;
   const std::shared_ptr<Meters> meters_;
   const std::shared_ptr<const DeviceSet> device_set_;
   const std::uint64_t incarnation_;

@@ -1,5 +1,6 @@
 sources += files(
   'executor_host.cpp',
+  'flush.cpp',
   'peer_session.cpp',
   'session.cpp',
   'session_core.cpp',

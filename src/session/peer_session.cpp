@@ -4,18 +4,22 @@
 
 #include <algorithm>
 
+#include "base/text.hpp"
+
 namespace coterie::detail {
 
 PeerSession::PeerSession(const Setup& setup)
-    : membership_(
-          std::make_shared<PeerMembership>(setup.self, setup.tasks, setup.core.peer_timeout, setup.connect_timeout)),
+    : membership_(std::make_shared<PeerMembership>(setup.self, setup.tasks, setup.core.peer_timeout,
+                                                   setup.connect_timeout, setup.any_order)),
       leader_(setup.leader),
+      stop_timeout_(setup.stop_timeout),
+      log_(setup.log),
       contacts_(setup.tasks),
       background_(setup.core.strand->executor()) {
   for (const Contact& contact : setup.tasks) tasks_.push_back(contact.task);
   if (leader_ == setup.self.task) step_leader_.emplace(membership_, tasks_, step_ids_, setup.core.strand->random());
   if (setup.exchanges_addresses)
-    address_exchange_ = std::make_shared<AddressExchange>(membership_, tasks_, setup.connect_timeout);
+    address_exchange_ = std::make_shared<AddressExchange>(membership_, tasks_, setup.connect_timeout, setup.bound);
 }
 
 std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
@@ -101,9 +105,35 @@ Async<> PeerSession::get_step_ids(std::shared_ptr<PeerSession> self, std::vector
   for (std::size_t i = 0; i < keys.size() && !self->step_leader_; ++i) self->step_ids_->set(keys[i], reply.ids[i]);
 }
 
+std::vector<Error> PeerSession::unsent() const {
+  return core_->unsent("within " + describe(stop_timeout_) + " (stop_timeout)");
+}
+
+Async<> PeerSession::flush(std::shared_ptr<PeerSession> self) {
+  const bool flushed = co_await SessionCore::flush(self->core_, self->stop_timeout_, true);
+  self->membership_->check_open();
+  std::vector<Error> errors = self->core_->take_lost_values();
+  if (errors.empty() && !flushed) errors = self->unsent();
+  if (!errors.empty()) throw blame(errors.front(), {}, "flush");
+}
+
 Async<> PeerSession::stop(std::shared_ptr<PeerSession> self) {
-  co_await SessionCore::flush(self->core_);
   const Error stopped(Code::aborted, "the server was stopped");
+  SessionCore& core = *self->core_;
+  const auto report = [&](LogLevel level, const std::string& what) {
+    log(self->log_, level, "stop: " + plain_text(what));
+  };
+  const Duration first = std::min(self->stop_timeout_, Duration(1.0));
+  core.channels()->flush_acks();
+  bool flushed = co_await SessionCore::flush(self->core_, first);
+  if (const std::string channels = core.channels()->unreceived(); !channels.empty())
+    report(LogLevel::warning, "values on " + channels + " were never received");
+  if (!flushed && first < self->stop_timeout_) {
+    core.wind_down(stopped);
+    flushed = co_await SessionCore::flush(self->core_, self->stop_timeout_ - first, true);
+  }
+  for (const Error& error : core.take_lost_values()) report(LogLevel::warning, error.what());
+  for (const Error& error : flushed ? std::vector<Error>() : self->unsent()) report(LogLevel::error, error.what());
   const Links links = self->core_->end(stopped);
   self->background_.cancel();
   if (self->address_exchange_) self->address_exchange_->close(stopped);

@@ -41,6 +41,11 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession> {
     Duration connect_timeout{};
     /// Whether the addresses, but for task 0's, have yet to be learnt.
     bool exchanges_addresses = false;
+    bool any_order = false;
+    Duration stop_timeout{};
+    LogSink log{};
+    /// Where the server listens, for errors.
+    Address bound{};
   };
 
   static std::shared_ptr<PeerSession> start(Setup setup);
@@ -53,15 +58,19 @@ class PeerSession final : public std::enable_shared_from_this<PeerSession> {
   static Async<Reply> serve_greeting(std::shared_ptr<PeerSession> self, std::shared_ptr<Link> link, Greet request);
   static Async<> get_step_ids(std::shared_ptr<PeerSession> self, std::vector<std::uint64_t> keys, bool draw);
 
-  /// Sends what was accepted and says goodbye, within about two seconds.
+  /// See `Server::flush` and `Server::stop`.
+  static Async<> flush(std::shared_ptr<PeerSession> self);
   static Async<> stop(std::shared_ptr<PeerSession> self);
 
  private:
   static Async<Reply> serve(std::weak_ptr<PeerSession> weak, MemberId from, Request request);
+  std::vector<Error> unsent() const;
   static Async<> stay_registered(std::shared_ptr<AddressExchange> exchange);
 
   const std::shared_ptr<PeerMembership> membership_;
   const DeviceName leader_;
+  const Duration stop_timeout_;
+  const LogSink log_;
   std::vector<DeviceName> tasks_;
   const std::shared_ptr<StepIds> step_ids_ = std::make_shared<StepIds>();
   std::optional<StepLeader> step_leader_;

@@ -122,7 +122,10 @@ void SessionCore::on_linked(MemberId member) {
 
 void SessionCore::on_view(std::span<const MemberId> gone) {
   const auto failure_of = [this](MemberId member) { return membership().failure_of(member); };
-  for (const MemberId member : gone) engines_.on_lost(member, failure_of(member));
+  for (const MemberId member : gone) {
+    engines_.on_lost(member, failure_of(member));
+    if (!executor_host_) note_unacknowledged(member, failure_of(member));
+  }
   channels_->apply(membership().view(), failure_of);
   groups_->on_membership_change();
   if (executor_host_) executor_host_->on_view();
@@ -206,28 +209,11 @@ Async<std::shared_ptr<GroupShared>> SessionCore::form_group(std::shared_ptr<Sess
 
 std::shared_ptr<SessionCore::ListedWait> SessionCore::list_wait(std::string what,
                                                                 std::function<std::vector<DeviceName>()> awaited) {
-  std::erase_if(listed_waits_, [](const auto& wait) { return wait.expired(); });
+  if (listed_sweeps_.due(listed_waits_.size()))
+    std::erase_if(listed_waits_, [](const auto& wait) { return wait.expired(); });
   auto wait = std::make_shared<ListedWait>(ListedWait{std::move(what), std::move(awaited)});
   listed_waits_.push_back(wait);
   return wait;
-}
-
-Async<> SessionCore::await_sent(std::shared_ptr<SessionCore> self) {
-  while (!self->ended_) {
-    if (const std::shared_ptr<Link> link = self->links().find_unsent()) {
-      co_await link->sent();
-    } else if (self->channels_->has_unsent() || self->links().has_waiting()) {
-      co_await self->turned_.wait();
-    } else {
-      break;
-    }
-  }
-}
-
-Async<> SessionCore::flush(std::shared_ptr<SessionCore> self) {
-  self->turn();
-  // `within` starts its body from the loop, behind the serving coroutines that have been woken and will now answer.
-  co_await attempt(within(Duration(1.0), await_sent(self)));
 }
 
 Links SessionCore::end(const Error& reason) {

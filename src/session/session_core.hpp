@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/sweeps.hpp"
 #include "collective/formation.hpp"
 #include "dataflow/recorder.hpp"
 #include "rendezvous/channel_table.hpp"
@@ -71,8 +72,19 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   std::shared_ptr<ListedWait> list_wait(std::string what, std::function<std::vector<DeviceName>()> awaited);
   Tracing::Reply trace(const Tracing& request);
 
-  /// Waits, for a second at most, until accepted sends and settled answers are on the wire.
-  static Async<> flush(std::shared_ptr<SessionCore> self);
+  // flush.cpp.
+
+  /// Waits until accepted sends and settled answers have reached their receivers' hosts, or those are lost. Returns
+  /// false at `limit`. With `only_values`, a message that carries none does not wait for its link to be made.
+  static Async<bool> flush(std::shared_ptr<SessionCore> self, Duration limit = Duration(1.0), bool only_values = false);
+  /// For a task that is stopping, and that others should therefore not wait for: it takes no more values, and starts no
+  /// more collectives.
+  void wind_down(const Error& reason);
+  /// An error for each live member that `flush` would wait for. `why` ends its text.
+  std::vector<Error> unsent(const std::string& why) const;
+  /// Among peers: an error for each task that was lost with values unacknowledged, since the last call.
+  std::vector<Error> take_lost_values() { return std::exchange(lost_values_, {}); }
+
   /// Fails all waits with `reason` and frees everything. The caller gets the links, to say goodbye on.
   Links end(const Error& reason);
   /// `end`, for when the loop has ended.
@@ -85,7 +97,8 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   friend class ExecutorHost;
 
   static Async<> send_heartbeats(std::weak_ptr<SessionCore> weak, Duration period);
-  static Async<> await_sent(std::shared_ptr<SessionCore> self);
+  static Async<> await_sent(std::shared_ptr<SessionCore> self, bool only_values);
+  void note_unacknowledged(MemberId member, const FailurePtr& failure);
   LinkTable& links() const noexcept { return setup_.membership->links(); }
   void on_value(MemberId from, Value&& value);
 
@@ -120,6 +133,8 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
 
   std::optional<Site> site_;
   std::vector<std::weak_ptr<const ListedWait>> listed_waits_;
+  Sweeps listed_sweeps_;
+  std::vector<Error> lost_values_;
   /// Notified at the end of each turn.
   Condition turned_;
   Scope background_;

@@ -12,6 +12,8 @@
 #include <optional>
 #include <vector>
 
+#include "base/text.hpp"
+
 namespace coterie::detail {
 namespace {
 
@@ -71,13 +73,22 @@ class PathWalk {
   void follow(const std::string& target) {
     constexpr int most_links = 40;
     if (++links_ > most_links) throw file_error("open the file", ELOOP);
-    if (target.starts_with('/')) refuse_escape("a link on the way is absolute");
+    last_link_ = target;
+    if (target.starts_with('/')) refuse_link("is absolute");
     insert(target);
   }
 
   void go_up() {
-    if (entered_.empty()) refuse_escape(links_ == 0 ? "'..' leads out of it" : "a link on the way leads out of it");
+    if (entered_.empty() && links_ == 0) refuse_escape("'..' leads out of it");
+    if (entered_.empty()) refuse_link("leads out of it");
     entered_.pop_back();
+  }
+
+  /// A model hub's cache keeps each snapshot's files as links into a folder beside the snapshots.
+  [[noreturn]] void refuse_link(const std::string& why) const {
+    refuse_escape(
+        "a link on the way " + why + " (to " + quote(last_link_) +
+        "): copy the file in, or choose a data directory (--data-dir) that holds both ends of a relative link");
   }
 
   void go_down(const std::string& name, MissingFolders missing) {
@@ -96,6 +107,7 @@ class PathWalk {
   std::vector<File> entered_;
   std::vector<std::string> remaining_;  // path components, with the next one at the back
   int links_ = 0;
+  std::string last_link_;
   std::string name_;
 };
 

@@ -37,6 +37,12 @@ inline void swap_bytes(Tensor& tensor) {
   });
 }
 
+/// Throws if the first eight bytes of a file are those of a pointer that Git LFS has left in its place.
+inline void refuse_lfs_pointer(std::string_view start) {
+  if (!start.starts_with("version ")) return;
+  throw Error(Code::data_loss, "this is a Git LFS pointer, and not the data: run 'git lfs pull' in its repository");
+}
+
 /// Reads one array from a file or a pipe. Refuses any bytes after it, unless they begin another array.
 Tensor read_npy_file(int descriptor, const Allocate& allocate);
 FileImage npy_image(const Tensor& tensor, NpyOptions options = {});

@@ -10,6 +10,7 @@
 
 #include "base/refuse.hpp"
 #include "base/text.hpp"
+#include "tensor/formats.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -155,6 +156,7 @@ class DictReader {
 std::size_t npy_header_size(std::string_view prefix) {
   if (prefix.empty()) refuse<Code::data_loss>("the file is empty");
   if (!npy_magic.starts_with(prefix.substr(0, npy_magic.size()))) {
+    refuse_lfs_pointer(prefix);
     std::string why = fmt::format("it begins {}", quote(prefix.substr(0, npy_prefix_size)));
     if (prefix.starts_with("PK")) why = "it is a zip archive, as .npz files are; unzip it first";
     if (prefix.starts_with("\x1f\x8b")) why = "it is compressed with gzip; decompress it first";

@@ -240,6 +240,7 @@ Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, 
   if (fstat(descriptor, &status) != 0) throw file_error("read the file");
   std::array<std::byte, length_bytes> prefix{};
   read_exactly(descriptor, prefix, "its header");
+  refuse_lfs_pointer({reinterpret_cast<const char*>(prefix.data()), prefix.size()});
   std::uint64_t length = 0;
   for (std::size_t i = length_bytes; i-- > 0;) length = length << 8U | std::to_integer<std::uint64_t>(prefix[i]);
   if (length > longest_json) bad_header(fmt::format("it claims to be {} bytes long", length));

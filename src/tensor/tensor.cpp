@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/checked_mutex.hpp"
 #include "base/refuse.hpp"
 
 namespace coterie {
@@ -66,6 +67,7 @@ class ReleaseCallback {
   ReleaseCallback(ReleaseCallback&& other) noexcept : release_(std::exchange(other.release_, nullptr)) {}
   ReleaseCallback& operator=(ReleaseCallback&&) = delete;
   ~ReleaseCallback() {
+    if (release_) detail::before_user_code("a release callback");
     try {
       if (release_) release_();
     } catch (...) {  // NOLINT(bugprone-empty-catch): the code that dropped the tensor cannot handle this.

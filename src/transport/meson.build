@@ -1,4 +1,5 @@
 sources += files(
+  'credential_files.cpp',
   'resolve.cpp',
   'shared_memory.cpp',
   'tcp.cpp',

@@ -11,6 +11,7 @@
 #include <fmt/format.h>
 #include <asio/posix/stream_descriptor.hpp>
 
+#include "base/fork.hpp"
 #include "transport/polled_stream.hpp"
 #include "transport/ring.hpp"
 
@@ -250,7 +251,7 @@ class RingStream final : public PolledStream {
 };
 
 File unix_socket() {
-  File socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  File socket(keep_from_children([] { return ::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0); }));
   if (socket.descriptor() < 0) cannot("make a Unix socket");
   return socket;
 }
@@ -311,7 +312,8 @@ std::unique_ptr<Stream> take_rings(const asio::any_io_executor& executor, const 
                                    std::string peer) {
   constexpr int most_callers = 32;
   for (int callers = 0; callers < most_callers; ++callers) {
-    File socket(accept4(listener.descriptor(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    File socket(keep_from_children(
+        [&] { return accept4(listener.descriptor(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK); }));
     if (socket.descriptor() < 0) cannot("accept the peer on a Unix socket");
     if (!is_same_user(socket)) continue;
     Nonce bytes{};

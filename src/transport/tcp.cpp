@@ -1,7 +1,10 @@
 #include <coterie/base/async.hpp>
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,6 +16,9 @@
 #include <fmt/format.h>
 #include <asio/redirect_error.hpp>
 
+#include "base/file.hpp"
+#include "base/fork.hpp"
+#include "base/refuse.hpp"
 #include "transport/polled_stream.hpp"
 #include "transport/resolve.hpp"
 #include "transport/transport.hpp"
@@ -24,7 +30,15 @@ using asio::ip::tcp;
 
 std::string last_error() { return std::system_category().message(errno); }
 
-Address address_of(const tcp::endpoint& endpoint) { return {endpoint.address().to_string(), endpoint.port()}; }
+/// An IPv4 peer of a socket that listens on both families has an IPv6 address made from its own.
+asio::ip::address unmapped(const asio::ip::address& address) {
+  if (!address.is_v6() || !address.to_v6().is_v4_mapped()) return address;
+  return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6());
+}
+
+Address address_of(const tcp::endpoint& endpoint) {
+  return {unmapped(endpoint.address()).to_string(), endpoint.port()};
+}
 
 void set_option(int descriptor, int level, int name, int value) {
   setsockopt(descriptor, level, name, &value, sizeof value);
@@ -33,8 +47,16 @@ void set_option(int descriptor, int level, int name, int value) {
 /// Sockets are made here, not by Asio, so that they are closed on exec from their first moment.
 constexpr int socket_flags = SOCK_CLOEXEC | SOCK_NONBLOCK;
 
+int open_socket(const tcp& protocol) {
+  return keep_from_children([&] { return ::socket(protocol.family(), SOCK_STREAM | socket_flags, 0); });
+}
+
 template <class Socket>
 Socket wrap(const asio::any_io_executor& executor, const tcp& protocol, int descriptor) {
+  if (rlimit limit{}; descriptor < 0 && errno == EMFILE && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+    refuse<Code::resource_exhausted>(
+        "Too many open files: this process has all {} that it may; raise that by ulimit -n", limit.rlim_cur);
+  }
   if (descriptor < 0) throw Error(Code::unavailable, last_error());
   try {
     return Socket(executor, protocol, descriptor);
@@ -54,8 +76,8 @@ class TcpStream final : public PolledStream {
     set_option(descriptor, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 128 << 10);
     // On loopback, keep bulk data out of the receive buffer too. A real network needs the kernel's larger default to
     // stay full.
-    if (peer.address().is_loopback()) set_option(descriptor, SOL_SOCKET, SO_RCVBUF, 512 << 10);
-    // TCP keepalive finds a dead host in about two minutes, even on a link that has no liveness timeout.
+    if (unmapped(peer.address()).is_loopback()) set_option(descriptor, SOL_SOCKET, SO_RCVBUF, 512 << 10);
+    // TCP keepalive finds a dead host in about two minutes, but only on an idle link: see `host_is_gone`.
     set_option(descriptor, SOL_SOCKET, SO_KEEPALIVE, 1);
     set_option(descriptor, IPPROTO_TCP, TCP_KEEPIDLE, 60);
     set_option(descriptor, IPPROTO_TCP, TCP_KEEPINTVL, 10);
@@ -111,6 +133,27 @@ class TcpStream final : public PolledStream {
     return {socket_.local_endpoint(ignored).port(), peer_.port()};
   }
 
+  std::string own_host() const override {
+    asio::error_code ignored;
+    return address_of(socket_.local_endpoint(ignored)).host;
+  }
+
+  bool delivered() const override {
+    int unacknowledged = 0;
+    return ioctl(socket_.native_handle(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+  }
+
+  /// With bytes in flight the kernel would try for a quarter of an hour. `TCP_USER_TIMEOUT` is no remedy: it also ends
+  /// the connection of a live reader that stalls, whose host answers every probe of its window.
+  bool host_is_gone() const override {
+    constexpr std::uint32_t two_minutes = 120'000;
+    tcp_info state{};
+    socklen_t length = sizeof state;
+    return getsockopt(socket_.native_handle(), IPPROTO_TCP, TCP_INFO, &state, &length) == 0 &&
+           std::min(state.tcpi_last_ack_recv, state.tcpi_last_data_recv) >= two_minutes &&
+           (state.tcpi_retransmits >= 3 || state.tcpi_probes >= 2);
+  }
+
  private:
   ssize_t receive(std::span<std::byte> first, std::span<std::byte> second) {
     if (second.empty()) return ::recv(socket_.native_handle(), first.data(), first.size(), 0);
@@ -145,7 +188,7 @@ class TcpStream final : public PolledStream {
     socket_.async_read_some(buffers, std::move(on_read));
   }
 
-  tcp::socket socket_;
+  mutable tcp::socket socket_;  // Asio's `native_handle` is not const
   tcp::endpoint peer_;
 };
 
@@ -163,19 +206,37 @@ class TcpListener final : public Listener {
         throw Error(error == asio::error::operation_aborted ? Code::cancelled : Code::unavailable, error.message());
       tcp::endpoint peer;
       auto length = static_cast<socklen_t>(peer.capacity());
-      const int descriptor = accept4(acceptor_.native_handle(), peer.data(), &length, socket_flags);
+      const int descriptor =
+          keep_from_children([&] { return accept4(acceptor_.native_handle(), peer.data(), &length, socket_flags); });
       if (descriptor < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) continue;
       co_return std::make_unique<TcpStream>(wrap<tcp::socket>(acceptor_.get_executor(), bound_.protocol(), descriptor),
                                             peer);
     }
   }
 
+  void turn_away(std::span<const std::byte> bytes) override {
+    spare_.reset();
+    for (int callers = 0; callers < SOMAXCONN; ++callers) {
+      const File caller(accept4(acceptor_.native_handle(), nullptr, nullptr, socket_flags));
+      if (caller.descriptor() < 0) break;
+      std::array<std::byte, 256> unread{};  // which would make the close a reset
+      ::recv(caller.descriptor(), unread.data(), unread.size(), 0);
+      ::send(caller.descriptor(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    }
+    spare_.emplace(open_spare());
+  }
+
   void close() override {
     asio::error_code ignored;
     std::ignore = acceptor_.close(ignored);
+    spare_.reset();
   }
 
  private:
+  static int open_spare() noexcept { return ::open("/", O_PATH | O_CLOEXEC); }
+
+  /// Holds a descriptor's place for `turn_away`.
+  std::optional<File> spare_{open_spare()};
   tcp::acceptor acceptor_;
   tcp::endpoint bound_;
 };
@@ -183,7 +244,7 @@ class TcpListener final : public Listener {
 Async<std::unique_ptr<Stream>> connect_to(tcp::endpoint endpoint) {
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
   const tcp protocol = endpoint.protocol();
-  auto socket = wrap<tcp::socket>(executor, protocol, ::socket(protocol.family(), SOCK_STREAM | socket_flags, 0));
+  auto socket = wrap<tcp::socket>(executor, protocol, open_socket(protocol));
   // SO_REUSEADDR lets a server take this socket's port while it lingers after its close.
   set_option(socket.native_handle(), SOL_SOCKET, SO_REUSEADDR, 1);
   asio::error_code error;
@@ -197,9 +258,10 @@ Async<std::unique_ptr<Stream>> connect_to(tcp::endpoint endpoint) {
 
 std::unique_ptr<Listener> listen_on(const asio::any_io_executor& executor, const tcp::endpoint& endpoint) {
   const tcp protocol = endpoint.protocol();
-  auto acceptor = wrap<tcp::acceptor>(executor, protocol, ::socket(protocol.family(), SOCK_STREAM | socket_flags, 0));
+  auto acceptor = wrap<tcp::acceptor>(executor, protocol, open_socket(protocol));
   const int descriptor = acceptor.native_handle();
   set_option(descriptor, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (protocol == tcp::v6()) set_option(descriptor, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(descriptor, endpoint.data(), static_cast<socklen_t>(endpoint.size())) == 0 &&
       ::listen(descriptor, SOMAXCONN) == 0) {
     return std::make_unique<TcpListener>(std::move(acceptor));
@@ -224,7 +286,8 @@ class TcpNetwork final : public Network {
 
   Async<std::unique_ptr<Listener>> listen(Address address, bool beyond_loopback) override {
     const asio::any_io_executor executor = co_await asio::this_coro::executor;
-    const std::vector<tcp::endpoint> endpoints = co_await resolve(address);
+    std::vector<tcp::endpoint> endpoints = co_await resolve(address);
+    if (address.host == "::") endpoints.emplace_back(tcp::v4(), address.port);  // for a kernel without IPv6
     for (std::size_t i = 0;; ++i) {
       if (!beyond_loopback && !endpoints[i].address().is_loopback()) {
         throw Error(Code::permission_denied,

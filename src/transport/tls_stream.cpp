@@ -83,6 +83,9 @@ class TlsStream final : public Stream, private Stream::Observer {
 
   std::string peer() const override { return inner_->peer(); }
   std::pair<std::uint16_t, std::uint16_t> ports() const override { return inner_->ports(); }
+  std::string own_host() const override { return inner_->own_host(); }
+  bool delivered() const override { return !blocked_ && inner_->delivered(); }
+  bool host_is_gone() const override { return inner_->host_is_gone(); }
   bool encrypts() const noexcept override { return true; }
 
  private:

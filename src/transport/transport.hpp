@@ -61,6 +61,13 @@ class Stream {
   /// This end's port, and the other's as it is seen here. Zero for a stream that is no TCP connection.
   virtual std::pair<std::uint16_t, std::uint16_t> ports() const { return {}; }
 
+  /// This end's IP address, or empty.
+  virtual std::string own_host() const { return {}; }
+  /// Whether the peer's host has acknowledged all that was written, so that a close can no longer lose any of it.
+  virtual bool delivered() const { return true; }
+  /// Whether the peer's host has acknowledged nothing for minutes, although it was asked again and again.
+  virtual bool host_is_gone() const { return false; }
+
   virtual bool encrypts() const noexcept { return false; }
 
   // Only a stream in shared memory overrides the functions below.
@@ -78,8 +85,11 @@ class Listener {
 
   /// The listening address, with the port that was really bound.
   virtual Address address() const = 0;
-  /// Throws `unavailable` when an accept fails, after which the next may succeed.
+  /// Throws when an accept fails, after which the next may succeed: `resource_exhausted` for want of a descriptor, and
+  /// otherwise `unavailable`.
   virtual Async<std::unique_ptr<Stream>> accept() = 0;
+  /// Answers the connections that wait with `bytes`, and closes them. It needs no free descriptor.
+  virtual void turn_away(std::span<const std::byte> /*bytes*/) {}
   /// Frees the port at once.
   virtual void close() = 0;
 };
@@ -92,7 +102,7 @@ class Network {
   static std::shared_ptr<Network> of(const asio::any_io_executor& executor);
   static void install(asio::execution_context& context, std::shared_ptr<Network> network);
 
-  /// Throws `unavailable` with the cause.
+  /// Throws `unavailable` with the cause, or `resource_exhausted` if this process has no descriptor left.
   virtual Async<std::unique_ptr<Stream>> dial(Address address) = 0;
   /// Unless `beyond_loopback`, an address that other machines could reach is refused with `permission_denied`.
   virtual Async<std::unique_ptr<Listener>> listen(Address address, bool beyond_loopback) = 0;

@@ -44,7 +44,7 @@ auto members(Is<Explain> auto& m) { return std::tie(m.context, m.member, m.incar
 auto members(Is<Stats> auto& m) {
   return std::tie(m.handles, m.bytes, m.buffered_bytes, m.contexts, m.pending_ops, m.channels, m.resources, m.functions,
                   m.steps, m.links, m.allocated_bytes, m.sent_bytes, m.received_bytes, m.batches, m.shared_memory_links,
-                  m.ended_step_runs);
+                  m.ended_step_runs, m.lent_bytes);
 }
 auto members(Is<LinkStatus> auto& m) { return std::tie(m.peer, m.context, m.transport, m.encrypted, m.unsent_bytes); }
 auto members(Is<Wait> auto& m) { return std::tie(m.kind, m.what, m.context, m.step, m.awaited, m.waited); }
@@ -56,8 +56,10 @@ auto members(Is<Tracing> auto& m) { return std::tie(m.action, m.capacity, m.step
 auto members(Is<Tracing::Reply> auto& m) { return std::tie(m.now, m.records, m.names, m.dropped, m.more, m.host); }
 
 auto members(Is<Contact> auto& m) { return std::tie(m.task, m.address, m.incarnation); }
-auto members(Is<Greet> auto& m) { return std::tie(m.from, m.to, m.incarnation, m.rejoin); }
-auto members(Is<Greet::Reply> auto& m) { return std::tie(m.incarnation, m.accepted); }
+auto members(Is<Greet> auto& m) {
+  return std::tie(m.from, m.to, m.incarnation, m.rejoin, m.timeout, m.source, m.any_order);
+}
+auto members(Is<Greet::Reply> auto& m) { return std::tie(m.incarnation, m.accepted, m.timeout, m.instead); }
 auto members(Is<RegisterAddress> auto& m) { return std::tie(m.known); }
 auto members(Is<RegisterAddress::Reply> auto& m) { return std::tie(m.contacts); }
 auto members(Is<GetStepIds> auto& m) { return std::tie(m.keys, m.draw); }
@@ -124,6 +126,12 @@ inline void validate(std::vector<Contact>& list) {
 }
 inline void validate(Greet& greet) {
   expect_valid(!greet.from.address.empty() && greet.from.incarnation != 0, "the caller does not say who it is");
+  validate_seconds(greet.timeout);
+  if (!greet.source.empty()) Address::parse(Address{greet.source, 1}.str());
+}
+inline void validate(Greet::Reply& reply) {
+  validate_seconds(reply.timeout);
+  expect_valid(reply.instead.empty() || !reply.instead.front().address.empty(), "the callee has no address");
 }
 inline void validate(GroupView& view) {
   expect_valid((view.id & named_group_bit) != 0 && !view.members.empty(), "a group has no id or no members");

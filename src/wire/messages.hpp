@@ -170,6 +170,9 @@ inline FailurePtr cancellation_of(StepId step, const std::string& task) {
 
 /// Between the two ends of a link in shared memory, about the tensors that cross it by reference.
 struct LoanNotes {
+  /// Set in a `returned` tag if a forked child of the borrower may read the pages for as long as it lives.
+  static constexpr std::uint64_t still_read = std::uint64_t{1} << 32U;
+
   using Numbers = SmallVector<std::uint64_t, 2>;
 
   /// The tags of tensors that the borrower has dropped.

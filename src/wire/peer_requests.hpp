@@ -2,8 +2,8 @@
 
 // The calls by which peers find each other and tasks form groups. Most may wait long for their answer.
 
+#include <coterie/base/clock.hpp>
 #include <coterie/cluster/device_name.hpp>
-#include <coterie/cluster/step_id.hpp>
 
 #include <cstdint>
 #include <string>
@@ -28,6 +28,10 @@ struct Greet {
     std::uint64_t incarnation = 0;
     /// If false, the caller tries again: it expected another incarnation, or the two dialled each other at once.
     bool accepted = false;
+    /// The callee's `peer_timeout`.
+    Duration timeout{};
+    /// The callee, if that is another task than `to` and the caller gave `any_order`. Otherwise empty.
+    std::vector<Contact> instead{};
   };
 
   Contact from{};
@@ -35,6 +39,12 @@ struct Greet {
   std::uint64_t incarnation = 0;
   /// Asks to be taken back if the callee counts the caller as lost.
   bool rejoin = false;
+  /// The caller's `peer_timeout`. The callee sends signs of life often enough for it.
+  Duration timeout{};
+  /// The IP address that the caller dialled from, if it knows it.
+  std::string source{};
+  /// See `ServerOptions::cluster_in_any_order`.
+  bool any_order = false;
 };
 
 /// Sent to task 0, which answers once it knows every task's address.

@@ -1,6 +1,14 @@
 client_test = executable(
   'client_test',
-  files('collectives_test.cpp', 'context_test.cpp', 'execution_test.cpp', 'groups_test.cpp', 'kernels_test.cpp', 'update_test.cpp'),
+  files(
+    'collectives_test.cpp',
+    'context_test.cpp',
+    'execution_test.cpp',
+    'groups_test.cpp',
+    'kernels_test.cpp',
+    'unfinished_test.cpp',
+    'update_test.cpp',
+  ),
   dependencies: test_deps,
   override_options: optimised_test_options,
 )

@@ -1,12 +1,12 @@
 #include <coterie/cluster/cluster_spec.hpp>
 
-#include "support/catch.hpp"
-#include "support/scratch.hpp"
-
 #include <cstdint>
 #include <random>
 #include <string>
 #include <vector>
+
+#include "support/catch.hpp"
+#include "support/scratch.hpp"
 
 using co::ClusterSpec;
 using co::Code;
@@ -264,4 +264,9 @@ TEST_CASE("TF_CONFIG has no silent single-node mode", "[spec][errors]") {
   for (const auto& bad : cases) {
     check_error(error_of([&] { TfConfig::parse(bad.first); }), Code::invalid_argument, bad.second);
   }
+}
+
+TEST_CASE("an MPI hostfile is recognised, and the wanted form is shown", "[spec][errors]") {
+  check_refused("# racks\nna slots=4 max_slots=8\nnb slots=4\n", "line 2", "MPI hostfile", "worker=HOST:PORT");
+  check_refused("na\tmax_slots=8", "MPI hostfile");
 }

@@ -114,7 +114,7 @@ TEST_CASE("Slurm's counts of tasks are expanded", "[place][slurm]") {
 TEST_CASE("Slurm gives the whole cluster, that of the step before that of the job", "[place][slurm]") {
   const Environment job = job_env + port_env;
   CHECK(summary(job) == "4 of worker=n09:7070,n09:7071,n10:7070,n10:7071,n11:7070");
-  CHECK(place_of(job).listen == "0.0.0.0:7070");
+  CHECK(place_of(job).listen == "[::]:7070");
   CHECK(place_of(job).advertise == "n11:7070");
 
   const Environment step =
@@ -128,13 +128,34 @@ TEST_CASE("Slurm gives the whole cluster, that of the step before that of the jo
   CHECK(summary(one_node + Environment{{"COTERIE_SECRET", "x"}}) == "1 of worker=n10:7070,n10:7071");
 }
 
-TEST_CASE("Slurm's tasks register unless they were dealt in blocks", "[place][slurm]") {
+TEST_CASE("Slurm's tasks register unless they were dealt in blocks, in turns, or one to a node", "[place][slurm]") {
   const Environment job = job_env + port_env + Environment{{"SLURM_NODEID", "1"}};
-  CHECK(summary(job + Environment{{"SLURM_DISTRIBUTION", "cyclic:block"}}) == "4 of 5 at n09:7070");
+  CHECK(summary(job + Environment{{"SLURM_DISTRIBUTION", "cyclic:block"}}) ==
+        "4 of worker=n09:7070,n10:7070,n11:7070,n09:7071,n10:7071");
+  CHECK(summary(job + Environment{{"SLURM_DISTRIBUTION", "plane=2"}}) == "4 of 5 at n09:7070");
   CHECK(summary(job + Environment{{"COTERIE_MEET_AT", "n09-ib:1"}}) == "4 of 5 at n09-ib:1");
-  check_no_place(job, Code::invalid_argument, "SLURM_NODEID", "COTERIE_MEET_AT");
   check_no_place(job + Environment{{"SLURM_DISTRIBUTION", "arbitrary"}, {"SLURM_PROCID", "0"}}, Code::invalid_argument,
                  "SLURM_NODEID");
+}
+
+TEST_CASE("a Slurm task takes the address of the node that it is on", "[place][slurm]") {
+  const Environment step = job_env + port_env +
+                           Environment{{"SLURM_STEP_NODELIST", "n[1-2]"},
+                                       {"SLURM_STEP_TASKS_PER_NODE", "2(x2)"},
+                                       {"SLURM_PROCID", "1"},
+                                       {"SLURM_NODEID", "1"},
+                                       {"SLURM_LOCALID", "1"}};
+  CHECK(summary(step) == "1 of worker=n1:7070,n2:7071,n2:7070,n1:7071");
+  CHECK(place_of(step).cluster_in_any_order);
+  check_no_place(step + Environment{{"SLURM_LOCALID", "2"}}, Code::invalid_argument, "SLURM_NODEID", "COTERIE_MEET_AT");
+}
+
+TEST_CASE("a batch script sees the cluster that srun would start", "[place][slurm]") {
+  const Environment batch =
+      job_env + port_env + Environment{{"SLURM_PROCID", "0"}, {"SLURM_JOB_CPUS_PER_NODE", "2(x2),1"}};
+  CHECK(summary(batch + Environment{{"SLURM_NTASKS", ""}}) == "0 of worker=n09:7070,n10:7070,n11:7070");
+  check_no_place(batch + Environment{{"SLURM_DISTRIBUTION", "plane=2"}}, Code::failed_precondition,
+                 "SLURM_DISTRIBUTION", "block");
 }
 
 TEST_CASE("Slurm's jobs and steps that share a node get different ports", "[place][slurm]") {
@@ -154,6 +175,7 @@ TEST_CASE("Slurm's jobs and steps that share a node get different ports", "[plac
   CHECK(all_distinct(8, 8, 256));
   CHECK(summary(job_env) == summary(job_env + Environment{{"SLURM_STEP_ID", "0"}}));
   CHECK(summary(job_env) == summary(job_env + Environment{{"SLURM_STEP_ID", "4294967290"}}));
+  CHECK(summary(job_env) == summary(job_env + Environment{{"SLURM_STEP_ID", "-5"}}));
 }
 
 TEST_CASE("torchrun's variables give a meeting address that its store does not hold", "[place]") {
@@ -193,7 +215,7 @@ TEST_CASE("an indexed job must be given its size and its meeting address", "[pla
 TEST_CASE("TF_CONFIG gives any job's task, which listens everywhere only if it is guarded", "[place][spec][auth]") {
   CHECK(place_of(tf_env).task == co::DeviceName::of_task("chief", 0));
   CHECK(place_of(tf_env).listen.empty());
-  CHECK(place_of(tf_env + Environment{{"COTERIE_SECRET_FILE", "key"}}).listen == "0.0.0.0:1");
+  CHECK(place_of(tf_env + Environment{{"COTERIE_SECRET_FILE", "key"}}).listen == "[::]:1");
 }
 
 TEST_CASE("the innermost launcher counts, and Coterie's own variables come first", "[place]") {
@@ -208,6 +230,38 @@ TEST_CASE("the innermost launcher counts, and Coterie's own variables come first
   CHECK(summary(nested = nested + tf_env) == "0 of chief=c:1;ps=10.0.0.2:2");
   CHECK(summary(nested + own_env) == "1 of 2 at own:1");
   CHECK(summary(own_env + Environment{{"TF_CONFIG", "junk"}, {"SLURM_PROCID", "junk"}}) == "1 of 2 at own:1");
+}
+
+TEST_CASE("PMI's rank counts, unless srun has set it", "[place]") {
+  const Environment pmi{{"PMI_RANK", "4"}, {"PMI_SIZE", "5"}};
+  CHECK(summary(job_env + pmi).starts_with("4 of worker="));
+  const Environment hydra = pmi + Environment{{"MPI_LOCALRANKID", "4"}, {"MPI_LOCALNRANKS", "5"}};
+  CHECK(summary(job_env + hydra + port_env) == "4 of 5 at 127.0.0.1:7070");
+  check_no_place(hydra, Code::failed_precondition, "PMI_FD", "COTERIE_PORT");
+  check_no_place(job_env + pmi + Environment{{"PMI_RANK", "1"}}, Code::failed_precondition, "PMI_RANK",
+                 "COTERIE_MEET_AT");
+}
+
+TEST_CASE("of launchers that disagree, the one whose variables were inherited is the outer", "[place]") {
+  const Environment pod = torch_env + port_env + Environment{{"RANK", "0"}, {"WORLD_SIZE", "1"}};
+  const Environment inner = pod + mpi_env;
+  const auto lookup = [&](const std::string& name) {
+    return inner.contains(name) ? std::optional(inner.at(name)) : std::nullopt;
+  };
+  const Variables under_mpirun(lookup,
+                               [&] { return std::vector{variables_of(inner), variables_of(pod), variables_of({})}; });
+  CHECK(co::detail::find_place(under_mpirun).size == 4);
+  check_no_place(inner, Code::invalid_argument, "WORLD_SIZE is 1", "OMPI_COMM_WORLD_SIZE is 4");
+}
+
+TEST_CASE("TensorFlow's evaluator stands alone, and never leads", "[place]") {
+  const auto config = [](const std::string& jobs, const std::string& type) {
+    return Environment{
+        {"TF_CONFIG", R"({"cluster":{"worker":["h:1"])" + jobs + R"(},"task":{"index":0,"type":")" + type + "\"}}"}};
+  };
+  const TaskPlace alone = place_of(config("", "evaluator"));
+  CHECK((alone.task == co::DeviceName::of_task("evaluator", 0) && alone.size == 1));
+  CHECK(place_of(config(R"(,"evaluator":["h:2"],"ps":["h:3"])", "ps")).leader == co::DeviceName::of_task("worker", 0));
 }
 
 TEST_CASE("a missing or malformed variable is named", "[place][errors]") {

@@ -1,10 +1,10 @@
 // `Load` and `Save`, on real workers.
 
-#include "command/shell.hpp"
-
 #include <csignal>
 #include <filesystem>
 #include <string>
+
+#include "command/shell.hpp"
 
 using co::Tensor;
 using namespace std::string_literals;
@@ -54,6 +54,22 @@ TEST_CASE("a wrong file op says why, and leaves nothing", "[command][files][limi
   shell.check_fails(worker.run("Save m.npy --attr path=a/m.npy -o out.npy"), 1, "0 outputs");
   CHECK(fs::is_empty(shell.path("data")));
   CHECK_FALSE(fs::exists(shell.path("out.npy")));
+}
+
+TEST_CASE("a model's folder, as people download it, gives the cause and the remedy", "[command][files]") {
+  const Shell shell;
+  fs::create_directory(shell.path("data"));
+  fs::copy_file(shell.path("m.npy"), shell.path("data/UP.NPY"));
+  fs::create_symlink("../blobs/abc", shell.path("data/model.safetensors"));
+  for (const char* name : {"data/lfs.npy", "data/lfs.safetensors"})
+    std::ofstream(shell.path(name)) << "version 1 of a pointer\noid sha256:0\nsize 123456\n";
+  const Worker worker(shell, "coterie worker --data-dir data");
+  const auto load = [&](const std::string& path) { return worker.run("Load -o out.npy --attr path=" + path); };
+  shell.check_fails(load("lfs.npy"), 1, "git lfs pull");
+  shell.check_fails(load("lfs.safetensors"), 1, "git lfs pull");
+  shell.check_fails(load("model.safetensors.index.json"), 1, "shard");
+  shell.check_fails(load("model.safetensors"), 1, "(to '../blobs/abc'): copy the file in");
+  shell.check_succeeds(load("UP.NPY"));
 }
 
 TEST_CASE("a load stays within the memory budget", "[command][files][budget]") {

@@ -10,7 +10,7 @@ export LC_ALL=C PATH=$PATH:/usr/sbin:/sbin
 # The tests themselves may be running under a launcher.
 for name in $(compgen -e); do
   case $name in
-    COTERIE_* | SLURM_* | SRUN_* | SBATCH_* | OMPI_* | PMIX_* | TORCHELASTIC_* | MASTER_*) unset "$name" ;;
+    COTERIE_* | SLURM_* | SRUN_* | SBATCH_* | OMPI_* | PMI_* | PMIX_* | TORCHELASTIC_* | MASTER_*) unset "$name" ;;
   esac
 done
 unset TF_CONFIG RANK WORLD_SIZE LOCAL_WORLD_SIZE JOB_COMPLETION_INDEX

@@ -59,3 +59,51 @@ on 1 env "${own[@]}" COTERIE_RANK=0 "$peer" 1 >out.survivor 2>err.survivor &
 run 137 on 2 env "${own[@]}" COTERIE_RANK=1 "$peer" 1
 run 0 on 3 env "${own[@]}" COTERIE_RANK=1 "$peer" 1
 finish 0 $! && cat out.survivor >>out && expect_peers out 2 1
+
+export COTERIE_SECRET=sesame
+
+echo 'Slurm ranks the nodes by their topology, and not in the order of their list'
+nodes=(2 2 0 0 1 1) started=()
+: >out && : >err
+for rank in "${!nodes[@]}"; do
+  on $((nodes[rank] + 1)) env "${slurm[@]//@/$rank}" 'SLURM_STEP_TASKS_PER_NODE=2(x3)' SLURM_NODEID="${nodes[rank]}" \
+    SLURM_LOCALID=$((rank % 2)) "$peer" >>out 2>>err &
+  started+=($!)
+done
+for process in "${started[@]}"; do finish 0 "$process"; done
+expect out 'rank [0-5] of 6 sum 63 ' 6
+
+echo 'an operator gives rank 0 localhost, and a service link sets COTERIE_PORT'
+pods=(WORLD_SIZE=2 MASTER_PORT=23456 COTERIE_PORT=tcp://10.96.0.7:7070 COTERIE_CONNECT_TIMEOUT=2m)
+on 1 env "${pods[@]}" RANK=0 MASTER_ADDR=localhost "$coterie" cluster >out.first 2>err.first &
+run 0 on 2 env "${pods[@]}" RANK=1 MASTER_ADDR=n01 "$coterie" cluster
+finish 0 $! && expect out '"n01:23456","10\.0\.0\.2:[0-9]+"'
+
+echo 'without a secret, each says what it listened on and whom it tried'
+run 1 on 1 env -u COTERIE_SECRET "${pods[@]}" COTERIE_CONNECT_TIMEOUT=200ms RANK=0 MASTER_ADDR=localhost "$coterie" cluster
+expect err 'task:1 did not register within 200 ms.*listened on 127\.0\.0\.1:23456, which no other host can reach'
+run 1 on 2 env "${pods[@]}" COTERIE_CONNECT_TIMEOUT=200ms RANK=1 MASTER_ADDR=n01 "$coterie" cluster
+expect err 'cannot reach n01:23456 within 200 ms.*task:1 listened on '
+
+echo 'a variable says where a task is to be reached'
+own=(COTERIE_SIZE=2 COTERIE_MEET_AT=10.0.0.1:7070)
+on 2 env "${own[@]}" COTERIE_RANK=1 COTERIE_ADVERTISE=n02 "$peer" >out.second 2>err.second &
+run 0 on 1 env "${own[@]}" COTERIE_RANK=0 "$peer"
+finish 0 $! && expect out 'worker=10\.0\.0\.1:7070,n02:[0-9]+$'
+
+if command -v python3 >/dev/null; then
+  echo "a proxy on rank 0's host passes connections on from loopback"
+  on 1 python3 "${script%/*}/proxy.py" 10.0.0.1 15006 7070 &
+  on 2 env "${own[@]}" COTERIE_RANK=1 COTERIE_MEET_AT=10.0.0.1:15006 "$peer" >out.second 2>err.second &
+  run 0 on 1 env "${own[@]}" COTERIE_RANK=0 "$peer"
+  finish 0 $! && expect out 'worker=10\.0\.0\.1:7070,10\.0\.0\.2:[0-9]+$'
+fi
+
+echo 'names that have only IPv6 addresses'
+for host in 1 2 3; do
+  on $host ip address add "fd00::$host/64" dev wire nodad || skip 'this kernel has no IPv6'
+  printf 'fd00::%s six%s\n' 1 1 2 2 3 3 >>"hosts$host"
+done
+peers '1 2 3' JOB_COMPLETION_INDEX=@ COTERIE_SIZE=3 COTERIE_MEET_AT=six1:7070
+expect out 'worker=six1:7070,\[fd00::2\]:[0-9]+,\[fd00::3\]:[0-9]+$' 3
+peers '1 1 2 3' "${slurm[@]}" 'SLURM_STEP_NODELIST=six[1-3]'

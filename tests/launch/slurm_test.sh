@@ -3,7 +3,7 @@
 # shellcheck disable=SC2016 # the tasks expand their own variables
 # shellcheck source=tests/launch/common.sh
 source "$(dirname "$0")/common.sh"
-need munged mungekey slurmctld slurmd srun sbatch sinfo scancel
+need munged mungekey slurmctld slurmd srun sbatch salloc sinfo scancel
 example=$(realpath "$(dirname "$0")/../../docs/examples/training.sbatch")
 isolate
 enter_scratch
@@ -75,6 +75,36 @@ expect_peers out.step 2
 [[ ! -e out.mpirun ]] || expect_peers out.mpirun 3
 run 0 srun -w n01 -N 1 -n 4 "$peer" && expect_peers out 4
 scancel "$job"
+
+echo 'that recipe works for the usual flags of sbatch'
+cat >recipe.sbatch <<'END'
+#!/bin/bash -e
+export COTERIE_SECRET=sesame
+srun "$coterie" worker >out.workers &
+"$coterie" cluster >cluster.json
+for ((task = 0; task < $1; ++task)); do
+  "$coterie" run --cluster cluster.json --on "/task:$task" Fill --attr shape=2 --attr value=1 -o filled.npy
+done
+echo "done with $(grep -o '"n0[123]:' cluster.json | wc -l)"
+END
+while read -r tasks flags; do
+  rm -f out.recipe
+  # shellcheck disable=SC2086 # several flags
+  sbatch -o out.recipe $flags recipe.sbatch "$tasks" >/dev/null
+  eventually has out.recipe '^done|^coterie'
+  expect out.recipe "^done with $tasks\$"
+done <<'END'
+3 -N 3
+2 -N 2 -n 2
+4 -N 2 --ntasks-per-node 2
+5 -N 3 -n 5
+5 -N 2 -n 5 --distribution cyclic
+END
+
+if command -v mpiexec.hydra >/dev/null; then
+  echo "MPICH's ranks inside a job do not take the place of their node's proxy"
+  run 0 salloc -N 1 -n 3 mpiexec.hydra -n 3 "$peer" && expect_peers out 3
+fi
 
 echo 'the example script'
 sbatch -o out.example "$example" "$peer" >/dev/null

@@ -1,12 +1,12 @@
-#include "net/pair.hpp"
-#include "support/process.hpp"
-
 #include <sys/resource.h>
 
 #include <filesystem>
 #include <fstream>
 #include <set>
 #include <sstream>
+
+#include "net/pair.hpp"
+#include "support/process.hpp"
 
 namespace {
 
@@ -74,6 +74,7 @@ TEST_CASE("A large tensor that the loop allocated crosses by reference, and its 
   pair.send(0, "x", sent);
   co::Tensor got = pair.receive(1, "x");
   CHECK(is_borrowed(got));
+  CHECK(pair.stats(0).lent_bytes == mebibyte);
 
   pair.send(1, "x", got);
   const co::Tensor echo = pair.receive(0, "x");

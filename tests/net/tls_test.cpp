@@ -10,8 +10,8 @@
 #include "support/cluster.hpp"
 #include "support/scratch.hpp"
 #include "support/sockets.hpp"
+#include "transport/credential_files.hpp"
 #include "transport/shared_memory.hpp"
-#include "transport/tls_credentials.hpp"
 
 namespace {
 
@@ -26,7 +26,7 @@ constexpr const char* passphrase = "correct horse battery staple";
 
 /// With no look at the dates, as if the certificate had run out after its task started.
 LinkOptions using_tls(const co::TlsOptions& files) {
-  return {.transport = co::Transport::tcp, .tls = std::make_shared<const Credentials>(files)};
+  return {.transport = co::Transport::tcp, .tls = std::make_shared<co::detail::CredentialFiles>(files, nullptr)};
 }
 
 co::Async<std::unique_ptr<co::detail::Listener>> listen_on_loopback() {
@@ -261,12 +261,12 @@ TEST_CASE("A dialler with no certificate, or with an older TLS, is refused", "[t
   Authority authority;
   const LinkOptions odd = using_tls(authority.issue());
   // Its key is no RSA key, so it has nothing to offer.
-  REQUIRE(SSL_CTX_set1_client_sigalgs_list(odd.tls->context(), "rsa_pss_rsae_sha256") == 1);
+  REQUIRE(SSL_CTX_set1_client_sigalgs_list(odd.tls->current()->context(), "rsa_pss_rsae_sha256") == 1);
   check_refused(Meeting(odd, using_tls(authority.issue())).acceptor, "no certificate");
 
   const LinkOptions old = using_tls(authority.issue());
-  REQUIRE(SSL_CTX_set_min_proto_version(old.tls->context(), TLS1_2_VERSION) == 1);
-  REQUIRE(SSL_CTX_set_max_proto_version(old.tls->context(), TLS1_2_VERSION) == 1);
+  REQUIRE(SSL_CTX_set_min_proto_version(old.tls->current()->context(), TLS1_2_VERSION) == 1);
+  REQUIRE(SSL_CTX_set_max_proto_version(old.tls->current()->context(), TLS1_2_VERSION) == 1);
   check_refused(Meeting(old, using_tls(authority.issue())).acceptor, "unsupported protocol");
 }
 
@@ -351,6 +351,29 @@ TEST_CASE("Peers check each other's names, and hide what they send", "[tls][auth
   CHECK(c.wait(c.servers[1].session().rendezvous().recv(task(0), "x")) == watermarked(100'000));
   CHECK(proxy.transcript().size() > 100'000);
   CHECK_FALSE(shows(proxy, marker));
+}
+
+TEST_CASE("New links use certificates that were replaced, and files that do not fit are passed over", "[tls][auth]") {
+  const Log log;
+  bench::Authority old_authority;
+  bench::Authority new_authority("another");
+  const co::TlsOptions served = old_authority.issue();
+  const co::TlsOptions old_client = old_authority.issue();
+  const co::TlsOptions fresh = new_authority.issue();
+  Cluster c(1, {.tls = old_client}, {.log = log.sink(), .tls = served});
+  const auto replace = [](const std::string& file, const std::string& by) {
+    std::filesystem::copy_file(by, file + ".new");
+    std::filesystem::rename(file + ".new", file);
+  };
+  replace(served.certificate, fresh.certificate);
+  c.wait(co::Context::connect(c.spec, {.tls = old_client}));
+  CHECK(log.count("the earlier ones stay in use") == 1);
+
+  replace(served.key, fresh.key);
+  replace(served.authority, fresh.authority);
+  c.wait(co::Context::connect(c.spec, {.tls = new_authority.issue()}));
+  CHECK(log.count("new links use them") == 1);
+  CHECK(c.fetch(c.worker(0).run("MatMul", matrix_m(), matrix_m())) == m_times_m());
 }
 
 TEST_CASE("A recorded connection cannot be played again", "[tls][auth]") {

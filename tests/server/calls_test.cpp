@@ -178,7 +178,7 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
                                       UpdateView{delta},
                                       GetStats{},
                                       CloseContext{},
-                                      Greet{contact, task(0), 7, true},
+                                      Greet{contact, task(0), 7, true, 2s, "10.0.0.1", true},
                                       RegisterAddress{{contact}},
                                       GetStepIds{{5, 6}, true},
                                       AwaitGroupView{"group", 1, 2, 3, 4, 5, 6, {7, true}, true},
@@ -194,14 +194,14 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
     CHECK((encode_request(read.call, *std::get<co::Result<Request>>(read.body)) == bytes));
   }
 
-  const co::Stats stats{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16};
+  const co::Stats stats{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17};
   const co::Wait wait{co::Wait::Kind::send, "x", 9, 1, {contact.task}, 2s};
   const TraceRecord record{1, 2, 3, 4, 5, 0, 6, 7, TraceRecord::Kind::collective, true};
   const std::vector<Reply> replies{Done{},
                                    CreateContext::Reply{7, "h", 1, {{"Op", 1, 2, 3, 4}}, {"GPU"}},
                                    Attach::Reply{true},
                                    stats,
-                                   Greet::Reply{1, true},
+                                   Greet::Reply{1, true, 3s, {contact}},
                                    RegisterAddress::Reply{{contact}},
                                    GetStepIds::Reply{{1}},
                                    GroupView{1, named_group_bit + 2, {contact}, {{7, true}}, true},

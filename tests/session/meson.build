@@ -13,6 +13,7 @@ session_test = executable(
     'results_test.cpp',
     'session_test.cpp',
     'split_test.cpp',
+    'stop_test.cpp',
     'waits_test.cpp',
   ),
   dependencies: test_deps,

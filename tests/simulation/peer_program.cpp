@@ -30,6 +30,7 @@ class Role {
     if (troupe_.casting.brief != 0) {
       script_ = Dice(troupe_.casting.brief);
       if (!script_.one_in(5)) co_await overlap(false);
+      if (script_.one_in(2)) co_await say_last_words();
       co_return true;
     }
     const co::Tensor serials = co_await judged("the roll call", group_.all_gather(co::Tensor::scalar(player_.serial)));
@@ -55,6 +56,7 @@ class Role {
     co_await talk(true);
     co_await act(true);
     co_await overlap(false);
+    if (troupe_.casting.stops_at_once && script_.one_in(2)) co_await say_last_words();
     co_return true;
   }
 
@@ -124,14 +126,51 @@ class Role {
     troupe_.cue(Cue::act, player_);
     if (player_.dice.one_in(4)) co_await co::sleep(up_to(player_.dice, 30ms));
     const bool knows_all = !troupe_.casting.outsiders;
-    const std::size_t choice = script_.below(11);
+    const std::size_t choice = script_.below(12);
     if (choice == 0 && size_ > 1) co_await mismatch();
     if (choice == 1 && size_ > 1) co_await cancel(safe);
     if (choice == 2 || choice == 3) co_await talk(safe);
     if (choice == 4 && knows_all && size_ == troupe_.casting.tasks) co_await follow_sequence();
     if (choice == 5 && knows_all && safe) co_await form_side_group();
     if (choice == 6) co_await split();
-    if (choice > 6) co_await overlap(choice == 7);
+    if (choice == 7 && knows_all && safe && size_ > 1) co_await give_up_forming();
+    if (choice > 7) co_await overlap(choice == 8);
+  }
+
+  /// What was accepted before `stop` arrives, with no barrier after it, although its receiver is busy or late.
+  co::Async<> say_last_words() {
+    const Exercise message(script_.fork(), size_, true);
+    const Exercise last(script_.fork(), size_, true);
+    const bool collective = script_.one_in(2);
+    if (script_.below(size_) == rank_ && collective) troupe_.stall(player_);
+    if (collective) co_return co_await verify(last, group_, last.start(group_, last.input(rank_)));
+    const std::size_t partner = rank_ ^ 1U;
+    if (partner == size_) co_return;
+    const co::DeviceName other = group_.members()[partner];
+    if (rank_ < partner)
+      co_return co_await judged("a last send", session_.rendezvous().send(other, "last", message.input(rank_)));
+    if (player_.dice.one_in(2)) troupe_.stall(player_);
+    co_await co::sleep(player_.dice.one_in(2) ? 1ms : 2000ms);
+    const co::Tensor tensor = co_await judged("a last receive", session_.rendezvous().recv(other, "last"));
+    expect(tensor == message.input(partner), "a last send gave the wrong tensor");
+  }
+
+  /// One member's `group` times out at about the moment when the others get theirs, and it does not call again. They
+  /// must not go on waiting for it.
+  co::Async<> give_up_forming() {
+    const std::string name = std::to_string(script_.roll());
+    const bool hasty = script_.below(size_) == rank_;
+    const Time limit = hasty ? 1us + up_to(player_.dice, 6 * troupe_.casting.weather.latency) : 1s;
+    co_await judged("a barrier", group_.barrier());
+    const co::Result<co::Group> side =
+        co_await watched("a hasty group", co::within(limit, session_.group(name, group_.members())));
+    expect(side || side.error().code() == co::Code::deadline_exceeded, "a hasty group fails without cause");
+    co::Result<> passed = co::Error(co::Code::unavailable, "there is no group");
+    if (side) passed = co_await watched("a barrier in a hasty group", side->barrier());
+    std::array formed{static_cast<bool>(side)};
+    co_await judged("the count of groups", group_.all_reduce_into(formed, formed, co::Reduce::bit_and));
+    expect(formed[0] ? static_cast<bool>(passed) : !passed && passed.error().code() == co::Code::unavailable,
+           "a barrier in a hasty group ends wrongly");
   }
 
   /// One collective in a part of the group. A member that fails drops its part, which ends the others' waits in it.

@@ -1,6 +1,7 @@
 #include "simulation/plan.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include <fmt/format.h>
 
@@ -9,10 +10,12 @@ namespace {
 
 /// A large cluster takes as long as ten small ones, and seldom shows what they do not.
 std::size_t draw_tasks(Dice& dice) {
+  if (const char* tasks = std::getenv("COTERIE_TASKS")) return std::stoul(tasks);
   const std::size_t percent = dice.below(100);
   if (percent < 95) return dice.between(1, 5);
   if (percent < 98) return dice.between(6, 16);
-  return percent < 99 ? dice.between(17, 63) : 64;
+  if (percent < 99) return dice.between(17, 63);
+  return dice.one_in(50) ? dice.pick<std::size_t>({128, 256, 1024}) : 64;
 }
 
 Weather draw_weather(Dice& dice, std::size_t tasks) {

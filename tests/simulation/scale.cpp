@@ -103,7 +103,8 @@ class LargeGroup {
 
 CollectiveCost cost_of_collectives(std::size_t ranks, std::size_t ranks_per_machine) {
   constexpr std::size_t small = 256;
-  constexpr std::size_t large = std::size_t{1} << 17U;
+  // The opening exchange adds some bytes for each rank, which a large tensor dwarfs.
+  const std::size_t large = std::max(std::size_t{1} << 17U, 256 * ranks);
   LargeGroup group(ranks, ranks_per_machine);
   group.run(Operation::barrier, 0);
   group.world.run_for(5s);

@@ -49,6 +49,7 @@ Casting Casting::draw(Dice dice) {
   if (c.faults == 0 && c.founders == c.tasks && c.stops_at_once) c.brief = dice.roll();
   c.fast_paths = FastPathPlan::draw(dice);
   c.weather.hosts_per_machine = dice.pick<std::size_t>({1, 2, 3, 1000, 1000});
+  if (dice.one_in(4)) c.peer_bytes = 1000;
   return c;
 }
 
@@ -76,6 +77,8 @@ co::ServerOptions Troupe::options_of(const Player& player) const {
                             .peer_timeout = casting.peer_timeout,
                             .connect_timeout = connect_timeout};
   options.compute = player.process->compute();
+  options.limits.peer_bytes = casting.peer_bytes;
+  options.stop_timeout = stop_timeout;
   if (casting.enrols) {
     options.meet_at = Wires::address_of(0);
     options.cluster_size = static_cast<int>(casting.tasks);
@@ -137,6 +140,10 @@ void Troupe::judge(const Player& player, const std::string& what, const co::Erro
 
 void Troupe::agree(const Player& player, const std::string& what, std::uint64_t subject, std::uint64_t value) {
   expect(player, agreed_.try_emplace({what, subject}, value).first->second == value, "the members differ on " + what);
+}
+
+void Troupe::stall(const Player& player) {
+  world.after({}, [this, task = player.task] { pause(task, 1600ms); });
 }
 
 void Troupe::on_group(Player& player, const co::Group& group) {

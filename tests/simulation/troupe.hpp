@@ -20,6 +20,7 @@
 namespace simulation::peers {
 
 inline constexpr Time connect_timeout = 3s;
+inline constexpr Time stop_timeout = 4s;
 /// A task that moves gets a host of this much higher a number.
 inline constexpr Host hosts_apart = 100;
 
@@ -46,6 +47,9 @@ struct Casting {
   bool stops_at_once = false;
   /// If not zero, it seeds the programs' only collectives, after which they stop while links are still being made.
   std::uint64_t brief = 0;
+
+  /// Small enough, in some runs, that tensors stay with their senders until they are received.
+  std::size_t peer_bytes = co::Limits().peer_bytes;
 
   static Casting draw(Dice dice);
 };
@@ -104,6 +108,8 @@ class Troupe {
   void excuse(const Player& player) { gave_up_.insert(player.task); }
   /// Everyone who reports on `subject` must report the same.
   void agree(const Player& player, const std::string& what, std::uint64_t subject, std::uint64_t value);
+  /// Stops the player's process for a moment that is longer than a second, and harms nobody.
+  void stall(const Player& player);
   void on_group(Player& player, const co::Group& group);
   /// `Server::start` has failed, so the process exits and is started again.
   void on_false_start(const Player& player);

@@ -109,6 +109,11 @@ class Wires::Stream final : public co::detail::PolledStream {
 
   std::string peer() const override { return address_of(socket_->remote); }
 
+  bool delivered() const override {
+    const std::shared_ptr<Socket> peer = socket_->peer.lock();
+    return !peer || socket_->closed || socket_->was_reset || peer->arrived == peer->input.size();
+  }
+
   bool shares_memory() const noexcept override { return socket_->shares_memory; }
   bool send_descriptor(int descriptor) override { return wires_.send_descriptor(*socket_, descriptor); }
   int take_descriptor() override { return wires_.take_descriptor(*socket_); }

@@ -116,6 +116,18 @@ TEST_CASE("every dtype crosses DLPack both ways without a copy", "[dlpack]") {
   }
 }
 
+TEST_CASE("a tensor on loan from another process is exported as a copy, which the consumer may write to", "[dlpack]") {
+  std::array<int, 2> lenders{1, 2};
+  const auto pages = std::make_shared<co::detail::Pages>();
+  pages->data = reinterpret_cast<std::byte*>(lenders.data());
+  pages->length = sizeof lenders;
+  co::detail::Buffer loan = co::detail::Buffer::on_loan(pages, std::make_shared<co::detail::Allocator>());
+  DLManagedTensor* managed = co::to_dlpack(co::detail::TensorAccess::wrap(co::DType::i32, {2}, std::move(loan)));
+  *static_cast<int*>(managed->dl_tensor.data) = 7;
+  CHECK(co::from_dlpack(managed) == co::Tensor::of<int>({2}, {7, 2}));
+  CHECK(lenders[0] == 1);
+}
+
 TEST_CASE("an exported tensor keeps its elements until the consumer deletes it", "[dlpack]") {
   const std::array mine{1, 2};
   bool released = false;

@@ -57,6 +57,19 @@ Async<std::optional<Error>> run_attempt(Async<> body);
 /// off.
 Async<> shielded(Async<> body);
 Async<> run_finally(Async<> body, Async<> cleanup);
+Async<> run_unless(Async<> failure, Async<> body);
+
+/// Runs `body` beside `failure`, which can only throw. The first to end cancels the other.
+template <class T>
+Async<T> unless(Async<> failure, Async<T> body) {
+  const auto slot = make_result_slot<T>();
+  try {
+    co_await run_unless(std::move(failure), store_result(std::move(body), slot));
+  } catch (const Error&) {
+    if (!slot->has_value()) throw;
+  }
+  if constexpr (!std::is_void_v<T>) co_return take_result<T>(slot);
+}
 
 template <class... T, std::size_t... I>
 Async<std::tuple<Stored<T>...>> all_of(std::index_sequence<I...> /*places*/, Async<T>... bodies) {

@@ -10,7 +10,8 @@
 namespace coterie {
 
 /// How much a line matters. `info` tells of contexts and placement, `warning` of lost tasks and dropped connections,
-/// and `error` of a server that cannot accept connections. A sink gets every level.
+/// and `error` of a server that cannot accept connections, or of work that a close or a stop abandons. A sink gets
+/// every level.
 enum class LogLevel : std::uint8_t { debug, info, warning, error };
 
 /// Receives one line at a time, perhaps from several threads. Coterie says nothing unless it is given a sink.
@@ -18,12 +19,7 @@ using LogSink = std::function<void(LogLevel, std::string_view)>;
 
 namespace detail {
 
-inline void log(const LogSink& sink, LogLevel level, std::string_view line) noexcept {
-  try {
-    if (sink) sink(level, line);
-  } catch (...) {  // NOLINT(bugprone-empty-catch): there is nowhere to report that reporting failed.
-  }
-}
+void log(const LogSink& sink, LogLevel level, std::string_view line) noexcept;
 
 }  // namespace detail
 }  // namespace coterie

@@ -12,7 +12,7 @@
 
 namespace coterie::detail {
 
-/// The number of cores that this process may run on.
+/// The number of cores that this process may run on, or that its control group's quota pays for if those are fewer.
 std::size_t usable_cores() noexcept;
 
 /// Where kernels run: the host's scheduler if it gave one, else a pool that starts threads as it needs them.

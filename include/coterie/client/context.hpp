@@ -94,12 +94,16 @@ class Context {
   /// Changes the cluster in place: work on unchanged tasks goes on, and is not waited for. It also takes back lost
   /// tasks that answer again, as replacements. If an added task cannot be reached it throws like `connect`, and the old
   /// view stays in force. Updates run one at a time.
+  ///
+  /// A spec that came from `cluster` changes only the tasks that were since set or erased in it, so it does not undo
+  /// another update that came between. Any other spec, and an old one with no changes, is the whole new cluster.
   Async<> update(ClusterSpec cluster) const;
   /// The oldest change that no caller has been given. The latest 4,096 are kept, and cancelling loses none.
   Async<Event> next_event() const;
 
   /// Sends what was accepted, frees the context on every task and fails what still waits: within about two seconds,
-  /// whatever the tasks do. It does not wait for ops; `sync` first for that. It may be called again.
+  /// whatever the tasks do. It does not wait for ops; `sync` first for that. Errors that nobody saw and ops that had
+  /// not ended are logged. It may be called again.
   Async<> close() const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }

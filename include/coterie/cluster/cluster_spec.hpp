@@ -6,13 +6,20 @@
 #include <coterie/cluster/device_name.hpp>
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace coterie {
+
+namespace detail {
+struct ClusterEdits;
+}
 
 /// Which tasks make up a cluster, and where each listens. A job's indices may have gaps.
 class ClusterSpec {
@@ -67,17 +74,22 @@ class ClusterSpec {
   /// The value of `TF_CONFIG`'s `cluster`: a job is a list or, if its indices have gaps, a map.
   std::string to_json() const;
 
-  friend bool operator==(const ClusterSpec&, const ClusterSpec&) = default;
+  friend bool operator==(const ClusterSpec& a, const ClusterSpec& b) { return a.jobs_ == b.jobs_; }
 
  private:
+  friend struct detail::ClusterEdits;
+
   std::map<std::string, std::map<int, std::string>, std::less<>> jobs_;
+  /// The context whose `cluster` gave this, or zero, and the tasks that have been set or erased since.
+  std::uint64_t origin_ = 0;
+  std::set<std::pair<std::string, int>> edited_;
 };
 
 /// What TensorFlow's `TF_CONFIG` variable tells a process: the cluster, and its own place in it.
 struct TfConfig {
   /// Every task of the cluster.
   ClusterSpec cluster;
-  /// This process's task.
+  /// This process's task. Its address is empty for an `evaluator` that the cluster does not list.
   ClusterSpec::Task task;
 
   /// Reads `cluster`, `task.type` and `task.index` (a number or a numeric string), and ignores other keys. Throws

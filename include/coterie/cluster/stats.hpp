@@ -41,6 +41,8 @@ struct Stats {
   std::size_t shared_memory_links = 0;
   /// Runs of consecutive steps that have ended. A session remembers them, at 16 bytes each, to drop late messages.
   std::size_t ended_step_runs = 0;
+  /// Tensors that other processes of this host read in place, and that are kept here until those drop them.
+  std::size_t lent_bytes = 0;
 
   friend bool operator==(const Stats&, const Stats&) = default;
 };

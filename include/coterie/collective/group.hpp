@@ -3,7 +3,7 @@
 #pragma GCC system_header
 #endif
 
-#include <coterie/base/asio.hpp>
+#include <coterie/base/async.hpp>
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/collective/reduce.hpp>
@@ -110,6 +110,13 @@ class Group {
   /// `unavailable`. It waits for nobody, and does nothing to a generation that has ended already.
   Async<> close() const;
 
+  /// Awaits `body`, such as a `recv` or a `refresh`, whose task may have left to regroup. If this generation can start
+  /// no more collectives, it cancels `body` and throws as a collective would. A value that `body` got is never lost.
+  template <class T>
+  Async<T> unless_broken(Async<T> body) const {
+    return detail::unless(await_break(), std::move(body));
+  }
+
   /// This task's place among the members of this generation, from zero.
   int rank() const;
   /// The number of members in this generation.
@@ -127,6 +134,8 @@ class Group {
   explicit operator bool() const noexcept { return state_ != nullptr; }
 
  private:
+  Async<> await_break() const;
+
   std::shared_ptr<detail::GroupState> state_;
 };
 

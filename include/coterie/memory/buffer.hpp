@@ -99,7 +99,8 @@ class Allocator {
 
   std::size_t bytes_in_use() const noexcept { return in_use_.load(std::memory_order_relaxed); }
 
-  /// Unmaps the pooled mappings that were not reused since the previous `trim`. Returns whether any remain.
+  /// Unmaps the pooled mappings that were not reused since the previous `trim`, and gives back the heap that a burst of
+  /// small buffers has left. Returns whether any mappings remain.
   bool trim() noexcept;
   /// Makes later large buffers shareable with other processes by reference. Does nothing if there is a budget, because
   /// a borrowing process could use the budget up.
@@ -118,6 +119,9 @@ class Allocator {
   };
 
   void charge(std::size_t size);
+  void check_headroom(std::size_t size);
+  /// Returns whether there were any.
+  bool drop_spares() noexcept;
   void refund(std::size_t size) noexcept { in_use_.fetch_sub(size, std::memory_order_relaxed); }
   std::shared_ptr<Mapping> take_mapping(std::size_t length);
   void recycle_mapping(std::shared_ptr<Mapping> mapping) noexcept;
@@ -126,10 +130,15 @@ class Allocator {
   const std::size_t budget_;
   const std::size_t largest_;
   std::atomic<std::size_t> in_use_{0};
+  /// `check_headroom` has passed for up to this many bytes in use.
+  std::atomic<std::size_t> checked_up_to_{std::size_t{64} << 10U};
+  /// How often small buffers have raised that since the heap was last given back.
+  std::atomic<unsigned> heap_steps_{0};
   std::atomic<bool> sharing_{false};
   std::mutex mutex_;
   std::vector<PooledMapping> pool_;  // oldest first
   std::size_t pooled_bytes_ = 0;
+  std::size_t most_pooled_bytes_ = 0;
   bool pooling_ = true;
 };
 

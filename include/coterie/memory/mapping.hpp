@@ -31,14 +31,21 @@ class Mapping : public Pages, public std::enable_shared_from_this<Mapping> {
   ~Mapping();
 
   /// The descriptor of a sealed file with no name, which others can map only to read; negative for private pages.
-  int descriptor() const noexcept { return descriptor_; }
+  int descriptor() const noexcept { return forked() ? -1 : descriptor_; }
+  /// Whether a fork has made shared pages private.
+  bool forked() const noexcept { return forked_.load(); }
+  /// How many mappings this process has.
+  static std::size_t count() noexcept;
   bool requested_shareable() const noexcept { return requested_shareable_; }
 
  private:
+  class Shared;
+
   void make_shareable();
 
   int descriptor_ = -1;
   bool requested_shareable_;
+  std::atomic<bool> forked_{false};
 };
 
 /// Makes a sealable memory file of `length` bytes with no name. Returns its descriptor, or -1 with `errno` set.

@@ -40,8 +40,13 @@ class Server {
   /// The mailbox of that name, which is made if there is none; posts may come before or after. A capacity that is
   /// given replaces the one that it had.
   Mailbox mailbox(const std::string& name, std::optional<MailboxCapacity> capacity = {}) const;
-  /// Frees the port, sends what was accepted, says goodbye and frees every session: within about two seconds, whatever
-  /// the peers do. Kernels that are running are asked to stop, and not waited for. It may be called again.
+  /// Waits until all that the server's own session has sent is on its receivers' hosts, where this task's end can no
+  /// longer lose it. Throws `deadline_exceeded` after `stop_timeout`, and `unavailable` if a task has been lost, since
+  /// the last call, with values that it had not acknowledged. Both name the task and the channels.
+  Async<> flush() const;
+  /// Sends what was accepted, says goodbye, and frees every session and the port. Its own session waits as `flush`
+  /// does, but logs what it must abandon and does not throw; contexts get about two seconds. Kernels that are running
+  /// are asked to stop, and not waited for. It may be called again.
   Async<> stop() const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }

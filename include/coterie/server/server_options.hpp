@@ -25,7 +25,7 @@ namespace coterie {
 /// For `Server::start`. The defaults give a worker with the standard ops, on a free port of loopback.
 struct ServerOptions {
   /// `HOST:PORT`; port 0 takes a free one. If empty: the address of `task` in `cluster`, or else `127.0.0.1:0`.
-  /// Anything but loopback needs `secret`, `tls` or `insecure`.
+  /// `[::]` is every interface, by IPv6 and IPv4. Anything but loopback needs `secret`, `tls` or `insecure`.
   std::string listen{};
   /// What `Server::address` gives, where others reach this server by another name; port 0 stands for the bound port.
   /// The machine's host name is never guessed at.
@@ -82,6 +82,16 @@ struct ServerOptions {
   MetricSink metrics{};
   /// How often `metrics` is called. It must be above zero.
   Duration metrics_period = std::chrono::seconds(1);
+
+  // The rest is for the server's own session too.
+
+  /// How long `Server::stop` and `Server::flush` wait for live tasks to take what was accepted for them.
+  Duration stop_timeout = std::chrono::seconds(30);
+  /// A wait for other tasks that has lasted this long is logged, and again whenever it has doubled. Zero means never.
+  Duration long_wait = std::chrono::seconds(60);
+  /// Says that `cluster` has the right addresses, and this task's own, but may have the others under each other's
+  /// names. A task that dials the wrong one is then told who it is, and tries again.
+  bool cluster_in_any_order = false;
 
   /// This process's place, as its launcher tells it: see docs/launching.md. Throws `failed_precondition` if no
   /// launcher has, and `invalid_argument`, naming the variable, for one that is malformed.

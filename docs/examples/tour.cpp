@@ -139,6 +139,7 @@ co::Async<> tour() {
   co_await mailboxes(a, w0, m);
   co_await collectives(ctx, m);
   co_await losses(ctx, b, w1, m);
+  co_await ctx.sync();
   co_await ctx.close();
 }
 

@@ -78,6 +78,7 @@ void Driver::collect() {
       dispatch(outgoing);
     }
     taken_.clear();
+    sent_early_.clear();
   }
   session_->turn();
 }
@@ -86,7 +87,10 @@ void Driver::collect() {
 void Driver::collect_early() {
   if (collecting_ || holding_for_ || !held_.empty() || !outbox_->take_for_workers(taken_)) return;
   const ScopedFlag collecting(collecting_);
-  for (OutgoingBatch& outgoing : taken_) dispatch(outgoing);
+  for (OutgoingBatch& outgoing : taken_) {
+    for (const OutgoingBatch::Put& put : outgoing.puts) sent_early_.push_back(put.outcome.tensor);
+    dispatch(outgoing);
+  }
   taken_.clear();
   membership_->links().flush();
 }

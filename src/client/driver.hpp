@@ -115,6 +115,8 @@ class Driver final : public LoopOwned, public Outbox::Collector, public std::ena
   Scope* change_ = nullptr;
 
   std::vector<OutgoingBatch> taken_;
+  /// Kept until the next `collect`, so that no release callback runs inside `Device::run`.
+  std::vector<Tensor> sent_early_;
   bool collecting_ = false;
   /// In `Mode::sync`: the member and the barrier that the batches in `held_` wait for.
   std::optional<std::pair<MemberId, Id>> holding_for_;

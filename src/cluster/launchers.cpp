@@ -156,13 +156,8 @@ std::optional<ValueWithSource> size_if_given(const Launcher& launcher, const Var
 
 const Launcher* find_launcher(const Variables& variables) {
   Launchers launchers = launchers_present(variables);
-  const auto agrees_with_first = [&](const Launcher* other) {
-    const auto size = size_if_given(*launchers.front(), variables);
-    const auto other_size = size_if_given(*other, variables);
-    return variables.text(other->rank) == variables.text(launchers.front()->rank) &&
-           (!size || !other_size || size->value == other_size->value);
-  };
-  if (std::ranges::all_of(launchers, agrees_with_first)) return launchers.empty() ? nullptr : launchers.front();
+  if (launchers.size() < 2) return launchers.empty() ? nullptr : launchers.front();
+  // Also where they agree on this process's place, so that every rank chooses the same launcher's meeting place.
   keep_innermost(launchers, variables);
 
   // Ranks that wrongly share a place find that out when they meet, but each that takes itself for the only one runs on.

@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <sstream>
 #include <utility>
 
 #include "base/text.hpp"
@@ -90,29 +91,30 @@ void OutputForwarder::drain() {
   }
 }
 
-/// A progress bar draws its line again and again, with a carriage return before or after each state. The latest state
-/// is shown with the cursor left at its start, so that the next state or line takes its place.
+/// A progress bar draws its line again and again, with a carriage return before or after each state. Each state goes on
+/// at once, with its prefix, and leaves the cursor at its start. A carriage return at the end may yet be CRLF's.
 void OutputForwarder::show_redrawn_line(Source& source) {
-  const std::size_t turn = source.unfinished.rfind('\r');
-  if (turn == std::string::npos) return;
-  const bool leads = turn + 1 != source.unfinished.size();
-  const std::size_t before = leads || turn == 0 ? turn : source.unfinished.rfind('\r', turn - 1);
-  // What stays is the start of the next state, or the line that a line feed may yet finish.
-  source.unfinished.erase(0, before == std::string::npos ? 0 : before);
-  std::string state = source.unfinished;
-  std::erase(state, '\r');
-  if (!state.empty()) enqueue(source.stream, source.prefix + state + '\r');
+  const std::size_t turn = source.unfinished.find('\r');
+  source.redrawing = source.redrawing || source.unfinished.find_first_not_of('\r', turn) != std::string::npos;
+  if (source.redrawing) enqueue(source.stream, take_states(source));
+}
+
+std::string OutputForwarder::take_states(Source& source) {
+  std::string states;
+  std::istringstream text(std::exchange(source.unfinished, {}));
+  for (std::string state; std::getline(text, state, '\r');) {
+    if (!state.empty()) states += source.prefix + state + '\r';
+  }
+  return states;
 }
 
 void OutputForwarder::finish_line(Source& source) {
-  if (!source.unfinished.empty()) enqueue_line(source);
+  if (!source.unfinished.empty() || source.redrawing) enqueue_line(source);
 }
 
 void OutputForwarder::enqueue_line(Source& source) {
-  std::string line = std::exchange(source.unfinished, {});
-  // The prefix goes after a bar's last carriage return, or the bar would cover it. One that ends the line is CRLF's.
-  const std::size_t turn = line.size() < 2 ? std::string::npos : line.rfind('\r', line.size() - 2);
-  enqueue(source.stream, source.prefix + line.substr(turn + 1) + '\n');
+  const bool redrawn = std::exchange(source.redrawing, false);
+  enqueue(source.stream, (redrawn ? take_states(source) : source.prefix + std::exchange(source.unfinished, {})) + '\n');
 }
 
 void OutputForwarder::enqueue(int stream, std::string_view line) {

@@ -40,6 +40,8 @@ class OutputForwarder {
     int stream;
     std::string prefix;
     std::string unfinished{};
+    /// Whether some states of the present line have been passed on.
+    bool redrawing = false;
     bool ended = false;
   };
   struct Piece {
@@ -50,6 +52,7 @@ class OutputForwarder {
   std::size_t read_from(Source& source);
   void drain();
   void show_redrawn_line(Source& source);
+  static std::string take_states(Source& source);
   void finish_line(Source& source);
   void enqueue_line(Source& source);
   void enqueue(int stream, std::string_view line);

@@ -153,8 +153,10 @@ LinkOptions link_options(std::string secret, Transport transport, const TlsOptio
   // OpenSSL would otherwise free its state at exit, before a static `Runtime` has stopped using it.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   LinkOptions options{std::move(secret), transport};
-  if (!(tls.certificate + tls.key + tls.authority + tls.peer_name).empty())
+  if (!(tls.certificate + tls.key + tls.authority + tls.peer_name).empty()) {
     options.tls = std::make_shared<CredentialFiles>(tls, std::move(log));
+    options.tls->current()->check_dates();
+  }
   return options;
 }
 

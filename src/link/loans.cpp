@@ -24,6 +24,7 @@ struct Loans::Returns {
   LoanNotes::Numbers tags;
   std::atomic<bool> any{false};
   std::function<void()> on_first;
+  const std::uint32_t depth = fork_depth();
 };
 
 /// The peer's pages, mapped here.
@@ -42,6 +43,7 @@ struct Loans::Borrowed : Pages {
   Borrowed(const Borrowed&) = delete;
   Borrowed& operator=(const Borrowed&) = delete;
   ~Borrowed() {
+    if (returns->depth != fork_depth()) return;  // a forked child has no link
     {
       const std::lock_guard lock(returns->mutex);
       returns->tags.push_back(forks() == forks_before ? tag : tag | LoanNotes::still_read);

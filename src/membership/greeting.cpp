@@ -37,6 +37,7 @@ Async<> PeerMembership::open(LinkTable::Dial dial, std::shared_ptr<Link> link) {
                   any_order_};
     if (acceptable) links().propose(dial, link);
     const Greet::Reply reply = co_await link->call(std::move(request));
+    if (dial.has_made(*link)) links().ping_for(peer.id, reply.timeout);
     if (dial.given_up()) break;
     if (!link->open()) throw Error(Code::unavailable, link->error()->message());
     if (reply.accepted && acceptable) {
@@ -125,6 +126,18 @@ Async<Reply> PeerMembership::serve_greeting(std::shared_ptr<Link> link, Greet re
   links().ping_for(peer.id, request.timeout);
   links().adopt(peer.id, link);
   co_return Greet::Reply{me.incarnation, true, peer_timeout_};
+}
+
+/// With `any_order_` the address may be that of a task that has exited, so each of the unconfirmed ones gets its turn.
+void PeerMembership::on_refused(MemberId member) {
+  Peer& peer = *find(member);
+  if (!any_order_ || peer.contact.incarnation != 0) return;
+  std::vector<std::string> addresses;
+  for (const auto& [task, other] : peers_) {
+    if (other.contact.incarnation == 0) addresses.push_back(other.contact.address);
+  }
+  std::ranges::sort(addresses);
+  move_to(peer, addresses[(member + peer.refusals++) % addresses.size()]);
 }
 
 void PeerMembership::on_established(MemberId member) {

@@ -112,8 +112,9 @@ Async<> LinkTable::run_dial(std::shared_ptr<LinkTable> self, Dial dial) {
       } else {
         cause = stream.error();
         hopeless = hopeless || cause.code() == Code::resource_exhausted;
+        self->policy_.on_refused(dial.member());
       }
-      if (!hopeless && self->policy_.target_of(dial.member()).value().address != target.address) pause = 0ms;
+      if (stream && !hopeless && self->policy_.target_of(dial.member()).value().address != target.address) pause = 0ms;
     }
     if (hopeless || (tries >= target.tries && clock.now() >= deadline)) {
       const std::string text = fmt::format(
@@ -186,7 +187,10 @@ void LinkTable::listen_to(Entry& entry, Link& link) {
 }
 
 void LinkTable::establish(Entry& entry, std::shared_ptr<Link> link) {
-  if (entry.proposed == link) entry.proposed.reset();
+  if (entry.proposed == link) {
+    entry.proposed.reset();
+    entry.last_dial = std::move(entry.dial);
+  }
   end_dial(entry);
   // Only a member that has let go of the retiring link dials again.
   if (std::exchange(entry.retiring, false)) entry.link->cut(Error(Code::cancelled, "the link was retired"));
@@ -241,8 +245,9 @@ std::shared_ptr<Link> LinkTable::release(MemberId member, const Error& reason) {
   end_dial(entry);
   entry.linked.fail(reason);
   entry.waiting = {};
+  entry.last_dial.reset();
   if (entry.link) entry.link->disown();
-  return entry.link;
+  return std::move(entry.link);
 }
 
 Links LinkTable::release_all(const Error& reason) {

@@ -43,6 +43,8 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
   class Dial {
    public:
     bool given_up() const noexcept { return entry_->dials != number_; }
+    /// Whether that is the member's link now. A message on it may establish it before the dial's call is answered.
+    bool has_made(const Link& link) const noexcept { return entry_->link.get() == &link; }
     /// It changes if the member is renumbered during the dial.
     MemberId member() const noexcept { return entry_->member; }
 
@@ -85,6 +87,8 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
     virtual std::optional<Target> target_of(MemberId member) const = 0;
     /// Makes the first call on a connection that `dial` has opened, and calls `establish` if the member accepts.
     virtual Async<> open(Dial dial, std::shared_ptr<Link> link) = 0;
+    /// Nothing listened at the target's address.
+    virtual void on_refused(MemberId /*member*/) {}
     /// Called just before messages flow on a new link. It may `renumber` the member.
     virtual void on_established(MemberId member) = 0;
     /// The link broke or could not be made; the policy must `drop` it. Silence has the code `deadline_exceeded`.
@@ -193,6 +197,8 @@ class LinkTable : public std::enable_shared_from_this<LinkTable> {
     bool wanted = false;
     Condition linked;
     std::unique_ptr<Scope> dial;
+    /// The dial that made `link`. It runs on until its call is answered.
+    std::unique_ptr<Scope> last_dial;
     /// Counts the dials that have ended.
     std::uint64_t dials = 0;
     std::shared_ptr<Link> proposed;

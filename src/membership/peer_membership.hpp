@@ -43,6 +43,7 @@ class PeerMembership final : public Membership {
     FailurePtr lost;
     /// Whether the next greeting asks the task to take this one back.
     bool rejoin = false;
+    std::size_t refusals = 0;
     /// The incarnations of the latest processes to have been replaced in this place.
     std::deque<std::uint64_t> replaced;
   };
@@ -54,6 +55,7 @@ class PeerMembership final : public Membership {
   bool accepts_messages(MemberId member) const override { return !failure_of(member); }
   std::optional<LinkTable::Target> target_of(MemberId member) const override;
   Async<> open(LinkTable::Dial dial, std::shared_ptr<Link> link) override;
+  void on_refused(MemberId member) override;
   void on_established(MemberId member) override;
   void on_broken(MemberId member, const Error& cause, bool was_linked) override;
   LinkTable::Heartbeat heartbeat_for(MemberId member) const override;

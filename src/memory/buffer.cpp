@@ -8,6 +8,7 @@
 
 #include <fmt/format.h>
 
+#include "base/fork.hpp"
 #include "base/own_loop.hpp"
 #include "memory/headroom.hpp"
 #include "memory/lease.hpp"
@@ -125,6 +126,9 @@ void Buffer::release(Block* block) noexcept {
   free_block(block, size);
 }
 
+Allocator::Allocator(std::size_t budget, std::size_t largest)
+    : budget_(budget), largest_(largest), fork_depth_(fork_depth()) {}
+
 void Allocator::charge(std::size_t size) {
   if (size > largest_) {
     throw Error(Code::resource_exhausted,
@@ -157,7 +161,7 @@ bool Allocator::drop_spares() noexcept {
   const std::shared_ptr<Allocator> loops =
       OwnLoop::current() != nullptr && OwnLoop::current()->cache() ? of_this_loop() : nullptr;
   for (Allocator* allocator : {this, loops.get()}) {
-    if (allocator == nullptr) continue;
+    if (allocator == nullptr || allocator->fork_depth_ != fork_depth()) continue;
     const std::lock_guard lock(allocator->mutex_);
     any = any || !allocator->pool_.empty();
     while (!allocator->pool_.empty()) allocator->evict_oldest();
@@ -172,6 +176,7 @@ void Allocator::share() noexcept {
 }
 
 std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
+  if (fork_depth_ != fork_depth()) return std::make_shared<Mapping>(length, false);
   {
     const std::lock_guard lock(mutex_);
     pool_.reserve(max_pooled_mappings + 1);  // so that `recycle_mapping` cannot throw
@@ -196,6 +201,7 @@ std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
 }
 
 void Allocator::recycle_mapping(std::shared_ptr<Mapping> mapping) noexcept {
+  if (fork_depth_ != fork_depth()) return;
   const std::lock_guard lock(mutex_);
   if (!pooling_ || mapping->length > most_pooled_bytes_ || mapping->exposed || mapping->forked() ||
       mapping->requested_shareable() != sharing_)
@@ -223,6 +229,7 @@ bool Allocator::trim() noexcept {
 }
 
 void Allocator::stop_pooling() noexcept {
+  if (fork_depth_ != fork_depth()) return;
   const std::lock_guard lock(mutex_);
   pooling_ = false;
   while (!pool_.empty()) evict_oldest();

@@ -101,9 +101,12 @@ class Mapping::Shared {
     mutex_.lock();
     for (Mapping* mapping : mappings_) {
       if (mapping->forked_.exchange(true)) continue;
-      // Without a reservation it cannot fail for want of memory, which would leave nothing mapped.
-      std::ignore = mmap(mapping->data, mapping->length, PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, mapping->descriptor_, 0);
+      // `MAP_FIXED` could unmap the pages and then fail. If this fails, as the fork then likely will, they stay shared.
+      const std::size_t length = mapping->length;
+      void* copy = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, mapping->descriptor_, 0);
+      if (copy != MAP_FAILED &&
+          mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, mapping->data) == MAP_FAILED)
+        munmap(copy, length);
     }
   }
 

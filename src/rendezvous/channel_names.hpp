@@ -1,32 +1,33 @@
 #pragma once
 
 #include <cstddef>
+#include <ranges>
+#include <set>
 #include <string>
 
 #include "base/text.hpp"
 
 namespace coterie::detail {
 
-/// Names the first few of any number of channels, as in `channel 'a'` or `channels 'a', 'b', 'c' and 2 more`.
+/// Names the first few of any number of channels, as in `channel 'a'` or `channels 'a', 'b', 'c' and others`.
 class ChannelNames {
  public:
   void add(const std::string& name) {
-    if (count_ < most) listed_ += (count_ == 0 ? "" : ", ") + quote(name);
-    ++count_;
+    if (names_.size() <= most) names_.insert(name);
   }
 
   /// Empty if there is none.
   std::string str() const {
-    if (count_ == 0) return {};
-    return (count_ == 1 ? "channel " : "channels ") + listed_ +
-           (count_ > most ? " and " + std::to_string(count_ - most) + " more" : "");
+    std::string text;
+    for (const std::string& name : names_ | std::views::take(most)) text += (text.empty() ? "" : ", ") + quote(name);
+    if (text.empty()) return text;
+    return (names_.size() == 1 ? "channel " : "channels ") + text + (names_.size() > most ? " and others" : "");
   }
 
  private:
   static constexpr std::size_t most = 3;
 
-  std::size_t count_ = 0;
-  std::string listed_;
+  std::set<std::string> names_;
 };
 
 }  // namespace coterie::detail

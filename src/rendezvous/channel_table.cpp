@@ -253,6 +253,7 @@ void ChannelTable::on_value(MemberId from, Value&& value) {
 
 void ChannelTable::take_value(MemberId from, Value&& value) {
   const StepId step = value.channel.step;
+  if (not_receiving_) refused_.add(value.channel.name);
   inflow_.on_value(from, std::move(value),
                    closed_ || not_receiving_ || aborted_.contains(step) || steps_->has_ended(step));
 }
@@ -314,6 +315,7 @@ void ChannelTable::end_step(StepId step) {
 void ChannelTable::stop_receiving(const Error& reason) {
   const Guard guard(*this);
   not_receiving_ = reason;
+  inflow_.add_unreceived(refused_);
   inflow_.fail(std::nullopt, reason);
 }
 
@@ -359,7 +361,9 @@ std::string ChannelTable::unacknowledged(MemberId member) const {
 
 std::string ChannelTable::unreceived() const {
   const std::lock_guard lock(mutex_);
-  return inflow_.unreceived();
+  ChannelNames names = refused_;
+  inflow_.add_unreceived(names);
+  return names.str();
 }
 
 void ChannelTable::add_to(StatusBuilder& status) const {

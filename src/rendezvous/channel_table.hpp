@@ -151,6 +151,8 @@ class ChannelTable final : private MessageSink {
   std::map<StepId, FailurePtr> aborted_;
   std::optional<Error> closed_;
   std::optional<Error> not_receiving_;
+  /// The channels whose values `stop_receiving` has dropped.
+  ChannelNames refused_;
   bool watching_all_ = false;
   std::vector<std::pair<MemberId, DataMessage>> outgoing_;
   std::vector<MemberId> to_watch_;

@@ -5,7 +5,6 @@
 
 #include <fmt/format.h>
 
-#include "rendezvous/channel_names.hpp"
 #include "rendezvous/outflow.hpp"
 
 namespace coterie::detail {
@@ -268,12 +267,10 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
   }
 }
 
-std::string Inflow::unreceived() const {
-  ChannelNames names;
+void Inflow::add_unreceived(ChannelNames& names) const {
   for (const auto& [key, inbox] : inboxes_) {
     if (!inbox.queues.empty()) names.add(key.name);
   }
-  return names.str();
 }
 
 void Inflow::add_to(StatusBuilder& status) const {

@@ -17,6 +17,7 @@
 #include "base/sweeps.hpp"
 #include "cluster/status_builder.hpp"
 #include "memory/lease.hpp"
+#include "rendezvous/channel_names.hpp"
 #include "wire/data_codec.hpp"
 
 namespace coterie::detail {
@@ -75,8 +76,8 @@ class Inflow {
   /// Drops the values and fails the waiters of `step`, or of every step.
   void fail(std::optional<StepId> step, const Error& error);
 
-  /// The names of some channels that hold values, for a message. Empty if none does.
-  std::string unreceived() const;
+  /// Adds the channels that hold values.
+  void add_unreceived(ChannelNames& names) const;
   void add_to(Stats& stats) const;
   void add_to(StatusBuilder& status) const;
 

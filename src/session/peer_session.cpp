@@ -126,12 +126,12 @@ Async<> PeerSession::stop(std::shared_ptr<PeerSession> self) {
   const Duration first = std::min(self->stop_timeout_, Duration(1.0));
   core.channels()->flush_acks();
   bool flushed = co_await SessionCore::flush(self->core_, first);
-  if (const std::string channels = core.channels()->unreceived(); !channels.empty())
-    report(LogLevel::warning, "values on " + channels + " were never received");
   if (!flushed && first < self->stop_timeout_) {
     core.wind_down(stopped);
     flushed = co_await SessionCore::flush(self->core_, self->stop_timeout_ - first, true);
   }
+  if (const std::string channels = core.channels()->unreceived(); !channels.empty())
+    report(LogLevel::warning, "values on " + channels + " were never received");
   for (const Error& error : core.take_lost_values()) report(LogLevel::warning, error.what());
   for (const Error& error : flushed ? std::vector<Error>() : self->unsent()) report(LogLevel::error, error.what());
   const Links links = self->core_->end(stopped);

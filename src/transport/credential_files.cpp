@@ -10,7 +10,10 @@
 namespace coterie::detail {
 
 CredentialFiles::CredentialFiles(TlsOptions options, LogSink log)
-    : options_(std::move(options)), log_(std::move(log)), good_stamp_(stamp()), credentials_(read()) {}
+    : options_(std::move(options)),
+      log_(std::move(log)),
+      good_stamp_(stamp()),
+      credentials_(std::make_shared<const Credentials>(options_)) {}
 
 std::string CredentialFiles::stamp() const {
   std::string stamps;
@@ -24,19 +27,15 @@ std::string CredentialFiles::stamp() const {
   return stamps;
 }
 
-std::shared_ptr<const Credentials> CredentialFiles::read() const {
-  auto credentials = std::make_shared<const Credentials>(options_);
-  credentials->check_dates();
-  return credentials;
-}
-
 std::shared_ptr<const Credentials> CredentialFiles::current() {
   std::unique_lock lock(mutex_);
   const std::string now = stamp();
   if (now == good_stamp_ || now.empty()) return credentials_;
   std::optional<Error> refusal;
   try {
-    credentials_ = read();
+    auto fresh = std::make_shared<const Credentials>(options_);
+    fresh->check_dates();
+    credentials_ = std::move(fresh);
     good_stamp_ = now;
   } catch (const Error& error) {
     if (std::exchange(bad_stamp_, now) == now) return credentials_;

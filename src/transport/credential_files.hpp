@@ -13,7 +13,7 @@ namespace coterie::detail {
 /// The `Credentials` in three files, which may be replaced at any time. Thread-safe.
 class CredentialFiles {
  public:
-  /// Throws as `Credentials` and its `check_dates` do.
+  /// Throws as `Credentials` does.
   CredentialFiles(TlsOptions options, LogSink log);
 
   /// Reads the files again if one has changed. While they are unusable, as between the replacement of a certificate and
@@ -22,7 +22,6 @@ class CredentialFiles {
 
  private:
   std::string stamp() const;
-  std::shared_ptr<const Credentials> read() const;
 
   const TlsOptions options_;
   const LogSink log_;

@@ -52,10 +52,10 @@ done
 run 0 launch -n 1 -- head -c 3000000 /dev/zero && same "$(tr -cd '\0' <out | wc -c)" 3000000
 
 echo 'a progress bar shows before its line ends'
-"$coterie" launch -n 1 -- sh -c 'printf "\r1/3\r2/3"; until [ -e seen ]; do sleep 0.05; done; printf "\r3/3\nend\r\n"' >out &
+"$coterie" launch -n 1 -- sh -c 'printf "\r1/3\r2/3"; until [ -e seen ]; do sleep 0.05; done; printf "\r3/3\nend\r\r\n"' >out &
 eventually grep -q '\[0\] 2/3' out
 touch seen
-finish 0 $! && same "$(<out)" $'[0] 2/3\r[0] 3/3\n[0] end\r'
+finish 0 $! && same "$(<out)" $'[0] 1/3\r[0] 2/3\r[0] 3/3\r\n[0] end\r\r'
 
 echo 'a reader that leaves ends the ranks, as in a pipeline; lost output is a failure'
 run 141 bash -c 'set -o pipefail; env --default-signal=PIPE "$coterie" launch -n 2 -- yes | head -n 1'

@@ -17,7 +17,7 @@ void link_up(const PeerCluster& c) {
 TEST_CASE("stop waits for a receiver that is busy or late", "[close][channel]") {
   PeerCluster c(2, {.transport = EACH_TRANSPORT, .limits = {.peer_bytes = 16 * kib * kib}}, {1});
   link_up(c);
-  const std::size_t bytes = GENERATE(bulk_bytes, 2 * bulk_bytes);
+  const std::size_t bytes = GENERATE(1U, 2U) * bulk_bytes;
   std::optional<Freeze> busy;
   if (bytes == bulk_bytes) busy.emplace(c.loops.at(1));
   c.wait(c.rendezvous(0).send(task(1), "x", ramp(bytes)));
@@ -61,6 +61,34 @@ TEST_CASE("two tasks that stop with values for each other do not wait for each o
   for (const int rank : c.all()) c.wait(c.rendezvous(rank).send(task(1 - rank), "unwanted", ramp(8 * kib)));
   c.wait_on(c.all(), [&](int rank) { return c.servers[rank].stop(); });
   CHECK(log.count("values on channel 'unwanted' were never received") == 2);
+}
+
+TEST_CASE("a task that is stopping names the values that it drops meanwhile", "[close][channel]") {
+  const Log log;
+  PeerCluster c(2, {.log = log.sink(), .limits = {.peer_bytes = kib}, .stop_timeout = 1h});
+  c.wait(c.rendezvous(0).send(task(1), "awaited", ramp(8 * kib)));
+  Pending<co::Tensor> never = c.start(c.rendezvous(0).recv(task(1), "never"));
+  CHECK(c.still_waits(never));
+  Pending<> stop = c.start(c.servers[0].stop());
+  check_error(never.error(), co::Code::aborted);
+  c.wait(c.rendezvous(1).send(task(0), "late", number(1)));
+  c.wait(c.rendezvous(1).recv(task(0), "awaited"));
+  stop.get();
+  CHECK(log.count("values on channel 'late' were never received") == 1);
+}
+
+TEST_CASE("a task learns the peer_timeout of one whose message overtakes its greeting", "[loss]") {
+  PeerCluster c(workers({0, 1}));
+  c.launch({0});
+  co::ServerOptions strict = c.options_of(1);
+  strict.peer_timeout = 100ms;
+  c.launch(1, strict);
+  // Both dial, and task 0's connection wins. Task 1 writes the value that was waiting, and then its answer.
+  auto sends =
+      c.start_on(c.all(), [&](int rank) { return c.rendezvous(rank).send(task(1 - rank), "x", number(rank)); });
+  for (const int rank : c.all()) CHECK(c.wait(c.rendezvous(1 - rank).recv(task(rank), "x")) == number(rank));
+  c.wait(co::sleep(400ms));
+  link_up(c);
 }
 
 TEST_CASE("tasks need not have the same peer_timeout", "[loss]") {
@@ -163,6 +191,16 @@ TEST_CASE("tasks find each other although the cluster has their addresses in the
   c.check_sums(c.all());
 }
 
+TEST_CASE("a task is found although the one that has its supposed address is gone", "[connect]") {
+  PeerCluster c(workers(ranks_below(4)), {.cluster_in_any_order = true});
+  const co::ClusterSpec real = c.spec;
+  c.launch({1, 3});
+  for (const int rank : {1, 2, 3}) c.spec.set("worker", (rank % 3) + 1, real.address("worker", rank));
+  c.launch({0});
+  c.wait(c.rendezvous(0).send(task(3), "x", number(1)));
+  CHECK(c.wait(c.rendezvous(3).recv(task(0), "x")) == number(1));
+}
+
 TEST_CASE("a call that has returned needs its rank's loop no more", "[groups][threads]") {
   constexpr int ranks = 5;
   PeerCluster c(ranks, {.transport = co::Transport::tcp}, {0, 1, 2, 3, 4});
@@ -174,7 +212,7 @@ TEST_CASE("a call that has returned needs its rank's loop no more", "[groups][th
     if (last == "barrier") co_await all.barrier();  // while the group's links are still being made
   };
   // One rank then holds its loop's thread, as if it were in a call of MPI's, until the others have returned.
-  auto others = c.start_on(without(c.all(), busy), call);
+  auto others = c.start_on(without(c.all(), busy), std::cref(call));
   const auto call_and_block = [&]() -> co::Async<bool> {
     co_await call(busy);
     const auto deadline = std::chrono::steady_clock::now() + patience;

@@ -34,7 +34,8 @@ Async<T> await_offloaded(std::function<T()> function) {
 /// so do ops, sends, collectives and heartbeats. The coroutine resumes on its own executor.
 ///
 /// The function may use the coroutine's variables: once it has begun, neither cancellation nor the end of the loop goes
-/// on without it. Each loop keeps its threads for the next call, and has as many as run at once, up to 256.
+/// on without it. So it must not itself wait for that loop, if the loop may end meanwhile. Each loop keeps its threads
+/// for the next call, and has as many as run at once, up to 256.
 template <class Function, class T = std::remove_cvref_t<std::invoke_result_t<Function&>>>
 Async<T> offload(Function function) {
   return detail::await_offloaded<T>(

@@ -92,7 +92,7 @@ class Buffer {
 class Allocator {
  public:
   /// A `budget` of zero means none. No one buffer may be larger than `largest`.
-  explicit Allocator(std::size_t budget = 0, std::size_t largest = SIZE_MAX) : budget_(budget), largest_(largest) {}
+  explicit Allocator(std::size_t budget = 0, std::size_t largest = SIZE_MAX);
   Allocator(const Allocator&) = delete;
   Allocator& operator=(const Allocator&) = delete;
   ~Allocator() { stop_pooling(); }
@@ -129,6 +129,8 @@ class Allocator {
 
   const std::size_t budget_;
   const std::size_t largest_;
+  /// A forked child leaves the pool alone, since another thread may have held `mutex_` at the fork.
+  const std::uint32_t fork_depth_;
   std::atomic<std::size_t> in_use_{0};
   /// `check_headroom` has passed for up to this many bytes in use.
   std::atomic<std::size_t> checked_up_to_{std::size_t{64} << 10U};

@@ -32,16 +32,23 @@ if get_option('debug') or get_option('optimization') in ['plain', '0'] or get_op
   add_project_arguments('-DCOTERIE_CHECK_LOCKS', language: 'cpp')
 endif
 
+how_to_install = '''To install what the build needs:
+  Debian, Ubuntu: sudo apt install pkg-config libasio-dev capnproto libcapnp-dev libfmt-dev libhwy-dev libopenblas-dev nlohmann-json3-dev libcli11-dev libssl-dev
+  conda: conda install -c conda-forge pkg-config asio capnproto fmt libhwy openblas nlohmann_json cli11 openssl'''
+needed = {'include_type': 'system', 'not_found_message': how_to_install}
+
 # Debian's Asio has no .pc file, and version 1.22 does not detect coroutines on Clang with libstdc++.
 asio = dependency('asio', required: false, include_type: 'system')
-cpp.has_header('asio/version.hpp', dependencies: asio, required: true)
+if not cpp.has_header('asio/version.hpp', dependencies: asio)
+  error('Asio is missing. ' + how_to_install)
+endif
 asio_version = cpp.get_define('ASIO_VERSION', prefix: '#include <asio/version.hpp>', dependencies: asio).to_int()
 public_args = []
 if asio_version < 102400
   public_args += ['-DASIO_HAS_CO_AWAIT=1', '-DASIO_HAS_STD_COROUTINE=1']
 endif
 
-fmt = dependency('fmt', include_type: 'system')
+fmt = dependency('fmt', kwargs: needed)
 public_deps = [asio, fmt, dependency('threads')]
 public_include = include_directories('include')
 
@@ -70,7 +77,10 @@ subdir('packaging')
 
 meson.override_dependency('coterie', coterie_dep)
 meson.override_find_program('coterie', coterie_program)
-if meson.is_subproject()
+if get_option('python') != '' or get_option('wheel')
+  subdir('src/python')
+endif
+if meson.is_subproject() or get_option('wheel')
   subdir_done()
 endif
 

@@ -1,5 +1,8 @@
-capnp = find_program('capnp')
-capnp_prefix = dependency('capnp').get_variable(pkgconfig: 'includedir')
+capnp_prefix = dependency('capnp', kwargs: needed).get_variable(pkgconfig: 'includedir')
+capnp = find_program('capnp', required: false)
+if not capnp.found()
+  error('The compiler capnp is missing. ' + how_to_install)
+endif
 
 schemas = custom_target(
   'schemas',

@@ -29,3 +29,6 @@ subdir('client')
 subdir('launch')
 subdir('simulation')
 subdir('fuzz')
+if get_option('python') != ''
+  subdir('python')
+endif

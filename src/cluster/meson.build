@@ -17,4 +17,4 @@ sources += files(
   'variables.cpp',
   'view.cpp',
 )
-private_deps += dependency('nlohmann_json', include_type: 'system')
+private_deps += dependency('nlohmann_json', kwargs: needed)

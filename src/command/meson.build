@@ -16,7 +16,7 @@ sources += files(
   'worker.cpp',
   'worker_log.cpp',
 )
-private_deps += dependency('CLI11', include_type: 'system')
+private_deps += dependency('CLI11', kwargs: needed)
 
 # By pkg-config alone, since that is how an installed Coterie names what it needs.
 prometheus = dependency('prometheus-cpp-pull', method: 'pkg-config', required: get_option('prometheus'), include_type: 'system')

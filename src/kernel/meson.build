@@ -20,10 +20,10 @@ sources += files(
 # Highway includes it once for each instruction set.
 lone_sources += files('vector_loops.cpp')
 
-highway = dependency('libhwy', version: '>=1.0.3', include_type: 'system')
+highway = dependency('libhwy', version: '>=1.0.3', kwargs: needed)
 
 # OpenBLAS is opened at run time, so only its header and its folder are wanted here: blas.cpp says why.
-openblas = dependency('openblas', include_type: 'system')
+openblas = dependency('openblas', kwargs: needed)
 openblas_dir = openblas.get_variable(pkgconfig: 'libdir', default_value: get_option('prefix') / get_option('libdir'))
 
 private_deps += [

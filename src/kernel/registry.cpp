@@ -29,12 +29,13 @@ void Registry::insert(detail::Op op) {
   if (op.name.empty()) throw Error(Code::invalid_argument, "an op needs a name");
   if (contains(op.name))
     throw Error(Code::already_exists, fmt::format("an op named '{}' is registered already", op.name));
-  ops_.push_back(std::make_shared<const detail::Op>(std::move(op)));
+  const auto& added = ops_.emplace_back(std::make_shared<const detail::Op>(std::move(op)));
+  by_name_.emplace(added->name, added.get());
 }
 
 const detail::Op* Registry::find(std::string_view name) const noexcept {
-  const auto found = std::ranges::find_if(ops_, [&](const auto& op) { return op->name == name; });
-  return found != ops_.end() ? found->get() : nullptr;
+  const auto found = by_name_.find(name);
+  return found != by_name_.end() ? found->second : nullptr;
 }
 
 void detail::invoke(const Op& op, const DeviceContext& device_context, Invocation invocation) {

@@ -9,7 +9,7 @@ sources += files(
   'transport.cpp',
 )
 openssl = [
-  dependency('libssl', version: '>=3.0', include_type: 'system'),
-  dependency('libcrypto', version: '>=3.0', include_type: 'system'),
+  dependency('libssl', version: '>=3.0', kwargs: needed),
+  dependency('libcrypto', version: '>=3.0', kwargs: needed),
 ]
 private_deps += openssl

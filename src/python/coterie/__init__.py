@@ -1,0 +1,58 @@
+"""Tensor ops, messages and collectives across processes and machines.
+
+`connect` makes this process the client of some workers, `Server` makes it a worker, and `join` makes it one of the
+peers that a launcher has started. Every call that waits releases the GIL, takes `timeout` in seconds, and ends on
+Ctrl-C. Its twin `NAME_async` gives a `Future` at once, which asyncio can await.
+"""
+
+# In a conda environment NumPy loads conda's libstdc++. `_core` would load the system's, which may be too old for PyTorch.
+import numpy  # noqa: F401
+
+from . import _core
+from ._arrays import lend
+from ._channels import Mailbox, Message, Rendezvous
+from ._cluster import ClusterSpec, Event
+from ._context import Context, Function, Step, connect, connect_async
+from ._device import Device, Handle, Variable
+from ._errors import Code, Error
+from ._group import Group
+from ._kernels import Call, Registry
+from ._options import ContextOptions, ServerOptions
+from ._server import Server, join, join_async
+from ._session import Session, StepSequence
+from ._waits import Future
+
+__version__: str = _core.version
+__all__ = [
+    "Call",
+    "ClusterSpec",
+    "Code",
+    "Context",
+    "ContextOptions",
+    "Device",
+    "Error",
+    "Event",
+    "Function",
+    "Future",
+    "Group",
+    "Handle",
+    "Mailbox",
+    "Message",
+    "Registry",
+    "Rendezvous",
+    "Server",
+    "ServerOptions",
+    "Session",
+    "Step",
+    "StepSequence",
+    "Variable",
+    "connect",
+    "connect_async",
+    "join",
+    "join_async",
+    "lend",
+]
+
+# Tracebacks, pickles and `help` show the public names, not the private modules.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

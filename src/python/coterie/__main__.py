@@ -1,0 +1,16 @@
+"""The `coterie` command, which is the C++ program that the package carries."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def main() -> None:
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(Path(__file__).parent / "bin/coterie", ["coterie", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+from typing import NamedTuple
+
+from . import _core
+from ._arrays import Array, ArrayLike, readable, writing
+from ._errors import Error
+from ._waits import blocking, in_background
+
+
+class Message(NamedTuple):
+    """An array, with the device or the task that sent it."""
+
+    sender: str
+    array: Array
+
+
+class Rendezvous:
+    """Named channels to every other task. Each is first-in first-out, and send and receive may come in either order."""
+
+    def __init__(self, core: _core.Rendezvous, owner: object) -> None:
+        """For the package: a context, a step, a session or a kernel's `Call` gives you one."""
+        self._core = core
+        self._owner = owner
+
+    @blocking
+    def send(self, to: str, name: str, array: ArrayLike, *, timeout: float | None = None) -> "_core.Operation[None]":
+        """Ends once the value is accepted, which is at once unless its channel is full."""
+        return self._core.send(to, name, readable(array))
+
+    def try_send(self, to: str, name: str, array: ArrayLike) -> bool:
+        """`send` that never waits: false, with nothing sent, if the channel is full."""
+        return self._core.try_send(to, name, readable(array))
+
+    @blocking
+    def send_from(
+        self, to: str, name: str, array: ArrayLike, *, timeout: float | None = None
+    ) -> "_core.Operation[None]":
+        """Sends the elements as one axis, without a copy, and ends once they have left `array`."""
+        return self._core.send_from(to, name, readable(array))
+
+    @blocking
+    def recv(self, sender: str, name: str, *, timeout: float | None = None) -> "_core.Operation[Array]":
+        """The next value. A receive that times out loses none."""
+        return self._core.recv(sender, name)
+
+    @blocking
+    def recv_any(self, name: str, *, timeout: float | None = None) -> "_core.Operation[Message]":
+        """The next value of that name from anyone, taking the senders in turn."""
+        return self._core.recv_any(name).then(Message._make)
+
+    @blocking
+    def recv_into(
+        self, sender: str, name: str, out: ArrayLike, *, timeout: float | None = None
+    ) -> "_core.Operation[int]":
+        """Receives the next value's elements, and gives their number. One that does not fit stays in the channel."""
+        return writing(out, lambda view: self._core.recv_into(sender, name, view))
+
+    def abort(self, error: Error) -> None:
+        """Gives `error` to all present and later users of this rendezvous, on every task."""
+        self._core.abort(error.code, error.message)
+
+    send_async = in_background(send)
+    send_from_async = in_background(send_from)
+    recv_async = in_background(recv)
+    recv_any_async = in_background(recv_any)
+    recv_into_async = in_background(recv_into)
+
+
+class Mailbox:
+    """A bounded queue that belongs to a server. Any client may post to it, by `Device.post`."""
+
+    def __init__(self, core: _core.Mailbox, owner: object) -> None:
+        """For the package: `Server.mailbox` gives you one."""
+        self._core = core
+        self._owner = owner
+
+    @blocking
+    def recv(self, *, timeout: float | None = None) -> "_core.Operation[Message]":
+        """The oldest message. Once the mailbox is closed and empty, it raises `aborted`."""
+        return self._core.recv().then(Message._make)
+
+    def try_recv(self) -> Message | None:
+        """The oldest message, if there is one."""
+        fields = self._core.try_recv()
+        return Message(*fields) if fields else None
+
+    @property
+    def size(self) -> int:
+        """How many messages it holds."""
+        return self._core.size()
+
+    def close(self) -> None:
+        """Frees its name, and fails the receives and the posts that are waiting."""
+        self._core.close()
+
+    recv_async = in_background(recv)

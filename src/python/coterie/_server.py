@@ -1,0 +1,89 @@
+from typing import Self, Unpack
+
+from . import _core, _process
+from ._channels import Mailbox
+from ._options import ServerOptions, prepare
+from ._session import Session
+from ._waits import Future, blocking, in_background
+
+
+class Server:
+    """The part of a process that owns devices, listens, and serves any number of contexts.
+
+    It stops at the end of a `with`, once nothing refers to it, or when the process exits.
+    """
+
+    def __init__(self, *, timeout: float | None = None, **options: Unpack[ServerOptions]) -> None:
+        """Starts it: by default with the standard ops, on a free port of loopback."""
+        self._adopt(_core.Server.start(prepare(options), False).wait(timeout))
+
+    @classmethod
+    def start_async(cls, *, timeout: float | None = None, **options: Unpack[ServerOptions]) -> Future[Self]:
+        """Begins `Server(...)`, and gives a `Future` of it."""
+        return Future(_core.Server.start(prepare(options), False).then(cls.__new__(cls)._adopt), timeout)
+
+    def _adopt(self, core: _core.Server) -> Self:
+        self._core = core
+        _process.close_when_dropped(self, core.stop)
+        return self
+
+    @property
+    def address(self) -> str:
+        """`HOST:PORT`, for a cluster: the advertised address, or else the bound one."""
+        return self._core.address()
+
+    @property
+    def bound_address(self) -> str:
+        """Where it listens, with the port that it really got."""
+        return self._core.bound_address()
+
+    def session(self) -> Session:
+        """Its place among peers. It must have been started with `cluster` or `meet_at`."""
+        return Session(self._core.session(), self)
+
+    def mailbox(self, name: str, *, messages: int | None = None, bytes: int | None = None) -> Mailbox:
+        """The mailbox of that name, which is made if there is none. It is full at 256 `messages` or 64 MiB."""
+        return Mailbox(self._core.mailbox(name, messages, bytes), self)
+
+    @blocking
+    def stats(self, *, timeout: float | None = None) -> "_core.Operation[dict[str, int]]":
+        """What it holds, by the names of C++'s `Stats`."""
+        return self._core.stats()
+
+    @blocking
+    def flush(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+        """Waits until all that its session has sent is on its receivers' hosts."""
+        return self._core.flush()
+
+    @blocking
+    def stop(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+        """Sends what was accepted, says goodbye, and frees the port. It may be called again."""
+        return self._core.stop()
+
+    stats_async = in_background(stats)
+    flush_async = in_background(flush)
+    stop_async = in_background(stop)
+
+    def __repr__(self) -> str:
+        return f"<Server at {self.address}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop_async()
+
+
+@blocking
+def join(*, timeout: float | None = None, **options: Unpack[ServerOptions]) -> "_core.Operation[Session]":
+    """Takes this process's place among peers, as `coterie launch`, torchrun, mpirun, Slurm or Kubernetes tells it."""
+    return _core.Server.start(prepare(options), True).then(lambda core: Server.__new__(Server)._adopt(core).session())
+
+
+join_async = in_background(join)

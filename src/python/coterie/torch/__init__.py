@@ -1,0 +1,10 @@
+"""Coterie as a back end of `torch.distributed`, and data-parallel training that survives a lost rank.
+
+`init_process_group("coterie")` needs no import: PyTorch finds the back end by its entry point.
+"""
+
+from ._backend import register
+from ._elastic import train_elastically
+from ._work import BackendError
+
+__all__ = ["BackendError", "register", "train_elastically"]

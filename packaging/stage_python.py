@@ -14,7 +14,9 @@ folder, extension, program = (Path(argument).resolve() for argument in sys.argv[
 shutil.rmtree(folder, ignore_errors=True)
 
 package = folder / "coterie"
-shutil.copytree(root / "src/python/coterie", package, ignore=shutil.ignore_patterns("__pycache__"), copy_function=os.symlink)
+shutil.copytree(
+    root / "src/python/coterie", package, ignore=shutil.ignore_patterns("__pycache__"), copy_function=os.symlink
+)
 (package / extension.name).symlink_to(extension)
 (package / "bin").mkdir()
 (package / "bin/coterie").symlink_to(program)

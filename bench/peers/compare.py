@@ -53,7 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--against", type=names_among(PEERS), action="extend", metavar="PEERS", help=", ".join(PEERS))
     add("--transport", choices=["tcp", "shm"], help="leave out the jobs that use the other")
     add("--bytes", type=sizes, default="4,64K,1M,64M", metavar="SIZES", help="default: %(default)s")
-    add("--own-bytes", type=sizes, default="16,4K,64K,1M,16M", metavar="SIZES", help="for beside_mpi: %(default)s")
+    add("--own-bytes", type=sizes, default="16,4K,64K,1M,16M", metavar="SIZES", help="for beside_*: %(default)s")
     add("--ranks", type=counts, default="2,4", metavar="COUNTS", help="for collectives; default: %(default)s")
     add("--batch-seconds", type=float, default=0.1, metavar="S", help="default: %(default)s")
     add("--batches", type=int, default=5, metavar="N", help="default: %(default)s")

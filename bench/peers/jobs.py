@@ -16,14 +16,15 @@ CORES = len(os.sched_getaffinity(0))
 
 BOTH = ["coterie-shm", "coterie-tcp"]
 MPI_SHM = ["openmpi-shm", "openmpi-default"]
-COLLECTIVES = ["allreduce", "beside_mpi_coroutine", "beside_mpi_blocking"]
+COLLECTIVES = ["allreduce", "beside_mpi_coroutine", "beside_mpi_blocking", "beside_gloo"]
 EVERY_MPI = ["openmpi-shm", "openmpi-ucx", "mpich-shm", "openmpi-tcp", "mpich-tcp"]
 # Who runs each workload, in an order that keeps those who are compared close in time.
 WORKLOADS = {
     "beside_mpi_coroutine": EVERY_MPI,
     "beside_mpi_blocking": EVERY_MPI,
-    "op_roundtrip": [*BOTH, "torch-rpc", "tensorflow"],
-    "op_throughput": [*BOTH, "torch-rpc", "tensorflow"],
+    "beside_gloo": ["gloo-shm", "gloo-tcp"],  # Gloo has only TCP: these are Coterie's transports
+    "op_roundtrip": [*BOTH, "coterie-python", "torch-rpc", "tensorflow"],
+    "op_throughput": [*BOTH, "coterie-python", "torch-rpc", "tensorflow"],
     "pingpong": ["torch-rpc", "coterie-shm", *MPI_SHM, "raw-tcp", "coterie-tcp", "openmpi-tcp", "gloo"],
     "pingpong_own_memory": BOTH,
     "pingpong_rewrite": ["coterie-shm", *MPI_SHM, "raw-tcp", "coterie-tcp", "openmpi-tcp"],
@@ -46,6 +47,9 @@ PEERS = {
     "mpich-tcp": (HOME / "mpich/bin/mpiexec", ""),
     "raw-tcp": (HERE / "raw_tcp.c", ""),
     "gloo": (HOME / "torch/bin/python", "torch_gloo.py"),
+    "gloo-shm": (HOME / "torch/bin/python", "beside_gloo.py"),
+    "gloo-tcp": (HOME / "torch/bin/python", "beside_gloo.py"),
+    "coterie-python": (HOME / "torch/bin/python", "coterie_python.py"),
     "torch-rpc": (HOME / "torch/bin/python", "torch_rpc.py"),
     "numpy": (HOME / "torch/bin/python", "numpy_kernels.py"),
     "tensorflow": (HOME / "tf/bin/python", "tf_eager.py"),
@@ -119,7 +123,9 @@ class Runner:
         if library == "mpich":
             options = f"-n {job.ranks} -bind-to none -launcher fork -hosts 127.0.0.1"
             if path == "tcp":
-                options += " -genv MPIR_CVAR_NOLOCAL 1 -genv UCX_TLS tcp,self -genv UCX_NET_DEVICES lo -genv FI_PROVIDER tcp"
+                options += (
+                    " -genv MPIR_CVAR_NOLOCAL 1 -genv UCX_TLS tcp,self -genv UCX_NET_DEVICES lo -genv FI_PROVIDER tcp"
+                )
         else:
             options = f"""--allow-run-as-root --oversubscribe -n {job.ranks} --bind-to none --prtemca prte_if_include lo
                 --mca btl_tcp_if_include lo --mca mpi_yield_when_idle {int(job.ranks > CORES)} """
@@ -151,7 +157,7 @@ class Runner:
             return [sys.executable, str(HERE / "compile_time.py"), job.system, str(build), self.compiler]
         if job.workload.startswith("beside_mpi"):
             return self.beside_mpi(job)
-        if job.system.startswith("coterie"):
+        if job.system.startswith("coterie") and job.system not in PEERS:
             return self.coterie(job)
         if job.system.startswith("openmpi"):
             return self.openmpi(job)
@@ -168,9 +174,10 @@ class Runner:
         return [*namespaces, "sh", "-ec", PREPARE, str(names), *command]
 
     def run(self, job: Job) -> list[Row]:
+        beside_gloo = job.workload == "beside_gloo"
         environment = {
-            "BENCH_BYTES": " ".join(map(str, self.sizes)),
-            "BENCH_BATCH_SECONDS": str(self.batch_seconds),
+            "BENCH_BYTES": " ".join(map(str, self.own_sizes if beside_gloo else self.sizes)),
+            "BENCH_BATCH_SECONDS": str(self.batch_seconds / (5 if beside_gloo else 1)),
             "BENCH_BATCHES": str(self.batches),
             "GLOO_SOCKET_IFNAME": "lo",
             "TP_SOCKET_IFNAME": "lo",
@@ -179,7 +186,10 @@ class Runner:
             "OMP_NUM_THREADS": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONNOUSERSITE": "1",
+            "PYTHONPATH": str(self.bench.parent.parent / "src/python/site-packages"),
         }
+        if beside_gloo:
+            environment["COTERIE_TRANSPORT"] = job.system.removeprefix("gloo-")
         output = execute([*shlex.split(self.wrapper), *self.isolated(self.command(job))], environment)
         rows = [{"peer": job.system} | summarise(json.loads(line)) for line in output.splitlines() if line[:1] == "{"]
         if not rows:

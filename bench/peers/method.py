@@ -43,14 +43,20 @@ def time_batch(
     return elapsed
 
 
-def measure(
-    lap: Callable[[], T], check: Callable[[T], object], slowest: Callable[[float], float] = float
-) -> list[float]:
-    """Microseconds for a lap, in each batch. `slowest` gives the greatest of all ranks' values."""
+def count_for(lap: Callable[[], T], check: Callable[[T], object], slowest: Callable[[float], float]) -> int:
+    """Warms up, and finds how many laps fill a batch."""
     time_batch(lap, check, 1, slowest)
     count = 1
     while (elapsed := time_batch(lap, check, count, slowest)) < BATCH_SECONDS:
         count = math.ceil(count * min(1.15 * BATCH_SECONDS / elapsed, 10))
+    return count
+
+
+def measure(
+    lap: Callable[[], T], check: Callable[[T], object], slowest: Callable[[float], float] = float
+) -> list[float]:
+    """Microseconds for a lap, in each batch. `slowest` gives the greatest of all ranks' values."""
+    count = count_for(lap, check, slowest)
     return [time_batch(lap, check, count, slowest) / count * 1e6 for _ in range(BATCHES)]
 
 

@@ -47,6 +47,8 @@ TARGETS = [
     Target("op_roundtrip", TCP, RPC, faster=20),
     Target("op_throughput", SHM, RPC, faster=1000),
     Target("op_throughput", TCP, RPC),
+    Target("op_roundtrip", "coterie-python", RPC),
+    Target("op_throughput", "coterie-python", RPC),
     Target("pingpong", SHM, MPI_SHM, slower=2, sizes=TINY),
     # A large echo in shared memory copies nothing, so its target is on the two workloads that move the bytes.
     Target("pingpong", SHM, MPI_SHM),
@@ -101,7 +103,7 @@ class Outcome:
     def label(self) -> str:
         workload, (ranks, size) = self.target.workload, self.shape
         parts = [workload if self.target.field == "value" else f"{workload} {self.target.field}"]
-        if self.target.ours in (SHM, TCP):
+        if self.target.ours in (SHM, TCP, "coterie-python"):
             parts.append(self.target.ours.removeprefix("coterie-"))
         if workload.startswith("allreduce"):
             parts.append(f"{ranks} ranks")

@@ -46,12 +46,14 @@ bool GroupTable::includes_self(const GroupView& view) const {
 
 void GroupTable::begin_forming(Entry& group) {
   group.forming = true;
+  group.before_forming = membership_->view();
   group.expiry.reset();
   if (!std::exchange(group.expecting, true)) engines_.expect_group();
 }
 
 void GroupTable::end_forming(const std::shared_ptr<Entry>& group, bool succeeded) {
   group->forming = false;
+  group->before_forming.reset();
   group->changed.notify();
   if (succeeded) return stop_expecting(*group);
   // The others may have formed a generation with this task just as its call failed. A prompt retry must find that
@@ -100,7 +102,7 @@ void GroupTable::adopt(Entry& group, GroupView view, MemberId told_by) {
     std::vector<MemberId> members;
     std::uint32_t rank = 0;
     for (const Contact& contact : adopted.members) {
-      members.push_back(membership_->member_for(contact, told_by));
+      members.push_back(membership_->member_for(contact, told_by, *group.before_forming));
       if (members.back() == membership_->self()) rank = static_cast<std::uint32_t>(shared->members.size());
       shared->members.push_back(contact.task);
     }

@@ -45,6 +45,8 @@ class GroupTable : public std::enable_shared_from_this<GroupTable> {
     std::uint64_t list = 0;
     std::list<Waiter> waiters{};
     bool forming = false;
+    /// While it is `forming`: the session's view when that began.
+    ViewPtr before_forming{};
     /// Set by `give_up`.
     std::optional<Error> failure{};
     /// Whether the entry counts in `EngineTable::expect_group`, and what ends that after a failed formation.

@@ -56,8 +56,7 @@ void* open_library() {
   constexpr int mode = RTLD_LAZY | RTLD_LOCAL;
   if (void* loaded = dlopen(soname, mode | RTLD_NOLOAD)) return loaded;
   const OnOneCore confined;
-  if (void* built_against = dlopen((std::string(COTERIE_OPENBLAS_DIR "/") + soname).c_str(), mode))
-    return built_against;
+  if (void* built_against = dlopen((std::string(COTERIE_OPENBLAS_DIR) + soname).c_str(), mode)) return built_against;
   if (void* installed = dlopen(soname, mode)) return installed;
   refuse_library();
 }

@@ -23,6 +23,7 @@ lone_sources += files('vector_loops.cpp')
 highway = dependency('libhwy', version: '>=1.0.3', kwargs: needed)
 
 # OpenBLAS is opened at run time, so only its header and its folder are wanted here: blas.cpp says why.
+# A wheel has a copy on its own library path.
 openblas = dependency('openblas', kwargs: needed)
 openblas_dir = openblas.get_variable(pkgconfig: 'libdir', default_value: get_option('prefix') / get_option('libdir'))
 
@@ -30,5 +31,5 @@ private_deps += [
   highway,
   dependency('dl'),
   openblas.partial_dependency(compile_args: true, includes: true),
-  declare_dependency(compile_args: '-DCOTERIE_OPENBLAS_DIR="@0@"'.format(openblas_dir)),
+  declare_dependency(compile_args: '-DCOTERIE_OPENBLAS_DIR="@0@"'.format(get_option('wheel') ? '' : openblas_dir + '/')),
 ]

@@ -79,7 +79,7 @@ Async<MemberId> ContextMembership::reach(Contact contact, MemberId /*told_by*/, 
   const auto found = std::ranges::find(view()->members, contact.task, &View::Member::task);
   if (found == view()->members.end())
     throw Error(Code::unavailable, "the task was removed from the cluster", contact.task.str());
-  const MemberId member = contact.incarnation != 0 ? member_for(contact, self()) : found->id;
+  const MemberId member = contact.incarnation != 0 ? member_for(contact, self(), *view()) : found->id;
   if (const FailurePtr failure = failure_of(member)) throw Error(failure->error);
   if (member != self() && !links().link_to(member)) co_await links().await_link(member);
   co_return member;

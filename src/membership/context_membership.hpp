@@ -35,7 +35,7 @@ class ContextMembership final : public Membership {
   }
   /// Member ids are the same on every task, so a contact's incarnation is its member's id plus one.
   std::optional<Contact> contact_of(MemberId member) const override;
-  MemberId member_for(const Contact& contact, MemberId /*told_by*/) override {
+  MemberId member_for(const Contact& contact, MemberId /*told_by*/, const View& /*before*/) override {
     return static_cast<MemberId>(contact.incarnation - 1);
   }
   Async<MemberId> reach(Contact contact, MemberId told_by, bool rejoin) override;

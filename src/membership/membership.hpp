@@ -55,7 +55,7 @@ class Membership : public std::enable_shared_from_this<Membership>, protected Li
   virtual std::optional<Contact> contact_of(MemberId member) const = 0;
   /// The member for the process that another task, `told_by`, has named. If that process has been replaced, the member
   /// is one for which `failure_of` gives a failure.
-  virtual MemberId member_for(const Contact& contact, MemberId told_by) = 0;
+  virtual MemberId member_for(const Contact& contact, MemberId told_by, const View& before) = 0;
   /// The member in the task's place, once it is linked. Throws why the task is lost. Unless its `incarnation` is zero,
   /// only the process that `contact` names will do. With `rejoin`, the policy may take back a task that was lost.
   virtual Async<MemberId> reach(Contact contact, MemberId told_by, bool rejoin) = 0;

@@ -121,7 +121,7 @@ void PeerMembership::learn_address(const Contact& contact, MemberId told_by) {
   }
 }
 
-MemberId PeerMembership::member_for(const Contact& contact, MemberId told_by) {
+MemberId PeerMembership::member_for(const Contact& contact, MemberId told_by, const View& before) {
   const Contact seen{contact.task, as_seen_here(contact.address, told_by), contact.incarnation};
   const auto found = peers_.find(contact.task);
   if (found == peers_.end()) {
@@ -135,6 +135,9 @@ MemberId PeerMembership::member_for(const Contact& contact, MemberId told_by) {
   const bool superseded = !peer.lost && std::ranges::count(peer.replaced, contact.incarnation) != 0;
   if (!known && (peer.id == self() || superseded)) return nobody;
   if (peer.id == self() || closed()) return peer.id;
+  // The news may be older than a later loss, and taking the task back would drop the last values that it sent.
+  if (const View::Member* was = before.find(peer.id); known && peer.lost && (was == nullptr || !was->lost))
+    return peer.id;
   if (!known) {
     links().give_up_dial(peer.id);
     move_to(peer, seen.address);
@@ -158,7 +161,7 @@ Async<MemberId> PeerMembership::reach(Contact contact, MemberId told_by, bool re
     if (present != nullptr && present->contact.incarnation != 0 && !present->lost)
       co_await attempt(await_link(present, false));
     const bool answers = present != nullptr && links().link_to(present->id);
-    if (!is_there() && (answers || member_for(contact, told_by) == nobody)) throw has_restarted(task.str());
+    if (!is_there() && (answers || member_for(contact, told_by, *view()) == nobody)) throw has_restarted(task.str());
   }
   const MemberId member = co_await await_link(&peers_.at(task), rejoin);
   if (contact.incarnation != 0 && !is_there()) throw has_restarted(task.str());

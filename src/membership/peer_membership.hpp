@@ -30,8 +30,8 @@ class PeerMembership final : public Membership {
   }
   bool relays_abort_to(MemberId /*member*/, bool made_here) const override { return made_here; }
   std::optional<Contact> contact_of(MemberId member) const override;
-  /// It takes the process back if it was lost.
-  MemberId member_for(const Contact& contact, MemberId told_by) override;
+  /// It takes the process back if it was lost in `before`.
+  MemberId member_for(const Contact& contact, MemberId told_by, const View& before) override;
   /// A lost task is dialled once more, and comes back if it has restarted or, with `rejoin`, if it answers at all.
   Async<MemberId> reach(Contact contact, MemberId told_by, bool rejoin) override;
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// The parts of `coterie._core`. It is private to the package, whose classes wrap it: coterie/_core.pyi lists its names.
+// The parts of `coterie._native`. It is private to the package, whose classes wrap it: coterie/_native.pyi lists its
+// names.
 
 #include <coterie/coterie.hpp>
 

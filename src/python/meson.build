@@ -18,7 +18,7 @@ nanobind = static_library(
 )
 
 python_core = python.extension_module(
-  '_core',
+  '_native',
   files(
     'arrays.cpp',
     'channels.cpp',
@@ -34,7 +34,8 @@ python_core = python.extension_module(
   include_directories: include_directories('..'),
   dependencies: [coterie_dep, nanobind_headers],
   link_with: nanobind,
-  link_args: ['-Wl,--exclude-libs,ALL', '-Wl,-rpath,$ORIGIN/lib'],
+  link_args: '-Wl,--exclude-libs,ALL',
+  install_rpath: '$ORIGIN/lib',
   gnu_symbol_visibility: 'hidden',
   subdir: 'coterie',
   install: get_option('wheel'),
@@ -60,7 +61,7 @@ executable(
   'coterie',
   '../command/main.cpp',
   dependencies: coterie_dep,
-  link_args: '-Wl,-rpath,$ORIGIN/../lib',
+  install_rpath: '$ORIGIN/../lib',
   install: true,
   install_dir: package_dir / 'bin',
   install_tag: 'wheel',

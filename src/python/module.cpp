@@ -22,6 +22,8 @@ void bind_operation(nb::module_& module) {
              return nb::borrow(self.h);
            })
       .def("start", &Operation::start)
+      .def("join", &Operation::join)
+      .def("finish", &Operation::finish)
       .def("wait", &Operation::wait)
       .def("notify", &Operation::notify)
       .def("cancel", &Operation::cancel)
@@ -99,7 +101,7 @@ std::string to_json(const Timeline& timeline) {
 
 }  // namespace coterie::python
 
-NB_MODULE(_core, module) {
+NB_MODULE(_native, module) {
   using namespace coterie::python;
   // Threads that are still waiting at exit hold their objects, and a forked child drops none of its parent's.
   nb::set_leak_warnings(false);

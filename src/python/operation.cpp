@@ -120,27 +120,38 @@ void Operation::start(Seconds timeout) {
   state.body.reset();
 }
 
-nb::object Operation::wait(Seconds timeout) {
+bool Operation::join(Seconds timeout) {
   State& state = **state_;
-  Time deadline = deadline_after(timeout);
+  const Time deadline = deadline_after(timeout);
   for (start({}); !state.done;) {
     state.drive(deadline);
     if (state.done) break;
-    if (PyErr_CheckSignals() != 0) {
-      nb::python_error raised;
-      cancel();
-      throw std::move(raised);
-    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
     state.process.check();  // a signal handler may have forked
-    if (!timeout || Time::clock::now() < deadline) continue;
-    state.expire(*timeout);
-    deadline = Time::max();
+    if (Time::clock::now() >= deadline) return false;
   }
+  return true;
+}
+
+void Operation::finish(Seconds timeout) {
+  try {
+    if (join(timeout)) return;
+    (*state_)->expire(timeout.value_or(0));
+    join({});
+  } catch (const nb::python_error&) {
+    cancel();
+    throw;
+  }
+}
+
+nb::object Operation::wait(Seconds timeout) {
+  finish(timeout);
   return result();
 }
 
 void Operation::notify(nb::object callback) {
   State& state = **state_;
+  if (state.process.callbacks.closed()) throw Error(Code::failed_precondition, "the interpreter is exiting");
   SharedObject shared = share(std::move(callback));
   {
     const std::lock_guard lock(state.mutex);

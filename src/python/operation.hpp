@@ -32,15 +32,18 @@ class Operation {
   void then(nb::object function) { then_ = std::move(function); }
   /// Runs it in the background, where it is cancelled after `timeout`. Does nothing if it has started.
   void start(Seconds timeout);
-  /// Runs the loop on this thread until it has ended, and gives `result`. A timeout or a signal handler's exception
-  /// cancels it.
+  /// Runs the loop on this thread until it has ended or `timeout` has passed, and says whether it has ended.
+  bool join(Seconds timeout);
+  /// `join`, but the timeout, or the exception of a signal handler, cancels it.
+  void finish(Seconds timeout);
+  /// `finish`, and then `result`.
   nb::object wait(Seconds timeout);
   /// Has a thread of `Process::callbacks` call `callback` once it has ended. There is at most one.
   void notify(nb::object callback);
   /// Cancels it, and waits a moment for it to end.
   void cancel();
   bool done() const;
-  /// Its value or its error, once it is `done`.
+  /// Its value or its error, once it is `done`. No two threads may make the first call at once.
   nb::object result();
 
  private:

@@ -49,6 +49,8 @@ class JobQueue {
   bool attended();
   /// For the interpreter's exit. Later jobs are dropped, and later references leak.
   void close();
+  /// Needs the GIL, as `close` does.
+  bool closed() const noexcept { return closed_; }
 
  private:
   std::mutex mutex_;

@@ -6,7 +6,7 @@ import sys
 import threading
 
 
-def pump(source, target):
+def pump(source: socket.socket, target: socket.socket) -> None:
     with contextlib.suppress(OSError):
         while data := source.recv(65536):
             target.sendall(data)

@@ -17,7 +17,15 @@ def layouts(size):
     base = np.arange(6 * size, dtype=np.float32).reshape(6, size)
     unaligned = np.zeros(base.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(base.shape)
     unaligned[...] = base
-    return [base.copy(), base.copy()[::2, ::-1], base.T.copy().T, base.astype(">f4"), unaligned, base[:0], np.array(3.0)]
+    return [
+        base.copy(),
+        base.copy()[::2, ::-1],
+        base.T.copy().T,
+        base.astype(">f4"),
+        unaligned,
+        base[:0],
+        np.array(3.0),
+    ]
 
 
 def assert_same(got, expected):

@@ -37,6 +37,11 @@ def test_exit_is_clean_whatever_is_under_way(ending):
         assert "Traceback" not in run(program(f"{START}        {ending}")).stderr
 
 
+def test_an_older_exit_handler_can_use_it():
+    text = "        import atexit; atexit.register(lambda: print(device.put(5).fetch_async().result()))"
+    assert run(program(text + START)).stdout == "5\n"
+
+
 def test_a_last_send_arrives_although_nothing_is_closed():
     text = """
         import time
@@ -62,9 +67,9 @@ def test_what_is_collected_is_closed():
         del cycle
         gc.collect()
         eventually(lambda: server.stats()["contexts"] == 0)
-    server = coterie.Server()
-    with coterie.connect({"worker": [server.address]}) as ctx:
-        del server
+    dropped = coterie.Server()
+    with coterie.connect({"worker": [dropped.address]}) as ctx:
+        del dropped
         assert ctx.next_event(timeout=PATIENCE).kind == "lost"
 
 

@@ -5,6 +5,10 @@ python_tests = {
   'suite': 'python',
   'timeout': 600,
 }
-foreach name : ['arrays', 'client', 'peers', 'waits', 'life', 'torch_calls', 'torch_models']
+foreach name : ['arrays', 'client', 'peers', 'waits', 'life', 'torch_calls', 'torch_models', 'examples']
   test('python_' + name, python, args: ['-m', 'pytest', '-q', '-p', 'no:cacheprovider', files(name + '_test.py')], kwargs: python_tests)
 endforeach
+
+# The quick part of PyTorch's own tests.
+quick = '^test_(all_gather|all_reduce_(coalesced_)?sum|sparse_all_reduce_sum|barrier|broadcast|gather|scatter|reduce_max|isend|irecv|send_recv(_any_source|_with_tag)?|get_future|DistributedDataParallelCPU|[a-z_]*object(_list|_subgroup)?)$'
+test('python_pytorch_suite', python, args: [files('pytorch_suite.py'), '--ranks=3', quick], kwargs: python_tests)

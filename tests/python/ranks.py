@@ -1,4 +1,4 @@
-"""Runs a function on the ranks of a process group. They are forked, which saves each the seconds of importing PyTorch."""
+"""Runs a function on the ranks of a process group. They are forked, which saves importing PyTorch again."""
 
 import multiprocessing
 import os

@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -121,6 +122,43 @@ def test_futures_coalescing_and_functional_collectives():
         assert (unawaited == 2).all()
 
 
+def test_what_programs_for_gloo_rely_on():
+    @on_ranks(2)
+    def _(rank):
+        if rank == 0:  # a wait that times out can be repeated
+            work = dist.all_reduce(total := torch.ones(1), async_op=True)
+            with pytest.raises(RuntimeError, match="timeout"):
+                work.wait(timedelta(seconds=0.01))
+            dist.send(torch.ones(2), 1)
+            assert work.wait() and total == 2
+        else:  # a receive takes bytes, and fewer than it has room for
+            assert dist.recv(room := torch.zeros(3, dtype=torch.int32)) == 0
+            assert room.view(torch.float32).tolist() == [1, 1, 0]
+            dist.all_reduce(torch.ones(1))
+
+        for _ in range(50):  # callbacks have run when `wait` returns, and both may want the result
+            work = dist.all_reduce(sparse := torch.ones(10_000).to_sparse(), async_op=True)
+            work.get_future().then(lambda future: future.value()[0].mul_(3))
+            assert work.wait() and sparse.sum() == 60_000
+
+        dist.all_gather(outputs := [torch.zeros(1), torch.zeros(1)], torch.ones(1), async_op=True)
+        eventually(lambda: outputs[1] == 1)
+
+        whole = torch.arange(4) + rank
+        dist.reduce_scatter_single(whole[:2], whole)
+        dist.all_gather_single(whole, whole[:2])
+        assert whole.tolist() == [1, 3, 5, 7]
+
+        with torch.autocast("cpu"):
+            dist.reduce_scatter(half := torch.ones(1).half(), [half.clone(), half.clone()])
+        assert half == 2
+
+        dist.all_reduce(dropped := torch.ones(1), async_op=True).wait()
+        alive = weakref.ref(dropped.untyped_storage())
+        del dropped
+        assert alive() is None
+
+
 def test_a_timeout_names_the_global_rank_and_the_group_goes_on():
     @on_ranks(3)
     def _(rank):
@@ -178,7 +216,9 @@ def test_a_missing_rank_is_named():
 
 def test_one_store_serves_again_and_groups_leave_nothing_behind():
     def main(rank):
-        store = dist.TCPStore("127.0.0.1", port, 2, is_master=rank == 0, master_listen_fd=listener if rank == 0 else None)
+        store = dist.TCPStore(
+            "127.0.0.1", port, 2, is_master=rank == 0, master_listen_fd=listener if rank == 0 else None
+        )
         counts = []
         for attempt in range(6):
             time.sleep(0.05 * (attempt % 2 == rank))

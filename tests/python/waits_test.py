@@ -1,12 +1,14 @@
 import ast
 import asyncio
 import concurrent.futures
+import contextlib
 import inspect
 import signal
 import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ import pytest
 from conftest import PATIENCE, fails, program, results
 
 import coterie
-from coterie import _core
+from coterie import _native
 
 
 def test_every_wait_has_a_timeout_a_twin_and_a_docstring():
@@ -35,11 +37,11 @@ def test_the_stub_lists_what_the_extension_has():
     def public(names):
         return {name for name in names if not name.startswith("_")}
 
-    nodes = ast.parse(Path(coterie.__file__).with_name("_core.pyi").read_text()).body
+    nodes = ast.parse(Path(coterie.__file__).with_name("_native.pyi").read_text()).body
     stubs = {node.name: node for node in nodes if hasattr(node, "name")}
-    assert public(stubs) | {"version"} == public(dir(_core))
+    assert public(stubs) | {"version"} == public(dir(_native))
     for name in public(stubs):
-        if inspect.isclass(real := getattr(_core, name)) and not hasattr(real, "__members__"):
+        if inspect.isclass(real := getattr(_native, name)) and not hasattr(real, "__members__"):
             classes = [stubs[name], *(stubs[base.id] for base in stubs[name].bases if isinstance(base, ast.Name))]
             assert public(getattr(node, "name", "_") for each in classes for node in each.body) == public(dir(real))
 
@@ -74,7 +76,7 @@ def test_receives_that_time_out_or_are_cancelled_lose_nothing(peers):
 
 def test_odd_timeouts(groups):
     (alone,) = groups(1)
-    for timeout in (float("inf"), 10**30, -1):
+    for timeout in (float("inf"), 10**30, -1, timedelta(1)):
         alone.barrier(timeout=timeout)
     with fails("invalid_argument", "timeout"):
         alone.barrier(timeout=float("nan"))
@@ -115,6 +117,31 @@ def test_asyncio():
                     await device.run("Add", [1, 2], [1, 2, 3])
 
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
+def test_asyncio_loses_no_value_to_a_cancellation_and_no_cancellation_to_a_value(peers):
+    first, second = peers(2)
+    channels, got = second.rendezvous(), []
+
+    async def receive():
+        while True:
+            got.append(await channels.recv_async(first.task(0), "x"))
+
+    async def main():
+        for number in range(300):
+            first.rendezvous().send(first.task(1), "x", number)
+        while len(got) < 150:
+            with contextlib.suppress(TimeoutError):
+                got.append(await asyncio.wait_for(channels.recv_async(first.task(0), "x"), 1e-5 * (len(got) % 9 + 1)))
+        while len(got) < 300:
+            task = asyncio.create_task(receive())
+            await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled()
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    assert got == list(range(300))
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,26 @@ TEST_CASE("stop waits for a receiver that is busy or late", "[close][channel]") 
   stop.get();
 }
 
+TEST_CASE("a last value is kept although it arrives with its group's view and its sender's goodbye",
+          "[close][channel]") {
+  PeerCluster c(2, {.transport = EACH_TRANSPORT}, {0, 1});
+  const bool again = GENERATE(false, true);
+  if (again) c.found();
+  link_up(c);
+  const auto form = [&](int rank) { return again ? c.session(rank).regroup("all") : c.session(rank).group("all"); };
+  Pending<co::Group> forming = c.start(form(1));
+  CHECK(c.still_waits(forming));
+  {
+    const Freeze busy = c.freeze(1);
+    c.wait(form(0));
+    c.wait(c.rendezvous(0).send(task(1), "x", number(7)));
+    c.wait(c.servers[0].stop());
+  }
+  const co::Group all = forming.get();
+  check_blames(c.error_of(all.barrier()), co::Code::unavailable, 0, "has stopped");
+  CHECK(c.wait(c.rendezvous(1).recv(task(0), "x")) == number(7));
+}
+
 TEST_CASE("past stop_timeout, flush throws and stop logs what is abandoned", "[close][channel]") {
   const Log log;
   PeerCluster c(2, {.log = log.sink(), .transport = EACH_TRANSPORT, .stop_timeout = 200ms}, {1});

@@ -55,6 +55,8 @@ struct Damage {
   /// Removed or moved by an update.
   Hosts retired{};
   std::set<std::pair<Host, Host>> links{};
+  /// The pairs of hosts that a partition has parted, the lower first.
+  std::set<std::pair<Host, Host>> partitions{};
 
   void strike_link(Host a, Host b) {
     if (a == client_host || b == client_host) {

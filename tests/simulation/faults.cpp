@@ -61,6 +61,7 @@ void Faults::partition(Host host) {
   const bool harms = dice_.one_in(2);
   const Time time = harms ? harmful() : harmless();
   if (harms) cluster_.damage.strike_link(host, other);
+  if (harms) cluster_.damage.partitions.insert(std::minmax(host, other));
   cluster_.world.note(fmt::format("FAULT: nothing gets from host {} to {} for {} us", host, other, time / 1us));
   cluster_.wires.block(host, other);
   undo_after(time, [this, host, other] { cluster_.wires.unblock(host, other); });

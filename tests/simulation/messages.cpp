@@ -15,8 +15,8 @@ struct Script {
   std::string channel;
   std::uint32_t seed = 0;
   std::vector<std::int64_t> lengths;
-  /// If not, `recv_any` is no use: it fails once every other task is lost.
-  bool crosses_tasks = false;
+  /// Whether the listener also uses `recv_any`. Within one task that is no use: it fails once every other is lost.
+  bool from_any = false;
 
   co::Tensor line(std::size_t i) const { return pattern(static_cast<std::size_t>(lengths[i]), seed + i); }
 };
@@ -62,7 +62,7 @@ co::Async<> listen_to(co::Rendezvous rendezvous, co::DeviceName from, Script scr
   Dice dice(~script.seed);
   for (std::size_t i = 0; i < script.lengths.size(); ++i) {
     if (dice.one_in(3)) co_await co::sleep(up_to(dice, 2ms));
-    const bool from_any = dice.one_in(4) && script.crosses_tasks;
+    const bool from_any = dice.one_in(4) && script.from_any;
     co::Result<co::Tensor> got;
     bool heard = false;
     if (dice.one_in(3)) {
@@ -79,7 +79,7 @@ co::Async<> listen_to(co::Rendezvous rendezvous, co::DeviceName from, Script scr
 template <auto end>
 co::Async<> play_script(co::Call& call) {
   Script script{call.attr<std::string>("channel"), call.attr<std::uint32_t>("seed"),
-                call.attr<std::vector<std::int64_t>>("lengths"), call.attr<bool>("crosses_tasks")};
+                call.attr<std::vector<std::int64_t>>("lengths"), call.attr<bool>("from_any")};
   return end(call.rendezvous(), call.attr<std::string>("peer"), std::move(script));
 }
 
@@ -113,7 +113,7 @@ co::Async<> play_end(Talk& talk, bool speaks, bool as_kernel) {
   const co::Device device = talk.step ? talk.step.device(here) : here;
   const co::Handle done = device.run(speaks ? "Speak" : "Listen", co::attr("channel", script.channel),
                                      co::attr("seed", script.seed), co::attr("lengths", script.lengths),
-                                     co::attr("crosses_tasks", script.crosses_tasks), co::attr("peer", peer.str()));
+                                     co::attr("from_any", script.from_any), co::attr("peer", peer.str()));
   co_await done.ready();
 }
 
@@ -133,13 +133,16 @@ co::Async<> take_part(Talk& talk, bool speaks) {
 }
 
 /// A sender that is lost after its last send reports no error, and a receive from anyone, or from the sender's
-/// replacement, then waits by right. Nothing else needs watching: a mere cut must end the wait by itself.
+/// replacement, then waits by right. So does a receive from anyone while a partition keeps the sender from it. Nothing
+/// else needs watching: a mere cut must end the wait by itself.
 co::Async<> watch_speaker(Talk& talk) {
   const Damage& damage = talk.w.cluster.damage;
   const Host host = host_of(talk.speaker.name());
+  const Host listener = host_of(talk.listener.name());
   for (Time pause = 5ms;; pause = std::min(4 * pause, talk.w.cluster.plan.peer_timeout)) {
     co_await co::sleep(pause);
     if (host != client_host && (damage.struck | damage.retired).test(host)) co_return talk.give_up();
+    if (talk.script.from_any && damage.partitions.contains(std::minmax(host, listener))) co_return talk.give_up();
   }
 }
 
@@ -156,6 +159,7 @@ co::Async<> converse(Workload& w) {
                  static_cast<std::uint32_t>(w.dice.roll()),
                  {},
                  host_of(talk.speaker.name()) != host_of(talk.listener.name())};
+  talk.script.from_any = talk.script.from_any && talk.script.seed % 2 == 0;
   for (std::size_t left = 1 + w.dice.any_scale(8); left > 0; --left) {
     talk.script.lengths.push_back(static_cast<std::int64_t>(w.dice.pick_from(w.cluster.plan.lengths)));
   }

@@ -93,6 +93,10 @@ bool Workload::accounts_for(const Lineage& lineage, const co::Error& error) cons
   if (code == co::Code::not_found)
     return (lineage.named & (damage.struck | damage.retired | cluster.plan.budgeted)).any();
   if ((code != co::Code::unavailable && code != co::Code::aborted) || error.task().empty()) return false;
+  // A member that has no memory for a collective breaks its group, which all then report as `unavailable`.
+  if ((lineage.hosts & cluster.plan.budgeted).test(host_of(error.task())) &&
+      error.message().find("(max_memory)") != std::string::npos)
+    return true;
   const Hosts suspects = damage.suspects(lineage.hosts);
   // A link's failure names both its ends, since neither can tell which is at fault.
   for (Host host = 1; host <= cluster.plan.workers; ++host) {

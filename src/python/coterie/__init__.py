@@ -5,10 +5,10 @@ peers that a launcher has started. Every call that waits releases the GIL, takes
 Ctrl-C. Its twin `NAME_async` gives a `Future` at once, which asyncio can await.
 """
 
-# In a conda environment NumPy loads conda's libstdc++. `_core` would load the system's, which may be too old for PyTorch.
+# Under conda, NumPy loads conda's libstdc++. `_native` would load the system's, which may be too old for PyTorch.
 import numpy  # noqa: F401
 
-from . import _core
+from . import _native
 from ._arrays import lend
 from ._channels import Mailbox, Message, Rendezvous
 from ._cluster import ClusterSpec, Event
@@ -22,7 +22,7 @@ from ._server import Server, join, join_async
 from ._session import Session, StepSequence
 from ._waits import Future
 
-__version__: str = _core.version
+__version__: str = _native.version
 __all__ = [
     "Call",
     "ClusterSpec",

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from . import _core
+from . import _native
 from ._errors import Code, Error
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ def _as_numpy(given: ArrayLike) -> Array:
     try:
         if "bfloat16" not in str(getattr(given, "dtype", "")):
             return np.from_dlpack(given)
-        return _core.import_bfloat16(given)
+        return _native.import_bfloat16(given)
     except (BufferError, RuntimeError, TypeError) as error:
         message = f"the {type(given).__name__} must be dense, on the CPU and detached: {error}"
         raise Error(Code.invalid_argument, message) from error
@@ -50,16 +50,16 @@ def _packed(array: Array) -> tuple[Array, int]:
     return np.require(array, dtype, ["C", "A"]), number
 
 
-def readable(given: ArrayLike) -> _core.View:
+def readable(given: ArrayLike) -> _native.View:
     """It is lent, and so not copied by a call that returns before it has read it, if nobody will change it."""
     array = given if type(given) is np.ndarray else _as_numpy(given)
     if (number := _number_of(array)) is not None:
-        return _core.view_of(array, number, array is given and not array.flags.writeable)
+        return _native.view_of(array, number, array is given and not array.flags.writeable)
     packed, number = _packed(array)
-    return _core.view_of(packed, number, packed is not array)
+    return _native.view_of(packed, number, packed is not array)
 
 
-def writing(given: ArrayLike, begin: Callable[[_core.View], "_core.Operation[T]"]) -> "_core.Operation[T]":
+def writing(given: ArrayLike, begin: Callable[[_native.View], "_native.Operation[T]"]) -> "_native.Operation[T]":
     """Calls `begin` with the memory of `given`, or with a dense copy that is copied back if the operation succeeds."""
     array = given if type(given) is np.ndarray else _as_numpy(given)
     if array is not given and array.base is None:
@@ -67,14 +67,14 @@ def writing(given: ArrayLike, begin: Callable[[_core.View], "_core.Operation[T]"
     if not array.flags.writeable:
         raise Error(Code.invalid_argument, "the result is written in place, and the array is read-only")
     if (number := _number_of(array)) is not None:
-        return begin(_core.view_of(array, number, False))
+        return begin(_native.view_of(array, number, False))
     packed, number = _packed(array)
 
     def copy_back(result: T) -> T:
         array[...] = packed
         return result
 
-    return begin(_core.view_of(packed, number, False)).then(copy_back)
+    return begin(_native.view_of(packed, number, False)).then(copy_back)
 
 
 def lend(array: ArrayLike) -> Array:

@@ -1,6 +1,6 @@
 from typing import NamedTuple
 
-from . import _core
+from . import _native
 from ._arrays import Array, ArrayLike, readable, writing
 from ._errors import Error
 from ._waits import blocking, in_background
@@ -16,13 +16,13 @@ class Message(NamedTuple):
 class Rendezvous:
     """Named channels to every other task. Each is first-in first-out, and send and receive may come in either order."""
 
-    def __init__(self, core: _core.Rendezvous, owner: object) -> None:
+    def __init__(self, core: _native.Rendezvous, owner: object) -> None:
         """For the package: a context, a step, a session or a kernel's `Call` gives you one."""
         self._core = core
         self._owner = owner
 
     @blocking
-    def send(self, to: str, name: str, array: ArrayLike, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def send(self, to: str, name: str, array: ArrayLike, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Ends once the value is accepted, which is at once unless its channel is full."""
         return self._core.send(to, name, readable(array))
 
@@ -33,24 +33,24 @@ class Rendezvous:
     @blocking
     def send_from(
         self, to: str, name: str, array: ArrayLike, *, timeout: float | None = None
-    ) -> "_core.Operation[None]":
+    ) -> "_native.Operation[None]":
         """Sends the elements as one axis, without a copy, and ends once they have left `array`."""
         return self._core.send_from(to, name, readable(array))
 
     @blocking
-    def recv(self, sender: str, name: str, *, timeout: float | None = None) -> "_core.Operation[Array]":
+    def recv(self, sender: str, name: str, *, timeout: float | None = None) -> "_native.Operation[Array]":
         """The next value. A receive that times out loses none."""
         return self._core.recv(sender, name)
 
     @blocking
-    def recv_any(self, name: str, *, timeout: float | None = None) -> "_core.Operation[Message]":
+    def recv_any(self, name: str, *, timeout: float | None = None) -> "_native.Operation[Message]":
         """The next value of that name from anyone, taking the senders in turn."""
         return self._core.recv_any(name).then(Message._make)
 
     @blocking
     def recv_into(
         self, sender: str, name: str, out: ArrayLike, *, timeout: float | None = None
-    ) -> "_core.Operation[int]":
+    ) -> "_native.Operation[int]":
         """Receives the next value's elements, and gives their number. One that does not fit stays in the channel."""
         return writing(out, lambda view: self._core.recv_into(sender, name, view))
 
@@ -68,13 +68,13 @@ class Rendezvous:
 class Mailbox:
     """A bounded queue that belongs to a server. Any client may post to it, by `Device.post`."""
 
-    def __init__(self, core: _core.Mailbox, owner: object) -> None:
+    def __init__(self, core: _native.Mailbox, owner: object) -> None:
         """For the package: `Server.mailbox` gives you one."""
         self._core = core
         self._owner = owner
 
     @blocking
-    def recv(self, *, timeout: float | None = None) -> "_core.Operation[Message]":
+    def recv(self, *, timeout: float | None = None) -> "_native.Operation[Message]":
         """The oldest message. Once the mailbox is closed and empty, it raises `aborted`."""
         return self._core.recv().then(Message._make)
 

@@ -3,7 +3,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from . import _core
+from . import _native
 from ._errors import Error
 from ._waits import blocking, in_background
 
@@ -16,7 +16,7 @@ class ClusterSpec:
     def __init__(self, spec: "ClusterLike | None" = None) -> None:
         """Takes `{"worker": ["h1:7070", "h2:7070"]}`, the text `worker=h1:7070,h2:7070`, JSON, or a file of either."""
         text = str(spec) if isinstance(spec, ClusterSpec) else spec
-        self._core = to_core_cluster(text) if text else _core.ClusterSpec()
+        self._core = to_core_cluster(text) if text else _native.ClusterSpec()
 
     def set(self, job: str, index: int, address: str) -> None:
         """Adds a task, or moves it."""
@@ -40,10 +40,12 @@ class ClusterSpec:
         return isinstance(other, ClusterSpec) and self.tasks() == other.tasks()
 
 
-def to_core_cluster(spec: ClusterLike) -> _core.ClusterSpec:
+def to_core_cluster(spec: ClusterLike) -> _native.ClusterSpec:
     if isinstance(spec, ClusterSpec):
         return spec._core
-    return _core.ClusterSpec.load(json.dumps(dict(spec)) if isinstance(spec, Mapping) else os.fspath(spec))
+    if not isinstance(spec, Mapping | str | os.PathLike):
+        raise TypeError(f'a cluster is a dict such as {{"worker": ["HOST:PORT"]}}, its text or a path, not {spec!r}')
+    return _native.ClusterSpec.load(json.dumps(dict(spec)) if isinstance(spec, Mapping) else os.fspath(spec))
 
 
 class Event(NamedTuple):
@@ -61,7 +63,7 @@ def _to_event(fields: tuple[int, str, Error | None]) -> Event:
 class ClusterView:
     """What a context and a session have in common."""
 
-    _core: _core.Context | _core.Session
+    _core: _native.Context | _native.Session
 
     def tasks(self, job: str = "") -> list[str]:
         """The cluster's tasks, lost or not, or those of one job, in order."""
@@ -74,22 +76,22 @@ class ClusterView:
         return spec
 
     @blocking
-    def next_event(self, *, timeout: float | None = None) -> "_core.Operation[Event]":
+    def next_event(self, *, timeout: float | None = None) -> "_native.Operation[Event]":
         """The oldest change in the cluster that no caller has been given."""
         return self._core.next_event().then(_to_event)
 
     @blocking
-    def start_tracing(self, capacity: int = 1_000_000, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def start_tracing(self, capacity: int = 1_000_000, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Has every task record its ops, transfers and collectives, up to `capacity` each."""
         return self._core.start_tracing(capacity)
 
     @blocking
-    def stop_tracing(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def stop_tracing(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Stops the recording. What has been recorded can still be collected."""
         return self._core.stop_tracing()
 
     @blocking
-    def collect_trace(self, step: int | None = None, *, timeout: float | None = None) -> "_core.Operation[str]":
+    def collect_trace(self, step: int | None = None, *, timeout: float | None = None) -> "_native.Operation[str]":
         """Takes what the tasks have recorded, of one step or of everything, as JSON that Perfetto opens."""
         return self._core.collect_trace(step)
 

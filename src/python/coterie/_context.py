@@ -2,7 +2,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
-from . import _core, _process
+from . import _native, _process
 from ._channels import Rendezvous
 from ._cluster import ClusterLike, ClusterView, to_core_cluster
 from ._device import Device, Handle, Input
@@ -14,7 +14,7 @@ from ._waits import blocking, in_background
 class Step:
     """A scope with its own id, rendezvous and resources on every task that it touches. A `with` ends it."""
 
-    def __init__(self, core: _core.Step, context: "Context") -> None:
+    def __init__(self, core: _native.Step, context: "Context") -> None:
         """For the package: `Context.step` gives you one."""
         self._core = core
         self._context = context
@@ -38,7 +38,7 @@ class Step:
         self._core.cancel()
 
     @blocking
-    def end(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def end(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Waits for the step's ops, and then frees its resources and its unreceived values."""
         return self._core.end()
 
@@ -67,7 +67,7 @@ class Step:
 class Function:
     """Ops that `Context.trace` has recorded. Each task is sent its part once, and then one message for each call."""
 
-    def __init__(self, core: _core.Function, context: "Context", gives_tuple: bool) -> None:
+    def __init__(self, core: _native.Function, context: "Context", gives_tuple: bool) -> None:
         """For the package: `Context.trace` gives you one."""
         self._core = core
         self._context = context
@@ -90,9 +90,9 @@ class Context(ClusterView):
     It closes at the end of a `with`, once nothing refers to it, or when the process exits.
     """
 
-    _core: _core.Context
+    _core: _native.Context
 
-    def __init__(self, core: _core.Context) -> None:
+    def __init__(self, core: _native.Context) -> None:
         """For the package: `connect` gives you one."""
         self._core = core
         _process.close_when_dropped(self, core.close)
@@ -122,7 +122,7 @@ class Context(ClusterView):
         """Calls `body` once, with a handle for each parameter, and makes a function of the ops that it issues."""
         gives_tuple = False
 
-        def record(parameters: list[_core.Handle]) -> list[_core.Handle]:
+        def record(parameters: list[_native.Handle]) -> list[_native.Handle]:
             nonlocal gives_tuple
             result = body(*(Handle(parameter, self) for parameter in parameters))
             handles = list(result) if isinstance(result, Sequence) else [] if result is None else [result]
@@ -135,27 +135,27 @@ class Context(ClusterView):
         return Function(self._core.trace(getattr(body, "__name__", "function"), inputs, record), self, gives_tuple)
 
     @blocking
-    def sync(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def sync(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Waits for all work issued so far, and raises the earliest error that no wait has raised."""
         return self._core.sync()
 
     @blocking
-    def throttle(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def throttle(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Waits while some task is far behind the ops that it was given."""
         return self._core.throttle()
 
     @blocking
-    def stats(self, task: str, *, timeout: float | None = None) -> "_core.Operation[dict[str, int]]":
+    def stats(self, task: str, *, timeout: float | None = None) -> "_native.Operation[dict[str, int]]":
         """What the task holds, for all its contexts, by the names of C++'s `Stats`."""
         return self._core.stats(task)
 
     @blocking
-    def update(self, cluster: ClusterLike, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def update(self, cluster: ClusterLike, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Changes the cluster in place. A spec that came from `cluster()` changes only what was set or erased in it."""
         return self._core.update(to_core_cluster(cluster))
 
     @blocking
-    def close(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def close(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Frees the context on every task, and fails what still waits. It waits for no op: `sync` first for that."""
         return self._core.close()
 
@@ -181,9 +181,9 @@ class Context(ClusterView):
 @blocking
 def connect(
     cluster: ClusterLike, *, timeout: float | None = None, **options: Unpack[ContextOptions]
-) -> "_core.Operation[Context]":
+) -> "_native.Operation[Context]":
     """Makes a context on every task of `cluster`, which is a `ClusterSpec` or anything that makes one."""
-    return _core.Context.connect(to_core_cluster(cluster), prepare(options)).then(Context)
+    return _native.Context.connect(to_core_cluster(cluster), prepare(options)).then(Context)
 
 
 connect_async = in_background(connect)

@@ -1,21 +1,24 @@
 from collections.abc import Generator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
-from . import _core
+from . import _native
 from ._arrays import Array, ArrayLike, readable
 from ._errors import Code, Error
 from ._waits import blocking, in_background
+
+if TYPE_CHECKING:
+    from ._context import Context
 
 Lifetime: TypeAlias = Literal["step", "context", "server"]
 Input: TypeAlias = "Handle | ArrayLike"
 
 
-def _lifetime(name: str) -> _core.Lifetime:
-    if name not in _core.Lifetime.__members__:
+def _lifetime(name: str) -> _native.Lifetime:
+    if name not in _native.Lifetime.__members__:
         raise Error(Code.invalid_argument, f"a lifetime is 'step', 'context' or 'server', not {name!r}")
-    return _core.Lifetime[name]
+    return _native.Lifetime[name]
 
 
 def _attribute(name: str, value: object) -> object:
@@ -34,7 +37,7 @@ class Handle:
 
     __slots__ = ("_core", "_owner")
 
-    def __init__(self, core: _core.Handle, owner: object) -> None:
+    def __init__(self, core: _native.Handle, owner: "Context") -> None:
         """For the package: `Device.run` and `Device.put` give you one."""
         self._core = core
         self._owner = owner
@@ -45,21 +48,25 @@ class Handle:
         return Device(self._core.device(), self._owner)
 
     @blocking
-    def fetch(self, *, timeout: float | None = None) -> "_core.Operation[Array]":
+    def fetch(self, *, timeout: float | None = None) -> "_native.Operation[Array]":
         """The value, or the error of the first op that failed on the way to it."""
         return self._core.fetch()
 
     @blocking
-    def ready(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def ready(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Waits like `fetch`, but does not transfer the value."""
         return self._core.ready()
 
-    def to(self, device: "Device") -> "Handle":
+    def to(self, device: "Device | str") -> "Handle":
         """A copy on `device`, sent straight from where this one lives. It returns at once."""
-        return Handle(self._core.to(device._core), self._owner)
+        found = self._owner.device(device) if isinstance(device, str) else device
+        return Handle(self._core.to(found._core), self._owner)
 
     fetch_async = in_background(fetch)
     ready_async = in_background(ready)
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise TypeError("a Handle is no array: call its fetch() for one")
 
     def __await__(self) -> Generator[Any, None, Array]:
         return self.fetch_async().__await__()
@@ -71,7 +78,7 @@ class Handle:
 class Variable:
     """A tensor that stays on one device and can be changed. Its ops take effect in the order of their calls."""
 
-    def __init__(self, core: _core.Variable, device: "Device") -> None:
+    def __init__(self, core: _native.Variable, device: "Device") -> None:
         """For the package: `Device.variable` gives you one."""
         self._core = core
         self._device = device
@@ -94,7 +101,7 @@ class Device:
 
     __slots__ = ("_core", "_owner")
 
-    def __init__(self, core: _core.Device, owner: object) -> None:
+    def __init__(self, core: _native.Device, owner: "Context") -> None:
         """For the package: `Context.device` gives you one."""
         self._core = core
         self._owner = owner
@@ -113,12 +120,12 @@ class Device:
         """Sends an array here. You may change yours at once, unless you have given it by `lend`."""
         return Handle(self._core.put(readable(array)), self._owner)
 
-    def _input(self, given: Input) -> _core.Handle:
+    def _input(self, given: Input) -> _native.Handle:
         return given._core if isinstance(given, Handle) else self._core.put(readable(given))
 
     def _issue(
         self, op: str, inputs: Sequence[Input], after: Handle | Sequence[Handle], attributes: dict[str, object]
-    ) -> list[_core.Handle]:
+    ) -> list[_native.Handle]:
         earlier = [after._core] if isinstance(after, Handle) else [handle._core for handle in after]
         named = [(name, _attribute(name, value)) for name, value in attributes.items()]
         return self._core.run(op, list(map(self._input, inputs)), earlier, named)
@@ -145,7 +152,9 @@ class Device:
         return Variable(self._core.variable(name, first, _lifetime(lifetime)), self)
 
     @blocking
-    def resources(self, lifetime: Lifetime = "context", *, timeout: float | None = None) -> "_core.Operation[list[str]]":
+    def resources(
+        self, lifetime: Lifetime = "context", *, timeout: float | None = None
+    ) -> "_native.Operation[list[str]]":
         """The names of the variables and other resources here, sorted."""
         return self._core.resources(_lifetime(lifetime))
 
@@ -154,12 +163,12 @@ class Device:
         return Handle(self._core.drop_resource(name, _lifetime(lifetime)), self._owner)
 
     @blocking
-    def post(self, mailbox: str, array: ArrayLike, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def post(self, mailbox: str, array: ArrayLike, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Puts an array in a mailbox of this device's server, and waits until there is room for it."""
         return self._core.post(mailbox, readable(array))
 
     @blocking
-    def try_post(self, mailbox: str, array: ArrayLike, *, timeout: float | None = None) -> "_core.Operation[bool]":
+    def try_post(self, mailbox: str, array: ArrayLike, *, timeout: float | None = None) -> "_native.Operation[bool]":
         """Like `post`, but gives false, with nothing posted, if the mailbox is full."""
         return self._core.try_post(mailbox, readable(array))
 

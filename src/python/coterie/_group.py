@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from . import _core
+from . import _native
 from ._arrays import Array, ArrayLike, readable, writing
 from ._errors import Code, Error
 from ._waits import blocking, in_background
@@ -9,10 +9,10 @@ from ._waits import blocking, in_background
 Reduction: TypeAlias = Literal["sum", "product", "min", "max", "mean", "bit_and", "bit_or", "bit_xor"]
 Counts: TypeAlias = Sequence[int] | None
 
-_REDUCTIONS = dict(_core.Reduce.__members__)
+_REDUCTIONS = dict(_native.Reduce.__members__)
 
 
-def _reduction(op: str) -> _core.Reduce:
+def _reduction(op: str) -> _native.Reduce:
     if op not in _REDUCTIONS:
         raise Error(Code.invalid_argument, f"there is no reduction {op!r}, only {', '.join(_REDUCTIONS)}")
     return _REDUCTIONS[op]
@@ -28,7 +28,7 @@ class Group:
     The calls that write to your arrays take them as one axis. Those that give new arrays join and deal along the first.
     """
 
-    def __init__(self, core: _core.Group, owner: object) -> None:
+    def __init__(self, core: _native.Group, owner: object) -> None:
         """For the package: `Session.group` gives you one."""
         self._core = core
         self._owner = owner
@@ -71,23 +71,23 @@ class Group:
     @blocking
     def all_reduce(
         self, array: ArrayLike, op: Reduction = "sum", *, timeout: float | None = None
-    ) -> "_core.Operation[None]":
+    ) -> "_native.Operation[None]":
         """Combines the members' arrays in place. Every member gets the same bits."""
         return writing(array, lambda view: self._core.all_reduce_into(view, view, _reduction(op)))
 
     @blocking
     def reduce(
         self, array: ArrayLike, root: int = 0, op: Reduction = "sum", *, timeout: float | None = None
-    ) -> "_core.Operation[None]":
+    ) -> "_native.Operation[None]":
         """`all_reduce` that changes only the array of `root`."""
 
-        def begin(view: _core.View) -> "_core.Operation[None]":
+        def begin(view: _native.View) -> "_native.Operation[None]":
             return self._core.reduce_into(view, view, root, _reduction(op))
 
         return writing(array, begin) if root == self._rank else begin(readable(array))
 
     @blocking
-    def broadcast(self, array: ArrayLike, root: int = 0, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def broadcast(self, array: ArrayLike, root: int = 0, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Copies the array of `root` to the others', in place."""
         if root == self._rank:
             return self._core.broadcast_in_place(readable(array), root)
@@ -96,7 +96,7 @@ class Group:
     @blocking
     def all_gather_into(
         self, array: ArrayLike, out: ArrayLike, counts: Counts = None, *, timeout: float | None = None
-    ) -> "_core.Operation[None]":
+    ) -> "_native.Operation[None]":
         """Writes the members' elements to `out`, by rank. With `counts`, rank r gives `counts[r]` of them."""
         return writing(out, lambda view: self._core.all_gather_into(readable(array), view, counts))
 
@@ -109,7 +109,7 @@ class Group:
         counts: Counts = None,
         *,
         timeout: float | None = None,
-    ) -> "_core.Operation[None]":
+    ) -> "_native.Operation[None]":
         """Writes this rank's share of what `all_reduce` would give to `out`. With `counts`, rank r gets `counts[r]`."""
         return writing(out, lambda view: self._core.reduce_scatter_into(readable(array), view, _reduction(op), counts))
 
@@ -122,60 +122,60 @@ class Group:
         receive_counts: Counts = None,
         *,
         timeout: float | None = None,
-    ) -> "_core.Operation[None]":
+    ) -> "_native.Operation[None]":
         """Sends each rank its share of `array`, and writes the shares that it receives to `out`, by rank."""
         return writing(out, lambda view: self._core.all_to_all_into(readable(array), view, send_counts, receive_counts))
 
     @blocking
-    def all_gather(self, array: ArrayLike, *, timeout: float | None = None) -> "_core.Operation[Array]":
+    def all_gather(self, array: ArrayLike, *, timeout: float | None = None) -> "_native.Operation[Array]":
         """The members' arrays, joined. A scalar counts as one row."""
         return self._core.all_gather(readable(array))
 
     @blocking
     def reduce_scatter(
         self, array: ArrayLike, op: Reduction = "sum", *, timeout: float | None = None
-    ) -> "_core.Operation[Array]":
+    ) -> "_native.Operation[Array]":
         """This rank's rows of what `all_reduce` would give. Where they do not divide evenly, lower ranks get more."""
         return self._core.reduce_scatter(readable(array), _reduction(op))
 
     @blocking
-    def all_to_all(self, array: ArrayLike, *, timeout: float | None = None) -> "_core.Operation[Array]":
+    def all_to_all(self, array: ArrayLike, *, timeout: float | None = None) -> "_native.Operation[Array]":
         """This rank's rows of every member's array, joined."""
         return self._core.all_to_all(readable(array))
 
     @blocking
     def gather(
         self, array: ArrayLike, root: int = 0, *, timeout: float | None = None
-    ) -> "_core.Operation[Array | None]":
+    ) -> "_native.Operation[Array | None]":
         """On `root`, what `all_gather` would give. The others get `None`."""
         return self._core.gather(readable(array), root)
 
     @blocking
     def scatter(
         self, array: ArrayLike | None, root: int = 0, *, timeout: float | None = None
-    ) -> "_core.Operation[Array]":
+    ) -> "_native.Operation[Array]":
         """This rank's rows of the array of `root`. The others give `None`."""
         return self._core.scatter(None if array is None else readable(array), root)
 
     @blocking
-    def all_gather_list(self, array: ArrayLike, *, timeout: float | None = None) -> "_core.Operation[list[Array]]":
+    def all_gather_list(self, array: ArrayLike, *, timeout: float | None = None) -> "_native.Operation[list[Array]]":
         """Every member's array, by rank. Each may have any dtype and shape."""
         return self._core.all_gather_list(readable(array))
 
     @blocking
     def all_to_all_list(
         self, arrays: Sequence[ArrayLike], *, timeout: float | None = None
-    ) -> "_core.Operation[list[Array]]":
+    ) -> "_native.Operation[list[Array]]":
         """Sends `arrays[r]` to rank r, and gives what each member sent to this one."""
         return self._core.all_to_all_list([readable(array) for array in arrays])
 
     @blocking
-    def barrier(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def barrier(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Ends once every member has called it."""
         return self._core.barrier()
 
     @blocking
-    def split(self, colour: int, key: int = 0, *, timeout: float | None = None) -> "_core.Operation[Group | None]":
+    def split(self, colour: int, key: int = 0, *, timeout: float | None = None) -> "_native.Operation[Group | None]":
         """The group of the members that gave the same `colour`, ranked by `key`. A negative colour gives `None`."""
         return self._core.split(colour, key).then(lambda part: Group(part, self._owner) if part else None)
 
@@ -184,7 +184,7 @@ class Group:
         return Group(self._core.in_step(step), self._owner)
 
     @blocking
-    def close(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def close(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Frees the group, and its name, on this member. It waits for nobody."""
         return self._core.close()
 

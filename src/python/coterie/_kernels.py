@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from . import _core
+from . import _native
 from ._arrays import Array, readable
 from ._channels import Mailbox, Rendezvous
 from ._errors import Code, Error
@@ -17,7 +17,7 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 class Call:
     """A kernel's access to its op and its device. It is valid until the kernel has ended."""
 
-    def __init__(self, core: _core.KernelRun) -> None:
+    def __init__(self, core: _native.KernelRun) -> None:
         """For the package: a kernel whose first parameter is named `call` is given one."""
         self._core = core
 
@@ -47,7 +47,7 @@ class Call:
     @blocking
     def group(
         self, name: str, members: str | Sequence[str] = (), *, timeout: float | None = None
-    ) -> "_core.Operation[Group]":
+    ) -> "_native.Operation[Group]":
         """The group of the tasks that match `members`, or else of all workers, once a kernel on each has called it."""
         patterns = [members] if isinstance(members, str) else members
         return self._core.group(name, patterns).then(lambda core: Group(core, None))
@@ -69,7 +69,7 @@ def _to_error(raised: BaseException) -> Error:
 
 
 def _run(kernel: Callable[..., Any], takes_call: bool, outputs: int) -> Callable[..., None]:
-    def run(core: _core.KernelRun, inputs: list[Array], attributes: dict[str, object]) -> None:
+    def run(core: _native.KernelRun, inputs: list[Array], attributes: dict[str, object]) -> None:
         try:
             result = kernel(Call(core), *inputs, **attributes) if takes_call else kernel(*inputs, **attributes)
             results = result if isinstance(result, tuple) else () if result is None else (result,)
@@ -89,7 +89,7 @@ class Registry:
 
     def __init__(self, *, standard: bool = True) -> None:
         """It begins with the standard ops, or else with none."""
-        self._core = _core.Registry.standard() if standard else _core.Registry()
+        self._core = _native.Registry.standard() if standard else _native.Registry()
 
     def add(self, name: str, kernel: Callable[..., Any], *, outputs: int = 1) -> None:
         """Adds an op that is written in Python.

@@ -21,7 +21,7 @@ class _CommonOptions(TypedDict, total=False):
 
 
 class ServerOptions(_CommonOptions, total=False):
-    """The keywords of `Server` and `join`. They mean what the fields of C++'s `ServerOptions` do, with times in seconds."""
+    """The keywords of `Server` and `join`. They are the fields of C++'s `ServerOptions`, with times in seconds."""
 
     listen: str
     advertise: str
@@ -40,7 +40,7 @@ class ServerOptions(_CommonOptions, total=False):
 
 
 class ContextOptions(_CommonOptions, total=False):
-    """The keywords of `connect`. They mean what the fields of C++'s `ContextOptions` do, with times in seconds."""
+    """The keywords of `connect`. They are the fields of C++'s `ContextOptions`, with times in seconds."""
 
     keep_alive: float
     allow_missing: bool
@@ -54,7 +54,7 @@ def _log(level: int, line: bytes) -> None:
 
 
 def prepare(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Puts the options in the form that `_core` reads, and starts the threads that they need."""
+    """Puts the options in the form that `_native` reads, and starts the threads that they need."""
     _process.serve_callbacks()
     prepared = {"log": _log, **options}
     if isinstance(ops := options.get("ops"), Registry):

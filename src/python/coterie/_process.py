@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from . import _core
+from . import _native
 from ._errors import Error
 
 
@@ -18,7 +18,7 @@ class _Pool:
 
     MOST_THREADS = 64
 
-    def __init__(self, queue: _core.JobQueue, name: str) -> None:
+    def __init__(self, queue: _native.JobQueue, name: str) -> None:
         self.queue = queue
         self.threads: list[threading.Thread] = []
         self._name = name
@@ -43,20 +43,21 @@ class _Pool:
 
 _pools: dict[str, _Pool] = {}
 _open: set[Callable[[], object]] = set()
-_closing: set["_core.Operation[None]"] = set()
+_closing: set["_native.Operation[None]"] = set()
 
 
 def serve_callbacks() -> None:
     if "callbacks" not in _pools:
-        _pools["callbacks"] = _Pool(_core.callbacks(), "coterie-callback")
+        _pools["callbacks"] = _Pool(_native.callbacks(), "coterie-callback")
+        atexit.register(id, _AfterExitHandlers())
 
 
 def serve_kernels() -> None:
     if "kernels" not in _pools:
-        _pools["kernels"] = _Pool(_core.kernels(), "coterie-kernel")
+        _pools["kernels"] = _Pool(_native.kernels(), "coterie-kernel")
 
 
-def close_when_dropped(owner: object, close: Callable[[], "_core.Operation[None]"]) -> None:
+def close_when_dropped(owner: object, close: Callable[[], "_native.Operation[None]"]) -> None:
     """Begins `close` once `owner` is collected, or else at exit, which waits for it: a last send is not lost."""
 
     def begin() -> None:
@@ -69,11 +70,10 @@ def close_when_dropped(owner: object, close: Callable[[], "_core.Operation[None]
         operation.notify(lambda: _closing.discard(operation))
 
     finalizer = weakref.finalize(owner, begin)
-    finalizer.atexit = False
+    finalizer.atexit = False  # type: ignore[misc]
     _open.add(finalizer)
 
 
-@atexit.register
 def _finish() -> None:
     try:
         for finalizer in list(_open):
@@ -87,6 +87,13 @@ def _finish() -> None:
     until = time.monotonic() + 1  # a kernel may run for ever
     for thread in [thread for pool in _pools.values() for thread in pool.threads]:
         thread.join(until - time.monotonic())
+
+
+class _AfterExitHandlers:
+    """`atexit` drops its arguments once all handlers have run, so those that are older than this package can use it."""
+
+    def __del__(self) -> None:
+        _finish()
 
 
 def _forget_parent() -> None:

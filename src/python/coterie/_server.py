@@ -1,10 +1,10 @@
 from typing import Self, Unpack
 
-from . import _core, _process
+from . import _native, _process
 from ._channels import Mailbox
 from ._options import ServerOptions, prepare
 from ._session import Session
-from ._waits import Future, blocking, in_background
+from ._waits import Future, blocking, in_background, seconds
 
 
 class Server:
@@ -15,14 +15,14 @@ class Server:
 
     def __init__(self, *, timeout: float | None = None, **options: Unpack[ServerOptions]) -> None:
         """Starts it: by default with the standard ops, on a free port of loopback."""
-        self._adopt(_core.Server.start(prepare(options), False).wait(timeout))
+        self._adopt(_native.Server.start(prepare(options), False).wait(seconds(timeout)))
 
     @classmethod
     def start_async(cls, *, timeout: float | None = None, **options: Unpack[ServerOptions]) -> Future[Self]:
         """Begins `Server(...)`, and gives a `Future` of it."""
-        return Future(_core.Server.start(prepare(options), False).then(cls.__new__(cls)._adopt), timeout)
+        return Future(_native.Server.start(prepare(options), False).then(cls.__new__(cls)._adopt), seconds(timeout))
 
-    def _adopt(self, core: _core.Server) -> Self:
+    def _adopt(self, core: _native.Server) -> Self:
         self._core = core
         _process.close_when_dropped(self, core.stop)
         return self
@@ -46,17 +46,17 @@ class Server:
         return Mailbox(self._core.mailbox(name, messages, bytes), self)
 
     @blocking
-    def stats(self, *, timeout: float | None = None) -> "_core.Operation[dict[str, int]]":
+    def stats(self, *, timeout: float | None = None) -> "_native.Operation[dict[str, int]]":
         """What it holds, by the names of C++'s `Stats`."""
         return self._core.stats()
 
     @blocking
-    def flush(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def flush(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Waits until all that its session has sent is on its receivers' hosts."""
         return self._core.flush()
 
     @blocking
-    def stop(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def stop(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Sends what was accepted, says goodbye, and frees the port. It may be called again."""
         return self._core.stop()
 
@@ -81,9 +81,9 @@ class Server:
 
 
 @blocking
-def join(*, timeout: float | None = None, **options: Unpack[ServerOptions]) -> "_core.Operation[Session]":
+def join(*, timeout: float | None = None, **options: Unpack[ServerOptions]) -> "_native.Operation[Session]":
     """Takes this process's place among peers, as `coterie launch`, torchrun, mpirun, Slurm or Kubernetes tells it."""
-    return _core.Server.start(prepare(options), True).then(lambda core: Server.__new__(Server)._adopt(core).session())
+    return _native.Server.start(prepare(options), True).then(lambda core: Server.__new__(Server)._adopt(core).session())
 
 
 join_async = in_background(join)

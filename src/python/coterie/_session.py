@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, Self
 
-from . import _core
+from . import _native
 from ._channels import Rendezvous
 from ._cluster import ClusterView
 from ._errors import Code, Error
@@ -15,18 +15,18 @@ if TYPE_CHECKING:
 class StepSequence:
     """Gives every task the same run of step ids, with no message for each step."""
 
-    def __init__(self, core: _core.StepSequence, owner: object) -> None:
+    def __init__(self, core: _native.StepSequence, owner: object) -> None:
         """For the package: `Session.step_sequence` gives you one."""
         self._core = core
         self._owner = owner
 
     @blocking
-    def refresh(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def refresh(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Once every task that is not lost has called it, the leader draws a new id for all."""
         return self._core.refresh()
 
     @blocking
-    def catch_up(self, *, timeout: float | None = None) -> "_core.Operation[None]":
+    def catch_up(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """For one task alone: copies the leader's present id."""
         return self._core.catch_up()
 
@@ -45,9 +45,9 @@ class StepSequence:
 class Session(ClusterView):
     """A server's place among peers that all run the same program. The end of a `with` stops the server."""
 
-    _core: _core.Session
+    _core: _native.Session
 
-    def __init__(self, core: _core.Session, server: "Server") -> None:
+    def __init__(self, core: _native.Session, server: "Server") -> None:
         """For the package: `join` or `Server.session` gives you one."""
         self._core = core
         self._server = server
@@ -100,7 +100,7 @@ class Session(ClusterView):
         *,
         order: Literal["ranks", "tree"] = "ranks",
         timeout: float | None = None,
-    ) -> "_core.Operation[Group]":
+    ) -> "_native.Operation[Group]":
         """The group of the tasks that match `members`, or else of all. It waits until they have all called it.
 
         With `order="tree"` large groups reduce faster, but a float sum then depends on the size and the hosts.
@@ -111,8 +111,8 @@ class Session(ClusterView):
         return self._core.group(name, patterns, order == "tree").then(lambda core: Group(core, self))
 
     @blocking
-    def regroup(self, name: str, *, min_size: int = 1, timeout: float | None = 300) -> "_core.Operation[Group]":
-        """The group's next generation: the members that survive, each of which must call it, and those who wait to join.
+    def regroup(self, name: str, *, min_size: int = 1, timeout: float | None = 300) -> "_native.Operation[Group]":
+        """The group's next generation: the members that survive, each of which must call it, and any joiners.
 
         It waits for joiners until there are `min_size` members.
         """

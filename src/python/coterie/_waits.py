@@ -5,9 +5,10 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Generator
+from datetime import timedelta
 from typing import Any, ParamSpec, TypeVar
 
-from . import _core
+from . import _native
 from ._errors import Code, Error
 
 P = ParamSpec("P")
@@ -20,7 +21,7 @@ class Future(concurrent.futures.Future[T]):
     Dropping it neither waits nor cancels.
     """
 
-    def __init__(self, operation: "_core.Operation[T]", timeout: float | None = None) -> None:
+    def __init__(self, operation: "_native.Operation[T]", timeout: float | None = None) -> None:
         """For the package: a call whose name ends in `_async` gives you one."""
         super().__init__()
         self._operation = operation
@@ -47,7 +48,22 @@ class Future(concurrent.futures.Future[T]):
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio  # which takes longer to import than this package does
 
-        return asyncio.wrap_future(self).__await__()
+        try:
+            return (yield from asyncio.wrap_future(self).__await__())
+        except asyncio.CancelledError:
+            self.cancel()
+            task = asyncio.current_task()
+            if task is None or not self.done() or self.cancelled() or self.exception():
+                raise
+
+        # A value has crossed the cancellation. It is returned, and the task's next wait is cancelled instead.
+        def cancel_again() -> None:
+            if task.cancelling():
+                task.uncancel()
+                task.cancel()
+
+        task.get_loop().call_soon(cancel_again)
+        return self.result()
 
     def _settle(self) -> None:
         with self._settling:
@@ -66,12 +82,23 @@ class Future(concurrent.futures.Future[T]):
                 self.set_result(value)
 
 
-def blocking(begin: Callable[P, "_core.Operation[T]"]) -> Callable[P, T]:
+def seconds(timeout: float | timedelta | None) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else None if timeout is None else float(timeout)
+
+
+def _timeout_in(kwargs: dict[str, Any]) -> float | None:
+    """It is checked before the call begins, since a collective that has begun has taken its turn."""
+    if "timeout" in kwargs:
+        kwargs["timeout"] = seconds(kwargs["timeout"])
+    return kwargs.get("timeout")
+
+
+def blocking(begin: Callable[P, "_native.Operation[T]"]) -> Callable[P, T]:
     """`begin` declares the keyword `timeout`, which is applied here."""
 
     @functools.wraps(begin)
     def wait(*args: P.args, **kwargs: P.kwargs) -> T:
-        timeout: Any = kwargs.get("timeout")
+        timeout = _timeout_in(kwargs) if kwargs else None
         return begin(*args, **kwargs).wait(timeout)
 
     wait.__signature__ = inspect.signature(begin).replace(return_annotation=inspect.Signature.empty)  # type: ignore[attr-defined]
@@ -84,7 +111,7 @@ def in_background(wait: Callable[P, T]) -> Callable[P, Future[T]]:
 
     @functools.wraps(wait)
     def start(*args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        timeout: Any = kwargs.get("timeout")
+        timeout = _timeout_in(kwargs) if kwargs else None
         return Future(begin(*args, **kwargs), timeout)
 
     start.__name__ += "_async"

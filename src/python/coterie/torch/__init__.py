@@ -3,8 +3,8 @@
 `init_process_group("coterie")` needs no import: PyTorch finds the back end by its entry point.
 """
 
-from ._backend import register
 from ._elastic import train_elastically
+from ._registration import register
 from ._work import BackendError
 
 __all__ = ["BackendError", "register", "train_elastically"]

@@ -1,6 +1,5 @@
 import contextlib
 import time
-import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -10,16 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from .. import _core
+from .. import _native
 from .._errors import Code, Error
 from .._group import Group
 from .._session import Session
 from . import _tensors as tensors
-from ._meeting import meet
-from ._tensors import Afterwards, only, readable, writable
-from ._work import BackendError, Work, hand_back_works, to_backend_error
+from ._tensors import Afterwards, apart, only, readable, writable
+from ._work import BackendError, Transfer, Work, to_backend_error
 
-Operations = list["_core.Operation[Any]"]
+Operations = list["_native.Operation[Any]"]
 Options = Any
 
 
@@ -28,6 +26,10 @@ class Members(NamedTuple):
 
     session: Session
     group: Group
+
+
+# With TORCH_DISTRIBUTED_DEBUG=DETAIL, PyTorch keeps only the C++ half of a back end alive.
+_in_use: set["Backend"] = set()
 
 
 def _check_size(name: str, tensor: Tensor, expected: int) -> None:
@@ -43,10 +45,7 @@ class Backend(c10d.Backend):
     supports_abort_hooks = supports_coalescing = supports_reconfigure = supports_splitting = supports_window = False
     supports_time_estimate = _supports_time_estimate = False
 
-    def __init__(
-        self, members: Members, global_ranks: Sequence[int], timeout: timedelta, users: "weakref.WeakSet[Backend] | None"
-    ) -> None:
-        """The last of `users` to be shut down stops the server."""
+    def __init__(self, members: Members, global_ranks: Sequence[int], timeout: timedelta, owns_server: bool) -> None:
         session, group = members
         super().__init__(group.rank, group.size)
         self._members = members
@@ -58,11 +57,10 @@ class Backend(c10d.Backend):
         self._channel = f"{group.name}/{group.generation}/tag "
         self._seconds = timeout.total_seconds()
         self._calls = self._monitored_barriers = 0
-        self._under_way: list[Work] = []
+        self._under_way: set[Work] = set()
         self._sweep_at = 1
-        self._users = users
-        if users is not None:
-            users.add(self)
+        self._owns_server = owns_server
+        _in_use.add(self)
         self.loss: BackendError | None = None
 
     def _translate(self, error: Error) -> BackendError:
@@ -86,14 +84,14 @@ class Backend(c10d.Backend):
             return None
         for operation in operations:
             operation.start(seconds)
-        work = Work(operations, outputs, afterwards, self._translate, None)
+        work = Work(operations, outputs, afterwards, self._translate, self._under_way)
         if not opts.asyncOp:
             work.wait()
             return None
-        if len(self._under_way) >= self._sweep_at:
-            self._under_way = [earlier for earlier in self._under_way if not earlier.is_completed()]
-            self._sweep_at = 1 + 2 * len(self._under_way)
-        self._under_way.append(work)
+        if afterwards:  # the outputs must be written even if nobody waits
+            work.finish_in_background()
+        if len(self._under_way) > self._sweep_at:  # some may have been dropped
+            self._sweep_at = 2 * sum(not earlier.is_completed() for earlier in list(self._under_way)) + 1
         return work
 
     def broadcast(self, given: list[Tensor], opts: Options) -> Work | None:
@@ -109,8 +107,10 @@ class Backend(c10d.Backend):
         out = writable(tensor, afterwards)
         return [self._group.all_reduce_into(out if term is tensor else readable(term), out, reduce)]
 
-    def _all_reduce_sparse(self, tensor: Tensor, term: Tensor, reduce: _core.Reduce, afterwards: Afterwards) -> Operations:
-        if reduce not in (_core.Reduce.sum, _core.Reduce.mean):
+    def _all_reduce_sparse(
+        self, tensor: Tensor, term: Tensor, reduce: _native.Reduce, afterwards: Afterwards
+    ) -> Operations:
+        if reduce not in (_native.Reduce.sum, _native.Reduce.mean):
             raise ValueError("the coterie back end reduces sparse tensors by SUM and AVG only")
         term = term.detach().coalesce()
         indices, values = (self._group.all_gather_list(readable(part)) for part in (term.indices().T, term.values()))
@@ -122,7 +122,7 @@ class Backend(c10d.Backend):
             terms = terms.view(len(places), *term.shape[term.sparse_dim() :])
             total = torch.sparse_coo_tensor(places.T, terms, term.shape, check_invariants=True).coalesce()
             with torch.no_grad():
-                tensor.copy_(total if reduce == _core.Reduce.sum else total / self._size)
+                tensor.copy_(total if reduce == _native.Reduce.sum else total / self._size)
 
         afterwards.append(add_up)
         return [indices, values]
@@ -146,7 +146,9 @@ class Backend(c10d.Backend):
         operation = self._group.reduce_into(out if term is tensor else readable(term), out, root, reduce)
         return self._end([operation], given, afterwards, opts)
 
-    def _all_gather_list(self, outputs: list[Tensor], tensor: Tensor, afterwards: Afterwards) -> "_core.Operation[None]":
+    def _all_gather_list(
+        self, outputs: list[Tensor], tensor: Tensor, afterwards: Afterwards
+    ) -> "_native.Operation[None]":
         room = tensors.room_for(outputs, self._size, afterwards)
         _check_size("input", tensor, outputs[self._rank].numel())
         return self._group.all_gather_into(readable(tensor), room, tensors.counts(outputs))
@@ -164,9 +166,10 @@ class Backend(c10d.Backend):
         operations = [self._all_gather_list(of_input, tensor, afterwards) for tensor, *of_input in columns]
         return self._end(operations, [tensor for of_rank in outputs for tensor in of_rank], afterwards, opts)
 
-    def _all_gather(self, output: Tensor, tensor: Tensor, afterwards: Afterwards) -> "_core.Operation[None]":
+    def _all_gather(self, output: Tensor, tensor: Tensor, afterwards: Afterwards) -> "_native.Operation[None]":
         _check_size("output", output, self._size * tensor.numel())
-        return self._group.all_gather_into(readable(tensor), writable(output, afterwards), None)
+        room = writable(output, afterwards)
+        return self._group.all_gather_into(readable(apart(tensor, output, self._rank * tensor.nbytes)), room, None)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Options) -> Work | None:
         afterwards: Afterwards = []
@@ -216,16 +219,19 @@ class Backend(c10d.Backend):
 
     def _reduce_scatter(
         self, output: Tensor, tensor: Tensor, op: dist.ReduceOp, afterwards: Afterwards
-    ) -> "_core.Operation[None]":
+    ) -> "_native.Operation[None]":
         _check_size("input", tensor, self._size * output.numel())
         reduce, term = tensors.reduction(op, tensor)
-        return self._group.reduce_scatter_into(readable(term), writable(output, afterwards), reduce, None)
+        room, term = writable(output, afterwards), apart(term, output, -self._rank * output.nbytes)
+        return self._group.reduce_scatter_into(readable(term), room, reduce, None)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options) -> Work | None:
         afterwards: Afterwards = []
         return self._end([self._reduce_scatter(output, tensor, opts.reduceOp, afterwards)], [output], afterwards, opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], opts: Options) -> Work | None:
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Options
+    ) -> Work | None:
         afterwards: Afterwards = []
         pairs = zip(outputs, inputs, strict=True)
         operations = [self._reduce_scatter(*pair, opts.reduceOp, afterwards) for pair in pairs]
@@ -235,7 +241,9 @@ class Backend(c10d.Backend):
         total = len(tensor) if tensor.dim() != 0 else 1
         rows = given or [total // self._size] * self._size
         if len(rows) != self._size or sum(rows) != total or min(rows) < 0:
-            raise ValueError(f"{total} rows cannot be split {f'as {given}' if given else 'evenly'} among {self._size} ranks")
+            raise ValueError(
+                f"{total} rows cannot be split {f'as {given}' if given else 'evenly'} among {self._size} ranks"
+            )
         return [tensors.count(tensor, each * tensor.shape[1:].numel()) for each in rows]
 
     def all_to_all_single(
@@ -244,8 +252,10 @@ class Backend(c10d.Backend):
         afterwards: Afterwards = []
         sent, received = self._counts_of_rows(tensor, input_rows), self._counts_of_rows(output, output_rows)
         room = writable(output, afterwards)
-        source = tensor.detach().clone() if tensor.data_ptr() == output.data_ptr() else tensor
-        return self._end([self._group.all_to_all_into(readable(source), room, sent, received)], [output], afterwards, opts)
+        source = apart(tensor, output)
+        return self._end(
+            [self._group.all_to_all_into(readable(source), room, sent, received)], [output], afterwards, opts
+        )
 
     def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Options) -> Work | None:
         afterwards: Afterwards = []
@@ -255,7 +265,7 @@ class Backend(c10d.Backend):
 
     def barrier(self, opts: Options) -> Work | None:
         """Like Gloo's, it also waits for this rank's earlier collectives."""
-        earlier, self._under_way = self._under_way, []
+        earlier = list(self._under_way)
 
         def await_earlier() -> None:
             for work in earlier:
@@ -269,19 +279,21 @@ class Backend(c10d.Backend):
             raise ValueError(f"there is no rank {rank} in a group of {self._size}")
         return self._tasks[rank]
 
-    def _transfer(self, operation: "_core.Operation[Any]", given: list[Tensor], afterwards: Afterwards) -> Work:
-        """Its timeout counts from `wait`, since a receive may be posted long before its value is due."""
+    def _transfer(self, operation: "_native.Operation[Any]", given: list[Tensor], afterwards: Afterwards) -> Transfer:
         operation.start(None)
-        return Work([operation], given, afterwards, self._translate, self._seconds)
+        work = Transfer([operation], given, afterwards, self._translate, set())
+        work.seconds = self._seconds
+        return work
 
     def send(self, given: list[Tensor], rank: int, tag: int) -> Work:
-        operation = self._channels.send_from(self._task(rank), f"{self._channel}{tag}", readable(only(given)))
-        return self._transfer(operation, given, [])
+        data = readable(only(given), as_bytes=True)
+        return self._transfer(self._channels.send_from(self._task(rank), f"{self._channel}{tag}", data), given, [])
 
     def recv(self, given: list[Tensor], rank: int, tag: int) -> Work:
         afterwards: Afterwards = []
-        room = writable(only(given), afterwards)
-        work = self._transfer(self._channels.recv_into(self._task(rank), f"{self._channel}{tag}", room), given, afterwards)
+        room = writable(only(given), afterwards, as_bytes=True)
+        operation = self._channels.recv_into(self._task(rank), f"{self._channel}{tag}", room)
+        work = self._transfer(operation, given, afterwards)
         work.sender = rank
         return work
 
@@ -291,17 +303,17 @@ class Backend(c10d.Backend):
         operation = self._channels.recv_any(f"{self._channel}{tag}")
 
         def store() -> None:
-            sender, array = operation.result()
-            if array.nbytes != tensor.nbytes:
-                raise Error(Code.invalid_argument, f"it sent {array.nbytes} bytes, for a tensor of {tensor.nbytes}", sender)
-            tensors.assign(tensor, tensors.from_bytes(array, tensor.dtype))
+            sender, data = operation.result()
+            if data.nbytes > tensor.nbytes:
+                raise Error(Code.out_of_range, f"it sent {data.nbytes} bytes, for a tensor of {tensor.nbytes}", sender)
+            tensors.assign_bytes(tensor, data)
             work.sender = self._tasks.index(sender)
 
         work = self._transfer(operation, given, [store])
         return work
 
     def monitored_barrier(self, opts: Options, wait_all_ranks: bool) -> None:
-        """Rank 0 hears from each rank and then answers. The errors have the words that programs look for in Gloo's."""
+        """Rank 0 hears from each rank and then answers. The errors have the words that tests look for in Gloo's."""
         self._monitored_barriers += 1
         name, nothing = f"{self._channel}barrier {self._monitored_barriers}", readable(torch.empty(0, device="cpu"))
         timeout = opts.timeout.total_seconds()
@@ -345,22 +357,21 @@ class Backend(c10d.Backend):
         except Error as error:
             raise self._translate(error) from None
         global_ranks = [self._global_ranks[task] for task in staying]
-        return Backend(Members(session, smaller), global_ranks, timedelta(seconds=self._seconds), self._users)
+        return Backend(Members(session, smaller), global_ranks, timedelta(seconds=self._seconds), self._owns_server)
 
     def _leave(self) -> bool:
         """Whether the server is no longer needed."""
-        if self._users is None:
+        _in_use.discard(self)
+        if not self._owns_server:
             return False
-        self._users.discard(self)
         self._group.close().wait(None)
-        return not self._users
+        return all(other._members.session is not self._members.session for other in list(_in_use))
 
     def shutdown(self) -> None:
         """Lets this rank's collectives end, and delivers what it has sent."""
-        for work in self._under_way:
+        for work in list(self._under_way):
             with contextlib.suppress(BackendError):
                 work.wait()
-        self._under_way = []
         if self._leave():
             self._members.session.server.stop()
 
@@ -383,31 +394,3 @@ class Backend(c10d.Backend):
 
     def _get_sequence_number_for_group(self) -> int:
         return self._calls
-
-
-def _create(opts: c10d._DistributedBackendOptions, given: object) -> Backend:
-    rank, size = opts.group_rank, opts.group_size
-    global_ranks = opts.global_ranks_in_group or range(size)
-    if isinstance(given, Members):
-        return Backend(given, global_ranks, opts.timeout, None)
-    try:
-        session = meet(opts.store, rank, size, opts.timeout)
-        group = session.group("all", timeout=opts.timeout.total_seconds())
-    except Error as error:
-        ranks = {f"/job:rank/replica:0/task:{place}": each for place, each in enumerate(global_ranks)}
-        raise to_backend_error(error, ranks) from None
-    return Backend(Members(session, group), global_ranks, opts.timeout, weakref.WeakSet())
-
-
-def register() -> None:
-    """Makes `"coterie"` a back end. PyTorch calls this by itself, unless the package is used without being installed."""
-    version = tuple(map(int, torch.__version__.split(".")[:2]))
-    if version < (2, 14):
-        raise RuntimeError(f"the coterie back end needs PyTorch 2.14 or later, and this is {torch.__version__}")
-    if "coterie" in dist.Backend.backend_list:
-        return
-    dist.Backend.register_backend("coterie", _create, extended_api=True, devices=["cpu"])
-    if version >= (2, 16):
-        return
-    starts = ("all", "_allgather", "barrier", "broadcast", "gather", "recv", "reduce", "_reduce", "scatter", "send")
-    hand_back_works([name for name in dir(dist.ProcessGroup) if name.startswith(starts)])

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Unpack
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import Code, Error
@@ -14,7 +15,8 @@ from .._group import Group
 from .._options import ServerOptions
 from .._server import join
 from .._session import Session
-from ._backend import Backend, Members, register
+from ._backend import Backend, Members
+from ._registration import register
 
 _logger = logging.getLogger("coterie")
 
@@ -54,7 +56,7 @@ class _Training:
         """Trains in one generation of the group, until the end or until a task waits to join."""
         group, seconds = members.group, self.timeout.total_seconds()
         self.done = _catch_up(group, self.done, self.state, seconds)
-        place: dict[str, Any] = {"rank": group.rank, "world_size": group.size, "store": dist.HashStore()}
+        place: dict[str, Any] = {"rank": group.rank, "world_size": group.size, "store": HashStore()}
         dist.init_process_group("coterie", timeout=self.timeout, pg_options=members, **place)
         backend = dist.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
         assert isinstance(backend, Backend)
@@ -95,8 +97,8 @@ def train_elastically(
     """Calls `step(ddp, number)` for each number below `steps`, on as many ranks as are alive. Returns the final rank.
 
     `ddp` is `model` in `DistributedDataParallel`, with its gradients cleared, and `state` is whatever else has a
-    `state_dict` that all ranks share, such as the optimizer. Each process finds its place as `coterie.join` does. Do not
-    call `init_process_group`: during `step` the default process group is that of the present members, so ask
+    `state_dict` that all ranks share, such as the optimizer. Each process finds its place as `coterie.join` does.
+    Do not call `init_process_group`: during `step` the default process group is that of the present members, so ask
     `dist.get_rank()` and `dist.get_world_size()` each time.
 
     When a rank is lost the others repeat the step, so update `state` only after the step's last collective. A process

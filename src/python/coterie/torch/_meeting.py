@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .._errors import Code, Error
 from .._server import Server
@@ -26,13 +26,13 @@ def _locality() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
 
 
-def _store_host(store: dist.Store) -> str | None:
-    while isinstance(store, dist.PrefixStore):
+def _store_host(store: Store) -> str | None:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    return store.host if isinstance(store, TCPStore) else None
 
 
-def _own_host(store: dist.Store) -> str | None:
+def _own_host(store: Store) -> str | None:
     """Where other hosts reach this one. `None` if it is the store's, since they know that better."""
     store_host = _store_host(store)
     if store_host is None:
@@ -56,7 +56,7 @@ def _start(rank: int, size: int, host: str, answer: dict[str, Any], **options: A
     )
 
 
-def _await_keys(store: dist.Store, keys: dict[int, str], seconds: float) -> list[bytes]:
+def _await_keys(store: Store, keys: dict[int, str], seconds: float) -> list[bytes]:
     """`keys` has the key that each rank writes. It polls, since a store's own wait ignores Ctrl-C and names nobody."""
     until, pause = time.monotonic() + seconds, 0.0005
     while not store.check(list(keys.values())):
@@ -69,7 +69,7 @@ def _await_keys(store: dist.Store, keys: dict[int, str], seconds: float) -> list
     return [store.get(key) for key in keys.values()]
 
 
-def _host_meeting(store: dist.Store, size: int, seconds: float) -> Server:
+def _host_meeting(store: Store, size: int, seconds: float) -> Server:
     keys = {rank: f"greeting/{rank}" for rank in range(1, size)}
     greetings = [json.loads(text) for text in _await_keys(store, keys, seconds)] if keys else []
     here = _locality()
@@ -98,7 +98,7 @@ def _host_meeting(store: dist.Store, size: int, seconds: float) -> Server:
     return server
 
 
-def _attend_meeting(store: dist.Store, rank: int, size: int, seconds: float) -> Server:
+def _attend_meeting(store: Store, rank: int, size: int, seconds: float) -> Server:
     name = secrets.token_hex(8)
     store.set(f"greeting/{rank}", json.dumps({"name": name, "locality": _locality()}))
     answer = json.loads(_await_keys(store, {0: f"answer/{name}"}, seconds)[0])
@@ -116,7 +116,7 @@ def _attend_meeting(store: dist.Store, rank: int, size: int, seconds: float) -> 
     return server
 
 
-def meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Session:
+def meet(store: Store, rank: int, size: int, timeout: timedelta) -> Session:
     """Ranks that share a host listen on loopback, and otherwise on every interface."""
     seconds = timeout.total_seconds()
     server = _host_meeting(store, size, seconds) if rank == 0 else _attend_meeting(store, rank, size, seconds)

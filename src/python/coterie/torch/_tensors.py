@@ -1,4 +1,4 @@
-"""The memory of PyTorch's tensors. It is taken by address, since DLPack would cost more than a small collective does."""
+"""The memory of PyTorch's tensors. It is taken by address, since DLPack costs more than a small collective does."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,14 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _core
+from .. import _native
 from .._arrays import DTYPE_NAMES, Array
 
 _NUMBERS = {getattr(torch, name): number for number, name in enumerate(DTYPE_NAMES)}
 _NUMBERS |= {dtype.to_complex(): _NUMBERS[dtype] for dtype in (torch.float16, torch.float32, torch.float64)}
 _BYTES = _NUMBERS[torch.uint8]
 
-_Op, _Reduce = dist.ReduceOp.RedOpType, _core.Reduce
+_Op: Any = dist.ReduceOp.RedOpType  # whose stub lacks its members
+_Reduce = _native.Reduce
 _BITWISE = {_Op.BAND: _Reduce.bit_and, _Op.BOR: _Reduce.bit_or, _Op.BXOR: _Reduce.bit_xor}
 _LINEAR = {_Op.SUM: _Reduce.sum, _Op.AVG: _Reduce.mean, _Op.PREMUL_SUM: _Reduce.sum}
 _OF_NUMBERS = _LINEAR | _BITWISE | {_Op.PRODUCT: _Reduce.product, _Op.MIN: _Reduce.min, _Op.MAX: _Reduce.max}
@@ -27,7 +28,7 @@ _REDUCTIONS = {dtype: _LINEAR if dtype.is_complex else _OF_NUMBERS for dtype in 
 Afterwards = list[Callable[[], object]]
 
 
-def reduction(op: dist.ReduceOp, tensor: Tensor) -> tuple[_core.Reduce, Tensor]:
+def reduction(op: Any, tensor: Tensor) -> tuple[_native.Reduce, Tensor]:  # noqa: ANN401
     """The library's reduction, and this rank's term of it."""
     kind = op.op
     found = _REDUCTIONS.get(tensor.dtype, {}).get(kind)
@@ -53,28 +54,34 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _view(dense: Tensor) -> _core.View:
+def _view(dense: Tensor, as_bytes: bool = False) -> _native.View:
     """A dtype that the library lacks, such as float8, travels as bytes."""
     address, size = dense.data_ptr(), dense.nbytes
     if address == 0 and size != 0:
         raise ValueError(f"this {type(dense).__name__} has no memory of its own")
-    return _core.view_at(address, size, _NUMBERS.get(dense.dtype, _BYTES), dense)
+    return _native.view_at(address, size, _BYTES if as_bytes else _NUMBERS.get(dense.dtype, _BYTES), dense)
 
 
 def _packed(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def readable(tensor: Tensor) -> _core.View:
-    return _view(tensor if _is_dense(tensor) else _packed(tensor))
+def readable(tensor: Tensor, as_bytes: bool = False) -> _native.View:
+    return _view(tensor if _is_dense(tensor) else _packed(tensor), as_bytes)
 
 
-def writable(tensor: Tensor, afterwards: Afterwards) -> _core.View:
+def writable(tensor: Tensor, afterwards: Afterwards, as_bytes: bool = False) -> _native.View:
     if _is_dense(tensor):
-        return _view(tensor)
+        return _view(tensor, as_bytes)
     packed = _packed(tensor)
     afterwards.append(lambda: assign(tensor, packed))
-    return _view(packed)
+    return _view(packed, as_bytes)
+
+
+def apart(tensor: Tensor, output: Tensor, allowed_offset: int | None = None) -> Tensor:
+    """`tensor`, or a copy if it overlaps `output` and does not begin `allowed_offset` bytes after it."""
+    offset = tensor.data_ptr() - output.data_ptr()
+    return tensor.detach().clone() if -tensor.nbytes < offset < output.nbytes and offset != allowed_offset else tensor
 
 
 def assign(tensor: Tensor, value: Tensor) -> None:
@@ -103,16 +110,25 @@ def _check_list(tensors: Sequence[Tensor], ranks: int) -> None:
 
 def joined(tensors: Sequence[Tensor], ranks: int) -> Tensor:
     _check_list(tensors, ranks)
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    whole = torch.empty(0, dtype=tensors[0].dtype, device="cpu")  # which keeps autocast from changing the dtype
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors], out=whole)
 
 
-def room_for(tensors: Sequence[Tensor], ranks: int, afterwards: Afterwards) -> _core.View:
+def room_for(tensors: Sequence[Tensor], ranks: int, afterwards: Afterwards) -> _native.View:
     """One buffer that is dealt out to `tensors` afterwards."""
     _check_list(tensors, ranks)
     sizes = [tensor.numel() for tensor in tensors]
     whole = torch.empty(sum(sizes), dtype=tensors[0].dtype, device="cpu")
     afterwards.append(lambda: list(map(assign, tensors, whole.split(sizes))))
     return _view(whole)
+
+
+def assign_bytes(tensor: Tensor, data: Array) -> None:
+    """To its first bytes."""
+    with torch.inference_mode():
+        packed = _packed(tensor)
+        packed.view(-1).view(torch.uint8)[: data.nbytes] = from_bytes(data, torch.uint8)
+        assign(tensor, packed)
 
 
 def from_bytes(array: Array, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import _core
+from .. import _native
 from .._errors import Code, Error
 from ._tensors import Afterwards
 
@@ -38,41 +38,41 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        operations: Sequence["_core.Operation[Any]"],
+        operations: Sequence["_native.Operation[Any]"],
         outputs: list[torch.Tensor],
         afterwards: Afterwards,
         translate: Callable[[Error], BackendError],
-        wait_timeout: float | None,
+        listed_in: "set[Work]",
     ) -> None:
+        """It stays in `listed_in` until it has ended."""
         super().__init__()
         self._operations = operations
         self._outputs = outputs
         self._afterwards = afterwards
         self._translate = translate
-        self._wait_timeout = wait_timeout
+        self._listed_in = listed_in
         self._lock = threading.RLock()
-        self._future: torch.futures.Future[Any] | None = None
+        self._watched = self._ended = False
         self._error: Exception | None = None
-        self.ended = False
-        self.sender: int | None = None
+        self._future: torch.futures.Future[Any] | None = None
+        self._trigger: torch.futures.Future[None] | None = None
+        listed_in.add(self)
         _latest.work = self
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout else self._wait_timeout
+        """As with Gloo, the collective goes on after this `timeout`, and may be waited for again."""
         for operation in self._operations:
-            try:
-                operation.wait(seconds)
-            except Error:
-                seconds = 0 if seconds is not None else None
+            if not operation.join(timeout.total_seconds() if timeout else None):
+                raise BackendError(Code.deadline_exceeded, f"the timeout of this wait ran out after {timeout}")
         self._finish()
         if self._error:
             raise self._error
         return True
 
     def is_completed(self) -> bool:
-        if not self.ended and all(operation.done() for operation in self._operations):
+        if not self._ended and all(operation.done() for operation in self._operations):
             self._finish()
-        return self.ended
+        return self._ended
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -84,32 +84,32 @@ class Work(dist.Work):
         self.wait()
         return self._outputs
 
-    def source_rank(self) -> int:
-        if self.sender is None:
-            raise RuntimeError("only a receive that has ended has a source rank")
-        return self.sender
-
-    _source_rank = source_rank
-
     def get_future(self) -> "torch.futures.Future[Any]":
         with self._lock:
             if self._future is None:
-                ended: torch.futures.Future[None] = torch.futures.Future()
+                self._trigger = torch.futures.Future()
                 # PyTorch's C++ sees an error only in a future whose callback has raised it.
-                self._future = ended.then(lambda _: self.result())
-                self._after_each(list(self._operations), ended)
+                self._future = self._trigger.then(lambda _: self.result())
+                if self._ended:
+                    self._finish()
+                else:
+                    self.finish_in_background()
             return self._future
 
-    def _after_each(self, operations: list["_core.Operation[Any]"], ended: "torch.futures.Future[None]") -> None:
+    def finish_in_background(self) -> None:
+        if not self._watched:
+            self._watched = True
+            self._finish_after(list(self._operations))
+
+    def _finish_after(self, operations: list["_native.Operation[Any]"]) -> None:
         if operations:
-            operations.pop().notify(lambda: self._after_each(operations, ended))
+            operations.pop().notify(lambda: self._finish_after(operations))
         else:
-            ended.set_result(None)
+            self._finish()
 
     def _finish(self) -> None:
+        """The future's callbacks run under the lock too, so that no `wait` returns before they have."""
         with self._lock:
-            if self.ended:
-                return
             try:
                 for operation in self._operations:
                     operation.result()
@@ -119,8 +119,30 @@ class Work(dist.Work):
                 self._error = self._translate(error)
             except Exception as error:
                 self._error = error
-            self._operations, self._afterwards = (), []
-            self.ended = True
+            self._operations, self._afterwards, self._ended = (), [], True
+            self._listed_in.discard(self)
+            trigger, self._trigger = self._trigger, None
+            if trigger is not None:
+                trigger.set_result(None)
+
+
+class Transfer(Work):
+    """A send or a receive. Its timeout counts from `wait`, since it may be posted early, and cancels it."""
+
+    seconds: float
+    sender: int | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for operation in self._operations:
+            operation.finish(timeout.total_seconds() if timeout else self.seconds)
+        return super().wait()
+
+    def source_rank(self) -> int:
+        if self.sender is None:
+            raise RuntimeError("only a receive that has ended has a source rank")
+        return self.sender
+
+    _source_rank = source_rank
 
 
 class _Latest(threading.local):

@@ -138,6 +138,7 @@ Async<bool> Formation::coordinate() {
         groups_->adopt(*group_, std::move(*view), membership_->self());
         break;
       }
+      ask_replacements();
     }
     co_await await_change();
   }
@@ -268,6 +269,16 @@ void Formation::ask_rivals_before(const DeviceName& coordinator) {
     const auto is_caller = [&](const CandidatePtr& rival) { return rival->contact.task == caller.task; };
     if (caller.task < coordinator && std::ranges::none_of(rivals_, is_caller))
       start_asking(rivals_.emplace_back(std::make_shared<Candidate>(Candidate{caller})));
+  }
+}
+
+/// While this task was cut off, the processes that replaced the other members may have founded the group anew.
+void Formation::ask_replacements() {
+  for (const CandidatePtr& candidate : candidates_) {
+    const Contact anyone{candidate->contact.task};
+    const auto is_asked = [&](const CandidatePtr& rival) { return rival->contact.task == anyone.task; };
+    if (candidate->failure && candidate->contact.incarnation != 0 && std::ranges::none_of(rivals_, is_asked))
+      start_asking(rivals_.emplace_back(std::make_shared<Candidate>(Candidate{anyone})));
   }
 }
 

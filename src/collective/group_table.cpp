@@ -174,14 +174,14 @@ void GroupTable::review(Entry& group) {
   if (!group.engine) return;
   bool joiners = false;
   for (const Waiter& waiter : group.waiters) {
-    if (waiter.request.generation != group.view->generation + 1 || !is_waiting(waiter)) continue;
+    if (waiter.request.generation <= group.view->generation || !is_waiting(waiter)) continue;
     const std::optional<Contact> caller = membership_->contact_of(waiter.from);
     const bool from_other_view = waiter.request.previous != group.view->id;
     if (caller && !includes(*group.view, *caller)) {
       // Rank 0 coordinates the next regroup, so only rank 0 flags a waiting joiner. Any rank flags a joiner whose
       // `previous` is another view.
       joiners = joiners || group.engine->shared()->topology.rank == 0 || from_other_view;
-    } else if (caller && from_other_view) {
+    } else if (caller && from_other_view && waiter.request.generation == group.view->generation + 1) {
       // A partition has made two views of one generation, and this one counts on a task that took the other.
       group.engine->collapse(
           make_failure(Error(Code::unavailable, "it is in another part of the group", caller->task.str())));

@@ -39,6 +39,7 @@ Cluster::Cluster(Plan drawn, Dice dice, bool trace)
       world(dice.fork(), plan.fast_paths, trace),
       wires(world, dice.fork(), plan.weather),
       machines_(plan.workers + 1) {
+  world.most_steps *= 1 + (plan.workers / 128);
   for (Host host = 0; host <= plan.workers; ++host) start(host);
 }
 

@@ -14,7 +14,7 @@ namespace simulation {
 /// A machine, which runs one process at a time. The client's is 0, and worker task N's is N.
 using Host = std::size_t;
 inline constexpr Host client_host = 0;
-using Hosts = std::bitset<320>;
+using Hosts = std::bitset<1088>;
 
 inline Host host_of(const coterie::DeviceName& name) { return static_cast<Host>(name.task().value_or(0)); }
 inline coterie::DeviceName task_of(Host host) {

@@ -101,6 +101,7 @@ class Role {
       troupe_.excuse(player_);
       if (result.error().code() != co::Code::deadline_exceeded) fail(what, result.error());
       troupe_.world.note(fmt::format("task {}: {} runs out of time", player_.task, what));
+      troupe_.world.remark(fmt::format("    partner {}: {}", partner, result.error().what()));
       const bool plain = !troupe_.casting.breaks_links && troupe_.time_down(partner) > patience - 1s;
       expect(!troupe_.calm() && !plain, what + " does not end");
       throw co::Error(result.error());
@@ -261,11 +262,13 @@ class Role {
     const co::DeviceName from = group_.members()[source];
     const co::DeviceName to = group_.members()[(rank_ + distance) % size_];
     const std::string channel = std::to_string(script_.roll());
+    // Past `peer_bytes`, `send_from` waits for its receive, so one member of each ring must not.
+    const bool may_wait = rank_ + distance < size_ || troupe_.casting.peer_bytes == co::Limits().peer_bytes;
     std::vector<Exercise> messages;
     for (std::size_t i = script_.between(1, 3); i != 0; --i) messages.emplace_back(script_.fork(), size_, i == 2);
     for (const Exercise& message : messages) {
       co_await judged_apart("a send", host_of(to),
-                            message.width == 1 && player_.dice.one_in(2)
+                            message.width == 1 && player_.dice.one_in(2) && may_wait
                                 ? send_own(rendezvous, to, channel, message.input(rank_))
                                 : rendezvous.send(to, channel, message.input(rank_)));
     }

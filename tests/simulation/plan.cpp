@@ -60,7 +60,7 @@ void draw_limits(Dice& dice, Plan& plan) {
 Plan Plan::draw(Dice dice) {
   Plan plan;
   plan.tasks = draw_tasks(dice);
-  plan.workers = std::min<std::size_t>(plan.tasks + dice.below(3), 64);
+  plan.workers = std::min(plan.tasks + dice.below(3), std::max<std::size_t>(plan.tasks, 64));
   plan.devices = dice.pick({1, 1, 2});
   plan.weather = draw_weather(dice, plan.tasks);
 

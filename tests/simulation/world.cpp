@@ -15,7 +15,6 @@ using co::detail::OwnLoop;
 /// Handlers take time, so that arrivals and alarms can fall between two of them.
 constexpr Time handler_time = 200ns;
 constexpr Time longest_kernel = 2ms;
-constexpr std::uint64_t most_steps = 20'000'000;
 /// Bounds the stack: each of these waits runs the world inside the one before.
 constexpr std::size_t most_nested_waits = 6;
 

@@ -118,6 +118,9 @@ class World {
   World& operator=(const World&) = delete;
   ~World() = default;
 
+  /// A run that takes more is taken to spin.
+  std::uint64_t most_steps = 20'000'000;
+
   Time now() const noexcept { return now_; }
   std::shared_ptr<Process> start_process(std::string name);
   /// Runs `event` outside any process. Waits in place end first, so `event` may pause or kill a process.

@@ -45,7 +45,7 @@ asio::any_io_executor Loop::serialised(const asio::any_io_executor& executor) co
 }
 
 void Loop::end() noexcept {
-  std::list<std::shared_ptr<LoopOwned>> leaving;
+  Owned leaving;
   {
     const std::lock_guard lock(mutex_);
     ended_ = true;

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 import weakref
@@ -235,6 +236,40 @@ def test_one_store_serves_again_and_groups_leave_nothing_behind():
     with socket.create_server(("127.0.0.1", 0)) as listening:
         port, listener = listening.getsockname()[1], listening.fileno()
         in_processes(main, 2)
+
+
+@pytest.mark.parametrize("first_host", ["10.9.0.1", "localhost"])
+def test_ranks_on_two_hosts_meet(first_host):
+    """Ranks 0 and 2 are in one network namespace and rank 1 in another. Some launchers give rank 0 `localhost`."""
+    if not hasattr(os, "unshare") or subprocess.run("unshare --net ip link set lo up", shell=True).returncode != 0:
+        pytest.skip("it needs Python 3.12, ip and root")
+
+    def shell(commands):
+        subprocess.run(commands, shell=True, check=True)
+
+    def main(rank):
+        if rank == 1:
+            os.unshare(os.CLONE_NEWNET)
+            shell(f"ip link set lo up && ip link add far type veth peer name near netns {os.getppid()}")
+            shell("ip address add 10.9.0.2/24 dev far && ip link set far up")
+            shell(f"nsenter -n -t {os.getppid()} sh -c 'ip address add 10.9.0.1/24 dev near && ip link set near up'")
+        else:
+            eventually(lambda: b"10.9.0.1" in subprocess.check_output(["ip", "address", "show", "up"]))
+        dist.init_process_group("coterie", f"tcp://{first_host if rank == 0 else '10.9.0.1'}:7070", None, 3, rank)
+        for ranks in ([0, 1, 2], [1, 2], [0, 2]):
+            group = dist.new_group(ranks)
+            if rank in ranks:
+                dist.all_reduce(total := torch.full([100_000], rank), group=group)
+                assert (total == sum(ranks)).all()
+        dist.barrier()
+        dist.destroy_process_group()
+
+    def near_host(_):
+        os.unshare(os.CLONE_NEWNET)
+        shell("ip link set lo up")
+        in_processes(main, 3)
+
+    in_processes(near_host, 1)
 
 
 def test_beside_another_back_end():

@@ -7,6 +7,7 @@
 #include <coterie/base/clock.hpp>
 #include <coterie/base/error.hpp>
 #include <coterie/base/intrusive_list.hpp>
+#include <coterie/base/recycler.hpp>
 #include <coterie/base/task.hpp>
 
 #include <list>
@@ -42,7 +43,8 @@ class OwnLoop;
 /// threads can find out safely that their loop has ended.
 class Loop {
  public:
-  using Place = std::list<std::shared_ptr<LoopOwned>>::iterator;
+  using Owned = std::list<std::shared_ptr<LoopOwned>, Recycled<std::shared_ptr<LoopOwned>>>;
+  using Place = Owned::iterator;
 
   static std::shared_ptr<Loop> of(asio::execution_context& context);
   static std::shared_ptr<Loop> of(const asio::any_io_executor& executor);
@@ -78,7 +80,7 @@ class Loop {
   // Recursive, because posting to a strand that Asio has shut down destroys the handler on the spot.
   std::recursive_mutex mutex_;
   bool ended_ = false;
-  std::list<std::shared_ptr<LoopOwned>> owned_;
+  Owned owned_;
   IntrusiveList<Suspended, &Suspended::hook> suspended_;
   std::shared_ptr<Clock> clock_ = system_clock();
   std::shared_ptr<Random> random_ = system_random();

@@ -5,10 +5,10 @@
 
 #include <coterie/kernel/signature.hpp>
 
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -61,7 +61,7 @@ class Registry {
   const detail::Op* find(std::string_view name) const noexcept;
 
   std::vector<std::shared_ptr<const detail::Op>> ops_;
-  std::map<std::string_view, const detail::Op*> by_name_;
+  std::unordered_map<std::string_view, const detail::Op*> by_name_;
 };
 
 namespace detail {

@@ -138,7 +138,6 @@ co::Async<> tour() {
   co_await steps(ctx, m);
   co_await mailboxes(a, w0, m);
   co_await collectives(ctx, m);
-  co_await ctx.sync();  // else the last `sync` may report the loss, for work whose end task 1 had yet to confirm
   co_await losses(ctx, b, w1, m);
   co_await ctx.sync();
   co_await ctx.close();

@@ -128,10 +128,7 @@ bool Driver::resume_fetch(Id transfer, const Promise<Tensor>& promise) {
 }
 
 void Driver::fail_batch(OutgoingBatch& outgoing) {
-  const auto is_work = [](const Instruction& instruction) {
-    return instruction.kind <= Instruction::Kind::receive || instruction.kind == Instruction::Kind::call;
-  };
-  if (std::ranges::any_of(outgoing.batch.program.instructions, is_work))
+  if (std::ranges::any_of(outgoing.batch.program.instructions, &Instruction::is_work))
     unseen_failures_.record_again(outgoing.member->failure);
   for (auto& [transfer, promise] : outgoing.fetches) fail_with_cause(outgoing.member, std::move(promise));
 }
@@ -206,7 +203,6 @@ Async<Reply> Driver::reset_link(std::weak_ptr<Driver> weak, MemberId from, Reque
     {
       const Outbox::Writer locked(*self->outbox_);
       ++self->members_.at(end)->faults;
-      ++self->members_.at(end)->issued;
     }
     Batch batch;
     batch.program.instructions.push_back(

@@ -85,7 +85,7 @@ void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instructio
   }
   filled_ = filled_ || outgoing.batch.program.instructions.size() == most_instructions;
   if (instruction.step != 0 && (instruction.is_op() || instruction.kind == Kind::call)) touch(member, instruction.step);
-  ++member->issued;
+  if (instruction.is_work()) ++member->issued;
   outbox_.update_congestion(*member);
 }
 

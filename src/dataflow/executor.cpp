@@ -293,8 +293,9 @@ void Executor::finish(Node* node, std::span<Tensor> outputs, const FailurePtr& f
   if (node->step != nullptr) leave_step(node);
   if (node->instruction.kind == Kind::run && node->instruction.amount != 0) leave_variable_queue(node);
   const bool was_oldest = node == nodes_.front();
+  if (node->instruction.is_work()) ++ended_;
+  --pending_;
   destroy(node);
-  ++ended_;
   Node* oldest = nodes_.front();
   if (was_oldest && oldest != nullptr && oldest->instruction.kind == Kind::barrier) make_ready(oldest);
 }
@@ -351,7 +352,7 @@ void Executor::fill(Report& report) {
 void Executor::add_to(Stats& stats) const {
   stats.handles += table_.handles();
   stats.bytes += table_.bytes();
-  stats.pending_ops += installed_ - ended_;
+  stats.pending_ops += pending_;
   stats.batches += batches_;
   stats.functions += parts_.size();
   stats.resources += resources_->size();

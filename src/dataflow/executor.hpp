@@ -168,7 +168,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::size_t releasing_ = 0;
 
   std::uint64_t batches_ = 0;
-  std::uint64_t installed_ = 0;
+  std::uint64_t pending_ = 0;
   std::uint64_t ended_ = 0;
   std::uint64_t from_client_ = 0;
   std::vector<FailurePtr> failures_;

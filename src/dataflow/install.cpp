@@ -115,9 +115,7 @@ void Executor::call(const Instruction& instruction, std::span<const Id> argument
     activate(node);
   }
   // The client counts the part's instructions, however few nodes they became.
-  const std::size_t fused = part->program.instructions.size() - compiled->entries.size();
-  installed_ += fused;
-  ended_ += fused;
+  ended_ += part->program.instructions.size() - compiled->entries.size();
   if (!refusal) {
     for (const Id id : part->exports) table_.name(instruction.id + id, local(id));
   }
@@ -177,7 +175,7 @@ Node* Executor::add_node(const Instruction& instruction, SharedAttributes attrib
   node->arrived = arrival_;
   node->updates = updates_;
   nodes_.push_back(node);
-  ++installed_;
+  ++pending_;
   for (std::size_t left = count_results(instruction); left > 0; --left) node->outputs.push_back(table_.create());
   return node;
 }

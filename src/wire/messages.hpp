@@ -52,6 +52,8 @@ struct Instruction {
 
   /// Whether it waits for its operands, belongs to `step`, and has a result.
   bool is_op() const noexcept { return kind == Kind::run || kind == Kind::collective; }
+  /// Whether the program asked for it, so that it is missed if its task is lost. The rest keep the context in order.
+  bool is_work() const noexcept { return kind <= Kind::receive || kind == Kind::call; }
 };
 
 inline Instruction send_instruction(MemberId peer, Id transfer, bool with_tensor, StepId step = 0) {
@@ -143,7 +145,7 @@ struct Acks {
 
 /// Task to client.
 struct Report {
-  /// Instructions that have ended, since the session began.
+  /// The instructions that are work and have ended, since the session began.
   std::uint64_t ended = 0;
   /// Bytes received from the client since the session began, less those that only unfinished ops still hold.
   std::int64_t drained = 0;

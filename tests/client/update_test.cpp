@@ -46,6 +46,15 @@ TEST_CASE("an update neither waits for work nor disturbs it", "[update]") {
   CHECK(receive.get() == number(1));
 }
 
+TEST_CASE("the loss of an idle worker is no error for sync, although its links were reset first", "[update]") {
+  const Cluster c(3, {.transport = GENERATE(co::Transport::tcp, co::Transport::automatic)});
+  check_all_links(c);
+  c.wait(c.ctx.sync());
+  c.wait(c.servers[2].stop());
+  check_event(c, co::Event::lost, 2);
+  CHECK_NOTHROW(c.wait(c.ctx.sync()));
+}
+
 TEST_CASE("a context may begin and end with no worker", "[update]") {
   Cluster c(0);
   c.wait(c.ctx.update(co::ClusterSpec::parse("worker=" + c.add_server().address())));

@@ -60,6 +60,7 @@ install_subdir('coterie', install_dir: python.get_install_dir(), install_tag: 'w
 executable(
   'coterie',
   '../command/main.cpp',
+  include_directories: include_directories('..'),
   dependencies: coterie_dep,
   install_rpath: '$ORIGIN/../lib',
   install: true,

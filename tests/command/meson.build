@@ -30,9 +30,9 @@ endforeach
 
 # The system's own Python comes first: it is the one that a distribution's NumPy is installed for.
 foreach name : ['/usr/bin/python3', 'python3']
-  python = find_program(name, required: false)
-  if python.found() and run_command(python, '-c', 'import numpy', check: false).returncode() == 0
-    test('numpy', python, args: [files('numpy_test.py'), coterie_program], timeout: 180)
+  numpy_python = find_program(name, required: false)
+  if numpy_python.found() and run_command(numpy_python, '-c', 'import numpy', check: false).returncode() == 0
+    test('numpy', numpy_python, args: [files('numpy_test.py'), coterie_program], timeout: 180)
     break
   endif
 endforeach

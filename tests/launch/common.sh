@@ -43,7 +43,7 @@ name_hosts() {
   mount --bind hosts /etc/hosts
 }
 
-# After `isolate` and `enter_scratch`: `make_hosts [COUNT]` makes hosts from n01 on, by default three, on a bridge.
+# After `isolate` and `enter_scratch`: `make_hosts COUNT` makes hosts from n01 on, on a bridge.
 # `on NUMBER COMMAND...` runs on one.
 make_hosts() {
   local host
@@ -52,7 +52,7 @@ make_hosts() {
   ip link add switch type bridge || skip 'this kernel has no bridges'
   ip address add 10.0.0.9/24 dev switch
   ip link set switch address 02:00:00:00:00:09 up
-  for ((host = 1; host <= ${1:-3}; ++host)); do
+  for ((host = 1; host <= $1; ++host)); do
     unshare --net --mount --uts sleep infinity &
     holders[host]=$!
     eventually grep -qx sleep "/proc/$!/comm"

@@ -7,7 +7,7 @@ source "$(dirname "$0")/common.sh"
 [[ -n $wanted ]] || skip 'set DEAD_HOST_TEST=1 to run it'
 isolate
 enter_scratch
-make_hosts
+make_hosts 3
 
 export COTERIE_SECRET=sesame COTERIE_SIZE=2
 # pair NAME PORT HOST: rank 0 runs on host 1, and rank 1 on that host.

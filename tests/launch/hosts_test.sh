@@ -4,7 +4,7 @@
 source "$(dirname "$0")/common.sh"
 isolate
 enter_scratch
-make_hosts
+make_hosts 3
 
 # peers 'HOST...' VARIABLE=VALUE...: a peer on each of those hosts, last rank first. In values, @ stands for the rank.
 peers() {

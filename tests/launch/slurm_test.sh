@@ -8,7 +8,7 @@ example=$(realpath "$(dirname "$0")/../../docs/examples/training.sbatch")
 isolate
 enter_scratch
 chmod 755 .
-make_hosts
+make_hosts 3
 
 mkdir -p state spool/n0{1,2,3}
 export SLURM_CONF=$scratch/slurm.conf

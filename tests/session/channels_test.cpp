@@ -279,7 +279,7 @@ TEST_CASE("ranks that stop as soon as they have their result fail nobody's", "[c
 }
 
 TEST_CASE("stop ends every wait, beside a frozen peer, and frees the port", "[close]") {
-  PeerCluster c(2, {.transport = EACH_TRANSPORT}, {1});
+  PeerCluster c(2, {.transport = EACH_TRANSPORT, .stop_timeout = 200ms}, {1});
   c.found();
   const Freeze frozen = c.freeze(1);
   const co::Session session = c.session(0);

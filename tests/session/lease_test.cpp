@@ -111,7 +111,7 @@ TEST_CASE("a wait may be dropped on another thread at any moment", "[into][lease
 }
 
 TEST_CASE("a loss, or a stop, ends the use of the caller's memory on every link", "[into][lease][loss]") {
-  PeerCluster c(3, {.transport = EACH_TRANSPORT}, {1, 2});
+  PeerCluster c(3, {.transport = EACH_TRANSPORT, .stop_timeout = 200ms}, {1, 2});
   c.found();
   Memory data(huge_bytes, 0);
   auto sums = c.start_sum({1, 2}, huge_bytes);

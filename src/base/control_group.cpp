@@ -33,11 +33,12 @@ std::size_t sum_in(const std::string& path, std::initializer_list<std::string_vi
 
 ControlGroup::ControlGroup(const std::string& root) {
   const std::size_t host_swap = sum_in(root + "/proc/meminfo", {"SwapTotal:"}) * 1024;
+  const std::string mounts = root + "/sys/fs/cgroup/";
   std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string id, controllers, path;
        std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
     // In a container the mount often begins lower down than the path does. The walk then finds only its top.
-    const std::string mount = root + "/sys/fs/cgroup/" + controllers;
+    const std::string mount = mounts + controllers;
     for (bool at_top = false; !at_top; path.erase(std::min(path.rfind('/'), path.size()))) {
       at_top = path.find('/') == std::string::npos;
       read_cores(mount + path);

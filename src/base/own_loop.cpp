@@ -363,12 +363,12 @@ bool OwnLoop::yield_core(Steady::time_point now) {
   std::this_thread::yield();
   yielded_at_ = Steady::now();
   // A yield may be slow just because system calls are, so check the count of context switches now and then.
-  const auto has_switched = [this] {
+  const bool may_have_switched = yielded_at_ - now > idle_yield;
+  if (may_have_switched && (!core_shared_ || shared_yields_ % 16 == 15)) {
     const long switches = count_context_switches();
-    return std::exchange(context_switches_, switches) != switches;
-  };
-  if (yielded_at_ - now > idle_yield &&
-      ((core_shared_ && shared_yields_ % 16 != 15) || (core_shared_ = has_switched()))) {
+    core_shared_ = std::exchange(context_switches_, switches) != switches;
+  }
+  if (may_have_switched && core_shared_) {
     core_shared_at_ = yielded_at_;
     ++shared_yields_;
     active_at_ += (yielded_at_ - now) / 2;

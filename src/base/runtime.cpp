@@ -238,6 +238,7 @@ void Runtime::run_here(Async<> body) {
     holds = baton->take_unless(drive.done);
   }
   if (holds) {
+    // NOLINTNEXTLINE(bugprone-use-after-move): a body that has been spawned is no longer valid
     auto first = [&drive, &body, &runner] {
       if (!body.valid()) return;
       if (!drive.loop.only_internal_tasks())

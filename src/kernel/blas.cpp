@@ -71,10 +71,10 @@ Function* symbol(void* library, const char* name) {
 /// OpenBLAS has a table of buffers for twice the threads that it was built for. With more callers it corrupts memory or
 /// ends the process. A sequential build may lack locks altogether: Debian's gives wrong results with two callers.
 std::ptrdiff_t most_callers(int build, const char* configuration) {
-  constexpr std::string_view key = "MAX_THREADS=";
-  const char* found = std::strstr(configuration, key.data());
+  const char* const key = "MAX_THREADS=";
+  const char* found = std::strstr(configuration, key);
   if (build == OPENBLAS_SEQUENTIAL) return 1;
-  return found != nullptr ? std::clamp(std::strtol(found + key.size(), nullptr, 10), 1L, 4096L) : 16;
+  return found != nullptr ? std::clamp(std::strtol(found + std::strlen(key), nullptr, 10), 1L, 4096L) : 16;
 }
 
 /// A semaphore. The standard one can miss a wake-up in libstdc++ before version 16.

@@ -53,9 +53,12 @@ void Lease::forget(Buffer::Block* block) noexcept {
 void Lease::notify_when_unused(Promise<> unused) {
   {
     const std::lock_guard lock(mutex_);
-    if (views_.front() != nullptr) unused_ = std::move(unused);
+    if (views_.front() != nullptr) {
+      unused_ = std::move(unused);
+      return;
+    }
   }
-  unused.set();  // NOLINT(bugprone-use-after-move): an empty promise does nothing
+  unused.set();
 }
 
 void Lease::end() noexcept {

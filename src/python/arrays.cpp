@@ -95,7 +95,7 @@ nb::object to_array(Tensor tensor) {
 nb::object to_read_only_array(Tensor tensor) { return export_tensor<nb::ro>(std::move(tensor)); }
 
 void bind_arrays(nb::module_& module) {
-  nb::class_<View>(module, "View");
+  const nb::class_<View> view(module, "View");
   module.def("view_of", view_of_array);
   module.def("view_at", view_at);
   module.def("import_bfloat16", import_bfloat16<nb::device::cpu>, nb::arg().noconvert());

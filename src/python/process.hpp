@@ -133,7 +133,7 @@ class Owned {
  private:
   const Process* process_ = &Process::current();
   union {
-    T value_;
+    T value_;  // NOLINT(readability-identifier-naming): private, like its union
   };
 };
 

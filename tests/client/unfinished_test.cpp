@@ -5,6 +5,24 @@
 #include "support/cluster.hpp"
 #include "support/gate.hpp"
 
+namespace {
+
+co::Async<> issue_and_compute(co::ClusterSpec cluster, const Gate* gate) {
+  const co::Context ctx = co_await co::Context::connect(cluster);
+  const co::Device worker = ctx.device(task(0));
+  // After the first round, whose turn of the loop came late, more than the first op leave.
+  for (const int ops : {1, 3, 3}) {
+    const int expected = gate->entered() + ops;
+    co::Handle last;
+    for (int op = 0; op < ops; ++op) last = worker.run("Hold", number(op));
+    eventually([&] { return gate->entered() == expected; });
+    std::this_thread::sleep_for(2ms);
+    co_await last.ready();
+  }
+}
+
+}  // namespace
+
 TEST_CASE("two updates that began from the same cluster keep each other's changes", "[update]") {
   Cluster c(2);
   const co::ClusterSpec before = c.ctx.cluster();
@@ -66,19 +84,6 @@ TEST_CASE("ops leave although their caller then holds the loop's thread", "[prog
   Cluster workers;
   workers.spec.set("worker", 0, workers.add_server({.ops = gate.added_to()}).address());
   gate.open();
-  const auto issue_and_compute = [&]() -> co::Async<> {
-    const co::Context ctx = co_await co::Context::connect(workers.spec);
-    const co::Device worker = ctx.device(task(0));
-    // After the first round, whose turn of the loop came late, more than the first op leave.
-    for (const int ops : {1, 3, 3}) {
-      const int expected = gate.entered() + ops;
-      co::Handle last;
-      for (int op = 0; op < ops; ++op) last = worker.run("Hold", number(op));
-      eventually([&] { return gate.entered() == expected; });
-      std::this_thread::sleep_for(2ms);
-      co_await last.ready();
-    }
-  };
-  co::sync_wait(issue_and_compute());
+  co::sync_wait(issue_and_compute(workers.spec, &gate));
   CHECK(gate.entered() == 7);
 }

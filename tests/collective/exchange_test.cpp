@@ -1,5 +1,6 @@
 // The exchange that opens every collective, with no I/O.
 
+#include <algorithm>
 #include <bit>
 #include <deque>
 
@@ -43,10 +44,11 @@ class Exchanges {
   /// Delivers what is in flight, newest first, and returns whether there was any.
   bool hop() {
     std::vector<co::detail::Round> rounds = std::exchange(in_flight_, {});
-    for (auto round = rounds.rbegin(); round != rounds.rend(); ++round) {
-      SpecExchange& receiver = members[round->target].exchange;
-      unexpected += receiver.needs(round->source) ? 0 : 1;
-      receiver.on_round(round->entries);
+    std::ranges::reverse(rounds);
+    for (const co::detail::Round& round : rounds) {
+      SpecExchange& receiver = members[round.target].exchange;
+      unexpected += receiver.needs(round.source) ? 0 : 1;
+      receiver.on_round(round.entries);
     }
     return !rounds.empty();
   }

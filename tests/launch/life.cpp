@@ -175,8 +175,8 @@ co::Async<> exhaust(std::vector<std::string> arguments) {
 
 /// Freed tensors starve neither later ones nor `malloc`, and holes between tensors do not use the mappings up.
 co::Async<> spares(std::vector<std::string> /*arguments*/) {
-  std::vector<co::Tensor> tensors;
-  for (int i = 0; i < 70'000; ++i) tensors.push_back(co::Tensor::empty(co::DType::u8, {128 * 1024}));
+  std::vector<co::Tensor> tensors(70'000);
+  for (co::Tensor& tensor : tensors) tensor = co::Tensor::empty(co::DType::u8, {128 * 1024});
   for (std::size_t i = 0; i < tensors.size(); i += 2) tensors[i] = {};
   std::ifstream maps("/proc/self/maps");
   expect(std::count(std::istreambuf_iterator<char>(maps), {}, '\n') < 40'000, "there are too many mappings");

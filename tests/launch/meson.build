@@ -25,5 +25,6 @@ foreach name : ['life', 'dead_host']
     env: get_option('b_sanitize') != 'none' ? {'LAUNCH_TEST_SANITIZED': '1'} : {},
     suite: 'launch',
     timeout: 400,
+    priority: 1,
   )
 endforeach

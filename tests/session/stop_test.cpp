@@ -12,6 +12,23 @@ void link_up(const PeerCluster& c) {
   c.wait(c.rendezvous(1).recv(task(0), "link"));
 }
 
+co::Async<> make_call(co::Session session, std::string last) {
+  if (last == "refresh") co_return co_await session.step_sequence(1).refresh();
+  const co::Group all = co_await session.group("all");
+  if (last == "barrier") co_await all.barrier();  // while the group's links are still being made
+}
+
+/// After `call` it holds its loop's thread, as if it were in a call of MPI's. Gives whether the others then return.
+co::Async<bool> call_and_block(co::Async<> call, const std::vector<Pending<>>* others) {
+  co_await std::move(call);
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (!std::ranges::all_of(*others, &Pending<>::done)) {
+    if (std::chrono::steady_clock::now() > deadline) co_return false;
+    std::this_thread::sleep_for(1ms);
+  }
+  co_return true;
+}
+
 }  // namespace
 
 TEST_CASE("stop waits for a receiver that is busy or late", "[close][channel]") {
@@ -226,21 +243,6 @@ TEST_CASE("a call that has returned needs its rank's loop no more", "[groups][th
   PeerCluster c(ranks, {.transport = co::Transport::tcp}, {0, 1, 2, 3, 4});
   const std::string last = GENERATE("refresh", "group", "barrier");
   const int busy = GENERATE(0, 1, 2, 3, 4);
-  const auto call = [&](int rank) -> co::Async<> {
-    if (last == "refresh") co_return co_await c.session(rank).step_sequence(1).refresh();
-    const co::Group all = co_await c.session(rank).group("all");
-    if (last == "barrier") co_await all.barrier();  // while the group's links are still being made
-  };
-  // One rank then holds its loop's thread, as if it were in a call of MPI's, until the others have returned.
-  auto others = c.start_on(without(c.all(), busy), std::cref(call));
-  const auto call_and_block = [&]() -> co::Async<bool> {
-    co_await call(busy);
-    const auto deadline = std::chrono::steady_clock::now() + patience;
-    while (!std::ranges::all_of(others, &Pending<>::done)) {
-      if (std::chrono::steady_clock::now() > deadline) co_return false;
-      std::this_thread::sleep_for(1ms);
-    }
-    co_return true;
-  };
-  CHECK(c.loops.at(busy).wait(call_and_block()));
+  auto others = c.start_on(without(c.all(), busy), [&](int rank) { return make_call(c.session(rank), last); });
+  CHECK(c.loops.at(busy).wait(call_and_block(make_call(c.session(busy), last), &others)));
 }

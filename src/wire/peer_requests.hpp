@@ -4,6 +4,7 @@
 
 #include <coterie/base/clock.hpp>
 #include <coterie/cluster/device_name.hpp>
+#include <coterie/cluster/step_id.hpp>
 
 #include <cstdint>
 #include <string>

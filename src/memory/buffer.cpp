@@ -64,8 +64,7 @@ Buffer::Buffer(std::size_t size, std::shared_ptr<Allocator> allocator) {
   if (allocator) allocator->charge(size);
   std::shared_ptr<Mapping> mapping;
   try {
-    if (allocator && allocator->bytes_in_use() > allocator->checked_up_to_.load(std::memory_order_relaxed)) [[unlikely]]
-      allocator->check_headroom(size);
+    if (allocator && !mapped) allocator->keep_headroom(size, true);
     if (mapped)
       mapping = allocator ? allocator->take_mapping(mapping_length(size))
                           : std::make_shared<Mapping>(mapping_length(size), false);
@@ -145,15 +144,23 @@ void Allocator::charge(std::size_t size) {
   } while (!in_use_.compare_exchange_weak(before, before + size, std::memory_order_relaxed));
 }
 
-/// A tensor is refused before the memory is gone, because other allocations cannot fail so well.
-void Allocator::check_headroom(std::size_t size) {
+/// A tensor is refused before the memory is gone, because other allocations cannot fail so well. What is freed is not
+/// subtracted, since it may be of no use to the next tensor.
+void Allocator::keep_headroom(std::size_t size, bool from_heap) {
+  constexpr std::size_t bookkeeping = 512;
+  const std::size_t left = until_check_.load(std::memory_order_relaxed);
+  if (size < left && bookkeeping < left - size) [[likely]]
+    return until_check_.store(left - size - bookkeeping, std::memory_order_relaxed);
+
+  until_check_ = 0;
   const std::size_t in_use = bytes_in_use();
-  const std::size_t held = in_use - std::min(in_use, size);
-  if (!leaves_headroom(size, held) && !(drop_spares() && leaves_headroom(size, held))) throw std::bad_alloc();
-  // A tiny tensor's bookkeeping outweighs its bytes, so no more than 16,384 buffers pass between two checks.
-  constexpr std::size_t longest_step = std::size_t{8} << 20U;
-  checked_up_to_ = in_use + std::min(std::min(size, longest_step) * 16'384, longest_step);
-  if (size < smallest_private_mapping) ++heap_steps_;
+  const auto fits = [&] { return leaves_headroom(size, from_heap, in_use - std::min(in_use, size)); };
+  if (!fits() && !(drop_spares() && fits())) throw std::bad_alloc();
+  until_check_ = std::size_t{8} << 20U;
+  if (from_heap && in_use > peak_) {
+    peak_ = in_use;
+    ++heap_steps_;
+  }
 }
 
 bool Allocator::drop_spares() noexcept {
@@ -192,6 +199,7 @@ std::shared_ptr<Mapping> Allocator::take_mapping(std::size_t length) {
     while (budget_ != 0 && !pool_.empty() && bytes_in_use() + pooled_bytes_ > budget_) evict_oldest();
     most_pooled_bytes_ = most_spare_bytes();
   }
+  keep_headroom(length, false);
   try {
     return std::make_shared<Mapping>(length, sharing_);
   } catch (const Error&) {
@@ -217,9 +225,9 @@ void Allocator::evict_oldest() noexcept {
 }
 
 bool Allocator::trim() noexcept {
-  if (heap_steps_ >= 4 && bytes_in_use() < checked_up_to_ / 2) {
+  if (heap_steps_ >= 4 && bytes_in_use() < peak_ / 2) {
     heap_steps_ = 0;
-    checked_up_to_ = bytes_in_use();
+    peak_ = bytes_in_use();
     release_free_heap();
   }
   const std::lock_guard lock(mutex_);

@@ -8,7 +8,7 @@ namespace coterie::detail {
 
 /// Whether `size` more bytes leave the process enough to go on with. `held` is the tensor memory that it has already,
 /// which a control group does not count until it is written. It costs a few microseconds.
-bool leaves_headroom(std::size_t size, std::size_t held) noexcept;
+bool leaves_headroom(std::size_t size, bool from_heap, std::size_t held) noexcept;
 /// The most freed memory that one allocator may keep for reuse.
 std::size_t most_spare_bytes() noexcept;
 /// Gives the system the pages that `malloc` holds and does not use.

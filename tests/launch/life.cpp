@@ -152,7 +152,7 @@ co::Async<> exhaust(std::vector<std::string> arguments) {
   co_await co::ops::fill(worker, {mib}, 1.F).ready();
   const std::int64_t resident = status_of(process, "VmRSS");
   leave_address_space(process, 160);
-  for (const std::int64_t elements : {std::int64_t{256}, mib, std::int64_t{1}}) {
+  for (const std::int64_t elements : {mib, std::int64_t{256}, mib, std::int64_t{1}}) {
     std::vector<co::Handle> kept;
     co::Result<> synced;
     do {
@@ -160,9 +160,12 @@ co::Async<> exhaust(std::vector<std::string> arguments) {
       synced = co_await co::attempt(ctx.sync());
     } while (synced);
     expect(synced.error().code() == co::Code::resource_exhausted, synced.error().what());
+    // One late tensor stays, so that the heap cannot shrink, and the worker has time to trim its memory.
+    const co::Handle late = kept.size() > 1000 ? kept[kept.size() - 1001] : co::Handle();
     kept.clear();
     while (!co_await co::attempt(ctx.sync())) {
     }
+    co_await co::sleep(1200ms);
     const co::Tensor next = co_await co::ops::fill(worker, {2}, 3.F).fetch();
     expect(next.values<float>()[1] == 3, "the worker does not serve on");
   }

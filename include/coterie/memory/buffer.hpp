@@ -119,7 +119,7 @@ class Allocator {
   };
 
   void charge(std::size_t size);
-  void check_headroom(std::size_t size);
+  void keep_headroom(std::size_t size, bool from_heap);
   /// Returns whether there were any.
   bool drop_spares() noexcept;
   void refund(std::size_t size) noexcept { in_use_.fetch_sub(size, std::memory_order_relaxed); }
@@ -132,9 +132,11 @@ class Allocator {
   /// A forked child leaves the pool alone, since another thread may have held `mutex_` at the fork.
   const std::uint32_t fork_depth_;
   std::atomic<std::size_t> in_use_{0};
-  /// `check_headroom` has passed for up to this many bytes in use.
-  std::atomic<std::size_t> checked_up_to_{std::size_t{64} << 10U};
-  /// How often small buffers have raised that since the heap was last given back.
+  /// The new memory that `keep_headroom` lets pass before it looks again.
+  std::atomic<std::size_t> until_check_{std::size_t{64} << 10U};
+  /// The most bytes that it has seen in use, since the heap was last trimmed.
+  std::atomic<std::size_t> peak_{0};
+  /// How often small buffers have raised that.
   std::atomic<unsigned> heap_steps_{0};
   std::atomic<bool> sharing_{false};
   std::mutex mutex_;

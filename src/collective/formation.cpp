@@ -138,7 +138,7 @@ Async<bool> Formation::coordinate() {
         groups_->adopt(*group_, std::move(*view), membership_->self());
         break;
       }
-      ask_replacements();
+      ask_everyone_else();
     }
     co_await await_change();
   }
@@ -272,14 +272,23 @@ void Formation::ask_rivals_before(const DeviceName& coordinator) {
   }
 }
 
-/// While this task was cut off, the processes that replaced the other members may have founded the group anew.
-void Formation::ask_replacements() {
+/// While this task was cut off, the group may have gone on or been founded anew, by the lost members' replacements or
+/// by tasks that this one's view leaves out.
+void Formation::ask_everyone_else() {
+  bool any_lost = false;
+  std::set<DeviceName> asked;
   for (const CandidatePtr& candidate : candidates_) {
-    const Contact anyone{candidate->contact.task};
-    const auto is_asked = [&](const CandidatePtr& rival) { return rival->contact.task == anyone.task; };
-    if (candidate->failure && candidate->contact.incarnation != 0 && std::ranges::none_of(rivals_, is_asked))
-      start_asking(rivals_.emplace_back(std::make_shared<Candidate>(Candidate{anyone})));
+    const bool lost = candidate->failure && candidate->contact.incarnation != 0;
+    any_lost = any_lost || lost;
+    if (!lost) asked.insert(candidate->contact.task);
   }
+  if (!any_lost) return;
+  for (const CandidatePtr& rival : rivals_) asked.insert(rival->contact.task);
+  const auto ask_anyone_at = [&](const DeviceName& task) {
+    if (asked.insert(task).second) start_asking(rivals_.emplace_back(std::make_shared<Candidate>(Candidate{{task}})));
+  };
+  for (const CandidatePtr& candidate : candidates_) ask_anyone_at(candidate->contact.task);
+  for (const DeviceName& task : request_.founders) ask_anyone_at(task);
 }
 
 const Formation::Candidate* Formation::best_answer() const {

@@ -78,7 +78,7 @@ class Formation : public std::enable_shared_from_this<Formation> {
   bool is_self(const Candidate& candidate) const;
   const Candidate* find_coordinator();
   void ask_rivals_before(const DeviceName& coordinator);
-  void ask_replacements();
+  void ask_everyone_else();
   const Candidate* best_answer() const;
   bool adopt_best_answer();
   const GroupTable::Waiter* waiter_of(const Candidate& candidate) const;

@@ -31,7 +31,8 @@ simulation_test = executable(
 foreach seeds : ['1-50', '51-100', '101-150', '151-200']
   test('simulation_seeds_' + seeds, simulation_test, args: '[seeds]', env: {'COTERIE_SEEDS': seeds}, timeout: 240)
 endforeach
-foreach seeds : ['1-50', '51-100']
+# In the last two, a task that was cut off must find the group through one that its own view leaves out.
+foreach seeds : ['1-50', '51-100', '13188', '21631']
   test('simulation_peers_' + seeds, simulation_test, args: '[peers]', env: {'COTERIE_SEEDS': seeds}, timeout: 240)
 endforeach
 test('simulation', simulation_test, args: '~[seeds]~[peers]~[.]', timeout: 240)

@@ -45,6 +45,8 @@ Casting Casting::draw(Dice dice) {
   if (c.tasks <= 8 && dice.one_in(c.breaks_links ? 2 : 6)) c.peer_timeout = 2s;
   // Only a majority keeps a partition from leaving two groups.
   if (c.breaks_links || dice.one_in(4)) c.min_size = static_cast<int>((c.tasks / 2) + 1);
+  // `group` counts no majority, so the joiners alone must be none.
+  if (c.breaks_links) c.founders = std::max(c.founders, (c.tasks + 1) / 2);
   c.stops_at_once = dice.one_in(2);
   if (c.faults == 0 && c.founders == c.tasks && c.stops_at_once) c.brief = dice.roll();
   c.fast_paths = FastPathPlan::draw(dice);
@@ -94,7 +96,11 @@ co::ServerOptions Troupe::options_of(const Player& player) const {
 void Troupe::start(std::size_t task, bool may_move) {
   std::shared_ptr<Player>& player = players_[task];
   if (player && player->process->alive()) return;
-  if (may_move && !(casting.enrols && task == 0) && dice_.one_in(3)) hosts_[task] += hosts_apart;
+  // A task that was cut off finds the group only if some other task is still where it was.
+  const auto is_first_host = [](Host host) { return host < hosts_apart; };
+  const bool is_needed = casting.breaks_links && casting.tasks > 2 && is_first_host(hosts_[task]) &&
+                         std::ranges::count_if(hosts_, is_first_host) <= 2;
+  if (may_move && !(casting.enrols && task == 0) && dice_.one_in(3) && !is_needed) hosts_[task] += hosts_apart;
   world.note(fmt::format("task {} starts on host {}", task, hosts_[task]));
   const bool restarted = player || harmed_.contains(task);
   player = std::make_shared<Player>(Player{task, hosts_[task], ++serials_, restarted, dice_.fork()});

@@ -1,6 +1,7 @@
 import functools
 import re
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -57,7 +58,7 @@ class Work(dist.Work):
         self._future: torch.futures.Future[Any] | None = None
         self._trigger: torch.futures.Future[None] | None = None
         listed_in.add(self)
-        _latest.work = self
+        _latest.work = weakref.ref(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """As with Gloo, the collective goes on after this `timeout`, and may be waited for again."""
@@ -146,7 +147,7 @@ class Transfer(Work):
 
 
 class _Latest(threading.local):
-    work: Work | None = None
+    work: weakref.ref[Work] | None = None
 
 
 _latest = _Latest()
@@ -164,7 +165,7 @@ def hand_back_works(methods: Sequence[str]) -> None:
         def call(*args: object, **kwargs: object) -> object:
             _latest.work = None
             wrapped = method(*args, **kwargs)
-            own, _latest.work = _latest.work, None
+            own = _latest.work and _latest.work()
             return wrapped if own is None or wrapped is None else own
 
         return call

@@ -33,8 +33,8 @@ if get_option('debug') or get_option('optimization') in ['plain', '0'] or get_op
 endif
 
 how_to_install = '''To install what the build needs:
-  Debian, Ubuntu: sudo apt install pkg-config libasio-dev capnproto libcapnp-dev libfmt-dev libhwy-dev libopenblas-dev nlohmann-json3-dev libcli11-dev libssl-dev
-  conda: conda install -c conda-forge pkg-config asio capnproto fmt libhwy openblas nlohmann_json cli11 openssl'''
+  Debian, Ubuntu: sudo apt install pkg-config libasio-dev capnproto libcapnp-dev libfmt-dev libhwy-dev libopenblas-dev nlohmann-json3-dev libcli11-dev libssl-dev libmsgpack-cxx-dev
+  conda: conda install -c conda-forge pkg-config asio capnproto fmt libhwy openblas nlohmann_json cli11 openssl msgpack-cxx'''
 needed = {'include_type': 'system', 'not_found_message': how_to_install}
 
 # Debian's Asio has no .pc file, and version 1.22 does not detect coroutines on Clang with libstdc++.

@@ -9,8 +9,8 @@
 #include <stdexcept>
 #include <thread>
 
+#include <coterie/server/local_workers.hpp>
 #include "processes.hpp"
-#include "support/workers.hpp"
 #include "workloads.hpp"
 
 namespace bench {
@@ -53,9 +53,9 @@ void footprint(Bench& bench) {
   double installed = 0;
   for (int i = 0; i <= bench.method.fresh_processes; ++i) {
     const Clock::time_point start = Clock::now();
-    support::Workers workers(bench.coterie, 1);
+    const coterie::LocalWorkers workers(1, {{bench.coterie}});
     const Milliseconds serving = Clock::now() - start;
-    const pid_t worker = workers.process(0).id();
+    const pid_t worker = workers.process_id(0);
     if (i == 0) {
       installed = mapped_files_mebibytes(worker);
       continue;

@@ -6,7 +6,7 @@ namespace bench {
 
 Workforce::Workforce(const Bench& bench, const std::string& program, int count) {
   if (bench.cluster.empty()) {
-    cluster_ = processes_.emplace(program, count).cluster();
+    cluster_ = processes_.emplace(count, co::LocalWorkerOptions{{program}}).cluster();
     return;
   }
   const std::vector<co::ClusterSpec::Task> given = bench.cluster.tasks();

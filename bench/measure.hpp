@@ -12,7 +12,6 @@
 
 #include "laps.hpp"
 #include "meter.hpp"
-#include "support/workers.hpp"
 #include "workloads.hpp"
 
 namespace bench {
@@ -45,7 +44,7 @@ class Workforce {
   const co::ClusterSpec& cluster() const noexcept { return cluster_; }
 
  private:
-  std::optional<support::Workers> processes_;
+  std::optional<co::LocalWorkers> processes_;
   co::ClusterSpec cluster_;
 };
 

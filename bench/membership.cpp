@@ -8,7 +8,6 @@
 
 #include "measure.hpp"
 #include "processes.hpp"
-#include "support/workers.hpp"
 
 namespace bench {
 namespace {
@@ -139,8 +138,8 @@ void updating_client(Bench& bench, const std::string& cluster) {
 }
 
 void bereft_client(Bench& bench, const std::string& signal) {
-  support::Workers workers(bench.self, 1);
-  const pid_t victim = workers.process(0).id();
+  const co::LocalWorkers workers(1, {{bench.self}});
+  const pid_t victim = workers.process_id(0);
   fmt::print("{}\n", co::sync_wait(milliseconds_to_error(bench, workers.cluster(), victim, std::stoi(signal))));
 }
 
@@ -158,7 +157,7 @@ void cluster_update(Bench& bench) {
     bench.report.add({.workload = "cluster_update_to_result", .samples = figures.at(1), .unit = "ms", .ranks = 4});
   }
   if (!bench.cluster.empty()) return;  // The rest starts a worker late.
-  const support::Workers workers(bench.coterie, 2);
+  const co::LocalWorkers workers(2, {{bench.coterie}});
   co::sync_wait(waiting_update_client(bench, workers.cluster()));
 }
 

@@ -1,6 +1,7 @@
 bench_program = executable(
   'coterie-bench',
   files(
+    'calls.cpp',
     'client_collectives.cpp',
     'footprint.cpp',
     'kernels.cpp',
@@ -51,6 +52,7 @@ if get_option('tests').allowed()
     'costs',
     'function_call',
     'user_op',
+    'calls',
     'scaling',
     'context_create',
     'cluster_update',

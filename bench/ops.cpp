@@ -212,6 +212,7 @@ int worker_with_own_ops(int argc, char** argv) {
   co::Registry ops = co::Registry::standard();
   ops.add("Empty", [](co::Tensor x) { return x; });
   ops.add("Receive", receive);
+  add_procedures(ops);
   ops.add("Costs", [meter = std::make_shared<std::optional<Meter>>()] {
     const Costs costs = (*meter ? **meter : meter->emplace()).read();
     return co::Tensor::of<double>({costs.size()}, costs);

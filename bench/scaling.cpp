@@ -8,7 +8,6 @@
 #include "measure.hpp"
 #include "processes.hpp"
 #include "scaling_trials.hpp"
-#include "support/workers.hpp"
 
 namespace bench {
 namespace {
@@ -124,8 +123,8 @@ void scaling_client(Bench& bench, const std::string& trial_and_count) {
   int count = 0;
   std::istringstream(trial_and_count) >> trial >> count;
   require(count > 0, "a trial needs a count");
-  support::Workers workers(bench.self, 1);
-  co::sync_wait(time_and_weigh(bench, all_trials().at(trial), count, workers.cluster(), workers.process(0).id()));
+  const co::LocalWorkers workers(1, {{bench.self}});
+  co::sync_wait(time_and_weigh(bench, all_trials().at(trial), count, workers.cluster(), workers.process_id(0)));
 }
 
 void scaling(Bench& bench) {

@@ -3,6 +3,7 @@
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/tls.hpp>
 #include <coterie/cluster/transport.hpp>
+#include <coterie/kernel/registry.hpp>
 
 #include <array>
 #include <chrono>
@@ -82,6 +83,7 @@ void kernels(Bench& bench);
 void costs(Bench& bench);
 void function_call(Bench& bench);
 void user_op(Bench& bench);
+void calls(Bench& bench);
 void scaling(Bench& bench);
 void context_create(Bench& bench);
 void cluster_update(Bench& bench);
@@ -125,6 +127,7 @@ inline constexpr std::array workloads{
     Workload{"costs", costs, Over::both},
     Workload{"function_call", function_call, Over::both, Elsewhere::cluster},
     Workload{"user_op", user_op, Over::both, Elsewhere::cluster},
+    Workload{"calls", calls, Over::both},
     Workload{"scaling", scaling},
     Workload{"context_create", context_create, Over::automatic, Elsewhere::cluster},
     Workload{"cluster_update", cluster_update, Over::automatic, Elsewhere::cluster},
@@ -152,6 +155,9 @@ void team_member(Bench& bench, const std::string& drill_rank_and_cluster);
 inline constexpr std::array roles{Role{"new_client", new_client}, Role{"updating_client", updating_client},
                                   Role{"bereft_client", bereft_client}, Role{"scaling_client", scaling_client},
                                   Role{"team_member", team_member}};
+
+/// The procedures that `calls` needs.
+void add_procedures(coterie::Registry& ops);
 
 /// `coterie-bench worker`: `coterie worker` with more ops. `Empty` returns its input, `Receive` waits for the
 /// client to send it "value" through the rendezvous, and `Costs` reads a `Meter`.

@@ -37,6 +37,10 @@ struct Request {
     tracing @13 :Tracing;
     resetLink @14 :ResetLink;
     retire @15 :Empty;
+    store @16 :StoreCall;
+    drain @17 :Drain;
+    enlist @18 :Enlist;
+    listWorkers @19 :ListWorkers;
   }
 }
 
@@ -53,6 +57,8 @@ struct Reply {
     groupView @7 :GroupView;
     status @8 :TaskStatus;
     tracing @9 :TracingReply;
+    store @10 :StoreReply;
+    listWorkers @11 :ListWorkersReply;
   }
 }
 
@@ -119,6 +125,7 @@ struct OpSignature {
   maxInputs @2 :UInt32;
   outputs @3 :UInt32;
   device @4 :UInt16;
+  signature @5 :List(Text);  # optional
 }
 
 struct CreateContext {
@@ -136,6 +143,7 @@ struct CreateContextReply {
   deviceTypes @4 :List(Text);
   frameBytes @5 :UInt64;
   functionOps @6 :UInt64;
+  threads @7 :UInt32;
 }
 
 struct Attach {
@@ -306,4 +314,48 @@ struct GroupView {
   members @2 :List(Contact);
   sites @3 :List(Site);
   tree @4 :Bool;
+}
+
+# The store. Its keys and values are any bytes, and need not be UTF-8.
+
+struct StoreCall {
+  action @0 :UInt8;
+  key @1 :Text;
+  value @2 :Text;
+  expected @3 :List(Text);  # optional
+  number @4 :Int64;
+  ephemeral @5 :Bool;
+  tasks @6 :List(Text);
+}
+
+struct StoreReply {
+  found @0 :Bool;
+  value @1 :Text;
+  number @2 :Int64;
+  names @3 :List(Text);
+}
+
+# Workers that come and go.
+
+struct Drain {
+  finished @0 :Bool;
+}
+
+struct Listing {
+  job @0 :Text;
+  address @1 :Text;
+  incarnation @2 :UInt64;
+}
+
+struct Enlist {
+  worker @0 :Listing;
+}
+
+struct ListWorkers {
+  version @0 :UInt64;
+}
+
+struct ListWorkersReply {
+  version @0 :UInt64;
+  workers @1 :List(Listing);
 }

@@ -13,12 +13,14 @@ foreach folder : [
   'link',
   'membership',
   'rendezvous',
+  'store',
   'collective',
   'kernel',
   'dataflow',
   'session',
   'server',
   'client',
+  'remote',
   'command',
 ]
   sources = []

@@ -7,7 +7,7 @@ from statistics import median
 from rows import Row, by_turn, figure_text, markdown, number_text, select, shapes, size_text
 
 KIB, MIB = 1 << 10, 1 << 20
-SHM, TCP = "coterie-shm", "coterie-tcp"
+SHM, TCP, POOL = "coterie-shm", "coterie-tcp", "coterie-pool"
 MPI_SHM, MPI_TCP = ("openmpi-shm", "openmpi-default"), ("openmpi-tcp",)
 RPC = ("torch-rpc", "tensorflow")
 
@@ -68,6 +68,14 @@ TARGETS = [
     Target("allreduce", SHM, MPI_SHM),
     Target("allreduce", TCP, MPI_TCP, slower=1.5, sizes=range(MIB)),
     Target("allreduce", TCP, (*MPI_TCP, "gloo"), faster=1.2, sizes=range(MIB, 1 << 62)),
+    Target("call_roundtrip", SHM, under=10, sizes=TINY),
+    *(Target("call_roundtrip", ours, ("ray",)) for ours in (SHM, TCP, POOL)),
+    Target("call_rate", SHM, ("ray",), faster=100),
+    Target("call_rate_copied", SHM, ("ray",), faster=100, peer_workload="call_rate"),
+    Target("call_rate", TCP, ("ray",)),
+    Target("call_rate", POOL, ("ray",), faster=10),
+    Target("call_rate", POOL, ("process-pool",), faster=1),
+    Target("call_queued", SHM, under=500),
     *(
         Target(f"call_under_load_{load}", ours, under=None if load == "idle" else 2000, field="p99")
         for ours in (SHM, TCP)
@@ -103,11 +111,11 @@ class Outcome:
     def label(self) -> str:
         workload, (ranks, size) = self.target.workload, self.shape
         parts = [workload if self.target.field == "value" else f"{workload} {self.target.field}"]
-        if self.target.ours in (SHM, TCP, "coterie-python"):
+        if self.target.ours in (SHM, TCP, POOL, "coterie-python"):
             parts.append(self.target.ours.removeprefix("coterie-"))
         if workload.startswith("allreduce"):
             parts.append(f"{ranks} ranks")
-        if workload.startswith(("pingpong", "handover", "allreduce", "call")):
+        if workload.startswith(("pingpong", "handover", "allreduce", "call")) and size:
             parts.append(size_text(size))
         return ", ".join(parts)
 

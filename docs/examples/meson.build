@@ -1,6 +1,6 @@
-# Child processes and local workers, which the benchmarks need too.
+# Child processes that are no workers, which the benchmarks need too.
 example_support = declare_dependency(
-  link_with: static_library('example_support', 'support/process.cpp', 'support/workers.cpp', dependencies: coterie_dep),
+  link_with: static_library('example_support', 'support/process.cpp', dependencies: coterie_dep),
   include_directories: include_directories('.'),
   dependencies: coterie_dep,
 )
@@ -46,7 +46,7 @@ if get_option('tests').allowed()
 endif
 
 # These start processes of their own, and check their own results.
-foreach name : ['search_service', 'simulators']
+foreach name : ['farm', 'search_service', 'simulators']
   example = executable(name, name + '.cpp', dependencies: example_support, override_options: ['optimization=0'])
   if get_option('tests').allowed()
     test(name, example, timeout: 300)

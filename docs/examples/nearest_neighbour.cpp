@@ -17,7 +17,6 @@
 #include "nearest_neighbour/data.hpp"
 #include "nearest_neighbour/options.hpp"
 #include "nearest_neighbour/progress.hpp"
-#include "support/workers.hpp"
 
 namespace co = coterie;
 
@@ -113,10 +112,10 @@ int main(int argc, char** argv) try {
   if (!options->trace.empty()) trace.open(options->trace);
   if (trace.fail()) throw std::system_error(errno, std::generic_category(), "cannot write " + options->trace);
 
-  std::optional<support::Workers> workers;
+  std::optional<co::LocalWorkers> workers;
   if (options->cluster.empty()) {
     const unsigned threads = std::max(1U, std::thread::hardware_concurrency() / 2);
-    workers.emplace(COTERIE_PROGRAM, 2, std::vector<std::string>{"--threads", std::to_string(threads)});
+    workers.emplace(2, co::LocalWorkerOptions{{COTERIE_PROGRAM}, {"--threads", std::to_string(threads)}});
   }
   const co::ClusterSpec cluster = workers ? workers->cluster() : co::ClusterSpec::load(options->cluster);
 

@@ -8,9 +8,10 @@
 #include <string>
 #include <vector>
 
+#include <coterie/server/local_workers.hpp>
 #include "support/catch.hpp"
+#include "support/process.hpp"
 #include "support/scratch.hpp"
-#include "support/workers.hpp"
 
 namespace {
 
@@ -93,7 +94,7 @@ TEST_CASE("the demo writes a trace of both workers") {
 TEST_CASE("the demo searches a user's files on an existing cluster as a plain loop does") {
   const int rows = GENERATE(1, 101);
   const Scratch folder;
-  const support::Workers workers(COTERIE_PROGRAM, 3);
+  const co::LocalWorkers workers(3, {{COTERIE_PROGRAM}});
   const co::Tensor train = random_rows({rows, 2, 3}, 1);
   const co::Tensor test = random_rows({2500, 6}, 2);
   check_demo(

@@ -15,8 +15,10 @@
 #include <utility>
 #include <vector>
 
+#include <sys/wait.h>
+#include <csignal>
 #include "support/check.hpp"
-#include "support/workers.hpp"
+#include "support/process.hpp"
 
 namespace co = coterie;
 using namespace std::chrono_literals;
@@ -131,21 +133,21 @@ void restarted_front_end(const co::ClusterSpec& cluster) {
 }
 
 void tell_story(const std::string& program) {
-  support::Workers workers(program, shard_count);
+  co::LocalWorkers workers(shard_count);
   co::ClusterSpec cluster = workers.cluster();
   co::Runtime runtime;
   const co::Context ctx = runtime.wait(co::Context::connect(cluster, {.peer_timeout = 60s}));
   check(runtime.wait(load_missing(ctx)) == 3, "the front end loads three shards");
   check(runtime.wait(serve(ctx)) == std::pair(30, 3), "30 concurrent queries find their rows");
 
-  workers.process(1).freeze();
+  kill(workers.process_id(1), SIGSTOP);
+  waitpid(workers.process_id(1), nullptr, WUNTRACED);
   check(runtime.wait(serve(ctx, 200ms)).second < 3, "while a shard hangs, queries end at their deadline");
-  workers.process(1).kill();
+  workers.kill(1);
   check(runtime.wait(ctx.next_event()).kind == co::Event::lost, "the front end learns of its death");
   check(runtime.wait(serve(ctx)) == std::pair(20, 2), "the other two shards still find their 20 rows");
 
-  const support::Workers spare(program, 1);
-  cluster.set("worker", 1, spare.cluster().tasks().front().address);
+  cluster.set("worker", 1, workers.add().address);
   runtime.wait(ctx.update(cluster));
   check(runtime.wait(load_missing(ctx)) == 1, "only the replacement is loaded");
   check(runtime.wait(serve(ctx)) == std::pair(30, 3), "all 30 rows are found again");

@@ -7,6 +7,7 @@
 
 #include <coterie/base/async.hpp>
 #include <coterie/base/callback.hpp>
+#include <coterie/base/completions.hpp>
 #include <coterie/base/offload.hpp>
 #include <coterie/base/runtime.hpp>
 #include <coterie/base/scope.hpp>
@@ -17,6 +18,8 @@
 #include <coterie/client/status.hpp>
 #include <coterie/format.hpp>
 #include <coterie/kernel/file_ops.hpp>
+#include <coterie/remote/pool.hpp>
+#include <coterie/server/local_workers.hpp>
 #include <coterie/server/server.hpp>
 #include <coterie/server/worker_main.hpp>
 #include <coterie/tensor/npy.hpp>

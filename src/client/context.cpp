@@ -11,6 +11,7 @@ namespace detail {
 ContextState::ContextState(const asio::any_io_executor& executor, const ContextOptions& options)
     : strand(std::make_shared<Strand>(executor)),
       outbox(std::make_shared<Outbox>(strand, options.limits)),
+      calls(std::make_shared<CallTable>(strand, outbox)),
       placement(options.placement),
       mode(options.mode),
       limits(options.limits),
@@ -55,12 +56,28 @@ void check_options(const ContextOptions& options) {
           "every limit must be positive");
 }
 
-Async<> connect_on_strand(State state, ClusterSpec cluster, ContextOptions options) {
-  const std::shared_ptr<Driver> driver = Driver::start(state->strand, state->outbox, std::move(options));
+/// `begin` makes the driver's first change.
+Async<> connect_on_strand(State state, ContextOptions options, std::function<Async<>(std::shared_ptr<Driver>)> begin) {
+  const std::shared_ptr<Driver> driver = Driver::start(state->strand, state->outbox, state->calls, std::move(options));
   state->driver = driver;
-  state->channels = driver->channels();
+  state->channels = driver->session().channels();
+  state->store = driver->session().store();
   state->host = Network::of(state->strand->executor())->host();
-  co_await Driver::change(driver, std::move(cluster), true);
+  co_await begin(driver);
+}
+
+Async<Context> open_context(ContextOptions options, std::function<Async<>(std::shared_ptr<Driver>)> begin) {
+  check_options(options);
+  const auto state = std::make_shared<ContextState>(co_await asio::this_coro::executor, options);
+  std::function<Async<>()> make = [state = state, options = std::move(options), begin = std::move(begin)]() mutable {
+    return connect_on_strand(std::move(state), std::move(options), std::move(begin));
+  };
+  co_await state->strand->run(std::move(make));
+  co_return ClientAccess::make<Context>(state);
+}
+
+Async<> add_at(std::shared_ptr<Driver> driver, std::string job, int index, std::string address) {
+  co_await Driver::add(std::move(driver), std::move(job), index, std::move(address));
 }
 
 /// Awaits the driver's coroutine `call(driver, arguments...)`.
@@ -91,18 +108,22 @@ Device device_at(const State& state, const ClusterSnapshot& snapshot, Place plac
 }
 
 }  // namespace
+
+std::shared_ptr<CallPort> call_port_of(const State& state) { return {state, open(state)->calls.get()}; }
+
 }  // namespace detail
 
 Async<Context> Context::connect(ClusterSpec cluster, ContextOptions options) {
-  detail::check_options(options);
-  Context context;
-  context.state_ = std::make_shared<detail::ContextState>(co_await asio::this_coro::executor, options);
-  std::function<Async<>()> make = [state = context.state_, cluster = std::move(cluster),
-                                   options = std::move(options)]() mutable {
-    return detail::connect_on_strand(std::move(state), std::move(cluster), std::move(options));
-  };
-  co_await context.state_->strand->run(std::move(make));
-  co_return context;
+  return detail::open_context(std::move(options),
+                              [cluster = std::move(cluster)](std::shared_ptr<detail::Driver> driver) {
+                                return detail::Driver::update(std::move(driver), cluster, true);
+                              });
+}
+
+Async<Context> Context::follow(std::string head, ContextOptions options) {
+  return detail::open_context(std::move(options), [head = std::move(head)](std::shared_ptr<detail::Driver> driver) {
+    return detail::Driver::follow(std::move(driver), head);
+  });
 }
 
 Device Context::device(const DeviceName& name) const {
@@ -141,6 +162,8 @@ std::uint64_t Context::view_id() const { return detail::checked(state_)->outbox-
 
 Rendezvous Context::rendezvous() const { return {detail::checked(state_)->channels, 0, 0}; }
 
+Store Context::store() const { return Store({state_, detail::checked(state_)->store.get()}); }
+
 Step Context::step() const {
   Step step;
   step.state_ = std::make_shared<detail::StepState>(detail::open(state_));
@@ -176,7 +199,20 @@ Async<Timeline> Context::collect_trace(std::optional<StepId> step) const {
 }
 
 Async<> Context::update(ClusterSpec cluster) const {
-  return detail::run_on_driver<void>(state_, &detail::Driver::change, std::move(cluster), false);
+  return detail::run_on_driver<void>(state_, &detail::Driver::update, std::move(cluster), false);
+}
+
+Async<> Context::add(std::string job, int index, std::string address) const {
+  return detail::run_on_driver<void>(state_, &detail::add_at, std::move(job), index, std::move(address));
+}
+
+Async<DeviceName> Context::add(std::string job, std::string address) const {
+  return detail::run_on_driver<DeviceName>(state_, &detail::Driver::add, std::move(job), std::optional<int>(),
+                                           std::move(address));
+}
+
+Async<> Context::remove(DeviceName task) const {
+  return detail::run_on_driver<void>(state_, &detail::Driver::remove, std::move(task));
 }
 
 Async<Event> Context::next_event() const { return detail::run_on_driver<Event>(state_, &detail::Driver::next_event); }

@@ -40,7 +40,7 @@ std::shared_ptr<const DeviceState> in_step(const std::shared_ptr<const DeviceSta
                                            std::shared_ptr<StepState> step) {
   DeviceState bound = *device;
   bound.step = std::move(step);
-  bound.without_step = plain(device);
+  bound.plain = plain(device);
   return std::make_shared<const DeviceState>(std::move(bound));
 }
 
@@ -96,7 +96,7 @@ Handle Device::put(Tensor tensor) const {
   Outbox::Writer writer(*device->context->outbox, device->step_id());
   writer.check_open();
   handle->member = detail::member_of(*device, writer);
-  writer.check_room(*handle->member, tensor.size_bytes());
+  writer.check_room(*handle->member, detail::carried_bytes(tensor));
   handle->id = writer.put(handle->member, device->index, std::move(tensor));
   return detail::ClientAccess::make<Handle>(std::move(handle));
 }

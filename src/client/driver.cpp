@@ -21,9 +21,11 @@ Async<> trim_memory(std::shared_ptr<Allocator> allocator) {
 
 }  // namespace
 
-Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, ContextOptions options)
+Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, std::shared_ptr<CallTable> calls,
+               ContextOptions options)
     : strand_(std::move(strand)),
       outbox_(std::move(outbox)),
+      calls_(std::move(calls)),
       options_(std::move(options)),
       link_options_(link_options(options_.secret, options_.transport, options_.tls, options_.log)),
       settings_{strand_->random().identifier(), options_.keep_alive, options_.peer_timeout, options_.limits,
@@ -33,13 +35,14 @@ Driver::Driver(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox, C
       closing_(strand_->executor()) {}
 
 std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::shared_ptr<Outbox> outbox,
-                                      ContextOptions options) {
-  auto self = std::make_shared<Driver>(std::move(strand), std::move(outbox), std::move(options));
+                                      std::shared_ptr<CallTable> calls, ContextOptions options) {
+  auto self = std::make_shared<Driver>(std::move(strand), std::move(outbox), std::move(calls), std::move(options));
   const DeviceName task = DeviceName::of_task("client", 0);
   self->members_[client_member] = std::make_shared<Member>(Member{
       .task = task,
       .host = Network::of(self->strand_->executor())->host(),
       .ops = std::make_unique<OpTable>(self->device_set_->signatures()),
+      .threads = self->device_set_->devices().front().threads->count(),
   });
   Driver* driver = self.get();  // the session makes no callback after it has ended
   self->membership_ = std::make_shared<ContextMembership>(
@@ -55,8 +58,11 @@ std::shared_ptr<Driver> Driver::start(std::shared_ptr<Strand> strand, std::share
                      MemberId from, Request request) { return reset_link(weak, from, std::move(request)); },
       .context = self->settings_.context,
       .on_report = [driver](MemberId from, const Report& report) { driver->on_report(from, report); },
+      .on_answer = [driver](MemberId from, Answer&& answer) { driver->calls_->on_answer(from, std::move(answer)); },
+      .on_drain = [driver](MemberId from, Drain notice) { driver->on_drain(from, notice); },
   });
   self->outbox_->set_collector(self);
+  self->calls_->open(*self);
   self->publish({}, 0);
   self->background_.spawn(trim_memory(self->device_set_->allocator()));
   self->strand_->keep(self);
@@ -79,6 +85,7 @@ void Driver::collect() {
     }
     taken_.clear();
     sent_early_.clear();
+    for (const auto& [member, request] : std::exchange(withdrawals_, {})) session_->send(member, request);
   }
   session_->turn();
 }
@@ -97,6 +104,7 @@ void Driver::collect_early() {
 
 void Driver::dispatch(OutgoingBatch& outgoing) {
   const MemberId member = outgoing.member->id;
+  if (!outgoing.calls.empty()) calls_->take_calls(outgoing);
   if (outgoing.member->failure) return fail_batch(outgoing);
   if (outgoing.barrier != 0) {
     holding_for_.emplace(member, outgoing.barrier);
@@ -118,6 +126,11 @@ void Driver::dispatch(OutgoingBatch& outgoing) {
   }
 }
 
+void Driver::send_withdraw(MemberId to, Withdraw request) {
+  withdrawals_.emplace_back(to, request);
+  if (withdrawals_.size() == 1) strand_->post_internal([self = shared_from_this()] { self->collect(); });
+}
+
 bool Driver::resume_fetch(Id transfer, const Promise<Tensor>& promise) {
   if (closed_) return false;
   collect();
@@ -128,8 +141,7 @@ bool Driver::resume_fetch(Id transfer, const Promise<Tensor>& promise) {
 }
 
 void Driver::fail_batch(OutgoingBatch& outgoing) {
-  if (std::ranges::any_of(outgoing.batch.program.instructions, &Instruction::is_work))
-    unseen_failures_.record_again(outgoing.member->failure);
+  if (outgoing.has_own_work) unseen_failures_.record_again(outgoing.member->failure);
   for (auto& [transfer, promise] : outgoing.fetches) fail_with_cause(outgoing.member, std::move(promise));
 }
 
@@ -337,7 +349,9 @@ Links Driver::end(const Error& reason) {
   }
   for (const OutgoingBatch& outgoing : std::exchange(held_, {})) {
     for (const auto& [transfer, wait] : outgoing.fetches) wait.fail(reason);
+    for (const auto& [ticket, call] : outgoing.calls) call->fail(reason);
   }
+  calls_->close(reason);
   return session_->end(reason);
 }
 

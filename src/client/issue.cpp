@@ -28,7 +28,7 @@ class Issue {
       if (input.tensor != nullptr) {
         if (!*input.tensor) refuse(fmt::format("input {} is a tensor that holds nothing", i));
         if (input.tensor->on_device()) refuse(fmt::format("input {} is a tensor on a device; use to_host", i));
-        put_bytes += input.tensor->size_bytes();
+        put_bytes += carried_bytes(*input.tensor);
         continue;
       }
       const DeviceState& home = *checked(*input.handle, "input", i, tracing).device;
@@ -128,6 +128,7 @@ std::uint32_t check_op(const Member& member, const DeviceState& device, std::str
 
 void issue_op(const Device& place, std::string_view op, Arguments&& arguments, std::span<Handle> outputs) {
   const std::shared_ptr<const DeviceState>& device = state_of(place);
+  if (arguments.turn == 0) arguments.turn = device->turn;
   Issue issue(*device, op, arguments);
   if (Trace* trace = Trace::of(*device->context)) {
     issue.check_arguments(true);

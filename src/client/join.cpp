@@ -36,11 +36,6 @@ Async<> try_once(std::shared_ptr<Candidate> candidate, std::shared_ptr<const Joi
   candidate->hold = std::move(hold);
 }
 
-bool is_retryable(Code code) {
-  return code == Code::unavailable || code == Code::deadline_exceeded || code == Code::aborted ||
-         code == Code::cancelled;
-}
-
 Async<> keep_trying(std::shared_ptr<Candidate> candidate, std::shared_ptr<const JoinOptions> join_options,
                     Scope* leases) {
   const Clock& clock = Loop::of(co_await asio::this_coro::executor)->clock();

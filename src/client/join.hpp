@@ -13,7 +13,7 @@ namespace coterie::detail {
 /// A task on which the client is trying to create its context.
 struct Candidate {
   View::Member place{};
-  /// Set for a lost task at its old address. It gets one short attempt, whose failure does not fail the update.
+  /// It gets one short attempt, whose failure does not fail the update.
   bool optional = false;
 
   LinkHold hold{};

@@ -33,7 +33,12 @@ class OpTable {
   /// task or the device to blame.
   Entry find(std::string_view op, std::size_t inputs, const DeviceName& place) const;
 
+  /// The procedure's number. Throws `not_found`, or `invalid_argument` if `signature` is neither empty nor the task's.
+  std::uint32_t find_procedure(std::string_view name, std::string_view signature, const DeviceName& task) const;
+
  private:
+  std::uint32_t place_of(std::string_view name, std::string_view kind, const DeviceName& place) const;
+
   std::vector<OpSignature> ops_;
   std::vector<std::uint32_t> numbers_;  // the wire's number for each of `ops_`
   std::unordered_map<std::string_view, std::uint32_t> places_;
@@ -68,6 +73,11 @@ struct Member {
 
   /// The view that the task has been told of. Used on the strand.
   ViewPtr known_view{};
+  /// How many kernels it runs at once.
+  std::size_t threads = 1;
+  /// What its `Drain` notices have said. Used on the strand.
+  bool draining = false;
+  bool finished_draining = false;
 
   // The rest is guarded by the outbox's lock.
 
@@ -83,6 +93,8 @@ struct Member {
   std::int64_t put_bytes = 0;
   std::int64_t drained = 0;
   bool congested = false;
+  /// Whether its unfinished work may include some that no pool would run again.
+  bool has_own_work = false;
   /// Counts the events after which a copy to this member is worth repeating: link resets and `resource_exhausted`.
   std::uint64_t faults = 0;
 };

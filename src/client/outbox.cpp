@@ -86,6 +86,7 @@ void Outbox::Writer::add(const std::shared_ptr<Member>& member, const Instructio
   filled_ = filled_ || outgoing.batch.program.instructions.size() == most_instructions;
   if (instruction.step != 0 && (instruction.is_op() || instruction.kind == Kind::call)) touch(member, instruction.step);
   if (instruction.is_work()) ++member->issued;
+  if (instruction.is_work() && !for_pool_) member->has_own_work = outgoing.has_own_work = true;
   outbox_.update_congestion(*member);
 }
 
@@ -107,9 +108,9 @@ void Outbox::Writer::release(const std::shared_ptr<Member>& member, Id id) {
 
 Id Outbox::Writer::put(const std::shared_ptr<Member>& member, std::uint16_t device, Tensor tensor) {
   const Id id = new_ids();
-  member->put_bytes += static_cast<std::int64_t>(tensor.size_bytes());
+  member->put_bytes += static_cast<std::int64_t>(carried_bytes(tensor));
   add(member,
-      {.kind = Kind::receive, .device = device, .peer = client_member, .id = id, .amount = tensor.size_bytes()});
+      {.kind = Kind::receive, .device = device, .peer = client_member, .id = id, .amount = carried_bytes(tensor)});
   outbox_.batches_[member->outgoing].puts.push_back({id, step_, {std::move(tensor)}});
   return id;
 }
@@ -129,6 +130,14 @@ Id Outbox::Writer::fetch(const std::shared_ptr<Member>& from, Id source, bool wi
   add(from, send_instruction(client_member, id, with_tensor, step_), std::span(&source, 1));
   outbox_.batches_[from->outgoing].fetches.emplace_back(id, std::move(promise));
   return id;
+}
+
+void Outbox::Writer::invoke(const std::shared_ptr<Member>& member, const Instruction& instruction,
+                            std::span<const Id> operands, const CallDetails& details, CallPtr call) {
+  add(member, instruction, operands);
+  OutgoingBatch& outgoing = outbox_.batches_[member->outgoing];
+  outgoing.batch.calls.push_back(details);
+  outgoing.calls.emplace_back(instruction.id, std::move(call));
 }
 
 void Outbox::Writer::define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part) {
@@ -240,6 +249,7 @@ bool Outbox::take_for_workers(std::vector<OutgoingBatch>& batches) {
 void Outbox::on_progress(Member& member, std::uint64_t ended, std::int64_t drained) {
   std::unique_lock lock(mutex_);
   member.ended = std::min(ended, member.issued);
+  if (member.ended == member.issued) member.has_own_work = false;
   constexpr std::int64_t most_backlog = std::int64_t{1} << 62;
   member.drained = std::clamp(drained, -most_backlog, member.put_bytes);
   update_congestion(member);
@@ -248,7 +258,7 @@ void Outbox::on_progress(Member& member, std::uint64_t ended, std::int64_t drain
 
 bool Outbox::fail(Member& member, FailurePtr failure) {
   std::unique_lock lock(mutex_);
-  const bool had_work = !member.failure && member.issued != member.ended;
+  const bool had_work = !member.failure && member.has_own_work;
   member.failure = std::move(failure);
   update_congestion(member);
   wake_producers(lock);
@@ -272,6 +282,7 @@ void Outbox::close(const Error& reason) {
   for (const Promise<>& producer : producers) producer.fail(reason);
   for (const OutgoingBatch& outgoing : batches) {
     for (const auto& [id, fetch] : outgoing.fetches) fetch.fail(reason);
+    for (const auto& [id, call] : outgoing.calls) call->fail(reason);
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <coterie/client/remote_call.hpp>
+
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -28,6 +30,9 @@ struct OutgoingBatch {
   Batch batch{};
   List<Put> puts{};
   List<std::pair<Id, Promise<Tensor>>> fetches{};
+  List<std::pair<Id, CallPtr>> calls{};
+  /// See `Member::has_own_work`.
+  bool has_own_work = false;
   /// In `Mode::sync`: later batches wait until the member reports this barrier.
   Id barrier = 0;
   std::size_t weight = 0;
@@ -65,6 +70,10 @@ class Outbox {
             bool with_tensor);
     /// Returns the transfer's id.
     Id fetch(const std::shared_ptr<Member>& from, Id source, bool with_tensor, Promise<Tensor> promise);
+    void invoke(const std::shared_ptr<Member>& member, const Instruction& instruction, std::span<const Id> operands,
+                const CallDetails& details, CallPtr call);
+    /// Says that what follows is a pool's, which deals with its loss, so that `sync` need not report that.
+    void write_for_pool() noexcept { for_pool_ = true; }
     void define(const std::shared_ptr<Member>& member, std::shared_ptr<const Part> part);
     void call(const std::shared_ptr<Member>& member, const Part& part, Id base, StepId step,
               std::span<const Id> arguments);
@@ -90,6 +99,7 @@ class Outbox {
     StepId step_;
     bool wake_ = false;
     bool filled_ = false;
+    bool for_pool_ = false;
   };
 
   /// Takes the batches and sends them. It is used on the strand.

@@ -17,6 +17,7 @@
 namespace coterie::detail {
 
 class Driver;
+class CallTable;
 class Trace;
 
 /// Marks the handles and devices that stand for something only inside one trace.
@@ -32,6 +33,7 @@ struct ContextState {
 
   const std::shared_ptr<Strand> strand;
   const std::shared_ptr<Outbox> outbox;
+  const std::shared_ptr<CallTable> calls;
   const Placement placement;
   const Mode mode;
   const Limits limits;
@@ -40,6 +42,7 @@ struct ContextState {
   // Set while connecting.
   std::weak_ptr<Driver> driver;  // locked only on the strand
   std::shared_ptr<ChannelTable> channels;
+  std::shared_ptr<const StoreState> store;
   std::string host;
 
   std::atomic<bool> closed{false};
@@ -74,7 +77,10 @@ struct DeviceState {
   bool is_cpu = true;
 
   std::shared_ptr<StepState> step{};
-  std::shared_ptr<const DeviceState> without_step{};
+  /// The `Arguments::turn` of its ops and calls; zero unless it is from `Device::ordered`.
+  std::uint64_t turn = 0;
+  /// The same device with neither a step nor a turn; null if this is that.
+  std::shared_ptr<const DeviceState> plain{};
 
   /// If set there is no `slot`: the device is wherever the function's argument `parameter` lives.
   std::shared_ptr<const TraceTag> trace{};
@@ -82,7 +88,7 @@ struct DeviceState {
 };
 
 inline const std::shared_ptr<const DeviceState>& plain(const std::shared_ptr<const DeviceState>& device) noexcept {
-  return device->step ? device->without_step : device;
+  return device->plain ? device->plain : device;
 }
 std::shared_ptr<const DeviceState> in_step(const std::shared_ptr<const DeviceState>& device,
                                            std::shared_ptr<StepState> step);

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 
+#include <utility>
+
 #include <fmt/format.h>
 
 #include "client/cluster_edits.hpp"
 #include "client/driver.hpp"
+#include "cluster/address.hpp"
 
 namespace coterie::detail {
 namespace {
@@ -51,21 +54,68 @@ Async<> close_uncommitted(std::shared_ptr<std::vector<Candidate>> candidates) {
 
 }  // namespace
 
-Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
+Async<> Driver::update(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
   cluster.validate();
-  if (cluster.contains("client", 0)) throw Error(Code::invalid_argument, "task 0 of job 'client' is the context's own");
-  const std::shared_ptr<const ClusterSnapshot> at_call = self->outbox_->snapshot();
+  Change change{.edit =
+                    [given = std::move(cluster), context = self->settings_.context,
+                     at_call = self->outbox_->snapshot()](ClusterSpec& present) {
+                      present = ClusterEdits::apply(given, context, at_call->cluster, std::move(present));
+                      return true;
+                    },
+                .first = first};
+  return apply(std::move(self), std::move(change));
+}
+
+int Driver::index_for(const ClusterSpec& cluster, const std::string& job, const std::string& address) const {
+  const std::string wanted = Address::parse(address).canonical();
+  const auto used = next_index_.find(job);
+  std::int64_t unused = used != next_index_.end() ? used->second : 0;
+  for (const ClusterSpec::Task& task : cluster.tasks()) {
+    if (task.job != job) continue;
+    if (Address::parse(task.address).canonical() == wanted) return task.index;
+    unused = std::max(unused, std::int64_t{task.index} + 1);
+  }
+  if (std::in_range<int>(unused)) return static_cast<int>(unused);
+  throw Error(Code::resource_exhausted, fmt::format("job '{}' has used its highest index: name one", job));
+}
+
+Async<DeviceName> Driver::add(std::shared_ptr<Driver> self, std::string job, std::optional<int> index,
+                              std::string address) {
+  address = Address::parse(address).str();
+  Change change{.lost_at = std::set{address}, .required = Change::Required::all};
+  change.edit = [&](ClusterSpec& cluster) {
+    if (!index) index = self->index_for(cluster, job, address);
+    const std::shared_ptr<Member> present = self->member_named(DeviceName::of_task(job, *index));
+    const bool alive = present && !present->failure && present->id != client_member;
+    if (alive && Address::parse(present->address).canonical() != Address::parse(address).canonical())
+      throw Error(Code::already_exists, "the task is alive at " + present->address, present->task.str());
+    if (!alive) cluster.set(job, *index, address);
+    return !alive;
+  };
+  co_await apply(self, std::move(change));
+  co_return DeviceName::of_task(job, index.value_or(0));
+}
+
+Async<> Driver::remove(std::shared_ptr<Driver> self, DeviceName task) {
+  Change change{.lost_at = std::set<std::string>()};
+  change.edit = [&](ClusterSpec& cluster) {
+    const Member& member = *self->members_.at(self->membership_->view()->resolve(task.task_name()).member);
+    if (member.id == client_member) throw Error(Code::invalid_argument, "the client cannot be removed");
+    cluster.erase(member.task.job().value_or(""), member.task.task().value_or(0));
+    return true;
+  };
+  co_await apply(self, std::move(change));
+}
+
+Async<> Driver::apply(std::shared_ptr<Driver> self, Change change) {
   while (const auto earlier = self->change_ended_) co_await earlier->wait();
   self->check_open();
-  cluster = ClusterEdits::apply(cluster, self->settings_.context, at_call->cluster, self->outbox_->snapshot()->cluster);
-  cluster.validate();
-  cluster = ClusterEdits::begin(std::move(cluster), self->settings_.context);
 
   // The change runs in a scope of its own, which `close` can cancel.
   const auto ended = self->change_ended_ = std::make_shared<Latch>();
   Scope scope(self->strand_->executor());
   self->change_ = &scope;
-  scope.spawn(ping_and_change(self, std::move(cluster), first));
+  scope.spawn(ping_and_change(self, std::move(change)));
   std::exception_ptr thrown;
   try {
     co_await scope.join();
@@ -79,7 +129,7 @@ Async<> Driver::change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool f
   if (thrown) std::rethrow_exception(thrown);
 }
 
-Async<> Driver::ping_and_change(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first) {
+Async<> Driver::ping_and_change(std::shared_ptr<Driver> self, Change change) {
   // Ping first: a worker may have restarted so recently that its broken link has not been noticed.
   self->collect();
   std::vector<Future<Reply>> replies;
@@ -87,22 +137,35 @@ Async<> Driver::ping_and_change(std::shared_ptr<Driver> self, ClusterSpec cluste
     if (const auto link = self->link_to(id)) replies.push_back(link->tell(Ping{}));
   }
   co_await await_briefly(replies);
+
+  ClusterSpec cluster = self->outbox_->snapshot()->cluster;
+  if (!change.edit(cluster)) co_return;
+  cluster.validate();
+  if (cluster.contains("client", 0)) throw Error(Code::invalid_argument, "task 0 of job 'client' is the context's own");
   const auto candidates = std::make_shared<std::vector<Candidate>>();
-  co_await finally(join_and_commit(self, std::move(cluster), first, candidates), close_uncommitted(candidates));
+  co_await finally(join_and_commit(self, std::move(cluster), std::move(change), candidates),
+                   close_uncommitted(candidates));
 }
 
-Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, bool first, Candidates candidates) {
+Async<> Driver::join_and_commit(std::shared_ptr<Driver> self, ClusterSpec cluster, Change change,
+                                Candidates candidates) {
   const ContextOptions& options = self->options_;
-  const ViewPtr proposed = self->propose(cluster, *candidates, first ? 0 : self->membership_->view()->updates + 1);
+  const ViewPtr proposed = self->propose(cluster, change, *candidates);
   JoinOptions join_options{self->settings_, proposed, self->link_options_, options.connect_timeout, options.log};
   co_await join_candidates(candidates, std::move(join_options), self->background_);
   if (self->closed_) co_return;
   self->check_joined(cluster, *candidates);
+  for (const Candidate& candidate : *candidates) {
+    const DeviceName& task = candidate.place.task;
+    if (candidate.optional && !candidate.joined() && !self->member_named(task))
+      cluster.erase(task.job().value_or(""), task.task().value_or(0));
+  }
+  cluster = ClusterEdits::begin(std::move(cluster), self->settings_.context);
 
   std::vector<Async<>> notifications;
   notifications.push_back(close_contexts(self->commit(std::move(cluster), *candidates, proposed)));
   // At a connect that found everyone, and only CPU devices, each task has the view already.
-  if (!first || !std::ranges::all_of(*candidates, as_proposed)) {
+  if (!change.first || !std::ranges::all_of(*candidates, as_proposed)) {
     notifications.push_back(await_briefly(self->send_view_changes()));
   }
   // The update is committed, so it is too late to cancel it.
@@ -131,17 +194,18 @@ std::shared_ptr<Member> Driver::member_named(const DeviceName& task) const {
 }
 
 /// Lists who must join, and gives the view that there would be if all of them did.
-ViewPtr Driver::propose(const ClusterSpec& cluster, std::vector<Candidate>& candidates, std::uint64_t updates) {
-  View view{.updates = updates};
+ViewPtr Driver::propose(const ClusterSpec& cluster, const Change& change, std::vector<Candidate>& candidates) {
+  View view{.updates = change.first ? 0 : membership_->view()->updates + 1};
   for (const auto& [id, member] : members_) {
     if (keeps(cluster, *member) && !member->failure) view.members.push_back(place_of(*member));
   }
   for (const ClusterSpec::Task& task : cluster.tasks()) {
     const std::shared_ptr<Member> present = member_named(task.name());
     const bool same_address = present && present->address == task.address;
-    if (same_address && !present->failure) continue;
+    if (same_address && (!present->failure || (change.lost_at && !change.lost_at->contains(task.address)))) continue;
     view.members.push_back({next_member_++, task.name(), task.address});
-    candidates.push_back({.place = view.members.back(), .optional = same_address});
+    const auto needed = same_address ? Change::Required::all : Change::Required::new_tasks;
+    candidates.push_back({.place = view.members.back(), .optional = change.required < needed});
   }
   view.next_member = next_member_;
   return std::make_shared<const View>(std::move(view));
@@ -191,14 +255,15 @@ std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vect
     Error error(Code::unavailable, "the task was removed from the cluster", member->task.str());
     if (successor != successors.end()) {
       const Candidate& next = *successor->second;
-      const bool restarted = next.optional && member->incarnation != next.reply.incarnation;
+      const bool restarted =
+          next.joined() && next.place.address == member->address && member->incarnation != next.reply.incarnation;
       error = Error(Code::aborted,
                     restarted ? "the worker restarted and the task was replaced: what it held is gone"
                               : "the task was replaced, and what it held is gone",
                     member->task.str());
     }
     if (auto link = membership_->links().release(id, error)) leaving.push_back(std::move(link));
-    retire(*member, error);
+    retire(*member, error, CallListener::Departure::removed);
     cause_unknown_.erase(id);
     members_.erase(id);
   }
@@ -210,6 +275,7 @@ std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vect
     membership_->links().adopt(candidate->place.id, candidate->hold.link());
     for (const StepId step : cancelled_) session_->send(candidate->place.id, Cancel{step});
   }
+  calls_->on_workers_changed();
   return leaving;
 }
 
@@ -217,11 +283,14 @@ void Driver::add_member(Candidate& candidate, const ViewPtr& proposed) {
   const View::Member& place = candidate.place;
   const auto member = std::make_shared<Member>(Member{.id = place.id, .task = place.task, .address = place.address});
   members_.emplace(place.id, member);
+  std::int64_t& next_index = next_index_[place.task.job().value_or("")];
+  next_index = std::max(next_index, std::int64_t{place.task.task().value_or(0)} + 1);
   if (candidate.joined()) {
     member->incarnation = candidate.reply.incarnation;
     member->host = candidate.reply.host;
     member->frame_bytes = candidate.reply.frame_bytes;
     member->function_ops = candidate.reply.function_ops;
+    member->threads = candidate.reply.threads;
     member->devices = candidate.reply.devices;
     member->ops = std::make_unique<OpTable>(candidate.reply.ops);
     member->device_types = candidate.reply.device_types;
@@ -248,15 +317,25 @@ void Driver::on_lost(MemberId id, const Error& cause) {
           : Error(Code::unavailable, fmt::format("the task at {} is lost: {}", member.address, cause.message()),
                   member.task.str());
   if (cause.code() == Code::unavailable) cause_unknown_.emplace(id, timeouts_for_cause);
-  log(options_.log, LogLevel::warning, error.what());
-  retire(member, error);
+  log(options_.log, member.finished_draining ? LogLevel::info : LogLevel::warning, error.what());
+  retire(member, error, member.finished_draining ? CallListener::Departure::drained : CallListener::Departure::lost);
   publish(outbox_->snapshot()->cluster, membership_->view()->updates);
   send_view_changes();
+  calls_->on_workers_changed();
 }
 
-void Driver::retire(Member& member, const Error& error) {
+void Driver::on_drain(MemberId from, Drain notice) {
+  Member& member = *members_.at(from);
+  member.finished_draining = member.finished_draining || notice.finished;
+  if (std::exchange(member.draining, true)) return;
+  log(options_.log, LogLevel::info, member.task.str() + " is draining");
+  calls_->on_workers_changed();
+}
+
+void Driver::retire(Member& member, const Error& error, CallListener::Departure departure) {
   const FailurePtr failure = make_failure(error, origin_of(member.id));
   if (outbox_->fail(member, failure)) unseen_failures_.record_again(failure);
+  calls_->on_departure(member, departure);
   std::erase_if(generations_,
                 [&](const auto& entry) { return entry.first.first == member.id || entry.first.second == member.id; });
   for (auto& [id, pending] : pending_barriers_) {
@@ -280,6 +359,7 @@ void Driver::publish(ClusterSpec cluster, std::uint64_t updates) {
   snapshot.view = std::make_shared<const View>(std::move(view));
   membership_->apply(snapshot.view);
   outbox_->publish(std::make_shared<const ClusterSnapshot>(std::move(snapshot)), members_);
+  wake_follower();
 }
 
 }  // namespace coterie::detail

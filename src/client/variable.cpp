@@ -10,6 +10,11 @@ namespace builtin = detail::builtin;
 
 /// The `Arguments::turn` that orders the ops on one name. If two names collide, their ops merely wait for each other.
 std::uint64_t ordering_key(const detail::DeviceState& device, const std::string& name, Lifetime lifetime) {
+  if (device.trace) throw Error(Code::invalid_argument, "'" + name + "' needs a device of its own, not an argument's");
+  if (lifetime == Lifetime::step && !device.step) {
+    throw Error(Code::failed_precondition,
+                "'" + name + "' has Lifetime::step, and so needs a device from Step::device");
+  }
   constexpr std::uint64_t fnv_prime = 0x100000001b3U;
   std::uint64_t hash = 0xcbf29ce484222325U;
   const auto mix = [&](std::uint64_t part) { hash = (hash ^ part) * fnv_prime; };
@@ -17,18 +22,12 @@ std::uint64_t ordering_key(const detail::DeviceState& device, const std::string&
   mix(static_cast<std::uint64_t>(lifetime));
   for (const char c : name) mix(static_cast<unsigned char>(c));
   if (lifetime == Lifetime::step) hash += device.step->id * 0x9e3779b97f4a7c15U;
-  return hash != 0 ? hash : 1;
+  return std::max<std::uint64_t>(hash & ~detail::shared_turn_bit, 1);
 }
 
 Handle run_in_order(const Device& device, std::string_view op, const std::string& name, Lifetime lifetime,
                     detail::Arguments arguments) {
   const detail::DeviceState& state = *detail::state_of(device);
-  if (state.trace)
-    throw Error(Code::invalid_argument, "variable '" + name + "' needs a device of its own, not an argument's");
-  if (lifetime == Lifetime::step && !state.step) {
-    throw Error(Code::failed_precondition,
-                "'" + name + "' has Lifetime::step, and so needs a device from Step::device");
-  }
   arguments.add(attr("name", name));
   arguments.add(attr("lifetime", static_cast<int>(lifetime)));
   arguments.turn = ordering_key(state, name, lifetime);
@@ -66,6 +65,14 @@ Variable Device::variable(std::string name, const Tensor& initial, Lifetime life
   Variable made = variable(std::move(name), lifetime);
   made.made_ = made.issue(builtin::create_variable, {.tensor = &initial});
   return made;
+}
+
+Device Device::ordered(const std::string& name, Lifetime lifetime) const {
+  const auto& device = detail::state_of(*this);
+  detail::DeviceState bound = *device;
+  bound.turn = ordering_key(*device, name, lifetime) | (lifetime == Lifetime::server ? detail::shared_turn_bit : 0);
+  bound.plain = detail::plain(device);
+  return detail::ClientAccess::make<Device>(std::make_shared<const detail::DeviceState>(std::move(bound)));
 }
 
 Handle Device::drop_resource(const std::string& name, Lifetime lifetime) const {

@@ -97,6 +97,8 @@ TaskPlace find_place(const Variables& variables) {
                                              size_in(variables, "LOCAL_WORLD_SIZE").value == size.value);
   if (lower_case(meeting.host) == "localhost" && !is_own("COTERIE_MEET_AT") && !all_local && variables.guarded())
     place.listen = Address{"::", rank == 0 ? meeting.port : std::uint16_t{0}}.str();
+  if (launcher == nullptr && variables.has("COTERIE_LISTEN") && meeting.is_loopback() && rank != 0)
+    place.listen = variables.parse("COTERIE_LISTEN", Address::parse).str();
   if (variables.has("COTERIE_ADVERTISE"))
     place.advertise =
         variables.parse("COTERIE_ADVERTISE", [](const std::string& host) { return address_at(host, 0).str(); });

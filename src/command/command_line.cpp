@@ -93,14 +93,27 @@ void add_log_option(CLI::App& app, LogLevel& level) {
 void add_version_flag(CLI::App& app) { app.set_version_flag("--version", fmt::format("coterie {}", version())); }
 
 void declare(CLI::App& app, WorkerCommand& command) {
-  app.description("Serves ops until SIGTERM or SIGINT. The first line of output is 'listening on HOST:PORT'.");
-  app.footer("Under a launcher, such as srun or mpirun, it takes its place in that cluster unless --listen is given.");
+  app.description(
+      "Serves ops until SIGTERM drains it, or SIGINT stops it. Its first line is 'listening on HOST:PORT'.");
+  app.footer(
+      "Under a launcher, such as srun or mpirun, it takes its place in that cluster unless --listen or --join is "
+      "given.");
   add_version_flag(app);
   add_option(app, "--listen", "HOST:PORT", "Where to listen; port 0 picks a free one (default: 127.0.0.1:0)",
              [&](const std::string& text) { command.listen = Address::parse(text).str(); });
   add_option(app, "--advertise", "HOST:PORT",
              "What to report instead, for others to dial; port 0 stands for the real one",
              [&](const std::string& text) { command.advertise = Address::parse(text).str(); });
+  CLI::Option* join = add_option(app, "--join", "HOST:PORT", "Be listed at that server, for the clients that follow it",
+                                 [&](const std::string& text) { command.join = Address::parse(text).str(); });
+  add_option(app, "--job", "NAME", "The job to be listed under (default: worker)", [&](const std::string& text) {
+    command.job = DeviceName::of_task(text, 0).job();
+  })->needs(join);
+  add_option(app, "--grace", "TIME", "How long its work may go on after SIGTERM (default: 20s)",
+             [&](const std::string& text) { command.grace = text == "0" ? Duration::zero() : parse_duration(text); });
+  app.add_flag_callback(
+      "--allow-pickle", [&] { command.allow_pickle = true; },
+      "Run the Python functions that clients send, and so any code that they like");
   add_option(app, "--cpu-devices", "N", "How many CPU devices to offer (default: 1)",
              [&](const std::string& text) { command.cpu_devices = parse_count(text, most_cpu_devices); });
   add_option(app, "--threads", "N", "How many threads run kernels (default: one a core)",
@@ -117,7 +130,7 @@ void declare(CLI::App& app, WorkerCommand& command) {
   app.add_flag_callback(
       "--from-environment", [&] { command.from_environment = true; },
       "Take a launcher's place even with --listen, and fail if there is none");
-  add_timeout_option(app, "a launcher's other tasks", command.connect_timeout);
+  add_timeout_option(app, "a launcher's other tasks, or the head", command.connect_timeout);
   repeatable(add_option(app, "--quota", "NAME=VALUE",
                         "A limit, such as tensor_bytes=64M; repeatable. The names: " + quota_names(),
                         [&](const std::string& text) { parse_quota(text, command.quotas); }));
@@ -212,14 +225,16 @@ void declare(CLI::App& app, LaunchCommand& command) {
   app.description("Runs N copies of the program after '--' on this host, and tells each its place.");
   app.footer(
       "Example: coterie launch -n 3 --restarts 1 -- ./training --kill 1\n"
-      "Each copy gets COTERIE_RANK, COTERIE_SIZE, COTERIE_MEET_AT and COTERIE_RESTART_COUNT.\n"
-      "The first to fail for good ends the others, and gives the exit code.");
+      "Each copy gets COTERIE_RANK, COTERIE_SIZE, COTERIE_MEET_AT, COTERIE_LISTEN and COTERIE_RESTART_COUNT.\n"
+      "The first to fail for good gives the exit code, and ends the others unless --keep-going is given.");
   add_version_flag(app);
   add_option(app, "-n,--ranks", "N", "How many copies", [&](const std::string& text) {
     command.ranks = parse_count(text, most_ranks);
   })->required();
   add_option(app, "--restarts", "N", "How often each rank is started again if it fails (default: 0)",
              [&](const std::string& text) { command.restarts = text == "0" ? 0 : parse_count(text, most_restarts); });
+  app.add_flag_callback(
+      "--keep-going", [&] { command.keep_going = true; }, "Let the other ranks run on when one has failed");
   add_option(app, "--grace", "TIME", "How long ranks that are asked to end have, before SIGKILL (default: 10s)",
              [&](const std::string& text) {
                command.grace = parse_duration(text);

@@ -28,6 +28,10 @@ namespace coterie::detail {
 struct WorkerCommand {
   std::optional<std::string> listen;
   std::optional<std::string> advertise;
+  std::optional<std::string> join;
+  std::optional<std::string> job;
+  bool allow_pickle = false;
+  std::chrono::duration<double> grace = std::chrono::seconds(20);
   std::optional<int> cpu_devices;
   std::optional<std::size_t> threads;
   std::optional<std::size_t> max_memory;
@@ -74,6 +78,7 @@ struct ClusterCommand {
 struct LaunchCommand {
   int ranks = 0;
   int restarts = 0;  // the most restarts of each rank
+  bool keep_going = false;
   std::chrono::duration<double> grace = std::chrono::seconds(10);
   std::vector<std::string> program;
 };

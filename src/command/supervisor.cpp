@@ -33,8 +33,8 @@ namespace {
 
 using SteadyClock = std::chrono::steady_clock;
 
-/// Holds a free port of the loopback address for the whole run, so that it is still free when rank 0 starts or
-/// restarts. Linux lets rank 0 listen there, because both sockets allow reuse and this one does not listen.
+/// Holds a free port of the loopback address for the whole run, so that it is still free when its rank starts or
+/// restarts. Linux lets the rank listen there, because both sockets allow reuse and this one does not listen.
 class ReservedPort {
  public:
   ReservedPort() : socket_(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)) {
@@ -97,6 +97,7 @@ class Supervisor {
   struct Rank {
     pid_t process = 0;  // also the id of the rank's process group; zero once the rank is reaped
     int restarts = 0;
+    ReservedPort port;
   };
 
   void start(int rank) {
@@ -108,7 +109,8 @@ class Supervisor {
     const int input = rank == 0 && isatty(STDIN_FILENO) == 0 ? STDIN_FILENO : nothing.descriptor();
     setenv("COTERIE_RANK", std::to_string(rank).c_str(), 1);
     setenv("COTERIE_SIZE", std::to_string(command_.ranks).c_str(), 1);
-    setenv("COTERIE_MEET_AT", port_.address().c_str(), 1);
+    setenv("COTERIE_MEET_AT", ranks_.front().port.address().c_str(), 1);
+    setenv("COTERIE_LISTEN", ranks_[rank].port.address().c_str(), 1);
     setenv("COTERIE_RESTART_COUNT", std::to_string(ranks_[rank].restarts).c_str(), 1);
 
     if (const int cause = spawn({input, output.descriptor(), errors.descriptor()}, ranks_[rank].process); cause != 0) {
@@ -209,9 +211,10 @@ class Supervisor {
       forwarder_.print(
           fmt::format("rank {} {}; restart {} of {}", number, describe_end(status), rank->restarts, command_.restarts));
       start(number);
-    } else if (failed && exit_code_ == 0) {
+    } else if (failed && (exit_code_ == 0 || (command_.keep_going && !ending_))) {
       forwarder_.print(fmt::format("rank {} {}", number, describe_end(status)));
-      fail(exit_code_of(status));
+      if (exit_code_ == 0) exit_code_ = exit_code_of(status);
+      if (!command_.keep_going) end_all(SIGTERM);
     }
     return true;
   }
@@ -255,7 +258,6 @@ class Supervisor {
   const int signal_socket_;
   const sigset_t mask_;
   const File children_ = watch_children();
-  const ReservedPort port_;
   OutputForwarder forwarder_;
   std::vector<Rank> ranks_;
   SteadyClock::time_point deadline_;

@@ -73,7 +73,7 @@ Async<> throw_on_signal(asio::signal_set* signals, int* signal) {
   throw Error(Code::cancelled, "a signal came");
 }
 
-Async<> serve_until_signalled(ServerOptions options, std::optional<Address> metrics) {
+Async<> serve_until_signalled(ServerOptions options, std::optional<Address> metrics, Duration grace) {
   // Both signal sets exist before the "listening on" line, which tells a supervisor that it may send signals, or stop
   // reading. SIGPIPE is caught, not ignored, because a process that a kernel starts would inherit an ignored signal.
   const asio::any_io_executor executor = co_await asio::this_coro::executor;
@@ -86,11 +86,15 @@ Async<> serve_until_signalled(ServerOptions options, std::optional<Address> metr
   const auto ended = co_await attempt(all(start_and_announce(std::move(options), std::move(metrics), &worker),
                                           throw_on_signal(&stop_signals, &signal)));
   if (signal == 0) throw Error(ended.error());
-  log(sink, LogLevel::info, signal == SIGTERM ? "stopping on SIGTERM" : "stopping on SIGINT");
-  if (worker.server) co_await worker.server.stop();
+  log(sink, LogLevel::info, signal == SIGTERM ? "stopping on SIGTERM, once drained" : "stopping on SIGINT");
+  if (!worker.server) co_return;
+  if (signal == SIGTERM) co_await attempt(unless(throw_on_signal(&stop_signals, &signal), worker.server.drain(grace)));
+  co_await worker.server.stop();
 }
 
 ServerOptions options_for(const WorkerCommand& command, Registry ops) {
+  if (command.allow_pickle && !ops.contains(pickle_procedure))
+    throw Error(Code::failed_precondition, "--allow-pickle needs Python: use python -m coterie worker");
   if (command.data_dir) {
     add_file_ops(ops, *command.data_dir);
   } else {
@@ -98,10 +102,13 @@ ServerOptions options_for(const WorkerCommand& command, Registry ops) {
   }
   const Variables variables = Variables::of_process();
   ServerOptions options;
-  if (command.from_environment || (!command.listen && has_place(variables))) take_place(options, variables);
+  if (command.from_environment || (!command.listen && !command.join && has_place(variables)))
+    take_place(options, variables);
   options.ops = std::move(ops);
   if (command.listen) options.listen = *command.listen;
   if (command.advertise) options.advertise = *command.advertise;
+  if (command.join) options.join = *command.join;
+  if (command.job) options.job = *command.job;
   if (command.cpu_devices) options.cpu_devices = *command.cpu_devices;
   if (command.threads) options.threads = *command.threads;
   if (command.max_memory) options.max_memory = *command.max_memory;
@@ -121,7 +128,7 @@ int execute(const WorkerCommand& command, Registry ops, const std::string& name)
   try {
     ServerOptions options = options_for(command, std::move(ops));
     options.log = lines.sink();
-    sync_wait(serve_until_signalled(std::move(options), command.metrics));
+    sync_wait(serve_until_signalled(std::move(options), command.metrics, command.grace));
     return 0;
   } catch (...) {
     lines.log_fatal(name + ": " + to_error(std::current_exception()).what());

@@ -21,6 +21,7 @@ Async<> run_and_bring_to_device(std::shared_ptr<const CoroutineKernel> kernel, C
 
 /// `op`, made to leave its outputs in its device's memory. The executor thus needs no test for that on its hot path.
 Op with_device_outputs(Op op) {
+  if (op.signature) throw Error(Code::invalid_argument, "only CPU devices run procedures", {}, op.name);
   op.pure = false;
   if (op.coroutine) {
     op.coroutine = std::make_shared<const CoroutineKernel>(
@@ -111,7 +112,8 @@ void DeviceSet::add_device(DeviceOptions options) {
 std::vector<OpSignature> DeviceSet::signatures() const {
   std::vector<OpSignature> signatures;
   signatures.reserve(ops_.size());
-  for (const auto& op : ops_) signatures.push_back({op->name, op->min_inputs, op->max_inputs, op->outputs, op->device});
+  for (const auto& op : ops_)
+    signatures.push_back({op->name, op->min_inputs, op->max_inputs, op->outputs, op->device, op->signature});
   return signatures;
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/meters.hpp"
+#include "dataflow/shared_turns.hpp"
 #include "kernel/builtin.hpp"
 #include "rendezvous/mailboxes.hpp"
 #include "wire/requests.hpp"
@@ -52,6 +53,7 @@ class DeviceSet {
   /// The resources of `Lifetime::server`.
   const std::shared_ptr<Resources>& resources() const noexcept { return resources_; }
   const std::shared_ptr<Mailboxes>& mailboxes() const noexcept { return mailboxes_; }
+  SharedTurns& turns() const noexcept { return *turns_; }
 
   void add_to(Stats& stats) const {
     stats.allocated_bytes += allocator_->bytes_in_use();
@@ -81,6 +83,7 @@ class DeviceSet {
   std::vector<LocalDevice> devices_;
   std::shared_ptr<Resources> resources_ = std::make_shared<Resources>();
   std::shared_ptr<Mailboxes> mailboxes_ = std::make_shared<Mailboxes>();
+  std::shared_ptr<SharedTurns> turns_ = std::make_shared<SharedTurns>();
 };
 
 }  // namespace coterie::detail

@@ -42,6 +42,7 @@ Executor::Executor(const Setup& setup, Host& host)
     device_context->context_resources = resources_;
     device_context->server_resources = device_set_->resources();
     device_context->mailboxes = device_set_->mailboxes();
+    device_context->store = setup.store;
     device_contexts_.push_back(std::move(device_context));
   }
 }
@@ -69,7 +70,10 @@ void Executor::advance(Node* node) {
   if (instruction.is_op()) {
     if (const FailurePtr* failure = first_failure(*node)) return finish(node, {}, *failure);
     if (node->step != nullptr && node->step->cancellation) return finish(node, {}, node->step->cancellation);
-    return instruction.kind == Kind::run ? run_op(node) : run_collective(node);
+    if (!instruction.runs_kernel()) return run_collective(node);
+    if (node->call && node->call->stage == CallState::Stage::withdrawn) return finish(node, {}, nullptr);
+    if ((instruction.amount & shared_turn_bit) == 0 || take_shared_turn(node)) run_op(node);
+    return;
   }
   if (instruction.kind == Kind::send) return send(node);
   barriers_.push_back(instruction.id);
@@ -94,11 +98,13 @@ void Executor::run_op(Node* node) {
         inputs_, {}, node->attributes.list, node->step != nullptr ? node->step->scope.get() : nullptr};
     outputs_.resize(op.outputs);
     invocation.outputs = outputs_;
+    invocation.call = node->call.get();
     if (node->fused_ops != nullptr) {
       if (!node->fused_ops->run_if_small(device_context, invocation, registers_)) return launch(node, false);
     } else {
       const bool small = op.is_small != nullptr && op.is_small(Call(device_context, invocation), inputs_);
       if (!small || op.coroutine) return launch(node, small);
+      if (node->call && node->call->is_late()) throw Error(Code::cancelled, "the op was cancelled");
       invoke(op, device_context, invocation);
     }
     inputs_.clear();
@@ -138,7 +144,9 @@ void Executor::launch(Node* node, bool small) {
                 node->fused_ops != nullptr ? node->attributes : std::move(node->attributes),
                 {},
                 stopwatch,
-                node->updates};
+                node->updates,
+                node->call,
+                node->shared_turn};
   launch.done = completion_for(node, stopwatch);
   if (launch.op->coroutine) {
     node->coroutine = start_coroutine(std::move(launch), strand_, small);
@@ -276,12 +284,13 @@ void Executor::report(const FailurePtr& failure) {
 
 void Executor::fail_here(Node* node, const Error& error) {
   const FailurePtr failure = make_failure(blame(error, task_, name_of(node->instruction)), node->instruction.id);
-  report(failure);
+  if (!node->call) report(failure);  // a call's failure goes with its answer
   finish(node, {}, failure);
 }
 
 void Executor::finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure) {
   if (failure && node->instruction.kind == Kind::collective) host_.abandon_collective(node->instruction.id, failure);
+  if (node->call) end_call(node, outputs, failure);
   for (std::size_t i = 0; i < node->outputs.size(); ++i) {
     Slot& slot = *node->outputs[i];
     table_.fill(slot, {!failure && i < outputs.size() ? std::move(outputs[i]) : Tensor(), failure});
@@ -291,7 +300,8 @@ void Executor::finish(Node* node, std::span<Tensor> outputs, const FailurePtr& f
     slot.waiters.clear();
   }
   if (node->step != nullptr) leave_step(node);
-  if (node->instruction.kind == Kind::run && node->instruction.amount != 0) leave_variable_queue(node);
+  if (node->instruction.runs_kernel() && node->instruction.amount != 0) leave_turn_queue(node);
+  if (node->before_drain) --before_drain_;
   const bool was_oldest = node == nodes_.front();
   if (node->instruction.is_work()) ++ended_;
   --pending_;
@@ -307,15 +317,29 @@ void Executor::leave_step(Node* node) noexcept {
   if (was_oldest && nodes.front() != nullptr && !nodes.front()->instruction.is_op()) make_ready(nodes.front());
 }
 
-void Executor::leave_variable_queue(Node* node) {
-  auto& queue = *variable_queues_.find(node->instruction.amount);
+void Executor::leave_turn_queue(Node* node) {
+  auto& queue = *turn_queues_.find(node->instruction.turn());
   const bool was_first = node == queue.front();
   queue.erase(node);
   if (queue.front() == nullptr) {
-    variable_queues_.take(node->instruction.amount);
+    turn_queues_.take(node->instruction.turn());
   } else if (was_first && --queue.front()->missing == 0) {
     make_ready(queue.front());
   }
+}
+
+/// False if another context has the turn. The node is then made ready again once it has it.
+bool Executor::take_shared_turn(Node* node) {
+  if (node->shared_turn) return true;
+  const auto later = [weak = weak_from_this(), node](SharedTurns::Turn turn) {
+    const auto self = weak.lock();
+    if (!self || self->closed_) return;
+    node->shared_turn = std::move(turn);
+    self->make_ready(node);
+    self->host_.on_progress();
+  };
+  node->shared_turn = device_set_->turns().take(strand_, node->instruction.turn(), later);
+  return node->shared_turn != nullptr;
 }
 
 void Executor::destroy(Node* node) noexcept {
@@ -333,7 +357,9 @@ void Executor::close() noexcept {
   drop_locals();
   table_.release_all();
   parts_ = {};
-  variable_queues_ = {};
+  turn_queues_ = {};
+  calls_ = {};
+  before_drain_ = 0;
   steps_.clear();
   resources_->clear();
 }

@@ -53,6 +53,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
     std::shared_ptr<Strand> strand;
     std::shared_ptr<ChannelTable> channels;
     FormGroup form_group;
+    std::shared_ptr<const StoreState> store;
     StepTable& steps;
     Transfers& transfers;
     Recorder& recorder;
@@ -70,6 +71,11 @@ class Executor : public std::enable_shared_from_this<Executor> {
   /// The step's waiting and later ops fail, and its running kernels are asked to stop.
   void cancel(StepId step);
   void forget_step(StepId step);
+  void withdraw(const Withdraw& request);
+  /// Declines the pooled calls that have not started, and all that come later.
+  void begin_drain();
+  /// Whether all that had arrived before `begin_drain` has ended.
+  bool is_drained() const noexcept { return before_drain_ == 0; }
   bool has_ready() const noexcept { return first_ready_ != nullptr; }
   /// The instructions that arrive from now on were issued after so many updates of the cluster.
   void set_updates(std::uint64_t updates) noexcept { updates_ = updates; }
@@ -119,8 +125,14 @@ class Executor : public std::enable_shared_from_this<Executor> {
   void fail_here(Node* node, const Error& error);
   void finish(Node* node, std::span<Tensor> outputs, const FailurePtr& failure);
   void leave_step(Node* node) noexcept;
-  void leave_variable_queue(Node* node);
+  void leave_turn_queue(Node* node);
+  bool take_shared_turn(Node* node);
   void destroy(Node* node) noexcept;
+
+  // Procedures: calls.cpp.
+  void open_call(Node* node, const CallDetails& details);
+  bool decline(Node* node);
+  void end_call(Node* node, std::span<Tensor> outputs, FailurePtr failure);
 
   // Collectives: collective_op.cpp.
   void open_collective(Node* node);
@@ -154,8 +166,9 @@ class Executor : public std::enable_shared_from_this<Executor> {
   Pool<Node> pool_;
   IntrusiveList<Node, &Node::in_session> nodes_;  // in the order of their arrival
   std::map<StepId, StepRun> steps_;
-  IdMap<IntrusiveList<Node, &Node::in_variable_queue>>
-      variable_queues_;  // for each variable, its ops in the order of their arrival
+  IdMap<IntrusiveList<Node, &Node::in_turn_queue>>
+      turn_queues_;  // for each variable or ordered name, its ops in the order of their arrival
+  IdMap<Node*> calls_;
   Node* first_ready_ = nullptr;
   Node* last_ready_ = nullptr;
   std::vector<Slot*> locals_;   // of the call being installed
@@ -163,6 +176,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   std::vector<Tensor> outputs_;
   std::vector<Tensor> registers_;
   bool closed_ = false;
+  bool draining_ = false;
+  std::size_t before_drain_ = 0;
   // For the batch being installed: whether its latest result passed the quota `handles`, and how many ids it releases.
   bool refusing_ = false;
   std::size_t releasing_ = 0;

@@ -8,7 +8,7 @@ void HandleTable::name(Id id, Slot* slot) {
   if (slot->named || !names_.insert(id, slot))
     throw Error(Code::data_loss, fmt::format("{} cannot name a new result", id));
   hold(slot)->named = true;
-  backlog_bytes_ -= slot->outcome.tensor.size_bytes();
+  backlog_bytes_ -= carried_bytes(slot->outcome.tensor);
 }
 
 Slot* HandleTable::use(Id id) {
@@ -24,8 +24,8 @@ Slot* HandleTable::failed(FailurePtr failure) {
 }
 
 void HandleTable::uncount(const Slot& slot) noexcept {
-  bytes_ -= slot.outcome.tensor.size_bytes();
-  if (!slot.named) backlog_bytes_ -= slot.outcome.tensor.size_bytes();
+  bytes_ -= carried_bytes(slot.outcome.tensor);
+  if (!slot.named) backlog_bytes_ -= carried_bytes(slot.outcome.tensor);
 }
 
 void HandleTable::drop(Slot* slot) noexcept {
@@ -36,7 +36,7 @@ void HandleTable::drop(Slot* slot) noexcept {
 
 void HandleTable::unname(Slot* slot) noexcept {
   slot->named = false;
-  backlog_bytes_ += slot->outcome.tensor.size_bytes();
+  backlog_bytes_ += carried_bytes(slot->outcome.tensor);
   drop(slot);
 }
 
@@ -53,8 +53,8 @@ void HandleTable::release_all() noexcept {
 void HandleTable::fill(Slot& slot, Outcome outcome) noexcept {
   slot.outcome = std::move(outcome);
   slot.ready = true;
-  bytes_ += slot.outcome.tensor.size_bytes();
-  if (!slot.named) backlog_bytes_ += slot.outcome.tensor.size_bytes();
+  bytes_ += carried_bytes(slot.outcome.tensor);
+  if (!slot.named) backlog_bytes_ += carried_bytes(slot.outcome.tensor);
 }
 
 Tensor HandleTable::take(Slot& slot) {

@@ -62,6 +62,7 @@ void Executor::install(Batch batch) {
   }
   // The codec has checked that the counts add up.
   std::span<const Id> operands = batch.program.operands;
+  std::span<const CallDetails> calls = batch.calls;
   for (const Instruction& instruction : batch.program.instructions) {
     const auto own_operands = take_front(operands, std::size_t{instruction.inputs} + instruction.predecessors);
     const auto own_attributes = take_front(attributes, instruction.attributes);
@@ -70,7 +71,9 @@ void Executor::install(Batch batch) {
       continue;
     }
     check(instruction);
+    if (instruction.kind == Kind::invoke && calls.empty()) malformed("a call has no details");
     Node* node = add_node(instruction, share(own_attributes, owner));
+    if (instruction.kind == Kind::invoke) open_call(node, take_front(calls, 1).front());
     for (const Id id : own_operands) add_operand(node, table_.use(id));
     if (const FailurePtr refusal = handle_quota_failure(instruction.id, node->outputs.size())) {
       add_operand(node, table_.failed(refusal));
@@ -148,10 +151,11 @@ void Executor::drop_locals() noexcept {
 void Executor::check(const Instruction& instruction) const {
   const std::size_t operands = std::size_t{instruction.inputs} + instruction.predecessors;
   bool valid = instruction.device < device_contexts_.size();
-  if (instruction.kind == Kind::run) {
+  if (instruction.runs_kernel()) {
     const auto& ops = device_set_->ops();
     valid = valid && instruction.op < ops.size() && instruction.inputs >= ops[instruction.op]->min_inputs &&
             instruction.inputs <= ops[instruction.op]->max_inputs &&
+            ops[instruction.op]->signature.has_value() == (instruction.kind == Kind::invoke) &&
             ops[instruction.op]->device == (instruction.device < device_set_->cpu_devices() ? 0 : instruction.device);
   } else if (instruction.kind == Kind::collective) {
     valid = valid && is_valid_collective(instruction);
@@ -201,12 +205,13 @@ void Executor::activate(Node* node) {
   }
   switch (instruction.kind) {
     case Kind::run:
+    case Kind::invoke:
     case Kind::collective:
       if (instruction.kind == Kind::collective) {
         open_collective(node);
       } else if (instruction.amount != 0) {
-        if (!variable_queues_.insert(instruction.amount, {})) ++node->missing;
-        variable_queues_.find(instruction.amount)->push_back(node);
+        if (!turn_queues_.insert(instruction.turn(), {})) ++node->missing;
+        turn_queues_.find(instruction.turn())->push_back(node);
       }
       if (node->step != nullptr && node->step->cancellation) return abandon({&node, 1});
       [[fallthrough]];

@@ -24,15 +24,19 @@ class Run {
 
   /// Throws if the result is no longer wanted.
   Invocation begin() {
-    const Invocation invocation{launch_.inputs,     outputs_,   launch_.attributes.list,
-                                launch_.step.get(), &op().name, launch_.updates};
-    if (Call(device_context(), invocation).stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
+    const Invocation invocation{launch_.inputs, outputs_,        launch_.attributes.list, launch_.step.get(),
+                                &op().name,     launch_.updates, launch_.call.get()};
+    if (Call(device_context(), invocation).stop_requested() ||
+        (launch_.call && !op().starts_itself && !launch_.call->try_start()))
+      throw Error(Code::cancelled, "the op was cancelled");
     if (launch_.stopwatch) launch_.stopwatch->start = launch_.stopwatch->read();
     return invocation;
   }
 
   void end(std::optional<Error> error) {
     if (launch_.stopwatch) launch_.stopwatch->end = launch_.stopwatch->read();
+    if (CallState* call = launch_.call.get(); call != nullptr && call->stage == CallState::Stage::running)
+      call->nanoseconds_run = std::chrono::nanoseconds(call->clock->now() - call->started).count();
     // Drop the launch before `done`: the host may keep a job for long, and the inputs must be freed by then.
     const Launch::Done done = std::exchange(launch_, {}).done;
     done(std::move(outputs_), std::move(error));

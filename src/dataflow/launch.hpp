@@ -44,6 +44,8 @@ struct Launch {
   std::shared_ptr<Stopwatch> stopwatch{};
   /// See `Invocation::updates`.
   std::uint64_t updates = 0;
+  std::shared_ptr<CallState> call{};
+  std::shared_ptr<void> shared_turn{};
 };
 
 /// Hands a plain kernel to the device's threads. If they drop it, or refuse it, it ends with an error.

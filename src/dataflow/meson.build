@@ -1,4 +1,5 @@
 sources += files(
+  'calls.cpp',
   'collective_op.cpp',
   'compiled_part.cpp',
   'device_set.cpp',

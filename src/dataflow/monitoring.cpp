@@ -11,7 +11,7 @@ void Executor::record_op(const Node& node, Instant start, Instant end, std::span
   const std::uint32_t op = node.instruction.op;
   if (recorder_.on()) {
     std::uint64_t bytes = 0;
-    for (const Tensor& output : outputs) bytes += output.size_bytes();
+    for (const Tensor& output : outputs) bytes += carried_bytes(output);
     recorder_.add({.start = Recorder::ticks(start),
                    .end = Recorder::ticks(end),
                    .step = node.instruction.step,
@@ -44,7 +44,7 @@ void Executor::record_collective(const Node& node, const Outcome& outcome) {
 
 std::string_view Executor::name_of(const Instruction& instruction) const {
   if (instruction.kind == Instruction::Kind::collective) return to_string(spec_of(instruction).kind);
-  return instruction.kind == Instruction::Kind::run ? device_set_->ops()[instruction.op]->name : std::string_view();
+  return instruction.runs_kernel() ? device_set_->ops()[instruction.op]->name : std::string_view();
 }
 
 /// A node's operands come from earlier nodes, so one pass finds the tasks that each waits for in the end.

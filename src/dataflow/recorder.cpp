@@ -32,7 +32,7 @@ void Recorder::add_transfer(TraceRecord::Kind kind, MemberId peer, const Value& 
        .end = now,
        .step = value.channel.step,
        .id = value.transfer != 0 ? value.transfer : value.serial | (std::uint64_t{1} << 63U),
-       .bytes = value.outcome.tensor.size_bytes(),
+       .bytes = carried_bytes(value.outcome.tensor),
        .name = number_of(value.channel.name),
        .peer = peer,
        .kind = kind,

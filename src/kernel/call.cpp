@@ -20,6 +20,12 @@ Tensor Call::to_device(const Tensor& tensor) const {
                                 : detail::TensorAccess::to_host(tensor, device_context_.allocator);
 }
 
+std::optional<Duration> Call::time_left() const {
+  const detail::CallState* call = invocation_.call;
+  if (call == nullptr || call->deadline == detail::Instant::max()) return std::nullopt;
+  return std::max<Duration>(call->deadline - call->clock->now(), Duration::zero());
+}
+
 Rendezvous Call::rendezvous() const { return {device_context_.channels, step_id(), device_context_.index}; }
 
 Async<Group> Call::group(std::string name, std::vector<DeviceName> members) const {

@@ -18,13 +18,21 @@ constexpr std::size_t look_ahead = 512;
 
 [[noreturn]] void refuse_frame(const std::string& what) { throw Error(Code::data_loss, "a malformed frame: " + what); }
 
-void deliver(DataMessage&& message, FrameReader::Sink& sink) {
+void normalise(DataMessage& message) {
   if (const Tensor& tensor = outcome_of(message)->tensor; tensor.dtype() == DType::boolean) {
     const Buffer& buffer = TensorAccess::buffer(tensor);
     const LeaseLock lock(buffer);
     normalise_booleans({buffer.data(), buffer.size()});
   }
-  sink.on_message(std::move(message));
+}
+
+/// Announces a value of a named channel whose bytes are yet to come, so that smaller ones do not overtake it.
+void announce(DataMessage& message, FrameReader::Sink& sink) {
+  auto* value = std::get_if<Value>(&message);
+  if (value == nullptr) return;
+  if (std::exchange(value->stage, Value::Stage::filled) == Value::Stage::whole && value->transfer == 0) {
+    sink.on_message(Value{.stage = Value::Stage::announced, .serial = value->serial, .channel = value->channel});
+  }
 }
 
 }  // namespace
@@ -168,9 +176,9 @@ bool FrameReader::borrow(Payload& payload, Outcome& outcome) {
 }
 
 void FrameReader::take_message(Unpacked unpacked, Sink& sink) {
-  if (!unpacked.payload) return sink.on_message(std::move(unpacked.message));
-
+  if (!unpacked.payload) return take_whole(std::move(unpacked.message), sink);
   Payload& payload = *unpacked.payload;
+  if (payload.attachments != 0) return take_bundle(std::move(unpacked.message), payload.attachments, sink);
   const bool chunked = payload.tag != 0;
   if (!allocator_) refuse_frame("a tensor came before any context");
   if (unpacked.rest.size() != (chunked ? 0 : payload.length))
@@ -182,7 +190,7 @@ void FrameReader::take_message(Unpacked unpacked, Sink& sink) {
   if (payload.loan && (!chunked || loans_ == nullptr)) refuse_frame("a tensor cannot come by reference here");
 
   Outcome& outcome = *outcome_of(unpacked.message);
-  if (payload.loan && borrow(payload, outcome)) return sink.on_message(std::move(unpacked.message));
+  if (payload.loan && borrow(payload, outcome)) return take_whole(std::move(unpacked.message), sink);
   try {
     check_rank(payload.shape);
     if (chunked) outcome.tensor = sink.place_for(unpacked.message, payload);
@@ -193,18 +201,54 @@ void FrameReader::take_message(Unpacked unpacked, Sink& sink) {
   const Buffer& target = TensorAccess::buffer(outcome.tensor);
   if (!chunked) {
     copy_bytes(target.data(), unpacked.rest.data(), target.size());
-    return deliver(std::move(unpacked.message), sink);
+    normalise(unpacked.message);
+    return take_whole(std::move(unpacked.message), sink);
   }
   Incoming& incoming = incoming_.try_emplace(payload.tag).first->second;
   incoming.target = target;
   incoming.length = payload.length;
-  incoming.message = std::move(unpacked.message);
-  auto* value = std::get_if<Value>(&incoming.message);
-  if (value == nullptr) return;
-  // Announce a value of a named channel now, so that smaller values behind it do not overtake it.
-  if (std::exchange(value->stage, Value::Stage::filled) == Value::Stage::whole && value->transfer == 0) {
-    sink.on_message(Value{.stage = Value::Stage::announced, .serial = value->serial, .channel = value->channel});
+  if (std::holds_alternative<Attachment>(unpacked.message)) {
+    incoming.assembly = attach(outcome);
+    ++incoming.assembly->incomplete;
   }
+  incoming.message = std::move(unpacked.message);
+  announce(incoming.message, sink);
+}
+
+void FrameReader::take_whole(DataMessage&& message, Sink& sink) {
+  const auto* attachment = std::get_if<Attachment>(&message);
+  if (attachment == nullptr) return sink.on_message(std::move(message));
+  attach(attachment->outcome);
+}
+
+const std::shared_ptr<FrameReader::Assembly>& FrameReader::attach(const Outcome& outcome) {
+  if (!allocator_ || (!outcome.tensor && !outcome.failure)) refuse_frame("an attachment is empty, or has no context");
+  if (!assembly_) assembly_ = std::make_shared<Assembly>();
+  if (assembly_->tensors.size() > Bundle::most_parts) refuse_frame("a bundle has too many parts");
+  assembly_->tensors.push_back(outcome.tensor);
+  if (!assembly_->failure) assembly_->failure = outcome.failure;
+  return assembly_;
+}
+
+void FrameReader::take_bundle(DataMessage&& message, std::size_t attachments, Sink& sink) {
+  const std::shared_ptr<Assembly> assembly = std::exchange(assembly_, nullptr);
+  if (!assembly || assembly->tensors.size() != attachments || std::holds_alternative<Attachment>(message))
+    refuse_frame("a bundle does not match the attachments before it");
+  assembly->message = std::move(message);
+  if (assembly->incomplete != 0) announce(*assembly->message, sink);
+  deliver_if_complete(*assembly, sink);
+}
+
+void FrameReader::deliver_if_complete(Assembly& assembly, Sink& sink) {
+  if (assembly.incomplete != 0 || !assembly.message) return;
+  Outcome& outcome = *outcome_of(*assembly.message);
+  outcome.failure = assembly.failure;
+  if (!outcome.failure) {
+    const Tensor head = std::move(assembly.tensors.front());
+    assembly.tensors.erase(assembly.tensors.begin());
+    outcome.tensor = make_bundle(head, std::move(assembly.tensors));
+  }
+  sink.on_message(std::move(*assembly.message));
 }
 
 void FrameReader::begin_chunk(FramePrefix prefix) {
@@ -220,8 +264,12 @@ void FrameReader::advance_chunk(std::size_t bytes, Sink& sink) {
   incoming.received += bytes;
   if (incoming.received < incoming.length) return;
   DataMessage message = std::move(incoming.message);
+  const std::shared_ptr<Assembly> assembly = std::move(incoming.assembly);
   incoming_.erase(current_);
-  deliver(std::move(message), sink);
+  normalise(message);
+  if (!assembly) return sink.on_message(std::move(message));
+  --assembly->incomplete;
+  deliver_if_complete(*assembly, sink);
 }
 
 std::size_t FrameReader::tensor_bytes() const noexcept {

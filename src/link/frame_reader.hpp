@@ -55,11 +55,22 @@ class FrameReader {
   std::size_t tensor_bytes() const noexcept;
 
  private:
+  /// A bundle whose tensors are arriving.
+  struct Assembly {
+    std::vector<Tensor> tensors;
+    FailurePtr failure;
+    /// How many of `tensors` still lack bytes.
+    std::size_t incomplete = 0;
+    /// The message that has the bundle, once its header has come.
+    std::optional<DataMessage> message;
+  };
+
   struct Incoming {
     DataMessage message;
     Buffer target;  // empty if there was no memory for the tensor: its bytes are then skipped
     std::size_t length = 0;
     std::size_t received = 0;
+    std::shared_ptr<Assembly> assembly;  // set for an `Attachment`
   };
 
   std::size_t parse(std::span<const std::byte> bytes, Sink& sink);
@@ -67,6 +78,10 @@ class FrameReader {
   void parse_buffer(Sink& sink);
   std::span<std::byte> free_buffer();
   void take_message(Unpacked unpacked, Sink& sink);
+  void take_whole(DataMessage&& message, Sink& sink);
+  const std::shared_ptr<Assembly>& attach(const Outcome& outcome);
+  void take_bundle(DataMessage&& message, std::size_t attachments, Sink& sink);
+  static void deliver_if_complete(Assembly& assembly, Sink& sink);
   void check_rank(const Shape& shape) const;
   bool borrow(Payload& payload, Outcome& outcome);
   void begin_chunk(FramePrefix prefix);
@@ -83,6 +98,7 @@ class FrameReader {
   std::size_t wanted_ = 0;  // the size of the frame at `begin_`, once its prefix is known
   RecycledMap<std::uint32_t, Incoming> incoming_;
   RecycledMap<std::uint32_t, Incoming>::iterator current_;
+  std::shared_ptr<Assembly> assembly_;  // of the attachments since the last bundle
   std::size_t chunk_left_ = 0;
   bool after_chunk_ = false;
 };

@@ -79,13 +79,24 @@ void FrameWriter::finish_front() {
 void FrameWriter::add_message(const DataMessage& message, Loans* loans) {
   const Outcome* outcome = outcome_of(message);
   const Tensor* tensor = outcome != nullptr && !outcome->failure ? &outcome->tensor : nullptr;
+  const Bundle* bundle = tensor != nullptr ? bundle_of(*tensor) : nullptr;
+  if (bundle != nullptr) [[unlikely]] {
+    const auto attach = [&](const Tensor& part) { add_one(Attachment{{part}}, message, &part, loans); };
+    attach(TensorAccess::wrap(tensor->dtype(), tensor->shape(), bundle->head));
+    for (const Tensor& part : bundle->parts) attach(part);
+    tensor = nullptr;
+  }
+  add_one(message, message, tensor, loans);
+}
+
+void FrameWriter::add_one(const DataMessage& message, const DataMessage& whole, const Tensor* tensor, Loans* loans) {
   std::uint32_t tag = 0;
   std::optional<SharedRef> loan;
   if (tensor != nullptr && tensor->size_bytes() > largest_inline) {
     tag = next_tag_;
     next_tag_ = tag == std::numeric_limits<std::uint32_t>::max() ? FramePrefix::first_payload : tag + 1;
     if (loans != nullptr) loan = loans->lend(*tensor, tag);
-    if (!loan) add_outgoing({*tensor, tag, sequence_of(message)});
+    if (!loan) add_outgoing({*tensor, tag, sequence_of(whole)});
   }
 
   has_small_ = has_small_ || tag == 0 || loan.has_value();

@@ -93,6 +93,8 @@ class FrameWriter {
     ByteQueue frame{};
   };
 
+  /// `whole` is the message that `message` is an attachment of, or else the same.
+  void add_one(const DataMessage& message, const DataMessage& whole, const Tensor* tensor, Loans* loans);
   void add_frame(std::uint32_t tag, std::span<const std::byte> bytes);
   std::uint64_t sequence_of(const DataMessage& message) const;
   void add_outgoing(Outgoing outgoing);

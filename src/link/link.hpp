@@ -112,6 +112,8 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   std::uint64_t calls() const noexcept { return next_call_ + calls_served_; }
   /// The calls of either end that have no answer yet.
   std::size_t open_calls() const noexcept { return pending_.size() + serving_.size(); }
+  /// About the bytes of answers that are queued, because the peer has yet to read what came before.
+  std::size_t unread_answer_bytes() const noexcept { return writer_.header_bytes() != 0 ? unread_answer_bytes_ : 0; }
   /// Whether bytes are queued, or the peer may still ask for the bytes of a lent tensor.
   bool has_unsent() const noexcept { return !writer_.empty() || (loans_ && loans_->has_unconfirmed()); }
   void add_to(Stats& stats) const;
@@ -194,6 +196,12 @@ class Link final : public std::enable_shared_from_this<Link>, private Stream::Ob
   bool blocked_ = false;
   bool writing_ended_ = false;
 };
+
+/// Whether a dial or a first call that has failed so may succeed later, once the other end has started.
+constexpr bool is_retryable(Code code) noexcept {
+  return code == Code::unavailable || code == Code::deadline_exceeded || code == Code::aborted ||
+         code == Code::cancelled;
+}
 
 /// Cuts its link on destruction if the link never got an owner. An open link keeps itself alive, and would leak.
 class LinkHold {

@@ -106,7 +106,7 @@ Async<> Link::serve(std::shared_ptr<Link> self, std::uint64_t call, Async<Reply>
 void Link::send_answer(std::uint64_t call, const Result<Reply>& answer) {
   std::vector<std::byte> bytes = encode_answer(call, answer);
   if (bytes.size() > longest_control_message) bytes = encode_answer(call, too_long("an answer", bytes.size()));
-  unread_answer_bytes_ = (writer_.header_bytes() != 0 ? unread_answer_bytes_ : 0) + bytes.size();
+  unread_answer_bytes_ = unread_answer_bytes() + bytes.size();
   if (unread_answer_bytes_ <= most_unread_answer_bytes) return send_control(bytes);
   fail(Error(Code::unavailable, "the link was dropped: the peer does not read the answers to its calls"));
 }

@@ -41,6 +41,11 @@ Async<Event> Membership::next_event() {
   return event.get();
 }
 
+void Membership::announce_draining(MemberId member) {
+  const View::Member* known = view_->find(member);
+  if (known != nullptr && !known->lost && draining_.insert(member).second) events_.push({Event::draining, known->task});
+}
+
 void Membership::publish(ViewPtr view) {
   const ViewPtr before = std::exchange(view_, std::move(view));
   if (listener_ == nullptr || closed_) return;
@@ -49,6 +54,7 @@ void Membership::publish(ViewPtr view) {
     const View::Member* now = view_->find(was.id);
     if (!was.lost && (now == nullptr || now->lost)) gone.push_back(was.id);
   }
+  for (const MemberId member : gone) draining_.erase(member);
   emit_events(*before);
   changed_.notify();
   listener_->on_view(gone);

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "membership/event_queue.hpp"
 #include "membership/link_table.hpp"
@@ -43,6 +44,8 @@ class Membership : public std::enable_shared_from_this<Membership>, protected Li
   /// Notified after each change of the view.
   Condition& changed() noexcept { return changed_; }
   Async<Event> next_event();
+  /// Emits `Event::draining`, once for each member.
+  void announce_draining(MemberId member);
 
   /// Null unless the member is lost or has left.
   virtual FailurePtr failure_of(MemberId member) const = 0;
@@ -98,6 +101,7 @@ class Membership : public std::enable_shared_from_this<Membership>, protected Li
   ViewPtr view_ = std::make_shared<const View>();
   std::shared_ptr<LinkTable> links_;
   EventQueue events_;
+  std::set<MemberId> draining_;
   Condition changed_;
   std::optional<Error> closed_;
 };

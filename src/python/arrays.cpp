@@ -76,6 +76,7 @@ View view_at(std::uintptr_t address, std::size_t bytes, std::uint8_t number, nb:
 }  // namespace
 
 Tensor View::tensor() const {
+  if (encoded) return encoded;
   if (bytes.size() < many_bytes) return Tensor::from_bytes(dtype, shape, bytes);
   if (lent && dtype != DType::boolean)  // NumPy lets a boolean be any byte
     return Tensor::wrap(dtype, shape, bytes, [kept = share(owner)] {});

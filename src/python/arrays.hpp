@@ -22,6 +22,8 @@ struct View {
   nb::object owner{};
   /// Whether the caller has promised not to change it.
   bool lent = false;
+  /// If set, this is what it stands for: see values.hpp.
+  Tensor encoded{};
 };
 
 /// `Tensor()` for null.

@@ -16,15 +16,19 @@
 
 #include "python/arrays.hpp"
 #include "python/operation.hpp"
+#include "python/values.hpp"
 
 namespace coterie::python {
 
 void bind_arrays(nb::module_& module);
+void bind_calls(nb::module_& module);
 void bind_channels(nb::module_& module);
 void bind_client(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_server(nb::module_& module);
+void bind_store(nb::module_& module);
+void bind_values(nb::module_& module);
 
 /// Both change the options that `given` names, and raise `TypeError` for an unknown one or a wrong type.
 void read_options(nb::dict given, ServerOptions& options);
@@ -51,15 +55,20 @@ inline nb::tuple to_fields(Message message) {
   return nb::make_tuple(message.from.str(), to_array(std::move(message.tensor)));
 }
 
+inline nb::tuple to_value_fields(Message message) {
+  return nb::make_tuple(message.from.str(), open_value(std::move(message.tensor)));
+}
+
 nb::dict to_dict(const Stats& stats);
 nb::tuple event_fields(const Event& event);
 std::string to_json(const Timeline& timeline);
 
 /// What a context and a session have in common.
 template <class T>
-void bind_monitoring(nb::class_<Owned<T>>& type) {
+void bind_cluster_view(nb::class_<Owned<T>>& type) {
   using Self = const Owned<T>&;
-  type.def("next_event", [](Self self) { return Operation::of(self->next_event(), event_fields); })
+  type.def("store", [](Self self) { return own(self->store()); })
+      .def("next_event", [](Self self) { return Operation::of(self->next_event(), event_fields); })
       .def("start_tracing", [](Self self, std::size_t capacity) { return Operation(self->start_tracing({capacity})); })
       .def("stop_tracing", [](Self self) { return Operation(self->stop_tracing()); })
       .def("collect_trace",

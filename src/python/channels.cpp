@@ -16,6 +16,13 @@ void bind_channels(nb::module_& module) {
            })
       .def("recv", [](Channels self, Text from, Text name) { return Operation::of(self->recv(from, name), to_array); })
       .def("recv_any", [](Channels self, Text name) { return Operation::of(self->recv_any(name), to_fields); })
+      .def("recv_value",
+           [](Channels self, Text from, Text name, Text signature) {
+             return Operation::of(detail::receive_encoded(*self, from, name, lasting_signature(signature)),
+                                  [](Tensor encoded) { return open_value(std::move(encoded)); });
+           })
+      .def("recv_any_value",
+           [](Channels self, Text name) { return Operation::of(self->recv_any(name), to_value_fields); })
       .def("recv_into",
            [](Channels self, Text from, Text name, const View& out) {
              return Operation::of(self->recv_into(from, name, out.elements()), std::identity(), out.owner);
@@ -25,6 +32,7 @@ void bind_channels(nb::module_& module) {
   using Box = const Owned<Mailbox>&;
   nb::class_<Owned<Mailbox>>(module, "Mailbox")
       .def("recv", [](Box self) { return Operation::of(self->recv(), to_fields); })
+      .def("recv_value", [](Box self) { return Operation::of(self->recv(), to_value_fields); })
       .def("try_recv",
            [](Box self) -> nb::object {
              std::optional<Message> message = self->try_recv();

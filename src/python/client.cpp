@@ -70,6 +70,7 @@ void bind_device(nb::module_& module) {
   using Text = const std::string&;
   nb::class_<Owned<Device>>(module, "Device")
       .def("put", [](DeviceRef self, const View& data) { return own(self->put(data.tensor())); })
+      .def("ordered", [](DeviceRef self, Text name, Lifetime lifetime) { return own(self->ordered(name, lifetime)); })
       .def("run", run_op)
       .def(
           "variable",
@@ -114,6 +115,19 @@ Operation connect(ClusterSpec cluster, nb::dict given) {
   return Operation::of(Context::connect(std::move(cluster), std::move(options)), own<Context>);
 }
 
+Operation follow(std::string head, nb::dict given) {
+  ContextOptions options;
+  read_options(std::move(given), options);
+  return Operation::of(Context::follow(std::move(head), std::move(options)), own<Context>);
+}
+
+Operation add_task(const Owned<Context>& self, const std::string& job, std::optional<int> index,
+                   const std::string& address) {
+  if (!index) return Operation::of(self->add(job, address), [](const DeviceName& task) { return task.str(); });
+  return Operation(self->add(job, *index, address), {},
+                   [task = DeviceName::of_task(job, *index)] { return nb::cast(task.str()); });
+}
+
 }  // namespace
 
 void bind_client(nb::module_& module) {
@@ -122,8 +136,11 @@ void bind_client(nb::module_& module) {
   using Self = const Owned<Context>&;
   using Text = const std::string&;
   nb::class_<Owned<Context>> type(module, "Context");
-  bind_monitoring(type);
+  bind_cluster_view(type);
   type.def_static("connect", connect)
+      .def_static("follow", follow)
+      .def("add", add_task)
+      .def("remove", [](Self self, Text task) { return Operation(self->remove(task)); })
       .def("device", [](Self self, Text name) { return own(self->device(name)); })
       .def("devices",
            [](Self self, Text pattern) {

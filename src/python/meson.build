@@ -21,6 +21,7 @@ python_core = python.extension_module(
   '_native',
   files(
     'arrays.cpp',
+    'calls.cpp',
     'channels.cpp',
     'client.cpp',
     'group.cpp',
@@ -30,6 +31,8 @@ python_core = python.extension_module(
     'options.cpp',
     'process.cpp',
     'server.cpp',
+    'store.cpp',
+    'values.cpp',
   ),
   include_directories: include_directories('..'),
   dependencies: [coterie_dep, nanobind_headers],

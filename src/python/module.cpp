@@ -34,6 +34,8 @@ void bind_operation(nb::module_& module) {
       .def("take", &JobQueue::take)
       .def("attended", &JobQueue::attended)
       .def("close", &JobQueue::close);
+  nb::class_<Lanes>(module, "Lanes").def("take", &Lanes::take);
+  module.def("run_lanes_by", [](nb::object function) { Lanes::run_lane = function.release(); });
   module.def("callbacks", [] { return &Process::current().callbacks; }, nb::rv_policy::reference);
   module.def("kernels", [] { return &Process::current().kernels; }, nb::rv_policy::reference);
 }
@@ -110,9 +112,12 @@ NB_MODULE(_native, module) {
   bind_operation(module);
   bind_cluster(module);
   bind_arrays(module);
+  bind_values(module);
+  bind_store(module);
   bind_channels(module);
   bind_group(module);
   bind_kernels(module);
   bind_server(module);
   bind_client(module);
+  bind_calls(module);
 }

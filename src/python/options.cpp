@@ -83,6 +83,7 @@ class OptionReader {
         .take("peer_channels", limits.peer_channels)
         .take("function_values", limits.function_values)
         .take("function_nesting", limits.function_nesting)
+        .take("store_bytes", limits.store_bytes)
         .refuse_others();
   }
 
@@ -135,6 +136,8 @@ void read_options(nb::dict given, ServerOptions& options) {
       .take("cluster_size", options.cluster_size)
       .take("stop_timeout", options.stop_timeout)
       .take("long_wait", options.long_wait)
+      .take("join", options.join)
+      .take("job", options.job)
       .refuse_others();
 }
 

@@ -71,6 +71,34 @@ void JobQueue::close() {
   changed_.notify_all();
 }
 
+void Lanes::push(std::uintptr_t lane, std::size_t width, JobQueue::Job job) {
+  {
+    const std::lock_guard lock(mutex_);
+    Lane& own = lanes_[lane];
+    own.jobs.push_back(std::move(job));
+    if (own.threads >= width) return;
+    ++own.threads;
+  }
+  threads_.push([this, lane] { return nb::make_tuple(run_lane, nb::cast(this, nb::rv_policy::reference), lane); });
+}
+
+nb::object Lanes::take(std::uintptr_t lane) {
+  for (;;) {
+    JobQueue::Job job;
+    {
+      const std::lock_guard lock(mutex_);
+      Lane& own = lanes_.at(lane);
+      if (own.jobs.empty()) {
+        if (--own.threads == 0) lanes_.erase(lane);
+        return nb::none();
+      }
+      job = std::move(own.jobs.front());
+      own.jobs.pop_front();
+    }
+    if (nb::object call = job()) return call;
+  }
+}
+
 Deadlines::Entry::Entry(Deadlines& deadlines, Time when, std::function<void()> on_expiry)
     : deadlines_(&deadlines), place_(deadlines.entries_.emplace(when, this)), on_expiry_(std::move(on_expiry)) {
   deadlines.arm();

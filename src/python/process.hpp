@@ -4,6 +4,7 @@
 // miss heartbeats, and would hang or crash at exit. Whatever needs Python goes to a `JobQueue` instead.
 
 #include <coterie/base/runtime.hpp>
+#include <cstdint>
 
 #include <atomic>
 #include <chrono>
@@ -60,6 +61,31 @@ class JobQueue {
   bool closed_ = false;
 };
 
+/// Short jobs in lanes. A few threads of a `JobQueue` run a lane's jobs one after another, and keep the GIL between
+/// them.
+class Lanes {
+ public:
+  explicit Lanes(JobQueue& threads) : threads_(threads) {}
+
+  /// At most `width` jobs of the lane run at once.
+  void push(std::uintptr_t lane, std::size_t width, JobQueue::Job job);
+  /// The lane's next call. After `None` the thread has left the lane.
+  nb::object take(std::uintptr_t lane);
+
+  /// The package's function that takes and runs a lane's jobs. It is set at import, and never freed.
+  static inline nb::handle run_lane;
+
+ private:
+  struct Lane {
+    std::deque<JobQueue::Job> jobs;
+    std::size_t threads = 0;
+  };
+
+  JobQueue& threads_;
+  std::mutex mutex_;
+  std::map<std::uintptr_t, Lane> lanes_;
+};
+
 /// Deadlines that share one timer, so that a wait that ends in time makes no system call for its own. Used on the loop.
 class Deadlines {
  public:
@@ -104,6 +130,9 @@ struct Process {
   Deadlines deadlines{runtime.executor()};
   JobQueue callbacks;
   JobQueue kernels;
+  Lanes ended_calls{callbacks};
+  /// One lane for each server.
+  Lanes procedures{kernels};
   /// Whether a thread has driven the loop since the I/O thread was last told to take over.
   bool driven = false;
 };

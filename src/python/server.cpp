@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "python/bindings.hpp"
 
 namespace coterie::python {
@@ -19,7 +21,7 @@ void bind_session(nb::module_& module) {
 
   using Self = const Owned<Session>&;
   nb::class_<Owned<Session>> type(module, "Session");
-  bind_monitoring(type);
+  bind_cluster_view(type);
   type.def("rank", [](Self self) { return self->rank(); })
       .def("size", [](Self self) { return self->size(); })
       .def("task", [](Self self, int rank) { return self->task(rank).str(); })
@@ -43,10 +45,63 @@ void bind_session(nb::module_& module) {
       });
 }
 
+int run_worker(std::vector<std::string> words, const Registry& ops) {
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  Registry own_ops = ops;
+  const WithoutGil released;
+  return worker_main(static_cast<int>(words.size()), arguments.data(), std::move(own_ops));
+}
+
+/// `LocalWorkers` blocks, and takes one thread at a time.
+class SharedWorkers {
+ public:
+  SharedWorkers(int count, LocalWorkerOptions options) : workers_(count, std::move(options)) {}
+
+  template <class F, class... Arguments>
+  auto call(F method, Arguments... arguments) {
+    const WithoutGil released;
+    const std::lock_guard lock(mutex_);
+    return std::invoke(method, workers_, arguments...);
+  }
+
+ private:
+  std::mutex mutex_;
+  LocalWorkers workers_;
+};
+
+std::shared_ptr<SharedWorkers> start_workers(int count, LocalWorkerOptions options) {
+  const WithoutGil released;
+  return std::make_shared<SharedWorkers>(count, std::move(options));
+}
+
+void bind_local_workers(nb::module_& module) {
+  using Words = std::vector<std::string>;
+  using Self = const Owned<std::shared_ptr<SharedWorkers>>&;
+  nb::class_<Owned<std::shared_ptr<SharedWorkers>>>(module, "LocalWorkers")
+      .def_static(
+          "start",
+          [](int count, Words program, Words flags, std::string job, double timeout) {
+            return own(start_workers(count, {std::move(program), std::move(flags), std::move(job), Duration(timeout)}));
+          })
+      .def("cluster", [](Self self) { return (*self)->call(&LocalWorkers::cluster); })
+      .def("add",
+           [](Self self) {
+             const auto [job, index, address] = (*self)->call(&LocalWorkers::add);
+             return nb::make_tuple(job, index, address);
+           })
+      .def("restart", [](Self self, int index) { (*self)->call(&LocalWorkers::restart, index); })
+      .def("stop", [](Self self, int index) { return (*self)->call(&LocalWorkers::stop, index); })
+      .def("kill", [](Self self, int index) { return (*self)->call(&LocalWorkers::kill, index); })
+      .def("process_id", [](Self self, int index) { return (*self)->call(&LocalWorkers::process_id, index); });
+  module.def("worker_main", run_worker);
+}
+
 }  // namespace
 
 void bind_server(nb::module_& module) {
   bind_session(module);
+  bind_local_workers(module);
   using Self = const Owned<Server>&;
   nb::class_<Owned<Server>>(module, "Server")
       .def_static("start", start_server)
@@ -62,6 +117,7 @@ void bind_server(nb::module_& module) {
              return own(self->mailbox(name, messages || bytes ? std::optional(given) : std::nullopt));
            })
       .def("flush", [](Self self) { return Operation(self->flush()); })
+      .def("drain", [](Self self, double grace) { return Operation(self->drain(Duration(grace))); })
       .def("stop", [](Self self) { return Operation(self->stop()); });
 }
 

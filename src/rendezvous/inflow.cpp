@@ -1,5 +1,7 @@
 #include "rendezvous/inflow.hpp"
 
+#include <coterie/tensor/value_codec.hpp>
+
 #include <algorithm>
 #include <set>
 
@@ -41,7 +43,13 @@ void Inflow::drop_cancelled(const Key& key) {
 
 /// Moves `tensor` to the waiter, unless that was cancelled or has no place for it, which then fails it.
 bool Inflow::offer(const Waiter& waiter, Place sender, Tensor& tensor) {
-  if (waiter.destination) {
+  if (waiter.destination && waiter.destination->signature != nullptr) {
+    try {
+      Envelope(tensor).expect(*waiter.destination->signature);
+    } catch (const Error& error) {
+      waiter.promise.fail(Error(error.code(), error.message() + "; it stays in the channel"));
+    }
+  } else if (waiter.destination) {
     const Elements& to = waiter.destination->elements;
     if (tensor.dtype() != to.dtype() && to.size() != 0) {
       waiter.promise.fail(
@@ -88,7 +96,7 @@ bool Inflow::hand_over(Inboxes::iterator place, Place sender, Value& value, Sour
     return false;
   const Waiter& waiter = inbox.waiters.front();
   if (waiter.from && *waiter.from != sender) return false;
-  const std::size_t bytes = value.outcome.tensor.size_bytes();
+  const std::size_t bytes = carried_bytes(value.outcome.tensor);
   if (!offer(waiter, sender, value.outcome.tensor)) return false;
   inbox.last_served = sender;
   inbox.waiters.pop_front();
@@ -163,7 +171,7 @@ void Inflow::match(Inboxes::iterator place) {
     }
     // A waiter that was cancelled refuses the value, which then stays for the next.
     Arrival& front = queue->second.front();
-    const std::size_t bytes = front.outcome.tensor.size_bytes();
+    const std::size_t bytes = carried_bytes(front.outcome.tensor);
     const FailurePtr& failure = front.outcome.failure;
     if (failure ? waiter->promise.fail(failure->error) : offer(*waiter, queue->first, front.outcome.tensor)) {
       inbox.last_served = queue->first;
@@ -257,7 +265,7 @@ void Inflow::fail(std::optional<StepId> step, const Error& error) {
     for (const Waiter& waiter : place->second.waiters) waiter.promise.fail(error);
     for (auto& [sender, queue] : place->second.queues) {
       for (Arrival& arrival : queue) {
-        acknowledge(sender.member, arrival.serial, arrival.outcome.tensor.size_bytes());
+        acknowledge(sender.member, arrival.serial, carried_bytes(arrival.outcome.tensor));
         dropped_.push_back(std::move(arrival.outcome.tensor));
       }
       flush_acks(sender.member);
@@ -294,7 +302,7 @@ void Inflow::add_to(Stats& stats) const {
     }
     stats.channels += inbox.queues.size() + only_awaited.size();
     for (const auto& [sender, queue] : inbox.queues) {
-      for (const Arrival& arrival : queue) stats.buffered_bytes += arrival.outcome.tensor.size_bytes();
+      for (const Arrival& arrival : queue) stats.buffered_bytes += carried_bytes(arrival.outcome.tensor);
     }
   }
 }

@@ -28,11 +28,14 @@ struct Delivery {
   Tensor tensor;
 };
 
-/// The memory of a `recv_into`. It is given only a value that fits, and the caller copies that unless it is there.
+/// The memory of a `recv_into`, or the type of a `recv<T>`. The receive is given only a value that fits. `recv_into`
+/// copies that unless it is in place.
 struct Destination {
   Elements elements;
   /// Without one, no value is read straight into the memory.
   std::shared_ptr<Lease> lease{};
+  /// If set, `elements` is unused.
+  const std::string* signature = nullptr;
 };
 
 /// The receiving half of all named channels to this member, without I/O. It matches values with waiters, in the order

@@ -1,5 +1,7 @@
 #include <coterie/base/promise.hpp>
 
+#include <coterie/tensor/bundle.hpp>
+
 #include <deque>
 #include <list>
 
@@ -50,7 +52,7 @@ class MailQueue {
     Removed removed;
     const std::lock_guard lock(mutex_);
     if (messages_.empty()) return std::nullopt;
-    bytes_ -= messages_.front().tensor.size_bytes();
+    bytes_ -= carried_bytes(messages_.front().tensor);
     Message message = std::move(messages_.front());
     messages_.pop_front();
     match_waiters(removed);
@@ -138,14 +140,14 @@ class MailQueue {
 
   bool full() const noexcept { return messages_.size() >= capacity_.messages || bytes_ >= capacity_.bytes; }
 
-  void accept(Message&& message) { bytes_ += messages_.emplace_back(std::move(message)).tensor.size_bytes(); }
+  void accept(Message&& message) { bytes_ += carried_bytes(messages_.emplace_back(std::move(message)).tensor); }
 
   /// Gives messages to waiting receivers, and accepts waiting posts while there is room. Afterwards posts wait only if
   /// the queue is full, and receivers only if it is empty. A closed queue fails the waiters that remain.
   void match_waiters(Removed& removed) {
     for (;;) {
       if (!receivers_.empty() && !messages_.empty()) {
-        const std::size_t bytes = messages_.front().tensor.size_bytes();
+        const std::size_t bytes = carried_bytes(messages_.front().tensor);
         if (receivers_.front().promise.offer(messages_.front())) {
           bytes_ -= bytes;
           messages_.pop_front();

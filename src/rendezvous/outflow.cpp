@@ -50,7 +50,7 @@ void Outflow::drop_cancelled() {
 }
 
 void Outflow::emit(Channels::iterator channel, Tensor&& tensor) {
-  const std::size_t cost = cost_of(tensor.size_bytes());
+  const std::size_t cost = cost_of(carried_bytes(tensor));
   const bool eager = eager_bytes_ + cost <= limits_.peer_bytes;
   DataMessage message(std::in_place_type<Value>);
   Value& value = *std::get_if<Value>(&message);
@@ -163,7 +163,7 @@ std::string Outflow::unacknowledged() const {
 
 std::size_t Outflow::held_bytes() const noexcept {
   std::size_t bytes = 0;
-  for (const auto& [serial, tensor] : held_) bytes += tensor.size_bytes();
+  for (const auto& [serial, tensor] : held_) bytes += carried_bytes(tensor);
   return bytes;
 }
 

@@ -85,10 +85,12 @@ Async<std::size_t> receive_into(std::shared_ptr<ChannelTable> channels, ChannelT
 
 /// Gives a `Tensor` from one source, or a `Message` from any.
 template <class T>
-Async<T> receive_on(std::shared_ptr<ChannelTable> channels, ChannelTable::End end, DeviceName from, std::string name) {
+Async<T> receive_on(std::shared_ptr<ChannelTable> channels, ChannelTable::End end, DeviceName from, std::string name,
+                    const std::string* signature = nullptr) {
   constexpr bool from_any = std::is_same_v<T, Message>;
+  const detail::Destination typed{{}, {}, signature};
   const detail::Future<detail::Delivery> arrival =
-      checked(channels).begin_receive(end, from_any ? nullptr : &from, name);
+      checked(channels).begin_receive(end, from_any ? nullptr : &from, name, signature != nullptr ? &typed : nullptr);
   try {
     if (!arrival.ready_soon()) co_await arrival.wait();
     detail::Delivery delivery = arrival.take();
@@ -115,6 +117,12 @@ bool Rendezvous::try_send(const DeviceName& to, const std::string& name, const T
 
 Async<Tensor> Rendezvous::recv(DeviceName from, std::string name) const {
   return receive_on<Tensor>(channels_, {step_, device_}, std::move(from), std::move(name));
+}
+
+Async<Tensor> detail::receive_encoded(const Rendezvous& channels, DeviceName from, std::string name,
+                                      const std::string& signature) {
+  return receive_on<Tensor>(channels.channels_, {channels.step_, channels.device_}, std::move(from), std::move(name),
+                            &signature);
 }
 
 Async<> Rendezvous::send_from(DeviceName to, std::string name, ConstElements from) const {

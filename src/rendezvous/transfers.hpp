@@ -39,7 +39,7 @@ class Transfers {
 
   void add_to(Stats& stats) {
     stats.channels += open_.size();
-    open_.for_each([&](Id, const Half& half) { stats.buffered_bytes += half.outcome.tensor.size_bytes(); });
+    open_.for_each([&](Id, const Half& half) { stats.buffered_bytes += carried_bytes(half.outcome.tensor); });
   }
 
  private:

@@ -1,6 +1,8 @@
 sources += files(
   'admissions.cpp',
   'environment.cpp',
+  'head.cpp',
+  'local_workers.cpp',
   'long_waits.cpp',
   'metrics.cpp',
   'placement.cpp',

@@ -18,6 +18,12 @@ const Contact& find_task(const std::vector<Contact>& tasks, const DeviceName& na
                           all.empty() ? "which is empty" : list_names(all), matches.size()));
 }
 
+/// Where to listen for those who reach `other`. Which of this host's addresses they can reach shows only at a dial.
+Address reachable_beside(const Address& other) {
+  if (other.is_loopback()) return other;
+  return {other.is_numeric() && other.host.find(':') == std::string::npos ? "0.0.0.0" : "::", other.port};
+}
+
 std::vector<Contact> tasks_to_register(const ServerOptions& options) {
   constexpr int most_tasks = 1 << 16;
   if (!options.cluster.empty()) throw Error(Code::invalid_argument, "give either cluster or meet_at, not both");
@@ -45,6 +51,13 @@ ServerPlacement::ServerPlacement(const ServerOptions& options) : listen{"127.0.0
     throw Error(Code::invalid_argument,
                 fmt::format("cpu_devices must be from 1 to {}, but is {}", most_devices, options.cpu_devices));
   }
+  if (!options.join.empty()) {
+    const Address head = Address::parse(options.join);
+    if (head.port == 0) throw Error(Code::invalid_argument, "join needs a port above zero");
+    if (DeviceName::of_task(options.job, 0).job() == "client")
+      throw Error(Code::invalid_argument, "a worker cannot join as job 'client'");
+    if (!head.is_loopback()) listen = reachable_beside({head.host, 0});
+  }
   options.cluster.validate();
   const bool registers = !options.meet_at.empty() || options.cluster_size != 0;
   if (registers) tasks = tasks_to_register(options);
@@ -56,10 +69,7 @@ ServerPlacement::ServerPlacement(const ServerOptions& options) : listen{"127.0.0
     expected_at = own.address;
     listen = Address::parse(registers ? options.meet_at : own.address);
     if (registers && own.address.empty()) listen.port = 0;
-    // Which of this host's addresses the others can reach shows only when it dials task 0.
-    if (registers && !listen.is_loopback())
-      listen.host = listen.is_numeric() && listen.host.find(':') == std::string::npos ? "0.0.0.0" : "::";
-
+    if (registers) listen = reachable_beside(listen);
     const auto chief =
         std::ranges::find_if(tasks, [](const Contact& contact) { return contact.task.job() == "chief"; });
     leader = (chief != tasks.end() ? *chief : tasks.front()).task;

@@ -30,13 +30,23 @@ struct Server::State {
     return *state;
   }
 
-  static Async<> await_cluster(std::shared_ptr<State> state, std::shared_ptr<PeerSession> session) {
-    state->session = co_await PeerSession::await_cluster(std::move(session));
+  static Async<> meet_others(std::shared_ptr<State> state, std::shared_ptr<Service> service,
+                             std::shared_ptr<PeerSession> session, detail::Enlistment enlistment) {
+    if (session) {
+      const detail::SessionState& own = state->session.emplace(co_await PeerSession::await_cluster(std::move(session)));
+      const DeviceName& task = own.tasks.at(static_cast<std::size_t>(own.rank));
+      if (Address::parse(state->address).is_wildcard()) state->address = own.cluster.address(*task.job(), *task.task());
+    }
+    if (!enlistment.head.empty()) {
+      enlistment.worker.address = state->address;
+      co_await service->join(std::move(enlistment));
+    }
+    state->started = true;
   }
 
   /// A start that fails, or is cancelled, has freed its port by the time it throws.
   static Async<> stop_unless_started(std::shared_ptr<State> state, std::shared_ptr<Service> service) {
-    if (!state->session) co_await Service::stop(std::move(service));
+    if (!state->started) co_await Service::stop(std::move(service));
   }
 
   static Async<> start(std::shared_ptr<State> state, ServerOptions options) {
@@ -62,6 +72,7 @@ struct Server::State {
         .any_order = options.cluster_in_any_order,
         .stop_timeout = options.stop_timeout,
         .log = options.log};
+    detail::Enlistment enlistment{options.join, {options.job}, {}, options.connect_timeout, options.log};
     const auto service = std::make_shared<Service>(state->strand, std::move(options));
     const Address bound = co_await Service::listen(service, placement.listen);
     if (advertised && advertised->port == 0) advertised->port = bound.port;
@@ -69,7 +80,9 @@ struct Server::State {
     state->bound_address = bound.str();
     state->service = service;
     state->mailboxes = service->mailboxes();
-    if (placement.tasks.empty()) co_return;
+    enlistment.links = service->link_options();
+    enlistment.worker.incarnation = service->incarnation();
+    if (placement.tasks.empty() && enlistment.head.empty()) co_return;
 
     const bool as_expected =
         !advertised && !placement.expected_at.empty() && Address::parse(placement.expected_at).port == bound.port;
@@ -78,17 +91,15 @@ struct Server::State {
     own.self.incarnation = service->incarnation();
     own.core.links = service->link_options();
     own.core.device_set = service->device_set();
-    const auto session = PeerSession::start(std::move(own));
-    service->host_session(session);
-    co_await finally(await_cluster(state, session), stop_unless_started(state, service));
-    if (bound.is_wildcard() && !advertised)
-      state->address = state->session->cluster.address(*placement.task.job(), *placement.task.task());
+    const auto session = placement.tasks.empty() ? nullptr : PeerSession::start(std::move(own));
+    if (session) service->host_session(session);
+    co_await finally(meet_others(state, service, session, std::move(enlistment)), stop_unless_started(state, service));
   }
 
   /// Awaits `call` on the strand. Once the server has stopped, `call` gets a null service and needs no strand.
   template <class T>
   static Async<T> run(std::shared_ptr<State> state,
-                      Async<T> (*call)(std::shared_ptr<State>, std::shared_ptr<Service>)) {
+                      std::function<Async<T>(std::shared_ptr<State>, std::shared_ptr<Service>)> call) {
     if (checked(state).stopped) co_return co_await call(state, nullptr);
     std::function<Async<T>()> make = [state, call] { return call(state, state->service.lock()); };
     co_return co_await state->strand->run(std::move(make));
@@ -112,6 +123,12 @@ struct Server::State {
     if (session) co_await PeerSession::flush(session);
   }
 
+  static Async<> drain(std::shared_ptr<State> state, std::shared_ptr<Service> service, Duration grace) {
+    if (!(grace >= Duration::zero())) throw Error(Code::invalid_argument, "the grace of a drain must not be negative");
+    if (service) co_await Service::drain(service, grace);
+    state->stopped = true;
+  }
+
   static Async<> stop(std::shared_ptr<State> state, std::shared_ptr<Service> service) {
     if (service) co_await Service::stop(service);
     state->stopped = true;
@@ -123,6 +140,7 @@ struct Server::State {
   std::string bound_address;
   std::shared_ptr<detail::Mailboxes> mailboxes;
   std::optional<detail::SessionState> session;
+  bool started = false;
   std::atomic<bool> stopped{false};
 };
 
@@ -148,16 +166,22 @@ Session Server::session() const {
               "ServerOptions::from_environment()");
 }
 
-Async<Stats> Server::stats() const { return State::run(state_, &State::stats); }
+Async<Stats> Server::stats() const { return State::run<Stats>(state_, &State::stats); }
 
-Async<TaskStatus> Server::status() const { return State::run(state_, &State::status); }
+Async<TaskStatus> Server::status() const { return State::run<TaskStatus>(state_, &State::status); }
 
 Mailbox Server::mailbox(const std::string& name, std::optional<MailboxCapacity> capacity) const {
   return State::checked(state_).mailboxes->open(name, capacity);
 }
 
-Async<> Server::flush() const { return State::run(state_, &State::flush); }
+Async<> Server::flush() const { return State::run<void>(state_, &State::flush); }
 
-Async<> Server::stop() const { return State::run(state_, &State::stop); }
+Async<> Server::drain(Duration grace) const {
+  return State::run<void>(state_, [grace](std::shared_ptr<State> state, std::shared_ptr<Service> service) {
+    return State::drain(std::move(state), std::move(service), grace);
+  });
+}
+
+Async<> Server::stop() const { return State::run<void>(state_, &State::stop); }
 
 }  // namespace coterie

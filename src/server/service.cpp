@@ -31,6 +31,8 @@ Service::Service(std::shared_ptr<Strand> strand, ServerOptions options)
                                               std::move(options.devices), options.quotas, meters_)),
       incarnation_(strand_->random().identifier()),
       admissions_(strand_->clock(), options.quotas.strangers, log_),
+      head_(std::make_shared<Head>(strand_->executor(), incarnation_, log_)),
+      enlisted_(strand_->executor()),
       serving_(strand_->executor()),
       closing_links_(strand_->executor()),
       stopping_(strand_->executor()),
@@ -103,6 +105,8 @@ Async<Reply> Service::answer(std::weak_ptr<Service> weak, std::shared_ptr<Link> 
     co_return co_await PeerSession::serve_greeting(self->own_session_, std::move(link), std::move(*greet));
   }
   if (!self || self->stop_begun_) throw Error(Code::unavailable, "the worker is stopping");
+  if (const auto* list = std::get_if<ListWorkers>(&request))
+    co_return co_await Head::list(self->head_, std::move(link), list->version);
   const auto serve = [&](const auto& call) -> Reply {
     if constexpr (requires { self->on(link, call); }) return self->on(link, call);
     throw Error(Code::failed_precondition,
@@ -128,6 +132,7 @@ Async<Reply> Service::answer_in_context(std::weak_ptr<Service> weak, Key key, Me
 
 Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& request) {
   const Key key{request.settings.context, request.member};
+  if (draining_) throw Error(Code::unavailable, "the worker is draining");
   if (link->ever_owned()) throw Error(Code::failed_precondition, "this connection serves a context already");
   if (request.settings.context == 0) throw Error(Code::invalid_argument, "a context's id cannot be zero");
   if (request.member == client_member) throw Error(Code::invalid_argument, "a worker cannot take the client's place");
@@ -179,7 +184,8 @@ Reply Service::on(const std::shared_ptr<Link>& link, const CreateContext& reques
                               device_set_->signatures(),
                               device_set_->device_types(),
                               quotas().frame_bytes,
-                              quotas().function_ops};
+                              quotas().function_ops,
+                              static_cast<std::uint32_t>(device_set_->devices().front().threads->count())};
 }
 
 Reply Service::on(const std::shared_ptr<Link>& link, const Attach& request) {
@@ -197,6 +203,17 @@ Reply Service::on(const std::shared_ptr<Link>& /*link*/, const Explain& request)
 }
 
 Reply Service::on(const std::shared_ptr<Link>& /*link*/, const GetStatus& request) { return status(request.waits); }
+
+Reply Service::on(const std::shared_ptr<Link>& link, const Enlist& request) {
+  head_->enlist(link, request.worker);
+  return Done{};
+}
+
+Async<> Service::join(Enlistment enlistment) {
+  const Future<> listed;
+  enlisted_.spawn(stay_enlisted(std::move(enlistment), listed.promise()));
+  return listed.get();
+}
 
 Error Service::why_gone(Key key) const {
   const auto found =
@@ -266,8 +283,28 @@ TaskStatus Service::status(bool with_waits) const {
   return status;
 }
 
+Async<> Service::drain(std::shared_ptr<Service> self, Duration grace) {
+  if (!self->stop_begun_ && !std::exchange(self->draining_, true)) self->serving_.spawn(drain_and_stop(self, grace));
+  co_await self->stopped_.wait();
+}
+
+Async<> Service::drain_and_stop(std::shared_ptr<Service> self, Duration grace) {
+  self->enlisted_.cancel();
+  std::vector<Async<>> drains;
+  for (const auto& [key, lease] : self->leases_) drains.push_back(SessionCore::drain(lease.session));
+  if (self->own_session_) drains.push_back(SessionCore::drain(self->own_session_->core()));
+  const Result<> drained = co_await attempt(within(grace, all(std::move(drains))));
+  if (!drained && self->stats().pending_ops != 0) {
+    log(self->log_, LogLevel::warning,
+        fmt::format("drain: {} ops and calls had not ended within {}", self->stats().pending_ops, describe(grace)));
+  }
+  self->stop_unattended();
+}
+
 void Service::stop_unattended() {
   if (std::exchange(stop_begun_, true)) return;
+  enlisted_.cancel();
+  head_->close();
   // With a session of its own, the server listens until that has stopped: a peer whose dial is refused counts this task
   // as lost, and drops what is still to be sent to it.
   if (!own_session_) {
@@ -303,6 +340,7 @@ Async<> Service::stop(std::shared_ptr<Service> self) {
 
 void Service::abandon() noexcept {
   stop_begun_ = true;
+  head_->close();
   listener_->close();
   leases_.clear();
   if (const auto session = std::exchange(own_session_, nullptr)) session->core()->abandon();

@@ -12,6 +12,7 @@
 
 #include "base/latch.hpp"
 #include "server/admissions.hpp"
+#include "server/head.hpp"
 #include "session/session_core.hpp"
 
 namespace coterie::detail {
@@ -27,6 +28,9 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   static Async<Address> listen(std::shared_ptr<Service> self, Address address);
   /// Makes the service accept the links of `session` too, and stop it when the server stops.
   void host_session(std::shared_ptr<PeerSession> session);
+  /// Ends once the head has listed the server. It stays listed until it drains or stops.
+  Async<> join(Enlistment enlistment);
+  static Async<> drain(std::shared_ptr<Service> self, Duration grace);
   static Async<> stop(std::shared_ptr<Service> self);
   /// Begins to stop the service, and does not wait.
   void stop_unattended();
@@ -78,12 +82,14 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   static Async<> log_long_waits(std::shared_ptr<Service> self);
   static Async<> trim_memory(std::shared_ptr<Service> self);
   static Async<> keep_reporting(std::shared_ptr<Service> self);
+  static Async<> drain_and_stop(std::shared_ptr<Service> self, Duration grace);
   static Async<> shut_down(std::shared_ptr<Service> self);
 
   Reply on(const std::shared_ptr<Link>& link, const CreateContext& request);
   Reply on(const std::shared_ptr<Link>& link, const Attach& request);
   Reply on(const std::shared_ptr<Link>& link, const Explain& request);
   Reply on(const std::shared_ptr<Link>& link, const GetStatus& request);
+  Reply on(const std::shared_ptr<Link>& link, const Enlist& request);
 
   Error why_gone(Key key) const;
   void end_lease(Key key, Code code, const std::string& why, LogLevel level);
@@ -109,6 +115,8 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   std::map<Key, Lease> leases_;
   std::shared_ptr<PeerSession> own_session_;
   std::deque<std::pair<Key, Error>> ended_;  // the latest, to tell late callers why
+  const std::shared_ptr<Head> head_;
+  Scope enlisted_;
   Scope serving_;
   Scope closing_links_;
   Scope stopping_;
@@ -116,6 +124,7 @@ class Service final : public LoopOwned, public std::enable_shared_from_this<Serv
   const bool guarded_;
   Latch stopped_;
   bool stop_begun_ = false;
+  bool draining_ = false;
   bool trimming_ = false;
   bool sink_failing_ = false;
 };

@@ -18,7 +18,7 @@ ExecutorHost::ExecutorHost(SessionCore& session)
   Executor::Host& host = *this;
   executor_ = std::make_shared<Executor>(
       Executor::Setup{membership_.self(), membership_.own_task(), setup.device_set, setup.strand, session.channels_,
-                      std::move(form), *session.steps_, transfers_, session.recorder_},
+                      std::move(form), session.store_state_, *session.steps_, transfers_, session.recorder_},
       host);
   on_view();
   session.groups_->retire_before(membership_.view()->updates);
@@ -31,6 +31,10 @@ bool ExecutorHost::take(MemberId from, DataMessage&& message) {
   } else if (const auto* cancel = std::get_if<Cancel>(&message); cancel != nullptr && from == client_member) {
     executor_->cancel(cancel->step);
     session_.channels_->on_abort({cancel->step, cancellation_of(cancel->step, {})});
+  } else if (const auto* request = std::get_if<Withdraw>(&message); request != nullptr && from == client_member) {
+    executor_->withdraw(*request);
+  } else if (auto* answer = std::get_if<Answer>(&message); answer != nullptr && session_.setup_.on_answer) {
+    session_.setup_.on_answer(from, std::move(*answer));
   } else if (const auto* report = std::get_if<Report>(&message); report != nullptr && session_.setup_.on_report) {
     session_.setup_.on_report(from, *report);
   } else {

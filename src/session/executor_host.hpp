@@ -22,7 +22,7 @@ class ExecutorHost final : private Executor::Host {
   ContextMembership& membership() const noexcept { return membership_; }
   Transfers& transfers() noexcept { return transfers_; }
 
-  /// Takes a batch, a cancellation or a report. False if `from` may not send the message.
+  /// Takes a message between the client and an executor. False if `from` may not send the message.
   bool take(MemberId from, DataMessage&& message);
   void on_view();
   void run();
@@ -31,6 +31,8 @@ class ExecutorHost final : private Executor::Host {
   void report();
   /// Makes the next `report` tell of any progress, however little.
   void report_exactly() noexcept { report_exactly_ = true; }
+  void begin_drain() { executor_->begin_drain(); }
+  bool is_drained() const noexcept { return executor_->is_drained(); }
   void forget_step(StepId step) { executor_->forget_step(step); }
   void close(const Error& reason);
   void add_to(Stats& stats);

@@ -44,6 +44,34 @@ Async<bool> SessionCore::flush(std::shared_ptr<SessionCore> self, Duration limit
   co_return static_cast<bool>(sent);
 }
 
+/// A client that is still connecting takes no calls yet, so the notice is repeated until it has been taken.
+Async<> SessionCore::tell_of_drain(std::shared_ptr<Link> link) {
+  while (link && link->open()) {
+    const Result<Done> taken = co_await attempt(link->call(Drain{}));
+    if (taken) break;
+    co_await sleep(50ms);
+  }
+}
+
+Async<> SessionCore::drain(std::shared_ptr<SessionCore> self) {
+  if (self->ended_) co_return;
+  const bool in_context = self->executor_host_ != nullptr;
+  if (!std::exchange(self->draining_, true)) {
+    for (const View::Member& member : self->membership().view()->members) {
+      const auto link = in_context && member.id != client_member ? nullptr : self->links().link_to(member.id);
+      if (!link) continue;
+      link->tell(Drain{});  // at once, so that it comes before the calls that are declined
+      if (in_context) self->background_.spawn(tell_of_drain(link));
+    }
+  }
+  if (!in_context) co_return;
+  self->executor_host_->begin_drain();
+  self->turn();
+  while (!self->ended_ && !self->executor_host_->is_drained()) co_await self->turned_.wait();
+  co_await await_sent(self, false);
+  if (const auto client = self->links().link_to(client_member)) client->tell(Drain{.finished = true});
+}
+
 void SessionCore::wind_down(const Error& reason) {
   channels_->stop_receiving(reason);
   engines_.leave_all(make_failure(Error(Code::unavailable, "the task has stopped", membership().own_task().str())));

@@ -25,6 +25,7 @@ PeerSession::PeerSession(const Setup& setup)
 std::shared_ptr<PeerSession> PeerSession::start(Setup setup) {
   auto self = std::make_shared<PeerSession>(setup);
   setup.core.membership = self->membership_;
+  setup.core.store_holder = setup.leader;
   setup.core.on_call = [weak = self->weak_from_this()](MemberId from, Request request) {
     return serve(weak, from, std::move(request));
   };
@@ -70,7 +71,7 @@ Async<SessionState> PeerSession::await_cluster(std::shared_ptr<PeerSession> self
       address = address.seen_through(Address::parse(cluster.address(*contact.task.job(), 0)));
     cluster.set(*contact.task.job(), *contact.task.task(), address.str());
   }
-  co_return SessionState{core.strand(),      self,         core.channels(), core.steps(), self->step_ids_,
+  co_return SessionState{core.strand(),      self,         core.channels(), core.steps(), self->step_ids_, core.store(),
                          std::move(cluster), self->tasks_, self->leader_,   rank};
 }
 

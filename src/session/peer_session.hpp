@@ -21,6 +21,7 @@ struct SessionState {
   std::shared_ptr<ChannelTable> channels;
   std::shared_ptr<StepTable> steps;
   std::shared_ptr<StepIds> step_ids;
+  std::shared_ptr<const StoreState> store;
   ClusterSpec cluster;
   std::vector<DeviceName> tasks;
   DeviceName leader;

@@ -87,6 +87,8 @@ Rendezvous Session::rendezvous(StepId step) const {
   return {checked_session(state_).channels, detail::to_internal_step(step), 0};
 }
 
+Store Session::store() const { return Store({state_, checked_session(state_).store.get()}); }
+
 void Session::end_step(StepId step) const {
   const SessionState& state = checked_session(state_);
   // The step's channels end before this call returns. The rest follows on the strand.
@@ -138,6 +140,11 @@ Async<Timeline> Session::collect_trace(std::optional<StepId> step) const {
     return detail::TraceCollector::collect(session->core()->tracer(),
                                            step ? std::optional(detail::to_internal_step(*step)) : std::nullopt);
   });
+}
+
+Store Call::store() const {
+  if (!device_context_.store) throw Error(Code::failed_precondition, "only an op of a context has a store");
+  return Store(device_context_.store);
 }
 
 Async<> StepSequence::refresh() const { return get_step_ids(state_, {key_}, true); }

@@ -40,6 +40,13 @@ std::shared_ptr<SessionCore> SessionCore::start(Setup setup) {
       std::make_shared<ChannelTable>(ChannelTable::Setup{self->self_, given.limits, given.membership->view(),
                                                          self->steps_, given.strand, wake, given.context == 0},
                                      outlet);
+  // The store lists a wait only while the membership is open, and so while the session exists.
+  const auto list_wait = [session = self.get()](std::string what) {
+    return session->list_wait(std::move(what), [] { return std::vector<DeviceName>(); });
+  };
+  self->store_ = std::make_shared<StoreHost>(
+      StoreHost::Setup{given.membership, given.store_holder, given.context != 0, given.limits.store_bytes, list_wait});
+  self->store_state_ = std::make_shared<const StoreState>(StoreState{given.strand, self->store_});
   if (given.context != 0) self->executor_host_ = std::make_unique<ExecutorHost>(*self);
   return self;
 }
@@ -86,6 +93,12 @@ void SessionCore::on_value(MemberId from, Value&& value) {
 Async<Reply> SessionCore::on_call(MemberId from, Request request) {
   if (auto* call = std::get_if<AwaitGroupView>(&request))
     return GroupTable::await_view(groups_, from, std::move(*call));
+  if (auto* call = std::get_if<StoreCall>(&request)) return store_->serve(from, std::move(*call));
+  if (const auto* notice = std::get_if<Drain>(&request)) {
+    membership().announce_draining(from);
+    if (setup_.on_drain) setup_.on_drain(from, *notice);
+    return answer_with(Reply(Done{}));
+  }
   const bool from_client = executor_host_ && from == client_member;
   // These three take effect as they arrive, so that they hold for the batches that follow them.
   try {
@@ -115,6 +128,7 @@ void SessionCore::on_linked(MemberId member) {
   if (membership().relays_abort_to(member, true)) channels_->send_aborted_steps(member);
   engines_.on_linked(member);
   if (recorder_.on()) tracer_->start_on(member);
+  if (draining_ && !executor_host_) background_.spawn(tell_of_drain(links().link_to(member)));
   if (!std::exchange(beating_, true))
     background_.spawn(send_heartbeats(weak_from_this(), Silence::beat_for(setup_.peer_timeout)));
   turn_soon();
@@ -124,6 +138,7 @@ void SessionCore::on_view(std::span<const MemberId> gone) {
   const auto failure_of = [this](MemberId member) { return membership().failure_of(member); };
   for (const MemberId member : gone) {
     engines_.on_lost(member, failure_of(member));
+    store_->on_gone(member);
     if (!executor_host_) note_unacknowledged(member, failure_of(member));
   }
   channels_->apply(membership().view(), failure_of);
@@ -223,6 +238,7 @@ Links SessionCore::end(const Error& reason) {
   channels_->close(reason);
   Links links = membership().close(reason);
   groups_->end(reason);
+  store_->close(reason);
   engines_.end(reason);
   if (executor_host_) executor_host_->close(reason);
   steps_->free_all();

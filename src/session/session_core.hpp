@@ -11,6 +11,7 @@
 #include "rendezvous/channel_table.hpp"
 #include "session/executor_host.hpp"
 #include "session/trace_collector.hpp"
+#include "store/store_host.hpp"
 
 namespace coterie::detail {
 
@@ -35,6 +36,11 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
     std::uint64_t context = 0;
     /// For the client's own session: takes each task's report, its own included.
     ExecutorHost::OnReport on_report{};
+    /// These two are for the client's own session too.
+    std::function<void(MemberId from, Answer&& answer)> on_answer{};
+    std::function<void(MemberId from, Drain notice)> on_drain{};
+    /// The task that holds the store.
+    DeviceName store_holder = DeviceName::of_task("client", 0);
   };
 
   /// A wait for other tasks, which `status` lists for as long as its coroutine holds this.
@@ -55,6 +61,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   const std::shared_ptr<ChannelTable>& channels() const noexcept { return channels_; }
   const std::shared_ptr<StepTable>& steps() const noexcept { return steps_; }
   const std::shared_ptr<TraceCollector>& tracer() const noexcept { return tracer_; }
+  const std::shared_ptr<const StoreState>& store() const noexcept { return store_state_; }
   /// Only in a context.
   Transfers& transfers() const noexcept { return executor_host_->transfers(); }
 
@@ -77,6 +84,9 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   /// Waits until accepted sends and settled answers have reached their receivers' hosts, or those are lost. Returns
   /// false at `limit`. With `only_values`, a message that carries none does not wait for its link to be made.
   static Async<bool> flush(std::shared_ptr<SessionCore> self, Duration limit = Duration(1.0), bool only_values = false);
+  /// Tells the client or the peers that this task is draining, and ends once the work that it had accepted has ended
+  /// and its results have left.
+  static Async<> drain(std::shared_ptr<SessionCore> self);
   /// For a task that is stopping, and that others should therefore not wait for: it takes no more values, and starts no
   /// more collectives.
   void wind_down(const Error& reason);
@@ -98,6 +108,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
 
   static Async<> send_heartbeats(std::weak_ptr<SessionCore> weak, Duration period);
   static Async<> await_sent(std::shared_ptr<SessionCore> self, bool only_values);
+  static Async<> tell_of_drain(std::shared_ptr<Link> link);
   void note_unacknowledged(MemberId member, const FailurePtr& failure);
   LinkTable& links() const noexcept { return setup_.membership->links(); }
   void on_value(MemberId from, Value&& value);
@@ -128,6 +139,8 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   const std::shared_ptr<GroupTable> groups_;
   const std::shared_ptr<TraceCollector> tracer_;
   std::shared_ptr<ChannelTable> channels_;
+  std::shared_ptr<StoreHost> store_;
+  std::shared_ptr<const StoreState> store_state_;
   /// Null among peers.
   std::unique_ptr<ExecutorHost> executor_host_;
 
@@ -141,6 +154,7 @@ class SessionCore final : public std::enable_shared_from_this<SessionCore>,
   bool beating_ = false;
   bool turn_posted_ = false;
   bool turning_ = false;
+  bool draining_ = false;
   bool ended_ = false;
 };
 

@@ -1,5 +1,6 @@
 sources += files(
   'attribute.cpp',
+  'bundle.cpp',
   'data_dir.cpp',
   'device_tensor.cpp',
   'dtype.cpp',
@@ -10,4 +11,11 @@ sources += files(
   'shape.cpp',
   'tensor.cpp',
   'tensor_text.cpp',
+  'value_decoder.cpp',
+  'value_encoder.cpp',
 )
+
+# It has no .pc file.
+if not cpp.has_header('msgpack/parse.hpp', args: '-DMSGPACK_NO_BOOST')
+  error('msgpack-cxx is missing. ' + how_to_install)
+endif

@@ -31,10 +31,12 @@ auto members(Is<ContextSettings> auto& m) {
   return std::tie(m.context, m.keep_alive, m.peer_timeout, m.limits.throttle_ops, m.limits.throttle_bytes,
                   m.limits.channel_bytes, m.limits.peer_bytes, m.limits.peer_channels, m.transport);
 }
-auto members(Is<OpSignature> auto& m) { return std::tie(m.name, m.min_inputs, m.max_inputs, m.outputs, m.device); }
+auto members(Is<OpSignature> auto& m) {
+  return std::tie(m.name, m.min_inputs, m.max_inputs, m.outputs, m.device, m.signature);
+}
 auto members(Is<CreateContext> auto& m) { return std::tie(m.settings, m.member, m.attempt, m.view); }
 auto members(Is<CreateContext::Reply> auto& m) {
-  return std::tie(m.incarnation, m.host, m.devices, m.ops, m.device_types, m.frame_bytes, m.function_ops);
+  return std::tie(m.incarnation, m.host, m.devices, m.ops, m.device_types, m.frame_bytes, m.function_ops, m.threads);
 }
 auto members(Is<Attach> auto& m) { return std::tie(m.context, m.from, m.to, m.generation); }
 auto members(Is<Attach::Reply> auto& m) { return std::tie(m.accepted); }
@@ -70,6 +72,17 @@ auto members(Is<AwaitGroupView> auto& m) {
 auto members(Is<Site> auto& m) { return std::tie(m.locality, m.shares_memory); }
 auto members(Is<GroupView> auto& m) { return std::tie(m.generation, m.id, m.members, m.sites, m.tree); }
 
+auto members(Is<StoreCall> auto& m) {
+  return std::tie(m.action, m.key, m.value, m.expected, m.number, m.ephemeral, m.tasks);
+}
+auto members(Is<StoreCall::Reply> auto& m) { return std::tie(m.found, m.value, m.number, m.names); }
+
+auto members(Is<Drain> auto& m) { return std::tie(m.finished); }
+auto members(Is<Listing> auto& m) { return std::tie(m.job, m.address, m.incarnation); }
+auto members(Is<Enlist> auto& m) { return std::tie(m.worker); }
+auto members(Is<ListWorkers> auto& m) { return std::tie(m.version); }
+auto members(Is<ListWorkers::Reply> auto& m) { return std::tie(m.version, m.workers); }
+
 // The reader calls `validate` on each value that has one. It throws for what Coterie itself never sends, or repairs it.
 
 inline void expect_valid(bool holds, const char* otherwise) {
@@ -99,6 +112,7 @@ inline void validate(View& view) {
 inline void validate(CreateContext::Reply& reply) {
   validate_devices(reply.devices, reply.device_types);
   reply.frame_bytes = std::max<std::uint64_t>(reply.frame_bytes, batch_reserve);
+  reply.threads = std::max(reply.threads, 1U);
 }
 
 inline void validate(LinkStatus& link) {
@@ -133,6 +147,13 @@ inline void validate(Greet::Reply& reply) {
   validate_seconds(reply.timeout);
   expect_valid(reply.instead.empty() || !reply.instead.front().address.empty(), "the callee has no address");
 }
+inline void validate(Listing& worker) {
+  DeviceName::of_task(worker.job, 0);
+  expect_valid(worker.job != "client", "a worker cannot be of job 'client'");
+  expect_valid(worker.job.size() + worker.address.size() <= 384, "a worker's job or address is too long");
+  expect_valid(Address::parse(worker.address).port != 0, "a worker has port 0");
+}
+
 inline void validate(GroupView& view) {
   expect_valid((view.id & named_group_bit) != 0 && !view.members.empty(), "a group has no id or no members");
   expect_valid(view.sites.size() == view.members.size(), "a group has more or fewer sites than members");

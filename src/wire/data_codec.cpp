@@ -20,7 +20,7 @@ static_assert(count_enumerators<DType>() == dtype_count, "this compiler prints e
 constexpr std::uint8_t flag_bit = 0x80;
 
 /// The first byte of an `Outcome`.
-enum class OutcomeKind : std::uint8_t { nothing, in_frame, in_chunks, on_loan, failure };
+enum class OutcomeKind : std::uint8_t { nothing, in_frame, in_chunks, on_loan, failure, bundle };
 
 template <class T>
 concept FixedWidth = std::is_enum_v<T> || std::floating_point<T>;
@@ -126,6 +126,8 @@ class Packer {
     if (outcome.failure) [[unlikely]]
       return (*this)(OutcomeKind::failure, outcome.failure);
     if (!outcome.tensor) return put(OutcomeKind::nothing);
+    if (const Bundle* bundle = bundle_of(outcome.tensor)) [[unlikely]]
+      return (*this)(OutcomeKind::bundle, bundle->parts.size() + 1);
     const OutcomeKind large = loan_ != nullptr ? OutcomeKind::on_loan : OutcomeKind::in_chunks;
     (*this)(tag_ == 0 ? OutcomeKind::in_frame : large, outcome.tensor.dtype(), outcome.tensor.shape());
     if (tag_ != 0) put(tag_);
@@ -288,8 +290,13 @@ class Unpacker {
     const OutcomeKind kind{get_byte()};
     if (kind == OutcomeKind::nothing) return;
     if (kind == OutcomeKind::failure) return get(outcome.failure);
-    if (kind > OutcomeKind::failure) refuse_header("an outcome of an unknown kind");
+    if (kind > OutcomeKind::bundle) refuse_header("an outcome of an unknown kind");
     Payload& payload = payload_->emplace();
+    if (kind == OutcomeKind::bundle) {
+      get(payload.attachments);
+      if (payload.attachments == 0) refuse_header("a bundle has no head");
+      return;
+    }
     (*this)(payload.dtype, payload.shape);
     payload.length = payload.shape.elements() * size_of(payload.dtype);
     if (kind != OutcomeKind::in_frame) get(payload.tag);

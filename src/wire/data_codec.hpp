@@ -21,7 +21,7 @@ struct SharedRef {
   std::uint32_t echo_of = 0;
 };
 
-/// Describes the tensor of a `Value` or a `Piece`, whose bytes follow the header.
+/// Describes the tensor of a message, whose bytes follow the header.
 struct Payload {
   DType dtype = DType::f32;
   Shape shape{};
@@ -31,6 +31,8 @@ struct Payload {
   std::uint32_t tag = 0;
   /// If set, no chunks follow unless the receiver asks for them.
   std::optional<SharedRef> loan{};
+  /// If not zero, the tensor is a bundle of so many `Attachment`s, and the fields above are unused.
+  std::size_t attachments = 0;
 };
 
 struct Unpacked {

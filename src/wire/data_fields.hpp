@@ -21,9 +21,13 @@ void fields(auto& io, Is<Instruction> auto& m) {
 void fields(auto& io, Is<Attribute> auto& m) { io(m.name, m.value); }
 void fields(auto& io, Is<Program> auto& m) { io(m.instructions, m.operands, m.attributes); }
 void fields(auto& io, Is<Part> auto& m) { io(m.id, m.span, m.program, m.exports); }
+void fields(auto& io, Is<CallDetails> auto& m) {
+  io.fixed(m.call);
+  io(m.attempt, m.pooled, m.timeout);
+}
 void fields(auto& io, Is<Batch> auto& m) {
   io(m.program, m.releases);
-  io.unless_empty(m.parts);
+  io.unless_empty(m.parts, m.calls);
 }
 
 void fields(auto& io, Is<SharedRef> auto& m) { io(m.region, m.region_length, m.offset, m.echo_of); }
@@ -44,6 +48,9 @@ void fields(auto& io, Is<Report> auto& m) {
 }
 void fields(auto& io, Is<Abort> auto& m) { io(m.step, m.failure); }
 void fields(auto& io, Is<Cancel> auto& m) { io(m.step); }
+void fields(auto& io, Is<Answer> auto& m) { io(m.id, m.declined, m.nanoseconds, m.outcome); }
+void fields(auto& io, Is<Withdraw> auto& m) { io(m.id, m.stop); }
+void fields(auto& io, Is<Attachment> auto& m) { io(m.outcome); }
 void fields(auto& io, Is<Goodbye> auto& m) { io(m.failure); }
 
 void fields(auto& io, Is<CollectiveId> auto& m) { io(m.step, m.number); }

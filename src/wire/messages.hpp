@@ -6,6 +6,7 @@
 #include <coterie/base/small_vector.hpp>
 #include <coterie/cluster/step_id.hpp>
 #include <coterie/tensor/attribute.hpp>
+#include <coterie/tensor/bundle.hpp>
 #include <coterie/tensor/tensor.hpp>
 
 #include <cstddef>
@@ -23,6 +24,9 @@ namespace coterie::detail {
 /// The client's name for a result. One counter names results, transfers and barriers, and zero names nothing.
 using Id = std::uint64_t;
 
+/// In the `amount` of an op: the op also takes turns with those of the server's other contexts.
+inline constexpr std::uint64_t shared_turn_bit = std::uint64_t{1} << 63U;
+
 struct Instruction {
   enum class Kind : std::uint8_t {
     run,         // run op number `op`, and name its outputs `id`, `id + 1`...
@@ -34,6 +38,7 @@ struct Instruction {
     call,        // run the part named `amount`, with its ids counted from `id`
     drain_step,  // report `id` once the ops of `step` have ended
     end_step,    // like `drain_step`, and also free the step's resources and end its rendezvous
+    invoke,      // run the procedure that is op number `op`, and send the client an `Answer` for `id`
   };
 
   Kind kind = Kind::run;
@@ -47,13 +52,15 @@ struct Instruction {
   Id id = 0;
   StepId step = 0;
   /// For a `receive` from the client, the tensor's size. For a `send`, the step under which it is traced. Ops with the
-  /// same non-zero `amount` run one at a time, in order.
+  /// same `turn` run one at a time, in order, unless their `amount` is zero.
   std::uint64_t amount = 0;
 
-  /// Whether it waits for its operands, belongs to `step`, and has a result.
-  bool is_op() const noexcept { return kind == Kind::run || kind == Kind::collective; }
+  /// Whether it waits for its operands, and belongs to `step`.
+  bool is_op() const noexcept { return runs_kernel() || kind == Kind::collective; }
+  bool runs_kernel() const noexcept { return kind == Kind::run || kind == Kind::invoke; }
+  std::uint64_t turn() const noexcept { return amount | shared_turn_bit; }
   /// Whether the program asked for it, so that it is missed if its task is lost. The rest keep the context in order.
-  bool is_work() const noexcept { return kind <= Kind::receive || kind == Kind::call; }
+  bool is_work() const noexcept { return kind <= Kind::receive || kind == Kind::call || kind == Kind::invoke; }
 };
 
 inline Instruction send_instruction(MemberId peer, Id transfer, bool with_tensor, StepId step = 0) {
@@ -99,12 +106,25 @@ inline std::size_t weight_of(const Part& part) {
   return weight;
 }
 
+/// The rest of an `invoke` instruction.
+struct CallDetails {
+  /// The same in every attempt.
+  std::uint64_t call = 0;
+  std::uint32_t attempt = 1;
+  /// Whether a task that is draining declines it.
+  bool pooled = false;
+  /// In nanoseconds from its arrival; zero for none.
+  std::uint64_t timeout = 0;
+};
+
 /// Client to task. The task installs `parts`, then `program`, and then drops the results and parts in `releases`, so a
 /// release never overtakes a use.
 struct Batch {
   std::vector<std::shared_ptr<const Part>> parts{};
   Program program{};
   List<Id> releases{};
+  /// One for each `invoke` instruction, in order.
+  List<CallDetails> calls{};
 };
 
 /// Names a rendezvous channel. Its two members are the ends of the link, and are not sent.
@@ -187,14 +207,37 @@ struct LoanNotes {
   Numbers forgotten{};
 };
 
+/// Task to client: how an `invoke` instruction has ended.
+struct Answer {
+  Id id = 0;
+  /// The kernel did not start, and never will.
+  bool declined = false;
+  /// How long the kernel ran.
+  std::uint64_t nanoseconds = 0;
+  Outcome outcome{};
+};
+
+/// Client to task: ends an `invoke` instruction early. If its kernel has not started, the task declines it.
+struct Withdraw {
+  Id id = 0;
+  /// Whether a kernel that has started is asked to stop.
+  bool stop = false;
+};
+
+/// One tensor of a `Bundle`: first its head, then each part, and then comes the message that has the bundle. Only
+/// `FrameWriter` and `FrameReader` see it.
+struct Attachment {
+  Outcome outcome{};
+};
+
 /// The last message on a link that is closed on purpose.
 struct Goodbye {
   FailurePtr failure{};
 };
 
 /// A message's index here is its kind on the wire: only append.
-using DataMessage =
-    std::variant<Batch, Value, Acks, Report, Abort, Cancel, Goodbye, Piece, CollectiveAbort, LoanNotes, Round>;
+using DataMessage = std::variant<Batch, Value, Acks, Report, Abort, Cancel, Goodbye, Piece, CollectiveAbort, LoanNotes,
+                                 Round, Answer, Withdraw, Attachment>;
 
 /// Call it on a message that is to outlive the call that was given it.
 inline DataMessage& keep(DataMessage& message) {
@@ -208,12 +251,14 @@ auto* outcome_of(Message& message) noexcept {
   auto* value = std::get_if<Value>(&message);
   auto* piece = std::get_if<Piece>(&message);
   if (value != nullptr) return &value->outcome;
+  if (auto* answer = std::get_if<Answer>(&message)) return &answer->outcome;
+  if (auto* attachment = std::get_if<Attachment>(&message)) return &attachment->outcome;
   return piece != nullptr ? &piece->outcome : nullptr;
 }
 
 inline std::size_t tensor_bytes(const DataMessage& message) noexcept {
   const Outcome* outcome = outcome_of(message);
-  if (outcome != nullptr) return outcome->tensor.size_bytes();
+  if (outcome != nullptr) return carried_bytes(outcome->tensor);
   const auto* round = std::get_if<Round>(&message);
   return round != nullptr ? round->entries.size() + round->tail.size() : 0;
 }

@@ -16,6 +16,7 @@
 
 #include "cluster/view.hpp"
 #include "wire/peer_requests.hpp"
+#include "wire/store_requests.hpp"
 #include "wire/trace_messages.hpp"
 
 namespace coterie::detail {
@@ -28,6 +29,8 @@ struct OpSignature {
   std::uint32_t outputs = 0;
   /// The one device that has the op; zero if the CPU devices do.
   std::uint16_t device = 0;
+  /// Set for a procedure.
+  std::optional<std::string> signature{};
 };
 
 /// The settings that all the sessions of a context share.
@@ -51,6 +54,8 @@ struct CreateContext {
     /// The worker's quotas that the client checks before sending, because a message past them ends the link.
     std::uint64_t frame_bytes = Quotas().frame_bytes;
     std::uint64_t function_ops = Quotas().function_ops;
+    /// How many kernels run at once.
+    std::uint32_t threads = 1;
   };
 
   ContextSettings settings{};
@@ -123,10 +128,48 @@ struct ResetLink {
   std::string reason{};
 };
 
+/// From a task that is draining, to its clients and peers.
+struct Drain {
+  using Reply = Done;
+  /// Every pooled call that started has been answered, so one that is not has never run.
+  bool finished = false;
+};
+
+/// A worker, as its head lists it.
+struct Listing {
+  std::string job{};
+  std::string address{};
+  std::uint64_t incarnation = 0;
+
+  friend bool operator==(const Listing&, const Listing&) = default;
+};
+
+/// A head and its callers each speak this often, and give the other up after this much silence.
+inline constexpr Duration head_period{3.0};
+inline constexpr Duration head_patience{10.0};
+
+/// Lists the caller at a head, for as long as the connection lives and the call is repeated.
+struct Enlist {
+  using Reply = Done;
+  Listing worker{};
+};
+
+/// Asks a head for its workers. It answers once its list has another `version`, or after `head_period`.
+struct ListWorkers {
+  struct Reply {
+    std::uint64_t version = 0;
+    std::vector<Listing> workers{};
+  };
+
+  std::uint64_t version = 0;
+};
+
 // The alternatives are in the order of the unions in schemas/control.capnp: only append.
 using Request = std::variant<CreateContext, Attach, Explain, KeepAlive, UpdateView, GetStats, CloseContext, Greet,
-                             RegisterAddress, GetStepIds, AwaitGroupView, Ping, GetStatus, Tracing, ResetLink, Retire>;
-using Reply = std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, RegisterAddress::Reply,
-                           GetStepIds::Reply, GroupView, TaskStatus, Tracing::Reply>;
+                             RegisterAddress, GetStepIds, AwaitGroupView, Ping, GetStatus, Tracing, ResetLink, Retire,
+                             StoreCall, Drain, Enlist, ListWorkers>;
+using Reply =
+    std::variant<Done, CreateContext::Reply, Attach::Reply, Stats, Greet::Reply, RegisterAddress::Reply,
+                 GetStepIds::Reply, GroupView, TaskStatus, Tracing::Reply, StoreCall::Reply, ListWorkers::Reply>;
 
 }  // namespace coterie::detail

@@ -2,6 +2,8 @@
 
 // The type traits and the limit that the codecs of both planes share.
 
+#include <coterie/base/traits.hpp>
+
 #include <cstddef>
 #include <string_view>
 #include <type_traits>
@@ -14,11 +16,6 @@ inline constexpr std::size_t longest_text = 8192;
 /// `T` or `const T`, so that one field list serves both reading and writing.
 template <class Actual, class T>
 concept Is = std::is_same_v<std::remove_const_t<Actual>, T>;
-
-template <class T, template <class...> class Template>
-inline constexpr bool is_instance = false;
-template <template <class...> class Template, class... Arguments>
-inline constexpr bool is_instance<Template<Arguments...>, Template> = true;
 
 /// GCC and Clang print a value that has no enumerator as a cast, such as `= (Kind)9`.
 template <auto Number>

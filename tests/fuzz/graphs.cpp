@@ -34,13 +34,16 @@ Async<Tensor> receive_from_self(Call& call) {
   co_return co_await call.rendezvous().recv(own_task, call.attr<std::string>("name"));
 }
 
+constexpr Procedure<Tensor(Tensor)> echo{"echo"};
+
 /// The ops that open files are not among them.
 const Registry& graph_ops() {
   static const Registry ops = Registry::standard()
                                   .add("Send", send_to_self)
                                   .add("Recv", receive_from_self)
                                   .add("Twice", [](const Tensor& tensor) { return std::tuple(tensor, tensor); })
-                                  .add("Throw", [] { throw std::runtime_error("as it should"); });
+                                  .add("Throw", [] { throw std::runtime_error("as it should"); })
+                                  .add(echo, [](Tensor tensor) { return tensor; });
   return ops;
 }
 
@@ -55,11 +58,14 @@ class Composer {
     while (!choices_.empty()) {
       const unsigned what = below(16);
       if (what == 0) bytes += frames_of(Cancel{step()});
+      if (what == 2) bytes += frames_of(Withdraw{names_.next - below(4), below(2) == 0});
       if (what == 1) bytes += frames_of(Abort{step(), failure()});
       if (what == 2 && rarely()) bytes += frames_of(Acks{{below(4)}, {below(4)}, below(2) == 0});
       if (what == 3 && rarely())
         bytes += frames_of(Value{Value::Stage(below(4)), 0, below(4), {step(), 0, name()}, outcome()});
       if (what > 3) bytes += frames_of(batch());
+      for (const auto& [id, tensor] : std::exchange(encoded_, {}))
+        bytes += frames_of(Value{.transfer = id, .outcome = {tensor}});
       while (!awaited_.empty() && below(8) != 7) {
         bytes += frames_of(Value{.transfer = awaited_.back(), .outcome = outcome()});
         awaited_.pop_back();
@@ -167,7 +173,7 @@ class Composer {
     run.inputs = or_wrong<std::uint16_t>(op.min_inputs + below(1 + std::min(op.max_inputs - op.min_inputs, 3U)));
     const unsigned extras = below(16);
     run.predecessors = extras == 15 ? 1 : 0;
-    run.amount = extras == 14 || extras == 13 ? 1 : 0;
+    run.amount = extras == 14 || extras == 13 ? 1 + (below(2) * shared_turn_bit) : 0;
     run.step = extras > 8 && extras < 14 ? step() : 0;
     run.inputs %= 32;
     add_operands(program, names, run.inputs + run.predecessors);
@@ -226,6 +232,25 @@ class Composer {
     names_.next += part_span;
   }
 
+  void add_invoke(Batch& batch) {
+    Encoder out({});
+    out.begin_list(1);
+    out.put_reference(Reference::operand, or_wrong<std::uint8_t>(0));
+    const Id arguments = names_.next++;
+    encoded_.emplace_back(arguments, out.finish());
+    batch.program.instructions.push_back({.kind = Kind::receive, .id = arguments});
+    const auto procedure = std::ranges::find(ops_, echo.name(), &Op::name);
+    batch.program.instructions.push_back({.kind = Kind::invoke,
+                                          .inputs = 2,
+                                          .op = or_wrong(static_cast<std::uint32_t>(procedure - ops_.begin())),
+                                          .id = or_wrong(names_.next++),
+                                          .step = below(4) == 3 ? step() : 0,
+                                          .amount = below(2)});
+    batch.program.operands.push_back(arguments);
+    add_operands(batch.program, names_, 1);
+    if (!rarely()) batch.calls.push_back({arguments, 1, below(2) == 0, or_wrong<std::uint64_t>(0)});
+  }
+
   void add_marker(Program& program) {
     const Kind kind = std::array{Kind::barrier, Kind::drain_step, Kind::end_step, Kind::reset}[below(4)];
     const bool of_step = kind == Kind::drain_step || kind == Kind::end_step;
@@ -247,6 +272,7 @@ class Composer {
       } else {
         add_op(batch.program, names_);
       }
+      if (what == 15) add_invoke(batch);
     }
     for (unsigned left = below(3); left > 0 && !names_.known.empty(); --left) {
       const auto released = names_.known.begin() + below(names_.known.size());
@@ -265,6 +291,7 @@ class Composer {
   Names names_{.next = 1};
   std::vector<Function> functions_;
   std::vector<Id> awaited_;
+  std::vector<std::pair<Id, Tensor>> encoded_;
 };
 
 std::shared_ptr<const DeviceSet> equip(StillLoop& loop) {
@@ -300,6 +327,9 @@ std::uint64_t execute(std::string_view input) {
         const Error& error = failure->error;
         require(error.op().empty() || error.code() != Code::internal, "no kernel has a fault", error.what());
       }
+    };
+    setup.on_answer = [](MemberId /*from*/, const Answer& answer) {
+      require(answer.declined || answer.outcome.failure || answer.outcome.tensor, "an answer says how its call ended");
     };
     const std::shared_ptr<Strand> strand = setup.strand;
     const std::shared_ptr<SessionCore> session = SessionCore::start(std::move(setup));

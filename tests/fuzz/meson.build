@@ -3,7 +3,7 @@
 fuzzed_objects = []
 place = 0
 foreach folder, _ : folders
-  if folder not in ['server', 'client', 'command']
+  if folder not in ['server', 'client', 'remote', 'command']
     fuzzed_objects += objects[place]
   endif
   place += 1
@@ -11,7 +11,7 @@ endforeach
 
 fuzzer = executable(
   'fuzzer',
-  files('files.cpp', 'fuzzer.cpp', 'graphs.cpp', 'links.cpp', 'texts.cpp'),
+  files('files.cpp', 'fuzzer.cpp', 'graphs.cpp', 'links.cpp', 'texts.cpp', 'values.cpp'),
   objects: fuzzed_objects + [libcoterie.extract_objects(lone_sources)],
   include_directories: [public_include, include_directories('..', '../../src')],
   cpp_args: public_args,

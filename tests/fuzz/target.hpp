@@ -31,12 +31,14 @@ Target cluster_specs();
 Target slurm_lists();
 Target npy();
 Target safetensors();
+Target values();
 Target handshake();
 Target frames();
 Target graphs();
 
 inline std::vector<Target> targets() {
-  return {device_names(), cluster_specs(), slurm_lists(), npy(), safetensors(), handshake(), frames(), graphs()};
+  return {device_names(), cluster_specs(), slurm_lists(), npy(),   safetensors(),
+          values(),       handshake(),     frames(),      graphs()};
 }
 
 inline void require(bool holds, std::string_view rule, std::string_view detail = {}) {

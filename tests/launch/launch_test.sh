@@ -36,6 +36,13 @@ run 0 launch -n 3 -- sh -c 'echo "$COTERIE_RANK/$COTERIE_SIZE/$COTERIE_RESTART_C
 for rank in 0 1 2; do expect out "^\[$rank\] $rank/3/0 \[a,b\] -n -- --help $"; done
 expect err '^\[.\] 127\.0\.0\.1:[1-9][0-9]*$' 3 && same "$(cut -c5- err | sort -u | wc -l)" 1
 
+echo 'with --keep-going the others run on, and a restarted rank keeps its port'
+run 3 launch -n 3 --keep-going -- sh -c '[ "$COTERIE_RANK" != 1 ] || { echo $$ >failed.tmp; mv failed.tmp failed; exit 3; }
+  until [ -e failed ] && ! kill -0 "$(cat failed)" 2>/dev/null; do sleep 0.05; done; sleep 0.2; echo finished'
+expect out 'finished' 2 && expect err 'rank 1 .* 3'
+run 0 launch -n 2 --restarts 1 -- sh -c 'echo "$COTERIE_LISTEN"; [ "$COTERIE_RESTART_COUNT" = 1 ]'
+expect out '127\.0\.0\.1:[1-9]' 4 && same "$(cut -c5- out | sort -u | wc -l)" 2 && same "$(sort -u out | wc -l)" 2
+
 echo 'only rank 0 reads the input, and ranks inherit nothing of the launcher'
 run 0 launch -n 2 -- cat <<<'hello' && same "$(<out)" '[0] hello'
 inherited='grep -E "^Sig(Blk|Ign)" /proc/self/status; ls /proc/self/fd'

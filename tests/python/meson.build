@@ -1,11 +1,11 @@
 cpp_peer = executable('cpp_peer', 'cpp_peer.cpp', dependencies: coterie_dep, override_options: test_options)
 python_tests = {
-  'env': {'PYTHONPATH': python_package.full_path(), 'PYTHONDONTWRITEBYTECODE': '1', 'CPP_PEER': cpp_peer.full_path()},
-  'depends': [python_package, cpp_peer],
+  'env': {'PYTHONPATH': python_package.full_path(), 'PYTHONDONTWRITEBYTECODE': '1', 'CPP_PEER': cpp_peer.full_path(), 'CPP_WORKER': pool_worker.full_path()},
+  'depends': [python_package, cpp_peer, pool_worker],
   'suite': 'python',
   'timeout': 600,
 }
-foreach name : ['arrays', 'client', 'peers', 'waits', 'life', 'torch_calls', 'torch_models', 'examples']
+foreach name : ['arrays', 'client', 'calls', 'peers', 'waits', 'life', 'torch_calls', 'torch_models', 'examples']
   test('python_' + name, python, args: ['-m', 'pytest', '-q', '-p', 'no:cacheprovider', files(name + '_test.py')], kwargs: python_tests)
 endforeach
 

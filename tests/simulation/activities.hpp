@@ -25,6 +25,7 @@ struct Repertoire {
   coterie::Registry ops = coterie::Registry::standard();
 };
 
+void add_calls(Repertoire& repertoire);
 void add_collectives(Repertoire& repertoire);
 void add_dataflow(Repertoire& repertoire);
 void add_functions(Repertoire& repertoire);
@@ -35,6 +36,7 @@ void add_state(Repertoire& repertoire);
 inline const Repertoire& repertoire() {
   static const Repertoire whole = [] {
     Repertoire parts;
+    add_calls(parts);
     add_collectives(parts);
     add_dataflow(parts);
     add_functions(parts);

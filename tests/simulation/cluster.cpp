@@ -22,7 +22,8 @@ co::Async<> serve(ServerPtr server, co::ServerOptions options, std::shared_ptr<s
   }
 }
 
-co::Async<> stop_server(ServerPtr server, std::function<void()> exit) {
+co::Async<> stop_server(ServerPtr server, std::function<void()> exit, std::optional<Time> grace = {}) {
+  if (*server && grace) co_await server->drain(*grace);
   if (*server) co_await server->stop();
   exit();
 }
@@ -99,13 +100,13 @@ void Cluster::crash(Host host) {
   machine.process->kill();
 }
 
-void Cluster::stop(Host host) {
+void Cluster::stop(Host host, std::optional<Time> grace) {
   Machine& machine = machines_[host];
   if (!std::exchange(machine.serving, false)) return;
   const auto exit = [this, host, stopped = std::weak_ptr(machine.process)] {
     if (process(host) == stopped.lock()) crash(host);
   };
-  machine.process->spawn(stop_server(machine.server, [this, exit] { world.after({}, exit); }));
+  machine.process->spawn(stop_server(machine.server, [this, exit] { world.after({}, exit); }, grace));
 }
 
 void Cluster::complete(Host host, const std::string& what, co::Async<> body, Time limit) {

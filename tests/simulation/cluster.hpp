@@ -2,6 +2,8 @@
 
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/server/server.hpp>
+#include <optional>
+#include <set>
 
 #include <functional>
 #include <map>
@@ -37,8 +39,8 @@ class Cluster {
   /// Starts a fresh process, in place of any that is there.
   void start(Host host);
   void crash(Host host);
-  /// `Server::stop`, and then the process exits.
-  void stop(Host host);
+  /// `Server::stop`, or with a `grace` `Server::drain`, and then the process exits.
+  void stop(Host host, std::optional<Time> grace = {});
 
   /// Runs the world until `body` has ended on the host. It is a violation if that takes longer than `limit`.
   void complete(Host host, const std::string& what, co::Async<> body, Time limit);
@@ -55,6 +57,8 @@ class Cluster {
   Damage damage;
   /// Resources that were made and are not known to be dropped.
   std::map<std::pair<Host, co::Lifetime>, std::size_t> deposits;
+  /// For each call of a pool that has run, by its id, the attempts that have.
+  std::map<std::uint64_t, std::set<std::uint32_t>> runs;
 
  private:
   struct Machine {

@@ -76,6 +76,10 @@ co::Async<> Director::watch_events() {
     if (event->kind == co::Event::lost && !cluster_.damage.struck.test(host)) {
       cluster_.world.fail(fmt::format("a healthy task was lost: {}", event->cause ? event->cause->what() : ""));
     }
+    if (event->kind == co::Event::draining) {
+      w.expect(told_[host], "a lost task is draining");
+      continue;
+    }
     told_[host] = event->kind != co::Event::lost;
     if (event->kind == co::Event::removed) told_.erase(host);
   }

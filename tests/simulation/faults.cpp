@@ -116,7 +116,7 @@ void Faults::vanish(Host host) {
 void Faults::stop(Host host) {
   cluster_.world.note(fmt::format("FAULT: host {} is stopped", host));
   cluster_.damage.struck.set(host);
-  cluster_.stop(host);
+  cluster_.stop(host, dice_.one_in(2) ? std::optional(up_to(dice_, cluster_.plan.peer_timeout)) : std::nullopt);
   restart_later(host);
 }
 

@@ -27,6 +27,20 @@ Summary run_seed(std::uint64_t seed, bool trace = false);
 /// The same for peer programs, which have no client.
 Summary run_peers(std::uint64_t seed, bool trace = false);
 
+/// A pool that takes lost workers back: under faults, or else through a rolling restart, which must cost no call.
+Summary run_farm(std::uint64_t seed, bool trace = false);
+
+/// For each call of a pool whose workers all have one.
+struct CallCost {
+  double messages = 0;
+  double bytes = 0;
+  double client_turns = 0;
+  /// Of real time, for the client, the workers and the simulation together.
+  double microseconds = 0;
+};
+
+CallCost cost_of_calls(std::size_t workers);
+
 enum class Exchange : std::uint8_t { connect, update, transfer };
 
 /// Plays one exchange on a small cluster, with the connection cut at byte `cut` of all that it writes, and checks

@@ -107,8 +107,10 @@ TEST_CASE("a cluster under faults keeps its promises", "[seeds]") { run_seeds(si
 
 TEST_CASE("peer programs under faults keep their promises", "[peers]") { run_seeds(simulation::run_peers); }
 
+TEST_CASE("a pool outlasts faults and rolling restarts", "[farm]") { run_seeds(simulation::run_farm); }
+
 TEST_CASE("a seed replays exactly", "[replay]") {
-  const Scenario scenario = GENERATE(&simulation::run_seed, &simulation::run_peers);
+  const Scenario scenario = GENERATE(&simulation::run_seed, &simulation::run_peers, &simulation::run_farm);
   raise_descriptor_limit();
   std::uint64_t previous = 0;
   for (std::uint64_t seed = 1; seed <= 8; ++seed) {
@@ -172,6 +174,20 @@ TEST_CASE("the messages for connect and update grow linearly", "[scale]") {
     CHECK(cost.connect.messages * fewest <= base.connect.messages * tasks * 11 / 10);
     CHECK(cost.update.bytes * fewest <= base.update.bytes * tasks * 11 / 10);
     CHECK(cost.update.messages * fewest <= base.update.messages * tasks * 11 / 10);
+  }
+}
+
+TEST_CASE("a call costs as much with 256 workers as with 2", "[scale]") {
+  simulation::CallCost base;
+  for (const std::size_t workers : {2U, 16U, 256U}) {
+    const simulation::CallCost cost = simulation::cost_of_calls(workers);
+    fmt::print("{} workers: a call takes {:.2f} messages, {:.0f} bytes, {:.2f} turns of the client and {:.1f} us\n",
+               workers, cost.messages, cost.bytes, cost.client_turns, cost.microseconds);
+    if (workers == 2) base = cost;
+    CHECK(cost.messages >= 2);
+    CHECK(cost.messages <= base.messages * 1.1);
+    CHECK(cost.bytes <= base.bytes * 1.1);
+    CHECK(cost.client_turns <= base.client_turns * 1.1);
   }
 }
 

@@ -12,6 +12,7 @@
 #include <coterie/cluster/status.hpp>
 #include <coterie/cluster/timeline.hpp>
 #include <coterie/rendezvous/rendezvous.hpp>
+#include <coterie/store/store.hpp>
 
 #include <cstdint>
 #include <functional>
@@ -23,9 +24,14 @@
 #include <vector>
 
 namespace coterie {
+class Pool;
+struct PoolOptions;
+
 namespace detail {
 struct ContextState;
-}
+/// It keeps the context open.
+std::shared_ptr<CallPort> call_port_of(const std::shared_ptr<ContextState>& state);
+}  // namespace detail
 
 /// A client's connection to a cluster: a lease on every task, and a view of who they are. Copies share it, and may be
 /// used from any thread and awaited on any loop. It closes when its last copy, device and handle are dropped. Using it
@@ -38,6 +44,11 @@ class Context {
   /// order. At `connect_timeout` it throws `unavailable`, naming each missing task, and leaves nothing behind; a wrong
   /// secret throws `unauthenticated` at once.
   static Async<Context> connect(ClusterSpec cluster, ContextOptions options = {});
+
+  /// Like `connect`, to the workers that have joined the server at `head` (see `ServerOptions::join`), which may be
+  /// none yet. From then on it adds each worker that joins, and removes each that is lost and no longer listed. Should
+  /// the head be lost, the context keeps its workers, and follows again once the head is back.
+  static Async<Context> follow(std::string head, ContextOptions options = {});
 
   /// The one device that matches; for a task, its first. Throws `not_found`, or `invalid_argument` if several tasks do.
   Device device(const DeviceName& name) const;
@@ -55,6 +66,11 @@ class Context {
   /// The client's end of the context's own rendezvous.
   Rendezvous rendezvous() const;
 
+  /// The store of the client and its workers' kernels, which the client holds.
+  Store store() const;
+  /// A pool of the tasks that match `tasks`, now or later: see `Pool`. Throws `invalid_argument` for bad options.
+  Pool pool(const DeviceName& tasks = {}) const;
+  Pool pool(const DeviceName& tasks, const PoolOptions& options) const;
   /// Opens a step.
   Step step() const;
 
@@ -98,6 +114,13 @@ class Context {
   /// A spec that came from `cluster` changes only the tasks that were since set or erased in it, so it does not undo
   /// another update that came between. Any other spec, and an old one with no changes, is the whole new cluster.
   Async<> update(ClusterSpec cluster) const;
+  /// An `update` that adds this one task, or replaces it if it is lost. It does nothing if the task is alive at that
+  /// address, and throws `already_exists` if it is alive at another.
+  Async<> add(std::string job, int index, std::string address) const;
+  /// The same for the job's task at that address or, if it has none, for an index that it has never used.
+  Async<DeviceName> add(std::string job, std::string address) const;
+  /// An `update` that removes the one task that matches. Throws `not_found`, or `invalid_argument` if several do.
+  Async<> remove(DeviceName task) const;
   /// The oldest change that no caller has been given. The latest 4,096 are kept, and cancelling loses none.
   Async<Event> next_event() const;
 

@@ -5,6 +5,7 @@
 
 #include <coterie/client/arguments.hpp>
 #include <coterie/client/handle.hpp>
+#include <coterie/client/typed_call.hpp>
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/rendezvous/resources.hpp>
 
@@ -70,6 +71,28 @@ class Device {
     return outputs;
   }
 
+  /// Calls `procedure` here, and gives its result. Each argument converts to its parameter's type, and a `Handle` may
+  /// stand for a `Tensor`, as a `std::vector` of them may for one of tensors.
+  ///
+  /// The call starts at once, and runs even if the `Async` is dropped; `Context::sync` then reports its error.
+  /// Cancelling the wait cancels the call, and asks its kernel to stop. The wait throws what the kernel threw,
+  /// `unavailable` if the task is lost, `not_found`, or `invalid_argument` with both signatures if they differ.
+  template <class R, class... Parameters, class... Args>
+  Async<R> call(const Procedure<R(Parameters...)>& procedure, const Args&... arguments) const {
+    return call(CallOptions(), procedure, arguments...);
+  }
+  template <class R, class... Parameters, class... Args>
+  Async<R> call(const CallOptions& options, const Procedure<R(Parameters...)>& procedure,
+                const Args&... arguments) const {
+    return detail::result_of<R>(detail::call_on(*this, detail::encode_call(procedure, arguments...), options));
+  }
+
+  /// This device, but its ops and calls run one at a time, in the order of their issue, as an actor's do. They share
+  /// that order with all that use the same name and lifetime here: other such devices, the variable, and
+  /// `drop_resource`. One that fails or is cancelled lets the next run. With `Lifetime::server`, the ordered ops and
+  /// calls of other clients take turns with them too.
+  Device ordered(const std::string& name, Lifetime lifetime = Lifetime::context) const;
+
   /// The variable of that name here, which is made from `initial` unless it exists: a client that comes back does not
   /// reset what the server has kept.
   Variable variable(std::string name, const Tensor& initial, Lifetime lifetime = Lifetime::context) const;
@@ -90,6 +113,15 @@ class Device {
   Async<> post(std::string mailbox, Tensor tensor) const;
   /// Like `post`, but gives false, with nothing posted, if the mailbox is full.
   Async<bool> try_post(std::string mailbox, Tensor tensor) const;
+  /// `post` and `try_post` for any value that `encode` takes. The receiver reads it with `Message::as`.
+  template <detail::NoTensor T>
+  Async<> post(std::string mailbox, const T& value) const {
+    return post(std::move(mailbox), encode(value));
+  }
+  template <detail::NoTensor T>
+  Async<bool> try_post(std::string mailbox, const T& value) const {
+    return try_post(std::move(mailbox), encode(value));
+  }
 
   /// The device's full name, as in `/job:worker/replica:0/task:1/device:CPU:0`.
   DeviceName name() const;

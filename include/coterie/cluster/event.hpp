@@ -19,6 +19,7 @@ struct Event {
     replaced,  ///< It has a fresh session, after an update, a restart or a regroup. Old handles on it fail.
     added,     ///< An update added it, or it joined the peers from outside their cluster.
     removed,   ///< An update removed it.
+    draining,  ///< It takes no new work from pools, and will stop: see `Server::drain`.
   };
   using enum Kind;
 

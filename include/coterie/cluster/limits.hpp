@@ -32,6 +32,9 @@ struct Limits {
   std::size_t function_values = 100'000;
   /// Past this many nested calls, `trace` throws `resource_exhausted`, so that a runaway recursion ends in an error.
   std::size_t function_nesting = 256;
+  /// Past this many bytes in the `Store`, its writes throw `resource_exhausted`. Each key counts for 128 beside its own
+  /// and its value's. The limit of the task that holds the store applies.
+  std::size_t store_bytes = std::size_t{256} << 20U;
 };
 
 }  // namespace coterie

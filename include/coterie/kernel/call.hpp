@@ -5,6 +5,7 @@
 
 #include <coterie/base/threads.hpp>
 #include <coterie/collective/group.hpp>
+#include <coterie/kernel/call_state.hpp>
 #include <coterie/rendezvous/resources.hpp>
 #include <coterie/tensor/attribute.hpp>
 #include <coterie/tensor/tensor.hpp>
@@ -12,6 +13,7 @@
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,12 +25,14 @@ namespace coterie {
 
 class Mailbox;
 class Rendezvous;
+class Store;
 
 namespace detail {
 
 class ChannelTable;
 class Mailboxes;
 struct CallAccess;
+struct StoreState;
 
 /// Implements `Call::group`, given the op's `Invocation::updates`.
 using FormGroup =
@@ -47,6 +51,7 @@ struct DeviceContext {
   std::shared_ptr<Resources> context_resources;
   std::shared_ptr<Resources> server_resources;
   std::shared_ptr<Mailboxes> mailboxes;
+  std::shared_ptr<const StoreState> store;
   std::atomic<bool> stopping{false};
 };
 
@@ -60,6 +65,8 @@ struct Invocation {
   const std::string* op = nullptr;
   /// How many updates of the cluster came before the op was issued.
   std::uint64_t updates = 0;
+  /// Null unless the op is a procedure.
+  CallState* call = nullptr;
 };
 
 /// The label for the jobs of one op; null unless the host's own scheduler runs them.
@@ -124,8 +131,17 @@ class Call {
   /// Whether the result is no longer wanted. A long kernel should poll this, and return or throw.
   bool stop_requested() const noexcept {
     return device_context_.stopping.load(std::memory_order_relaxed) ||
-           (invocation_.step != nullptr && invocation_.step->cancelled.load(std::memory_order_relaxed));
+           (invocation_.step != nullptr && invocation_.step->cancelled.load(std::memory_order_relaxed)) ||
+           (invocation_.call != nullptr && invocation_.call->must_stop());
   }
+
+  /// Names a call of a procedure: the same in each attempt, and different for every other call, also of other clients.
+  /// Zero in an op.
+  std::uint64_t id() const noexcept { return invocation_.call != nullptr ? invocation_.call->id : 0; }
+  /// One, and one more for each time that a pool has lost this call with its worker.
+  std::uint32_t attempt() const noexcept { return invocation_.call != nullptr ? invocation_.call->attempt : 1; }
+  /// What is left of `CallOptions::timeout`, if the caller gave one. At zero, `stop_requested` turns true.
+  std::optional<Duration> time_left() const;
 
   /// The op's step; zero if it was issued outside any.
   std::uint64_t step_id() const noexcept { return invocation_.step != nullptr ? invocation_.step->id : 0; }
@@ -139,6 +155,8 @@ class Call {
   /// which also replaces one that a lost task or a broken link has failed. So issue matching ops between the same two
   /// updates, and call this in each kernel: a generation ends once the ops that were issued under it have.
   Async<Group> group(std::string name, std::vector<DeviceName> members = {}) const;
+  /// The context's store, as this task uses it.
+  Store store() const;
   /// A mailbox of this device's server.
   Mailbox mailbox(const std::string& name) const;
 

@@ -42,6 +42,11 @@ struct Op {
   bool pure = false;
   /// The number of the user's device that has this op; zero if the CPU devices do.
   std::uint16_t device = 0;
+  /// Set for a procedure. Its first input is its encoded arguments, the rest are their handles, and its output is its
+  /// encoded result.
+  std::optional<std::string> signature{};
+  /// For a procedure whose coroutine queues its work elsewhere, and so calls `CallState::try_start` itself.
+  bool starts_itself = false;
 };
 
 /// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.

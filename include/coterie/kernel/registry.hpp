@@ -3,6 +3,7 @@
 #pragma GCC system_header
 #endif
 
+#include <coterie/kernel/procedure.hpp>
 #include <coterie/kernel/signature.hpp>
 
 #include <memory>
@@ -45,6 +46,21 @@ class Registry {
         "coterie::Tensors, and last perhaps a std::vector or std::span of them; it returns void, a "
         "coterie::Tensor or a std::tuple of them, or a coterie::Async of one of those");
     if constexpr (detail::FittingKernel<Kernel>) add_own(detail::make_op(std::move(name), std::move(kernel)), options);
+    return *this;
+  }
+
+  /// Gives `procedure` its body, which takes an optional `Call&` and then the procedure's parameters. It returns the
+  /// result, or is a coroutine that does. It runs like a kernel, and shares its name with the ops.
+  template <class R, class... Parameters, class Body>
+  Registry& add(const Procedure<R(Parameters...)>& procedure, Body body, KernelOptions options = {}) {
+    constexpr bool fits = detail::FittingBody<Body, R, std::remove_cvref_t<Parameters>...>;
+    static_assert(fits,
+                  "the body of a procedure is a copyable function that takes an optional coterie::Call& and then the "
+                  "procedure's parameters; it returns the procedure's result, or a coterie::Async of that");
+    if constexpr (fits && Procedure<R(Parameters...)>::is_valid) {
+      using Kernel = detail::ProcedureKernel<R, std::remove_cvref_t<Parameters>...>;
+      add_own(Kernel::make(procedure.name(), procedure.signature(), std::move(body)), options);
+    }
     return *this;
   }
 

@@ -50,6 +50,12 @@ class Buffer {
   /// A view of `size` bytes from `offset`, which is never `unique`. If `owner` is given, it must keep this buffer
   /// alive, unless that is `leased`.
   Buffer view(std::size_t offset, std::size_t size, std::shared_ptr<void> owner = {}) const;
+  /// A view of all the bytes that also carries `extra`, which must keep this buffer alive.
+  Buffer carrying(std::shared_ptr<void> extra) const {
+    Buffer whole = borrow(data(), size(), std::move(extra));
+    whole.block_->carries = true;
+    return whole;
+  }
   /// Wraps all of `pages`, which another process lends. They count against the budget of `allocator` like local memory.
   static Buffer on_loan(std::shared_ptr<Pages> pages, std::shared_ptr<Allocator> allocator);
 
@@ -63,6 +69,8 @@ class Buffer {
   }
   /// Whether the bytes are a caller's, under a `Lease`. Then only the holder of a `LeaseLock` may call `data`.
   bool leased() const noexcept { return block_ != nullptr && block_->leased; }
+  /// The `extra` of `carrying`; null for any other buffer.
+  const void* carried() const noexcept { return block_ != nullptr && block_->carries ? block_->owner.get() : nullptr; }
   /// The pages behind the buffer. Null for a small buffer, and for memory that was adopted.
   const Pages* pages() const noexcept { return block_ != nullptr ? block_->pages : nullptr; }
 
@@ -74,6 +82,7 @@ class Buffer {
     bool mapped = false;
     bool read_only = false;
     bool leased = false;
+    bool carries = false;
     std::uint32_t inline_bytes = 0;  // bytes allocated right after this block
     const Pages* pages = nullptr;
     std::byte* data = nullptr;

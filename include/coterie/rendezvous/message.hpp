@@ -5,6 +5,7 @@
 
 #include <coterie/cluster/device_name.hpp>
 #include <coterie/tensor/tensor.hpp>
+#include <coterie/tensor/value.hpp>
 
 namespace coterie {
 
@@ -12,6 +13,12 @@ namespace coterie {
 struct Message {
   DeviceName from{};
   Tensor tensor{};
+
+  /// The value, if one was sent in place of a tensor. Throws as `decode` does.
+  template <class T>
+  T as() const {
+    return decode<T>(tensor);
+  }
 };
 
 }  // namespace coterie

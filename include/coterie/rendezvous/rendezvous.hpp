@@ -13,9 +13,23 @@
 #include <string>
 
 namespace coterie {
+class Rendezvous;
+
 namespace detail {
+
 class ChannelTable;
+
+/// `signature` must outlive the wait.
+Async<Tensor> receive_encoded(const Rendezvous& channels, DeviceName from, std::string name,
+                              const std::string& signature);
+
+template <class T>
+Async<T> decoded(Async<Tensor> encoded) {
+  const Tensor tensor = co_await std::move(encoded);
+  co_return decode<T>(tensor);
 }
+
+}  // namespace detail
 
 /// One device's end of named channels to every other device, on this task or another. A channel is first-in first-out
 /// for values and for waiters, each value is delivered once, and send and receive may come in either order. A name that
@@ -39,6 +53,26 @@ class Rendezvous {
   /// The next value of that name from anyone, taking the senders in turn. It fails when every other task is lost.
   Async<Message> recv_any(std::string name) const;
 
+  /// `send` and `try_send` for any value that `encode` takes, which is encoded before they return.
+  template <detail::NoTensor T>
+  Async<> send(DeviceName to, std::string name, const T& value) const {
+    return send(std::move(to), std::move(name), encode(value));
+  }
+  template <detail::NoTensor T>
+  bool try_send(const DeviceName& to, const std::string& name, const T& value) const {
+    return try_send(to, name, encode(value));
+  }
+  /// `recv` for such a value. One of another type stays for the next receive, and `invalid_argument` shows both types.
+  template <class T>
+  Async<T> recv(DeviceName from, std::string name) const {
+    if constexpr (std::is_same_v<T, Tensor>) {
+      return recv(std::move(from), std::move(name));
+    } else {
+      return detail::decoded<T>(
+          detail::receive_encoded(*this, std::move(from), std::move(name), detail::signature_of<T>()));
+    }
+  }
+
   /// Sends your own elements as a tensor with one axis, and ends once they have left your memory. That needs the
   /// receiver's loop to run if they are more than a link holds, and its receive if they pass `Limits::peer_bytes`. A
   /// send that is cancelled once its value was accepted ends at once, and without an error: a copy goes in its place.
@@ -55,6 +89,9 @@ class Rendezvous {
   explicit operator bool() const noexcept { return channels_ != nullptr; }
 
  private:
+  friend Async<Tensor> detail::receive_encoded(const Rendezvous& channels, DeviceName from, std::string name,
+                                               const std::string& signature);
+
   std::shared_ptr<detail::ChannelTable> channels_;
   std::uint64_t step_ = 0;
   std::uint16_t device_ = 0;

@@ -44,6 +44,11 @@ class Server {
   /// longer lose it. Throws `deadline_exceeded` after `stop_timeout`, and `unavailable` if a task has been lost, since
   /// the last call, with values that it had not acknowledged. Both name the task and the channels.
   Async<> flush() const;
+  /// Stops without failing a pool's call. It gives its clients, and the peers that it has links to, `Event::draining`;
+  /// leaves its head; refuses new contexts; and hands back the pools' calls that have not started, which then run
+  /// elsewhere. Once all else that had arrived has ended, or after `grace`, it does as `stop` does. Cancelling ends the
+  /// wait only.
+  Async<> drain(Duration grace = std::chrono::seconds(20)) const;
   /// Sends what was accepted, says goodbye, and frees every session and the port. Its own session waits as `flush`
   /// does, but logs what it must abandon and does not throw; contexts get about two seconds. Kernels that are running
   /// are asked to stop, and not waited for. It may be called again.

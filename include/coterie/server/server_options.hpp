@@ -93,6 +93,13 @@ struct ServerOptions {
   /// names. A task that dials the wrong one is then told who it is, and tries again.
   bool cluster_in_any_order = false;
 
+  /// The `HOST:PORT` of a head, which is any server, to be listed at for the clients that `Context::follow` it.
+  /// `Server::start` waits up to `connect_timeout` for that, and the server joins again whenever the head comes back.
+  /// If the head is on another host and `listen` is empty, it listens on every interface.
+  std::string join{};
+  /// The job that it is listed under.
+  std::string job = "worker";
+
   /// This process's place, as its launcher tells it: see docs/launching.md. Throws `failed_precondition` if no
   /// launcher has, and `invalid_argument`, naming the variable, for one that is malformed.
   static ServerOptions from_environment();

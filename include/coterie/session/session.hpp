@@ -12,6 +12,7 @@
 #include <coterie/collective/group.hpp>
 #include <coterie/rendezvous/rendezvous.hpp>
 #include <coterie/session/step_sequence.hpp>
+#include <coterie/store/store.hpp>
 
 #include <chrono>
 #include <cstdint>
@@ -71,6 +72,9 @@ class Session {
   /// Ends a step on this task, as retiring it does: its waits get `aborted`, and what was sent to it is dropped.
   void end_step(StepId step) const;
 
+  /// The store of all tasks, which the `leader` holds.
+  Store store() const;
+
   /// The sequence of that key, which has no id until it is refreshed or has caught up.
   StepSequence step_sequence(std::uint64_t key) const;
   /// `StepSequence::refresh` for several keys in one request.
@@ -92,8 +96,8 @@ class Session {
   Async<Group> regroup(std::string name, RegroupOptions options = {}) const;
 
   /// The oldest change that no caller has been given: a task was `lost`, came back as a new process or by a regroup
-  /// (`replaced`), or joined from outside the cluster (`added`). The latest 4,096 are kept, and cancelling loses none.
-  /// A loss shows only on a link, so this call opens one to every task.
+  /// (`replaced`), joined from outside the cluster (`added`), or is `draining`. The latest 4,096 are kept, and
+  /// cancelling loses none. A loss shows only on a link, so this call opens one to every task.
   Async<Event> next_event() const;
 
   /// Once this has ended, every task records its collectives and transfers. One task calls it for all.

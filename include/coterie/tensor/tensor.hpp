@@ -173,6 +173,7 @@ struct TensorAccess {
     tensor.expect_host();
     return tensor.buffer_;
   }
+  static const void* carried(const Tensor& tensor) noexcept { return tensor.buffer_.carried(); }
   static bool share_bytes(const Tensor& a, const Tensor& b) noexcept { return a.buffer_.data() == b.buffer_.data(); }
 
   static Tensor allocate_on(const std::shared_ptr<DeviceMemory>& memory, DType dtype, Shape shape);

@@ -10,21 +10,27 @@ import numpy  # noqa: F401
 
 from . import _native
 from ._arrays import lend
+from ._calls import CallFuture
 from ._channels import Mailbox, Message, Rendezvous
 from ._cluster import ClusterSpec, Event
-from ._context import Context, Function, Step, connect, connect_async
+from ._context import Context, Function, Step, connect, connect_async, follow, follow_async
 from ._device import Device, Handle, Variable
 from ._errors import Code, Error
 from ._group import Group
-from ._kernels import Call, Registry
+from ._kernels import Call, Registry, current_call
 from ._options import ContextOptions, ServerOptions
+from ._pool import Pool, PoolStats
+from ._procedures import Procedure, procedure
 from ._server import Server, join, join_async
 from ._session import Session, StepSequence
+from ._store import Store
 from ._waits import Future
+from ._workers import LocalWorkers, worker_main
 
 __version__: str = _native.version
 __all__ = [
     "Call",
+    "CallFuture",
     "ClusterSpec",
     "Code",
     "Context",
@@ -36,8 +42,12 @@ __all__ = [
     "Future",
     "Group",
     "Handle",
+    "LocalWorkers",
     "Mailbox",
     "Message",
+    "Pool",
+    "PoolStats",
+    "Procedure",
     "Registry",
     "Rendezvous",
     "Server",
@@ -45,12 +55,18 @@ __all__ = [
     "Session",
     "Step",
     "StepSequence",
+    "Store",
     "Variable",
     "connect",
     "connect_async",
+    "current_call",
+    "follow",
+    "follow_async",
     "join",
     "join_async",
     "lend",
+    "procedure",
+    "worker_main",
 ]
 
 # Tracebacks, pickles and `help` show the public names, not the private modules.

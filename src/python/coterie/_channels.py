@@ -1,8 +1,10 @@
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import _native
 from ._arrays import Array, ArrayLike, readable, writing
 from ._errors import Error
+from ._types import value_type
+from ._values import decode, encode
 from ._waits import blocking, in_background
 
 
@@ -54,6 +56,32 @@ class Rendezvous:
         """Receives the next value's elements, and gives their number. One that does not fit stays in the channel."""
         return writing(out, lambda view: self._core.recv_into(sender, name, view))
 
+    @blocking
+    def send_value(
+        self, to: str, name: str, value: object, of: object = Any, *, timeout: float | None = None
+    ) -> "_native.Operation[None]":
+        """`send` for numbers, strings, containers, dataclasses and arrays, nested freely, which C++ reads too.
+
+        With a type such as `dict[str, float]` for `of`, the value is checked, and so is the type of its receive.
+        """
+        return self._core.send(to, name, encode(value, value_type(of)))
+
+    @blocking
+    def recv_value(
+        self, sender: str, name: str, of: object = Any, *, timeout: float | None = None
+    ) -> "_native.Operation[Any]":
+        """`recv` for such a value. One that was sent as another type stays in the channel."""
+        kind = value_type(of)
+        return self._core.recv_value(sender, name, kind.signature).then(lambda opened: decode(opened, kind))
+
+    @blocking
+    def recv_any_value(
+        self, name: str, of: object = Any, *, timeout: float | None = None
+    ) -> "_native.Operation[tuple[str, Any]]":
+        """`recv_any` for such a value: its sender, and the value."""
+        kind = value_type(of)
+        return self._core.recv_any_value(name).then(lambda got: (got[0], decode(got[1], kind)))
+
     def abort(self, error: Error) -> None:
         """Gives `error` to all present and later users of this rendezvous, on every task."""
         self._core.abort(error.code, error.message)
@@ -63,6 +91,9 @@ class Rendezvous:
     recv_async = in_background(recv)
     recv_any_async = in_background(recv_any)
     recv_into_async = in_background(recv_into)
+    send_value_async = in_background(send_value)
+    recv_value_async = in_background(recv_value)
+    recv_any_value_async = in_background(recv_any_value)
 
 
 class Mailbox:
@@ -77,6 +108,12 @@ class Mailbox:
     def recv(self, *, timeout: float | None = None) -> "_native.Operation[Message]":
         """The oldest message. Once the mailbox is closed and empty, it raises `aborted`."""
         return self._core.recv().then(Message._make)
+
+    @blocking
+    def recv_value(self, of: object = Any, *, timeout: float | None = None) -> "_native.Operation[tuple[str, Any]]":
+        """`recv` for what `Device.post_value` has posted: its sender, and the value."""
+        kind = value_type(of)
+        return self._core.recv_value().then(lambda got: (got[0], decode(got[1], kind)))
 
     def try_recv(self) -> Message | None:
         """The oldest message, if there is one."""
@@ -93,3 +130,4 @@ class Mailbox:
         self._core.close()
 
     recv_async = in_background(recv)
+    recv_value_async = in_background(recv_value)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from . import _native
 from ._errors import Error
+from ._store import Store
 from ._waits import blocking, in_background
 
 ClusterLike: TypeAlias = "ClusterSpec | str | os.PathLike[str] | Mapping[str, Sequence[str] | Mapping[int, str]]"
@@ -51,13 +52,13 @@ def to_core_cluster(spec: ClusterLike) -> _native.ClusterSpec:
 class Event(NamedTuple):
     """A change in the cluster. `cause` says why a task was lost."""
 
-    kind: Literal["lost", "replaced", "added", "removed"]
+    kind: Literal["lost", "replaced", "added", "removed", "draining"]
     task: str
     cause: Error | None
 
 
 def _to_event(fields: tuple[int, str, Error | None]) -> Event:
-    return Event(("lost", "replaced", "added", "removed")[fields[0]], fields[1], fields[2])
+    return Event(("lost", "replaced", "added", "removed", "draining")[fields[0]], fields[1], fields[2])
 
 
 class ClusterView:
@@ -74,6 +75,10 @@ class ClusterView:
         spec = ClusterSpec()
         spec._core = self._core.cluster()
         return spec
+
+    def store(self) -> Store:
+        """The store that all its tasks share."""
+        return Store(self._core.store(), self)
 
     @blocking
     def next_event(self, *, timeout: float | None = None) -> "_native.Operation[Event]":

@@ -2,13 +2,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
-from . import _native, _process
+from . import _native, _pickles, _process
 from ._channels import Rendezvous
 from ._cluster import ClusterLike, ClusterView, to_core_cluster
 from ._device import Device, Handle, Input
 from ._errors import Code, Error
 from ._options import ContextOptions, prepare
-from ._waits import blocking, in_background
+from ._pool import Pool
+from ._waits import blocking, in_background, seconds
 
 
 class Step:
@@ -95,6 +96,7 @@ class Context(ClusterView):
     def __init__(self, core: _native.Context) -> None:
         """For the package: `connect` gives you one."""
         self._core = core
+        self._caller = _pickles.Caller()
         _process.close_when_dropped(self, core.close)
 
     def device(self, name: str) -> Device:
@@ -113,6 +115,18 @@ class Context(ClusterView):
     def rendezvous(self) -> Rendezvous:
         """The client's end of the context's own rendezvous."""
         return Rendezvous(self._core.rendezvous(), self)
+
+    def pool(
+        self,
+        tasks: str = "",
+        *,
+        retries: int = 3,
+        in_flight: int = 0,
+        worker_timeout: float = 30,
+        reconnect: bool = True,
+    ) -> Pool:
+        """A pool of the tasks that match, now or later. The keywords are the fields of C++'s `PoolOptions`."""
+        return Pool(_native.Pool.of(self._core, tasks, retries, in_flight, seconds(worker_timeout) or 0, reconnect), self)
 
     def step(self) -> Step:
         """Opens a step."""
@@ -155,6 +169,16 @@ class Context(ClusterView):
         return self._core.update(to_core_cluster(cluster))
 
     @blocking
+    def add(self, job: str, index: int | None, address: str, *, timeout: float | None = None) -> "_native.Operation[str]":
+        """Adds one task, or replaces it if it is lost, and gives its name. For `None` it chooses the index."""
+        return self._core.add(job, index, address)
+
+    @blocking
+    def remove(self, task: str, *, timeout: float | None = None) -> "_native.Operation[None]":
+        """Removes the one task that matches."""
+        return self._core.remove(task)
+
+    @blocking
     def close(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Frees the context on every task, and fails what still waits. It waits for no op: `sync` first for that."""
         return self._core.close()
@@ -163,6 +187,8 @@ class Context(ClusterView):
     throttle_async = in_background(throttle)
     stats_async = in_background(stats)
     update_async = in_background(update)
+    add_async = in_background(add)
+    remove_async = in_background(remove)
     close_async = in_background(close)
 
     def __enter__(self) -> Self:
@@ -186,4 +212,11 @@ def connect(
     return _native.Context.connect(to_core_cluster(cluster), prepare(options)).then(Context)
 
 
+@blocking
+def follow(head: str, *, timeout: float | None = None, **options: Unpack[ContextOptions]) -> "_native.Operation[Context]":
+    """Makes a context on the workers that have joined the server at `head`, and follows them as they come and go."""
+    return _native.Context.follow(head, prepare(options)).then(Context)
+
+
 connect_async = in_background(connect)
+follow_async = in_background(follow)

@@ -1,21 +1,25 @@
-from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from . import _native
 from ._arrays import Array, ArrayLike, readable
+from ._calls import CallFuture
 from ._errors import Code, Error
-from ._waits import blocking, in_background
+from ._types import value_type
+from ._values import encode
+from ._waits import blocking, in_background, seconds
 
 if TYPE_CHECKING:
     from ._context import Context
 
+T = TypeVar("T")
 Lifetime: TypeAlias = Literal["step", "context", "server"]
 Input: TypeAlias = "Handle | ArrayLike"
 
 
-def _lifetime(name: str) -> _native.Lifetime:
+def to_lifetime(name: str) -> _native.Lifetime:
     if name not in _native.Lifetime.__members__:
         raise Error(Code.invalid_argument, f"a lifetime is 'step', 'context' or 'server', not {name!r}")
     return _native.Lifetime[name]
@@ -146,21 +150,42 @@ class Device:
         """Like `run`, but gives a handle for each output."""
         return [Handle(output, self._owner) for output in self._issue(op, inputs, after, attributes)]
 
+    def call_async(
+        self, function: Callable[..., T], /, *args: object, timeout: float | None = None, **kwargs: object
+    ) -> CallFuture[T]:
+        """Begins `call`, and gives a future of its result."""
+        return CallFuture(self._core, self._owner._caller, (function, args, kwargs), seconds(timeout), self._owner)
+
+    def call(self, function: Callable[..., T], /, *args: object, timeout: float | None = None, **kwargs: object) -> T:
+        """Calls a `Procedure` here, or any function if the worker allows pickles. A `Handle` stands for its array.
+
+        At `timeout`, or on Ctrl-C, the call is cancelled and its kernel is asked to stop.
+        """
+        future = self.call_async(function, *args, timeout=timeout, **kwargs)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def ordered(self, name: str, lifetime: Lifetime = "context") -> "Device":
+        """This device, but its ops and calls run one at a time, in order with all that use that name and lifetime."""
+        return Device(self._core.ordered(name, to_lifetime(lifetime)), self._owner)
+
     def variable(self, name: str, initial: "Input | None" = None, *, lifetime: Lifetime = "context") -> Variable:
         """The variable of that name here, which is made from `initial` unless it exists."""
         first = None if initial is None else self._input(initial)
-        return Variable(self._core.variable(name, first, _lifetime(lifetime)), self)
+        return Variable(self._core.variable(name, first, to_lifetime(lifetime)), self)
 
     @blocking
     def resources(
         self, lifetime: Lifetime = "context", *, timeout: float | None = None
     ) -> "_native.Operation[list[str]]":
         """The names of the variables and other resources here, sorted."""
-        return self._core.resources(_lifetime(lifetime))
+        return self._core.resources(to_lifetime(lifetime))
 
     def drop_resource(self, name: str, lifetime: Lifetime = "context") -> Handle:
         """Drops the variable or the resources of that name. The result is a handle to wait on."""
-        return Handle(self._core.drop_resource(name, _lifetime(lifetime)), self._owner)
+        return Handle(self._core.drop_resource(name, to_lifetime(lifetime)), self._owner)
 
     @blocking
     def post(self, mailbox: str, array: ArrayLike, *, timeout: float | None = None) -> "_native.Operation[None]":
@@ -172,6 +197,14 @@ class Device:
         """Like `post`, but gives false, with nothing posted, if the mailbox is full."""
         return self._core.try_post(mailbox, readable(array))
 
+    @blocking
+    def post_value(
+        self, mailbox: str, value: object, of: object = Any, *, timeout: float | None = None
+    ) -> "_native.Operation[None]":
+        """`post` for a value of the type `of`, as `Rendezvous.send_value` takes it."""
+        return self._core.post(mailbox, encode(value, value_type(of)))
+
+    post_value_async = in_background(post_value)
     resources_async = in_background(resources)
     post_async = in_background(post)
     try_post_async = in_background(try_post)

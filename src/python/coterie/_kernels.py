@@ -1,24 +1,40 @@
 import inspect
 import os
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from . import _native
+from . import _native, _pickles
 from ._arrays import Array, readable
 from ._channels import Mailbox, Rendezvous
+from ._device import Lifetime, to_lifetime
 from ._errors import Code, Error
 from ._group import Group
+from ._procedures import Procedure
+from ._store import Store
+from ._values import Opened, decode, encode
 from ._waits import blocking, in_background
 
+T = TypeVar("T")
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+_running = threading.local()
+
+
+class _Resource:
+    """It is stored empty, so that no lock of the library is held while Python makes its value."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.made: list[Any] = []
 
 
 class Call:
     """A kernel's access to its op and its device. It is valid until the kernel has ended."""
 
     def __init__(self, core: _native.KernelRun) -> None:
-        """For the package: a kernel whose first parameter is named `call` is given one."""
+        """For the package: a kernel whose first parameter is named `call` is given one, as is `current_call`."""
         self._core = core
 
     @property
@@ -35,6 +51,33 @@ class Call:
     def stop_requested(self) -> bool:
         """Whether the result is no longer wanted. A long kernel should look now and then."""
         return self._core.stop_requested()
+
+    @property
+    def id(self) -> int:
+        """Names a call of a procedure or a function: the same in each of its attempts. Zero in an op."""
+        return self._core.id()
+
+    @property
+    def attempt(self) -> int:
+        """One, and one more for each time that a pool has lost this call with its worker."""
+        return self._core.attempt()
+
+    @property
+    def time_left(self) -> float | None:
+        """The seconds that are left of the call's timeout, if it has one."""
+        return self._core.time_left()
+
+    def store(self) -> Store:
+        """The context's store, as this task uses it."""
+        return Store(self._core.store(), None)
+
+    def resource(self, name: str, make: Callable[[], T], lifetime: Lifetime = "context") -> T:
+        """The object of that name on this device, which `make` makes if there is none. Kernels share it."""
+        resource = self._core.resource(name, to_lifetime(lifetime), _Resource())
+        with resource.lock:
+            if not resource.made:
+                resource.made.append(make())
+        return resource.made[0]  # type: ignore[no-any-return]
 
     def rendezvous(self) -> Rendezvous:
         """This device's end of the step's rendezvous or, outside any step, of the context's."""
@@ -55,6 +98,13 @@ class Call:
     group_async = in_background(group)
 
 
+def current_call() -> Call:
+    """The `Call` of the procedure or the function that this thread is running for a caller."""
+    if core := getattr(_running, "core", None):
+        return Call(core)
+    raise Error(Code.failed_precondition, "this thread is running no call")
+
+
 def _to_error(raised: BaseException) -> Error:
     if isinstance(raised, Error):
         return raised
@@ -68,6 +118,11 @@ def _to_error(raised: BaseException) -> Error:
     return Error(code, "".join(traceback.format_exception_only(raised)).strip() + place)
 
 
+def _fail(core: _native.KernelRun, raised: BaseException) -> None:
+    error = _to_error(raised)
+    core.fail(error.code, error.message.encode(errors="replace").decode(), error.task, error.op)
+
+
 def _run(kernel: Callable[..., Any], takes_call: bool, outputs: int) -> Callable[..., None]:
     def run(core: _native.KernelRun, inputs: list[Array], attributes: dict[str, object]) -> None:
         try:
@@ -78,8 +133,20 @@ def _run(kernel: Callable[..., Any], takes_call: bool, outputs: int) -> Callable
                 raise Error(Code.internal, message)
             core.finish([readable(each) for each in results])
         except BaseException as raised:
-            error = _to_error(raised)
-            core.fail(error.code, error.message.encode(errors="replace").decode(), error.task, error.op)
+            _fail(core, raised)
+
+    return run
+
+
+def _serve(body: Callable[[Opened], _native.View]) -> Callable[..., None]:
+    def run(core: _native.KernelRun, arguments: Opened) -> None:
+        _running.core = core
+        try:
+            core.finish([body(arguments)])
+        except BaseException as raised:
+            _fail(core, raised)
+        finally:
+            _running.core = None
 
     return run
 
@@ -116,6 +183,20 @@ class Registry:
             return kernel
 
         return register
+
+    def add_procedure(self, procedure: Procedure[..., Any]) -> None:
+        """Has the task run the procedure's body, with read-only arrays. As many calls run at once as it has `threads`."""
+
+        def run(opened: Opened) -> _native.View:
+            result = procedure._apply(decode(opened, procedure._arguments, writable=False))
+            return encode(result, procedure._result)
+
+        self._core.add_procedure(procedure.name, procedure.signature, _serve(run))
+
+    def _with_pickles(self, from_anyone: bool) -> _native.Registry:
+        core = self._core.copy()
+        core.add_procedure(_native.pickle_procedure, "", _serve(lambda opened: _pickles.serve(opened, from_anyone)))
+        return core
 
     def add_file_ops(self, folder: str | os.PathLike[str]) -> None:
         """Adds `Load` and `Save`, with which every client can read and replace the tensor files under `folder`."""

@@ -21,7 +21,10 @@ class _CommonOptions(TypedDict, total=False):
 
 
 class ServerOptions(_CommonOptions, total=False):
-    """The keywords of `Server` and `join`. They are the fields of C++'s `ServerOptions`, with times in seconds."""
+    """The keywords of `Server` and `join`. They are the fields of C++'s `ServerOptions`, with times in seconds.
+
+    With `allow_pickle` it runs the Python functions that any client sends, and without it only those of this process.
+    """
 
     listen: str
     advertise: str
@@ -37,6 +40,9 @@ class ServerOptions(_CommonOptions, total=False):
     cluster_size: int
     stop_timeout: float
     long_wait: float
+    join: str
+    job: str
+    allow_pickle: bool
 
 
 class ContextOptions(_CommonOptions, total=False):
@@ -62,4 +68,15 @@ def prepare(options: Mapping[str, Any]) -> dict[str, Any]:
         prepared["ops"] = ops._core
     if "cluster" in options:
         prepared["cluster"] = to_core_cluster(options["cluster"])
+    return prepared
+
+
+def prepare_server(options: Mapping[str, Any]) -> dict[str, Any]:
+    prepared = prepare(options)
+    allow_pickle = prepared.pop("allow_pickle", False)
+    if not isinstance(allow_pickle, bool):
+        raise TypeError(f"the option 'allow_pickle' cannot be {allow_pickle!r}")
+    if isinstance(ops := options.get("ops", Registry()), Registry):
+        _process.serve_kernels()
+        prepared["ops"] = ops._with_pickles(allow_pickle)
     return prepared

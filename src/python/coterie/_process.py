@@ -8,9 +8,25 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from . import _native
 from ._errors import Error
+
+
+def _run(job: tuple[Any, ...]) -> None:
+    try:
+        job[0](*job[1:])
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+
+
+def _run_lane(lanes: _native.Lanes, lane: int) -> None:
+    while job := lanes.take(lane):
+        _run(job)
+
+
+_native.run_lanes_by(_run_lane)
 
 
 class _Pool:
@@ -34,10 +50,7 @@ class _Pool:
             if not self.queue.attended() and len(self.threads) < self.MOST_THREADS:
                 with contextlib.suppress(RuntimeError):  # the system, or an interpreter that is exiting, allows no more
                     self._grow()
-            try:
-                job[0](*job[1:])
-            except BaseException:
-                sys.excepthook(*sys.exc_info())
+            _run(job)
             del job
 
 

@@ -2,7 +2,7 @@ from typing import Self, Unpack
 
 from . import _native, _process
 from ._channels import Mailbox
-from ._options import ServerOptions, prepare
+from ._options import ServerOptions, prepare_server
 from ._session import Session
 from ._waits import Future, blocking, in_background, seconds
 
@@ -15,12 +15,13 @@ class Server:
 
     def __init__(self, *, timeout: float | None = None, **options: Unpack[ServerOptions]) -> None:
         """Starts it: by default with the standard ops, on a free port of loopback."""
-        self._adopt(_native.Server.start(prepare(options), False).wait(seconds(timeout)))
+        self._adopt(_native.Server.start(prepare_server(options), False).wait(seconds(timeout)))
 
     @classmethod
     def start_async(cls, *, timeout: float | None = None, **options: Unpack[ServerOptions]) -> Future[Self]:
         """Begins `Server(...)`, and gives a `Future` of it."""
-        return Future(_native.Server.start(prepare(options), False).then(cls.__new__(cls)._adopt), seconds(timeout))
+        starting = _native.Server.start(prepare_server(options), False)
+        return Future(starting.then(cls.__new__(cls)._adopt), seconds(timeout))
 
     def _adopt(self, core: _native.Server) -> Self:
         self._core = core
@@ -56,12 +57,18 @@ class Server:
         return self._core.flush()
 
     @blocking
+    def drain(self, grace: float = 20, *, timeout: float | None = None) -> "_native.Operation[None]":
+        """Takes no new work from pools, lets what it has finish for up to `grace` seconds, and then stops."""
+        return self._core.drain(seconds(grace) or 0)
+
+    @blocking
     def stop(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Sends what was accepted, says goodbye, and frees the port. It may be called again."""
         return self._core.stop()
 
     stats_async = in_background(stats)
     flush_async = in_background(flush)
+    drain_async = in_background(drain)
     stop_async = in_background(stop)
 
     def __repr__(self) -> str:
@@ -83,7 +90,8 @@ class Server:
 @blocking
 def join(*, timeout: float | None = None, **options: Unpack[ServerOptions]) -> "_native.Operation[Session]":
     """Takes this process's place among peers, as `coterie launch`, torchrun, mpirun, Slurm or Kubernetes tells it."""
-    return _native.Server.start(prepare(options), True).then(lambda core: Server.__new__(Server)._adopt(core).session())
+    starting = _native.Server.start(prepare_server(options), True)
+    return starting.then(lambda core: Server.__new__(Server)._adopt(core).session())
 
 
 join_async = in_background(join)

@@ -1,0 +1,1 @@
+sources += files('pool.cpp', 'scheduler.cpp', 'workers.cpp')

@@ -1,0 +1,1 @@
+sources += files('barrier_table.cpp', 'key_table.cpp', 'store.cpp', 'store_host.cpp')

@@ -39,7 +39,9 @@ def report(run: Run, wrap: Callable[[Any], Any] = lambda function: function) -> 
 
 
 def report_executor(pool: concurrent.futures.Executor) -> None:
-    report(lambda count, function, args: [each.result() for each in [pool.submit(function, *args) for _ in range(count)]])
+    report(
+        lambda count, function, args: [each.result() for each in [pool.submit(function, *args) for _ in range(count)]]
+    )
 
 
 def calls(_ranks: int) -> None:

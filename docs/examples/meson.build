@@ -65,7 +65,7 @@ if get_option('tests').allowed()
 endif
 
 if get_option('tests').allowed()
-  foreach name : ['groups', 'peers', 'tour']
+  foreach name : ['calls', 'groups', 'peers', 'tour']
     test(name, executable(name, name + '.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
   endforeach
 endif

@@ -96,8 +96,10 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
     if (stopped_) return;
     if (jobs_.size() >= workers_.size() - busy_ && workers_.size() < most_threads) add_worker();
     jobs_.push_back(std::move(job));
+    has_jobs_.store(true, std::memory_order_relaxed);
+    const bool is_seen = lingering_ && jobs_.size() == 1;
     lock.unlock();
-    wake_.notify_one();
+    if (!is_seen) wake_.notify_one();
   }
 
   void stop() noexcept {
@@ -120,6 +122,7 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
 
  private:
   static constexpr std::chrono::milliseconds grace{20};
+  static constexpr std::chrono::microseconds linger_time{30};
 
   struct Worker {
     std::thread thread;
@@ -136,6 +139,18 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
     }
   }
 
+  /// Waking a thread costs more than a short kernel does, so one thread looks for the next job for a moment before it
+  /// sleeps. It yields meanwhile, since it may share its core with the loop that has that job.
+  void linger(std::unique_lock<std::mutex>& lock) {
+    lingering_ = true;
+    lock.unlock();
+    const auto until = std::chrono::steady_clock::now() + linger_time;
+    while (!has_jobs_.load(std::memory_order_relaxed) && std::chrono::steady_clock::now() < until)
+      std::this_thread::yield();
+    lock.lock();
+    lingering_ = false;
+  }
+
   void serve(Worker& worker) {
     std::unique_lock lock(mutex_);
     for (;;) {
@@ -143,6 +158,7 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
       if (stopped_) return;
       Job job = std::move(jobs_.front());
       jobs_.pop_front();
+      has_jobs_.store(!jobs_.empty(), std::memory_order_relaxed);
       worker.busy = true;
       ++busy_;
       lock.unlock();
@@ -151,6 +167,7 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
       worker.busy = false;
       --busy_;
       if (stopping_) idle_.notify_all();
+      if (jobs_.empty() && !lingering_ && !stopping_) linger(lock);
     }
   }
 
@@ -160,6 +177,8 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
   std::deque<Job> jobs_;
   std::list<Worker> workers_;
   std::size_t busy_ = 0;
+  std::atomic<bool> has_jobs_{false};
+  bool lingering_ = false;
   bool stopping_ = false;
   bool stopped_ = false;
 };

@@ -150,8 +150,10 @@ void CallTable::on_answer(MemberId from, Answer&& answer) {
   const CallPtr call = in_flight_.take(answer.id).call;
   call->ticket = 0;
   const FailurePtr failure = answer.outcome.failure;
+  // Only with handles can a pool's call fail of an op whose error `sync` must report unless the caller sees it.
+  const bool has_handles = !call->handles().empty() || (call->rare && call->rare->had_handles);
   if (call->listener) {
-    if (failure) host_->unseen_failures().mark_seen(failure->origin);
+    if (failure && !has_handles) host_->unseen_failures().mark_seen(failure->origin);
     call->listener->on_answer(from, call, answer.declined,
                               std::chrono::duration<double, std::nano>(answer.nanoseconds));
     if (answer.declined) return;
@@ -162,7 +164,7 @@ void CallTable::on_answer(MemberId from, Answer&& answer) {
   if (!failure) return call->fail(Error(Code::data_loss, "the worker's answer has no result", task));
   const FailurePtr named =
       make_failure(blame(failure->error, task, call->procedure), failure->origin != 0 ? failure->origin : answer.id);
-  if (call->listener) return call->fail(named->error);
+  if (call->listener) return call->fail(named->error, has_handles ? failure->origin : 0);
   if (named->error.code() != Code::cancelled) host_->unseen_failures().record(named);
   call->fail(named->error, named->origin);
 }

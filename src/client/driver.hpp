@@ -156,6 +156,8 @@ class Driver final : public LoopOwned,
   /// What the head said last, and the addresses that were added because it listed them.
   ListWorkers::Reply listed_;
   std::set<std::string> followed_;
+  /// The incarnations that the program has removed, which are not added again for being listed.
+  std::set<std::uint64_t> dismissed_;
   /// The listed addresses that have been logged as unreachable.
   std::set<std::string> unreachable_;
   /// Notified, and set, when `keep_up` may have something to do.

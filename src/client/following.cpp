@@ -116,11 +116,13 @@ std::vector<Listing> Driver::absent_workers() const {
   }
   std::vector<Listing> absent;
   for (const Listing& worker : listed_.workers) {
-    if (!incarnations.contains(worker.incarnation) && addresses.insert(worker.address).second) absent.push_back(worker);
+    if (!incarnations.contains(worker.incarnation) && !dismissed_.contains(worker.incarnation) &&
+        addresses.insert(worker.address).second)
+      absent.push_back(worker);
   }
   for (const auto& [id, member] : members_) {
-    if (member->failure && !followed_.contains(member->address) && calls_->reconnects(member->task) &&
-        addresses.insert(member->address).second)
+    if (member->failure && !member->is_alias && !followed_.contains(member->address) &&
+        calls_->reconnects(member->task) && addresses.insert(member->address).second)
       absent.push_back({member->task.job().value_or(""), member->address});
   }
   return absent;
@@ -158,10 +160,7 @@ Async<bool> Driver::catch_up(std::shared_ptr<Driver> self, bool first) {
   }
   change.edit = [&](ClusterSpec& cluster) {
     const std::vector<DeviceName> leaving = self->unlisted_losses();
-    for (const DeviceName& task : leaving) {
-      self->followed_.erase(self->member_named(task)->address);
-      cluster.erase(task.job().value_or(""), task.task().value_or(0));
-    }
+    for (const DeviceName& task : leaving) cluster.erase(task.job().value_or(""), task.task().value_or(0));
     for (const Listing& worker : there) {
       if (worker.incarnation == 0) continue;
       cluster.set(worker.job, self->index_for(cluster, worker.job, worker.address), worker.address);
@@ -170,6 +169,9 @@ Async<bool> Driver::catch_up(std::shared_ptr<Driver> self, bool first) {
     return !there.empty() || !leaving.empty();
   };
   if (!there.empty() || !self->unlisted_losses().empty()) co_await apply(self, std::move(change));
+  std::set<std::string> addresses;
+  for (const auto& [id, member] : self->members_) addresses.insert(member->address);
+  std::erase_if(self->followed_, [&](const std::string& address) { return !addresses.contains(address); });
   const bool complete = self->absent_workers().empty() && self->unlisted_losses().empty();
   if (complete) self->unreachable_.clear();
   co_return complete;

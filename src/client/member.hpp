@@ -78,6 +78,8 @@ struct Member {
   /// What its `Drain` notices have said. Used on the strand.
   bool draining = false;
   bool finished_draining = false;
+  /// Set for a lost task whose address leads to the server of another. Used on the strand.
+  bool is_alias = false;
 
   // The rest is guarded by the outbox's lock.
 

@@ -239,7 +239,8 @@ bool Outbox::take_for_workers(std::vector<OutgoingBatch>& batches) {
   const auto is_plain = [](const OutgoingBatch& outgoing) {
     return outgoing.member->id != client_member && !outgoing.member->failure && outgoing.barrier == 0;
   };
-  if (!cancelled_.empty() || !std::ranges::all_of(batches_, is_plain)) return false;
+  // With no batch no `collect` is posted, and `streaming_` would keep the next from posting one.
+  if (batches_.empty() || !cancelled_.empty() || !std::ranges::all_of(batches_, is_plain)) return false;
   batches.swap(batches_);
   ++round_;
   streaming_ = true;

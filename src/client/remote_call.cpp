@@ -11,6 +11,7 @@ void end_call(RemoteCall& call, Buffer result) {
   if (call.rare) {
     on_end.swap(call.rare->on_end);
     handles.swap(call.rare->handles);
+    call.rare->had_handles = !handles.empty();
     call.rare->alarm.reset();
   }
   if (call.listener) call.listener->on_ended(call);

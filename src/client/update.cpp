@@ -222,6 +222,10 @@ void Driver::check_joined(const ClusterSpec& cluster, std::vector<Candidate>& ca
       if (const auto& link = candidate.hold.link()) candidate.error = link->error().value_or(candidate.error);
       if (!candidate.optional) missing.push_back(&candidate);
     } else if (const auto [other, fresh] = servers.emplace(candidate.reply.incarnation, candidate.place); !fresh) {
+      // So that a pool gives up on it, and its later changes can succeed.
+      if (const auto lost = member_named(candidate.place.task);
+          lost && lost->failure && lost->address == candidate.place.address)
+        lost->is_alias = true;
       throw Error(
           Code::invalid_argument,
           fmt::format("one address is used twice: {} at {} and {} at {} are the same server", other->second.task.str(),
@@ -263,6 +267,8 @@ std::vector<std::shared_ptr<Link>> Driver::commit(ClusterSpec cluster, std::vect
                     member->task.str());
     }
     if (auto link = membership_->links().release(id, error)) leaving.push_back(std::move(link));
+    if (!member->failure && successor == successors.end() && followed_.erase(member->address) != 0)
+      dismissed_.insert(member->incarnation);
     retire(*member, error, CallListener::Departure::removed);
     cause_unknown_.erase(id);
     members_.erase(id);

@@ -27,7 +27,10 @@ void Executor::withdraw(const Withdraw& request) {
   Node* const* found = closed_ ? nullptr : calls_.find(request.id);
   if (found == nullptr) return;
   Node* node = *found;
-  if (!decline(node) && !request.stop) return;
+  const bool declined = decline(node);
+  if (!declined && !request.stop) return;
+  // Later calls of its order must not wait for its operands.
+  if (declined && node->missing != 0 && node->instruction.amount != 0) return abandon({&node, 1});
   node->call->cancelled = true;
   if (node->coroutine) node->coroutine->cancel();
 }
@@ -37,7 +40,8 @@ void Executor::begin_drain() {
   for (Node* node = nodes_.front(); node != nullptr; node = nodes_.after(node)) {
     node->before_drain = true;
     ++before_drain_;
-    if (node->call && node->call->pooled) decline(node);
+    // One with handles stays, since they may be here, and would be gone before it could run elsewhere.
+    if (node->call && node->call->pooled && node->instruction.inputs == 1) decline(node);
   }
 }
 

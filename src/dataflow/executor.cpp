@@ -48,6 +48,7 @@ Executor::Executor(const Setup& setup, Host& host)
 }
 
 void Executor::make_ready(Node* node) noexcept {
+  node->next_ready = nullptr;  // one that waits for a shared turn is made ready twice
   (first_ready_ != nullptr ? last_ready_->next_ready : first_ready_) = node;
   last_ready_ = node;
 }
@@ -166,6 +167,7 @@ void Executor::copy(Node* node, std::shared_ptr<const Op> op, std::shared_ptr<co
 }
 
 void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std::optional<Error>& error) {
+  const bool is_call = node->call != nullptr;
   if (node->instruction.kind == Kind::receive) from_client_ += node->instruction.amount;
   if (node->instruction.kind == Kind::send) {
     deliver(node, error ? Outcome{.failure = make_failure(blame(*error, task_))} : Outcome{std::move(outputs[0])});
@@ -179,7 +181,8 @@ void Executor::on_kernel_ended(Node* node, std::span<Tensor> outputs, const std:
   } else {
     finish(node, outputs, nullptr);
   }
-  host_.on_progress();
+  // The answers of calls that end together share a write.
+  is_call&& pending_ != 0 ? host_.on_progress_soon() : host_.on_progress();
 }
 
 void Executor::send(Node* node) {
@@ -253,7 +256,8 @@ void Executor::cancel(StepId step) {
   abandon(waiting);
 }
 
-/// Fails ops of a cancelled step that are not queued or running, without waiting for their operands.
+/// Ends withdrawn calls, or ops of a cancelled step, that are not queued or running, without waiting for their
+/// operands.
 void Executor::abandon(std::span<Node* const> nodes) {
   std::set<Slot*> awaited;
   for (Node* node : nodes) {
@@ -268,7 +272,8 @@ void Executor::abandon(std::span<Node* const> nodes) {
   }
   for (Node* node : nodes) {
     const FailurePtr* earlier = first_failure(*node);
-    finish(node, {}, earlier != nullptr ? *earlier : node->step->cancellation);
+    const FailurePtr cancellation = node->step != nullptr ? node->step->cancellation : nullptr;
+    finish(node, {}, earlier != nullptr ? *earlier : cancellation);
   }
 }
 

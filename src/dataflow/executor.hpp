@@ -31,6 +31,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
     virtual void on_reset(MemberId member, std::uint64_t generation, const std::string& reason) = 0;
     /// A kernel has ended on another thread, so there may be more to `run`, and to report.
     virtual void on_progress() = 0;
+    /// The same, but the turn comes after the handlers that are queued.
+    virtual void on_progress_soon() = 0;
     /// Ends the step in the whole session, which calls `forget_step`.
     virtual void end_step(StepId step) = 0;
 

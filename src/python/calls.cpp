@@ -50,6 +50,8 @@ class Ending {
 
 struct StartedCall {
   mutable detail::PendingCall pending;
+  /// Kept for a second `take`, after the first was interrupted.
+  mutable nb::object opened{};
   std::shared_ptr<Ending> ending;
 };
 
@@ -74,7 +76,7 @@ void start_call(const Owned<Place>& place, std::string_view procedure, const std
       detail::make_call(procedure, lasting_signature(signature), arguments.encoded, std::move(handles));
   auto ending = std::make_shared<Ending>(future.attr("_settle"));
   call->extras().on_end = [ending] { ending->announce(); };
-  future.attr("_core") = own(StartedCall{issue(*place, std::move(call), {Duration(timeout)}), std::move(ending)});
+  future.attr("_core") = own(StartedCall{issue(*place, std::move(call), {Duration(timeout)}), {}, std::move(ending)});
 }
 
 Owned<Pool> make_pool(const Owned<Context>& context, const std::string& tasks, int retries, std::size_t in_flight,
@@ -90,7 +92,11 @@ void bind_calls(nb::module_& module) {
   nb::class_<Owned<StartedCall>>(module, "StartedCall")
       .def("wait", [](CallRef self) { return Operation(Ending::wait(self->ending)); })
       .def("has_ended", [](CallRef self) { return self->ending->has_ended(); })
-      .def("take", [](CallRef self) { return open_value(self->pending.take()); })
+      .def("take",
+           [](CallRef self) {
+             if (!self->opened) self->opened = open_value(self->pending.take());
+             return self->opened;
+           })
       .def("cancel", [](CallRef self) { self->pending.cancel(); });
 
   using PoolRef = const Owned<Pool>&;

@@ -36,6 +36,10 @@ void bind_operation(nb::module_& module) {
       .def("close", &JobQueue::close);
   nb::class_<Lanes>(module, "Lanes").def("take", &Lanes::take);
   module.def("run_lanes_by", [](nb::object function) { Lanes::run_lane = function.release(); });
+  module.def("call_soon", [](nb::object callback) {
+    Process::current().callbacks.push(
+        [shared = share(std::move(callback))] { return nb::make_tuple(nb::handle(shared.get())); });
+  });
   module.def("callbacks", [] { return &Process::current().callbacks; }, nb::rv_policy::reference);
   module.def("kernels", [] { return &Process::current().kernels; }, nb::rv_policy::reference);
 }

@@ -14,7 +14,8 @@ using namespace std::chrono_literals;
 
 /// How long a call waits behind others at one worker, or for the holder of its handles, while another worker is free.
 constexpr Duration review_period = 10ms;
-/// How long a suspect waits for a worker that is idle, or for the pool to have a second one.
+/// How long a suspect waits for a worker that is idle, or for the pool to have a second one; and how long one that has
+/// been lost only once may keep threads idle.
 constexpr Duration suspect_patience = 1s;
 
 }  // namespace
@@ -61,6 +62,13 @@ void Scheduler::take_inbox() {
 void Scheduler::enqueue(CallPtr call) {
   if (call->has_ended()) return;
   last_queued_ = std::max(last_queued_, call->id);
+  if (stranded_since_) {  // calls that have been given up do not count as waiting
+    while (!queue_.empty() && queue_.front()->has_ended()) queue_.pop_front();
+    if (queue_.empty() && suspects_.empty()) {
+      stranded_since_.reset();
+      review_.reset();
+    }
+  }
   Worker* holder = nullptr;
   if (!call->handles().empty()) {
     std::map<std::uint32_t, std::size_t> counts;
@@ -154,23 +162,40 @@ bool Scheduler::dispatch_suspects() {
     } else {
       // It may kill the last worker, so the calls that were queued with it go first.
       if (is_last_worker && !queue_.empty() && queue_.front()->id <= suspect->queued_through) return true;
-      Worker* worker = workers_.choose(patient ? Load::idle : Load::has_thread);
-      if (worker == nullptr) return false;
+      const bool lost_once = call->rare->lost_with.size() == 1;
+      const bool isolated = patient || !lost_once;
+      Worker* worker = isolated ? workers_.choose(patient ? Load::idle : Load::has_thread) : place_among_others();
+      if (worker == nullptr) return !isolated && workers_.choose(Load::has_thread) != nullptr;
       suspect = suspects_.erase(suspect);
-      send(*worker, call, true);
+      on_probation_ = on_probation_ || (isolated && lost_once && worker->threads > 1);
+      send(*worker, call, isolated || worker->threads == 1);
     }
   }
   return true;
+}
+
+/// A worker for a suspect that need not be alone. Of two workers each takes one suspect at a time: were one lost again,
+/// all its suspects would be kept from the other.
+Scheduler::Worker* Scheduler::place_among_others() {
+  if (workers_.live() != 2) return workers_.choose(Load::has_thread);
+  const auto is_suspect = [](const PoolWorkers::Flight& flight) {
+    return flight.call->rare && !flight.call->rare->lost_with.empty();
+  };
+  Worker* found = nullptr;
+  workers_.for_each([&](Worker& worker) {
+    if (worker.load <= Load::has_thread && std::ranges::none_of(worker.flights, is_suspect)) found = &worker;
+  });
+  return found;
 }
 
 void Scheduler::on_answer(std::uint32_t number, const CallPtr& call, bool declined, Duration ran) {
   Worker* worker = workers_.find(number);
   if (worker == nullptr) return;
   const ScopedFlag busy(busy_);
-  const bool was_isolated = worker->isolated == call.get();
+  const bool is_suspect = call->rare && !call->rare->lost_with.empty();
   workers_.end_flight(*worker, *call, port_->now(), declined ? std::nullopt : std::optional(ran));
-  if (declined && was_isolated) suspects_.push_front({call, port_->now()});
-  if (declined && !was_isolated) requeue(call);
+  if (declined && is_suspect) suspects_.push_front({call, port_->now()});
+  if (declined && !is_suspect) requeue(call);
   dispatch(worker);
 }
 
@@ -241,7 +266,7 @@ void Scheduler::on_workers_changed() {
 void Scheduler::plan_review() {
   const bool stranded = workers_.live() == 0 && !(queue_.empty() && suspects_.empty());
   const bool uneven = (workers_.backlog() != 0 || preferred_ != 0) && workers_.choose(Load::has_thread) != nullptr;
-  if (stranded ? options_.worker_timeout == Duration::zero() : !uneven && suspects_.empty()) return;
+  if (stranded ? options_.worker_timeout == Duration::zero() : !uneven && suspects_.empty() && !on_probation_) return;
   if (stranded && !stranded_since_) stranded_since_ = port_->now();
   const Instant due = stranded ? later(*stranded_since_, options_.worker_timeout) : later(port_->now(), review_period);
   // The alarm must not outlive the loop, so it keeps this object for `on_closed` or its own ring to reset it.
@@ -262,7 +287,15 @@ void Scheduler::review() {
   }
   const bool some_are_free = queue_.empty() && workers_.choose(Load::has_thread) != nullptr;
   std::size_t longest = 0;
+  on_probation_ = false;
   workers_.for_each([&](Worker& worker) {
+    if (worker.isolated != nullptr && worker.threads > 1 && worker.isolated->rare->lost_with.size() == 1) {
+      if (now - worker.flights.back().sent < suspect_patience) {
+        on_probation_ = true;
+      } else {
+        workers_.end_isolation(worker);
+      }
+    }
     if (std::exchange(worker.behind, !worker.preferred.empty()) && worker.preferred.size() > longest) {
       longest = worker.preferred.size();
       overloaded_ = worker.number;

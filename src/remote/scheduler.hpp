@@ -48,6 +48,7 @@ class Scheduler final : public CallListener, public std::enable_shared_from_this
   void requeue(CallPtr call);
   void dispatch(Worker* freed);
   bool dispatch_suspects();
+  Worker* place_among_others();
   void feed(Worker& worker);
   CallPtr next_for(Worker& worker);
   void send(Worker& worker, const CallPtr& call, bool isolated = false);
@@ -69,6 +70,8 @@ class Scheduler final : public CallListener, public std::enable_shared_from_this
   std::uint64_t last_queued_ = 0;
   /// Whether the queue is held up, so that a worker becomes idle for a suspect.
   bool held_ = false;
+  /// Whether a worker with several threads may be kept for a call that has been lost only once.
+  bool on_probation_ = false;
   /// Since when calls have waited in a pool without workers, and why the last one went.
   std::optional<Instant> stranded_since_;
   std::optional<Error> last_loss_;

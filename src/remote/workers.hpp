@@ -69,6 +69,11 @@ class PoolWorkers {
   std::size_t backlog() const noexcept { return backlog_; }
 
   void add_flight(Worker& worker, const CallPtr& call, Instant now, bool isolated);
+  /// Lets the worker have other calls beside its `isolated` one.
+  void end_isolation(Worker& worker) {
+    worker.isolated = nullptr;
+    file(worker);
+  }
   /// `ran` is empty if the worker declined the call.
   void end_flight(Worker& worker, const RemoteCall& call, Instant now, std::optional<Duration> ran);
 

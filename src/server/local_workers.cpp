@@ -75,6 +75,7 @@ class LocalWorkers::Process {
     ::kill(id_, signal);
     ::kill(id_, SIGCONT);
     parent_.join();
+    ::kill(-id_, SIGKILL);  // what it has left running in its process group
     int status = 0;
     while (waitpid(id_, &status, 0) < 0 && errno == EINTR) {
     }
@@ -133,9 +134,12 @@ class LocalWorkers::Process {
     bool greeted = false;
     std::string text;
     std::array<char, 4096> bytes{};
-    for (pollfd readable{output.descriptor(), POLLIN, 0};;) {
-      // A process that the worker has started may keep the pipe open.
-      if (poll(&readable, 1, 1000) == 0 && is_running(child)) continue;
+    // A process that the worker has started may keep the pipe open, so after the worker's end only a pipeful is read.
+    int reads_left = 16;
+    for (pollfd readable{output.descriptor(), POLLIN, 0}; reads_left > 0;) {
+      const bool running = is_running(child);
+      reads_left -= running ? 0 : 1;
+      if (poll(&readable, 1, running ? 100 : 0) <= 0 && running) continue;
       const ssize_t count = readable.revents != 0 ? read(output.descriptor(), bytes.data(), bytes.size()) : 0;
       if (count <= 0) break;
       text.append(bytes.data(), static_cast<std::size_t>(count));

@@ -121,6 +121,8 @@ void ExecutorHost::send(MemberId to, DataMessage&& message) { session_.send(to, 
 
 void ExecutorHost::on_progress() { session_.turn(); }
 
+void ExecutorHost::on_progress_soon() { session_.turn_soon(); }
+
 void ExecutorHost::end_step(StepId step) { session_.end_step(step); }
 
 void ExecutorHost::open_collective(Id op, std::uint32_t rank, std::span<const Place> places,

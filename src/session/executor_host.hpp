@@ -47,6 +47,7 @@ class ExecutorHost final : private Executor::Host {
   FailurePtr failure_of(MemberId member) override { return membership_.failure_of(member); }
   void on_reset(MemberId member, std::uint64_t generation, const std::string& reason) override;
   void on_progress() override;
+  void on_progress_soon() override;
   void end_step(StepId step) override;
   void open_collective(Id op, std::uint32_t rank, std::span<const Place> places,
                        std::function<void(Outcome)> deliver) override;

@@ -51,6 +51,7 @@ BarrierTable::Tasks BarrierTable::resolve(const std::string& name, const std::ve
 
 Future<> BarrierTable::arrive(MemberId from, const StoreCall& call) {
   constexpr std::size_t most_barriers = 65'536;
+  constexpr std::size_t most_waits_of_a_task = 1024;
   const auto known = barriers_.find(call.key);
   const bool is_first = known == barriers_.end();
   if (is_first && barriers_.size() == most_barriers)
@@ -62,7 +63,15 @@ Future<> BarrierTable::arrive(MemberId from, const StoreCall& call) {
   if (!tasks.contains(from))
     refuse("barrier {} is for {}, which leaves this task out", quote(call.key), names_of(tasks));
 
-  Barrier& barrier = is_first ? barriers_[call.key] = {call.tasks, std::move(given)} : known->second;
+  if (!is_first && known->second.waits.contains(from) && known->second.waits.at(from).size() == most_waits_of_a_task)
+    refuse<Code::resource_exhausted>("this task waits at barrier {} {} times at once", quote(call.key),
+                                     most_waits_of_a_task);
+
+  // The patterns are kept only to spare later callers `resolve`, so a list that repeats itself is not.
+  const bool is_plain = call.tasks.size() <= given.size();
+  Barrier& barrier = is_first
+                         ? barriers_[call.key] = {is_plain ? std::optional(call.tasks) : std::nullopt, std::move(given)}
+                         : known->second;
   if (is_first) {
     for (const auto& [member, task] : barrier.tasks) membership_.watch(member);
   }

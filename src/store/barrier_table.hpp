@@ -1,6 +1,7 @@
 #pragma once
 
 #include <coterie/base/promise.hpp>
+#include <optional>
 
 #include <map>
 #include <set>
@@ -29,7 +30,7 @@ class BarrierTable {
   using Tasks = std::map<MemberId, DeviceName>;
 
   struct Barrier {
-    std::vector<DeviceName> patterns;
+    std::optional<std::vector<DeviceName>> patterns;
     Tasks tasks;
     /// By member, and then by that member's number for the wait.
     std::map<MemberId, std::map<std::int64_t, Promise<>>> waits{};

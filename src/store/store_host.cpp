@@ -1,5 +1,6 @@
 #include "store/store_host.hpp"
 
+#include <coterie/base/scope.hpp>
 #include "base/on_exit.hpp"
 #include "base/refuse.hpp"
 #include "base/text.hpp"
@@ -35,28 +36,59 @@ Async<StoreCall::Reply> StoreHost::ask(std::shared_ptr<StoreHost> self, StoreCal
   const bool is_barrier = call.action == StoreCall::Action::barrier;
   if (!is_barrier && call.action != StoreCall::Action::get) co_return co_await call_holder(self, std::move(call));
 
-  if (is_barrier) call.number = ++self->barrier_waits_;
-  StoreCall leave{.action = StoreCall::Action::leave, .key = call.key, .number = call.number};
   const std::string what = (is_barrier ? "barrier " : "key ") + quote(call.key);
   const auto listed = self->setup_.list_wait("the store, for " + what);
+  if (is_barrier) co_return co_await wait_at_barrier(self, std::move(call));
   try {
     co_return co_await call_holder(self, std::move(call));
   } catch (const std::exception&) {
     if (to_error(std::current_exception()).code() != Code::cancelled) throw;
   }
-  const auto state = std::make_shared<std::string>(what + (is_barrier ? " had not opened" : " had not been set"));
+  throw cancelled_while(what + " had not been set", {}, {});
+}
+
+Async<> StoreHost::arrive(std::shared_ptr<StoreHost> self, StoreCall call, Promise<> passed) {
+  const Result<StoreCall::Reply> reply = co_await attempt(call_holder(std::move(self), std::move(call)));
+  reply ? passed.set() : passed.fail(reply.error());
+}
+
+/// Only the holder can say whether a task that gives up was in time, since the others may have passed already.
+Async<StoreCall::Reply> StoreHost::wait_at_barrier(std::shared_ptr<StoreHost> self, StoreCall call) {
+  call.number = ++self->barrier_waits_;
+  StoreCall leave{.action = StoreCall::Action::leave, .key = call.key, .number = call.number};
+  const auto state = std::make_shared<std::string>(fmt::format("barrier {} had not opened", quote(call.key)));
+  const Future<> passed;
+  Scope arrival(co_await asio::this_coro::executor);
+  arrival.spawn(arrive(self, std::move(call), passed.promise()));
+  // Cancellation runs this function, and leaves the future to the holder's answer.
+  Scope leaving(co_await asio::this_coro::executor);
+  std::function<void()> on_cancel = [&, promise = passed.promise()] {
+    leaving.spawn(leave_barrier(self, leave, state, promise));
+  };
   co_await asio::this_coro::throw_if_cancelled(false);
-  if (is_barrier) co_await shielded(leave_barrier(self, std::move(leave), state));
+  try {
+    co_await passed.get(std::move(on_cancel));
+    co_return StoreCall::Reply();
+  } catch (const Error& error) {
+    if (error.code() != Code::cancelled) throw;
+  }
+  co_await shielded(leaving.join());
   throw cancelled_while(*state, {}, {});
 }
 
-Async<> StoreHost::leave_barrier(std::shared_ptr<StoreHost> self, StoreCall leave, std::shared_ptr<std::string> state) {
+Async<> StoreHost::leave_barrier(std::shared_ptr<StoreHost> self, StoreCall leave, std::shared_ptr<std::string> state,
+                                 Promise<> passed) {
+  constexpr Duration patience{0.5};
   const std::string name = quote(leave.key);
-  const Result<StoreCall::Reply> reply = co_await attempt(within(Duration(0.5), call_holder(self, std::move(leave))));
+  const Result<StoreCall::Reply> reply = co_await attempt(within(patience, call_holder(self, std::move(leave))));
   if (!reply) *state += fmt::format(", and {}, which holds the store, does not answer", self->setup_.holder.str());
-  if (!reply || reply->names.empty()) co_return;
-  const std::vector<DeviceName> missing(reply->names.begin(), reply->names.end());
-  *state = fmt::format("barrier {} was waiting for {}", name, list_names(missing));
+  if (reply && !reply->names.empty()) {
+    const std::vector<DeviceName> missing(reply->names.begin(), reply->names.end());
+    *state = fmt::format("barrier {} was waiting for {}", name, list_names(missing));
+  } else if (reply) {
+    co_await sleep(patience);  // it was too late to leave, and the answer to the arrival is on its way
+  }
+  passed.fail(Error(Code::cancelled, "the wait was cancelled"));
 }
 
 Async<Reply> StoreHost::serve(MemberId from, StoreCall call) {

@@ -40,7 +40,10 @@ class StoreHost : public std::enable_shared_from_this<StoreHost> {
 
  private:
   static Async<StoreCall::Reply> call_holder(std::shared_ptr<StoreHost> self, StoreCall call);
-  static Async<> leave_barrier(std::shared_ptr<StoreHost> self, StoreCall leave, std::shared_ptr<std::string> state);
+  static Async<StoreCall::Reply> wait_at_barrier(std::shared_ptr<StoreHost> self, StoreCall call);
+  static Async<> arrive(std::shared_ptr<StoreHost> self, StoreCall call, Promise<> passed);
+  static Async<> leave_barrier(std::shared_ptr<StoreHost> self, StoreCall leave, std::shared_ptr<std::string> state,
+                               Promise<> passed);
   static Async<Reply> answer(std::shared_ptr<StoreHost> self, MemberId to, Result<StoreCall::Reply> reply);
   static Async<Reply> answer_get(std::shared_ptr<StoreHost> self, MemberId to, std::string key, KeyTable::Value value);
   static Async<Reply> answer_barrier(Future<> passed);

@@ -1,6 +1,7 @@
 // Calls on one device.
 
 #include "calls/farm.hpp"
+#include "support/channel_ops.hpp"
 
 namespace {
 
@@ -103,6 +104,23 @@ TEST_CASE("ordered calls run in the order of their issue, past one that fails") 
   co::Async<> failing = actor.call(push, -1);
   CHECK(cluster.wait(cluster.worker(0).ordered("list").call(pushed)) == numbers_below(1000));
   CHECK(cluster.error_of(std::move(failing)).code() == co::Code::invalid_argument);
+}
+
+TEST_CASE("an ordered call that waits for its turn, or is given up, holds up no other") {
+  const Cluster cluster(1, {}, {.ops = with_channel_ops(procedures::all())});
+  const co::Device actor = cluster.worker(0).ordered("actor", co::Lifetime::server);
+  Pending<procedures::Ran> first = cluster.start(actor.call(procedures::hold, "a"));
+  Pending<> synced = cluster.start(cluster.ctx.sync());
+  cluster.wait(cluster.ctx.store().get("a/began"));
+  const co::Handle never = recv_on(cluster.worker(0), client_task(), "never");
+  Pending<int> second = cluster.start(actor.call(procedures::square, 2));
+  Pending<procedures::Ran> stuck = cluster.start(actor.call(procedures::where, never));
+  Pending<int> last = cluster.start(actor.call(procedures::square, 3));
+  cluster.wait(cluster.ctx.store().set("a/go", ""));
+  synced.get();
+  CHECK(second.get() == 4);
+  stuck.cancel();
+  CHECK(last.get() == 9);
 }
 
 TEST_CASE("two clients take turns at what the server keeps") {

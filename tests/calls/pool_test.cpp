@@ -119,6 +119,27 @@ TEST_CASE("a call whose worker is lost runs again, under the same id, unless ret
   farm.wait(farm.ctx.sync());
 }
 
+TEST_CASE("long calls that were lost together run side by side again") {
+  const Farm farm(4);
+  const co::Pool pool = farm.ctx.pool({}, {.in_flight = 20});
+  for (int i = 0; i < 40; ++i) std::ignore = pool.submit(procedures::hold, "a");
+  farm.await_begun("a", 40);
+  farm.wait(farm.servers[0].stop());
+  farm.await_begun("a", 50);
+  CHECK(farm.wait(pool.submit(procedures::square, 3)) == 9);
+  farm.release("a");
+  farm.wait(pool.join());
+  CHECK(pool.stats().failed == 0);
+}
+
+TEST_CASE("sync reports the failed op behind a call that nobody awaits") {
+  const Farm farm(1);
+  const co::Pool pool = farm.ctx.pool();
+  std::ignore = pool.submit(procedures::where, farm.worker(0).run("MatMul", matrix_m(), number(1)));
+  farm.wait(pool.join());
+  check_error(farm.error_of(farm.ctx.sync()), co::Code::invalid_argument, "MatMul");
+}
+
 TEST_CASE("calls wait for a worker, but not for ever, nor past their context") {
   const Farm farm(1);
   const co::Pool hurried = farm.ctx.pool("/job:late", {.worker_timeout = 20ms});

@@ -24,7 +24,9 @@ void wrong(co::Device device, co::Pool pool, co::Registry ops) {
 }"""
 
 build = Path(sys.argv[1])
-entry = next(each for each in json.loads((build / "compile_commands.json").read_text()) if "pool_worker" in each["output"])
+entry = next(
+    each for each in json.loads((build / "compile_commands.json").read_text()) if "pool_worker" in each["output"]
+)
 words = shlex.split(entry["command"])
 command = [*words[: words.index("-MD")], "-w", "-fdiagnostics-color=never", "-fsyntax-only", "-xc++", "-"]
 said = subprocess.run(command, input=SOURCE % "\n".join(WRONG), cwd=build, capture_output=True, text=True).stderr

@@ -83,6 +83,17 @@ TEST_CASE("a barrier opens for all at once, and names who is missing") {
   check_blames(first.error(), co::Code::unavailable, 2, "barrier 'b'");
 }
 
+TEST_CASE("a barrier that one task gives up opens for both or for neither") {
+  const PeerCluster peers(2);
+  for (int round = 0; round < 200; ++round) {
+    const std::string name = std::to_string(round);
+    Pending<> hurried = peers.start(co::within(round * 2us, peers.session(1).store().barrier(name)));
+    Pending<> patient = peers.start(peers.session(0).store().barrier(name));
+    if (!hurried.result()) peers.wait(peers.session(1).store().barrier(name));
+    CHECK(patient.result().has_value());
+  }
+}
+
 TEST_CASE("a client and its kernels share a store") {
   constexpr co::Procedure<void()> meet{"meet"};
   co::Registry ops;

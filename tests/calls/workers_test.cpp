@@ -132,6 +132,12 @@ TEST_CASE("a client follows the workers of a head, which may restart") {
   processes.add();
   check_event(farm, co::Event::added, 2);
   CHECK(farm.ctx.tasks("worker") == workers({1, 2}));
+
+  farm.wait(farm.ctx.remove(task(1)));
+  check_event(farm, co::Event::removed, 1);
+  const std::string address = processes.add().address;
+  check_event(farm, co::Event::added, 3);
+  CHECK(farm.ctx.cluster().address("worker", 3) == address);
 }
 
 TEST_CASE("a head that is not there is named") {

@@ -4,7 +4,9 @@ import dataclasses
 import enum
 import gc
 import os
+import pathlib
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -37,6 +39,7 @@ class Tree:
     choice: float | int | str
     weights: dict[tuple[int, str], set[bool]]
     children: "list[Tree]"
+    size: int = dataclasses.field(init=False, default=0)
 
 
 # These are written in C++.
@@ -74,7 +77,10 @@ def ctx():
 
 
 def test_python_calls_procedures_of_cpp():
-    with coterie.LocalWorkers(1, program=[os.environ["CPP_WORKER"]]) as workers, coterie.connect(workers.cluster()) as ctx:
+    with (
+        coterie.LocalWorkers(1, program=[os.environ["CPP_WORKER"]]) as workers,
+        coterie.connect(workers.cluster()) as ctx,
+    ):
         worker = ctx.device("/job:worker")
         assert worker.call(score, "abc", xs=[1, np.float32(0.5)]) == 4.5
         large = np.arange(100_000.0).reshape(2, -1)
@@ -101,7 +107,7 @@ def test_procedures_in_python_keep_their_types(cluster):
             raise ValueError("keep something")
         return dataclasses.replace(tree, children=tree.children[:keep])
 
-    tree_type = "tuple[optional[i32], variant[f64, i64, str], map[tuple[i64, str], list[bool]], list[...]]"
+    tree_type = "tuple[optional[i32], variant[f64, i64, str], map[tuple[i64, str], list[bool]], list[...], i64]"
     assert prune.signature == f"({tree_type}, u8) -> {tree_type}"
     ops = coterie.Registry()
     ops.add_procedure(prune)
@@ -125,7 +131,7 @@ def test_values_go_through_channels_mailboxes_and_the_store(peers, cluster):
     a, b = (session.rendezvous() for session in peers(2))
     a.send_value("/task:1", "v", {"x": [np.arange(50_000), None, b"\0"], 2: Tree(None, 1.5, {}, [])})
     got = b.recv_value("/task:0", "v", timeout=PATIENCE)
-    assert got["x"][0][-1] == 49_999 and got["x"][1:] == [None, b"\0"] and got[2] == [None, [0, 1.5], {}, []]
+    assert got["x"][0][-1] == 49_999 and got["x"][1:] == [None, b"\0"] and got[2] == [None, [0, 1.5], {}, [], 0]
     a.send_value("/task:1", "v", [1, 2], list[int])
     with fails("invalid_argument", "list[i64]", "list[str]", "stays"):
         b.recv_value("/task:0", "v", list[str], timeout=PATIENCE)
@@ -137,6 +143,8 @@ def test_values_go_through_channels_mailboxes_and_the_store(peers, cluster):
     ctx, (server,) = cluster()
     ctx.device("/job:worker").post_value("box", (1, "a"), tuple[int, str])
     assert server.mailbox("box").recv_value(tuple[int, str], timeout=PATIENCE)[1] == (1, "a")
+    ctx.store().set_value("keys", {(1, (2, 3)): 4})
+    assert ctx.store().get_value("keys") == {(1, (2, 3)): 4}
     ctx.store().set_value("colour", Colour.red, Colour)
     assert ctx.store().get_value("colour", Colour) is Colour.red
 
@@ -163,7 +171,9 @@ def test_a_pool_is_an_executor(ctx):
         assert isinstance(pool, concurrent.futures.Executor)
         assert list(pool.map(pow, range(500), [2] * 500, timeout=PATIENCE)) == [n * n for n in range(500)]
         futures = [pool.submit(lambda n, *, by: n * by + offset, n, by=2) for n in range(20)]
-        assert sorted(each.result() for each in concurrent.futures.as_completed(futures, PATIENCE)) == [*range(10, 50, 2)]
+        assert sorted(each.result() for each in concurrent.futures.as_completed(futures, PATIENCE)) == [
+            *range(10, 50, 2)
+        ]
         late = pool.submit(time.sleep, 0.05)
     assert late.done() and pool.stats() == (521, 0, 0, 2)
     with pytest.raises(RuntimeError, match="after shutdown"):
@@ -189,8 +199,14 @@ def test_arguments_are_copied_at_submit_and_results_are_writable(ctx):
         assert (got == 1).all() and got.flags.writeable and blob == bytes(size)
     assert not pool.submit(lambda array: array.flags.writeable, coterie.lend(array)).result(PATIENCE)
 
+    for odd in (np.zeros((0, 3)), np.array(2.5), np.ones(9000, ">c8"), np.array(["a"]), np.ones(3, bool)):
+        got = pool.submit(np.asarray, odd).result(PATIENCE)
+        assert (got.dtype, got.shape, got.tolist()) == (odd.dtype, odd.shape, odd.tolist())
+
     handle = ctx.device(TASK + "1").put([1, 2])
-    seen = pool.submit(lambda a, b: (coterie.current_call().device, (a + b).tolist()), handle, b=handle).result(PATIENCE)
+    seen = pool.submit(lambda a, b: (coterie.current_call().device, (a + b).tolist()), handle, b=handle).result(
+        PATIENCE
+    )
     assert seen == (handle.device.name, [2, 4])
 
 
@@ -243,6 +259,53 @@ def test_a_future_lets_go_of_its_arguments_and_is_freed(ctx):
         eventually(lambda: not any(reference() for reference in references))
     finally:
         gc.enable()
+
+
+def test_a_function_of_a_script_has_the_globals_of_its_submit():
+    script = """
+        def helper():
+            return SCALE
+        def scaled(x):
+            return x * helper()
+        def total():
+            return sum(LIST)
+        LIST = []
+        with coterie.connect(coterie.LocalWorkers(1, allow_pickle=True).cluster()).pool() as pool:
+            for SCALE in (2, 10):
+                LIST.append(SCALE)
+                print(pool.submit(scaled, np.ones((1, 2), ">i2")).result().tolist(), pool.submit(total).result())
+    """
+    assert run(program(script)).stdout.splitlines() == ["[[2, 2]] 2", "[[10, 10]] 12"]
+
+
+def test_the_exit_waits_for_a_pool_and_then_closes_its_context(caplog):
+    script = """
+        import sys, time
+        future = coterie.connect({"worker": sys.argv[1:]}).pool().submit(time.sleep, 0.2)
+        future.add_done_callback(lambda done: print(done.result()))
+    """
+    with caplog.at_level("INFO", "coterie"), coterie.Server(allow_pickle=True) as server:
+        assert run([*program(script), server.address]).stdout == "None\n"
+        eventually(lambda: "ended" in caplog.text)
+    assert "the context was closed" in caplog.text
+
+
+def test_a_callback_may_wait_for_another_call(ctx):
+    pool, seen = ctx.pool(), concurrent.futures.Future()
+    first = pool.submit(await_key, "callback")
+    first.add_done_callback(
+        lambda _: seen.set_result(len(concurrent.futures.wait([pool.submit(abs, 1)], PATIENCE).done))
+    )
+    ctx.store().set("callback", "")
+    assert seen.result(PATIENCE) == 1
+
+
+def test_what_a_worker_has_started_ends_with_it():
+    with coterie.LocalWorkers(1, allow_pickle=True) as workers, coterie.connect(workers.cluster()) as ctx:
+        chatter = ["sh", "-c", "for i in $(seq 1200); do echo; sleep 0.1; done"]
+        child = ctx.pool().submit(lambda: subprocess.Popen(chatter).pid).result(PATIENCE)
+    state = pathlib.Path(f"/proc/{child}/stat")
+    eventually(lambda: run(["sh", "-c", f"cat {state} || true"]).stdout.split()[2:3] in ([], ["Z"]))
 
 
 def test_ordered_calls_keep_state(cluster):

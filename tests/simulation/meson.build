@@ -36,5 +36,5 @@ endforeach
 foreach seeds : ['1-50', '51-100', '13188', '21631']
   test('simulation_peers_' + seeds, simulation_test, args: '[peers]', env: {'COTERIE_SEEDS': seeds}, timeout: 240)
 endforeach
-test('simulation_farm', simulation_test, args: '[farm]', env: {'COTERIE_SEEDS': '1-60'}, timeout: 240)
+test('simulation_farm', simulation_test, args: '[farm]', env: {'COTERIE_SEEDS': '201-260'}, timeout: 240)
 test('simulation', simulation_test, args: '~[seeds]~[peers]~[farm]~[.]', timeout: 240)

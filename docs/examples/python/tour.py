@@ -8,7 +8,14 @@ import coterie
 
 x = np.array([[1, 2], [3, 4]], np.float32)
 
+
+@coterie.procedure
+def score(name: str, xs: list[float]) -> int:
+    return len(name) + len(xs)
+
+
 ops = coterie.Registry()
+ops.add_procedure(score)
 ops.add("Scale", lambda array, *, by=2: array * by)
 
 with coterie.Server(ops=ops) as server, coterie.connect({"worker": [server.address]}) as ctx:
@@ -16,11 +23,17 @@ with coterie.Server(ops=ops) as server, coterie.connect({"worker": [server.addre
     y = worker.run("MatMul", x, x, transpose_b=True)  # a handle, at once
     assert worker.run("Scale", y, by=10).fetch(timeout=5).tolist() == [[50, 110], [110, 250]]
 
+    assert worker.call(score, "a", [0.5, 2]) == 3
+
     async def fetch_and_wait() -> None:
         assert (await y)[0, 0] == 5
         await ctx.sync_async(timeout=5)
 
     asyncio.run(fetch_and_wait())
+
+with coterie.LocalWorkers(2, allow_pickle=True) as workers, coterie.connect(workers.cluster()) as ctx:
+    with ctx.pool("/job:worker", retries=3) as pool:
+        assert list(pool.map(lambda n: n * n, range(4))) == [0, 1, 4, 9]
 
 with coterie.join() as session:
     group = session.group("all")

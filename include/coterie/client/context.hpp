@@ -47,7 +47,8 @@ class Context {
 
   /// Like `connect`, to the workers that have joined the server at `head` (see `ServerOptions::join`), which may be
   /// none yet. From then on it adds each worker that joins, and removes each that is lost and no longer listed. Should
-  /// the head be lost, the context keeps its workers, and follows again once the head is back.
+  /// the head be lost, the context keeps its workers, and follows again once the head is back. A worker that you
+  /// `remove` stays out until it restarts.
   static Async<Context> follow(std::string head, ContextOptions options = {});
 
   /// The one device that matches; for a task, its first. Throws `not_found`, or `invalid_argument` if several tasks do.

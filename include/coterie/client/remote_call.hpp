@@ -35,6 +35,8 @@ class CallListener;
 struct RemoteCall {
   struct Extras {
     std::vector<Handle> handles;
+    /// Set once it has ended, and has let go of `handles`.
+    bool had_handles = false;
     Duration timeout{};
     Instant deadline;
     Clock::Alarm alarm;

@@ -23,7 +23,8 @@ struct PoolOptions {
   /// The most calls that one worker has at a time. Zero means one for each of its threads and, while calls are so short
   /// that it would otherwise wait for the next, up to 256 more. Set it for procedures that wait as coroutines.
   std::size_t in_flight = 0;
-  /// Calls fail with `unavailable` once they have waited this long in a pool that has no worker. Zero means never.
+  /// Once calls have waited this long in a pool that has no worker, all that wait fail with `unavailable`. Zero means
+  /// never.
   Duration worker_timeout = std::chrono::seconds(30);
   /// Takes a lost worker back once its address answers again, as `Context::add` would.
   bool reconnect = true;
@@ -82,9 +83,9 @@ using ItemOf = std::iter_value_t<decltype(std::begin(std::declval<const Range&>(
 /// runs again elsewhere, up to `PoolOptions::retries` times. A kernel whose effects must not repeat can tell by
 /// `Call::id` and `Call::attempt`. A call that throws is not run again. Each call ends exactly once for its caller.
 ///
-/// A call that was lost with its worker may have killed it, so it runs again apart from other calls. If it is lost
-/// once more, it is not given the pool's last worker. It fails with `aborted` if it had the lost worker to itself, and
-/// otherwise with `unavailable`; the error shows its arguments, and names the workers.
+/// A call that was lost with its worker may have killed it, so it runs again apart from other calls, at least for
+/// its first second. If it is lost once more, it is not given the pool's last worker. It fails with `aborted` if it had
+/// the lost worker to itself, and otherwise with `unavailable`; the error shows its arguments, and names the workers.
 class Pool {
  public:
   Pool() = default;

@@ -64,9 +64,9 @@ class Store {
   }
 
   /// Waits until each task that matches `tasks` (names or patterns), or else every worker or peer, waits at the barrier
-  /// of that name, which can then be used again. A wait that is cancelled withdraws, and if `within` cancelled it, the
-  /// error names who was missing. Throws `unavailable` if one of the tasks is lost, and `invalid_argument` if the
-  /// callers' lists differ or leave this task out.
+  /// of that name, which can then be used again. A wait that is cancelled withdraws, or else succeeds if the others
+  /// have passed meanwhile. If `within` cancelled it, the error names who was missing. Throws `unavailable` if one of
+  /// the tasks is lost, and `invalid_argument` if the callers' lists differ or leave this task out.
   Async<> barrier(std::string name, std::vector<DeviceName> tasks = {}) const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }

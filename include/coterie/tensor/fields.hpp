@@ -6,6 +6,7 @@
 // Finds the fields of a user's struct.
 
 #include <cstddef>
+#include <exception>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -14,16 +15,21 @@ namespace coterie::detail {
 
 inline constexpr std::size_t most_fields = 24;
 
+/// These convert only in unevaluated code. But a `constexpr` constructor that takes one is instantiated even so.
 struct AnyField {
   template <class T>
-  operator T() const;
+  operator T() const {
+    std::terminate();
+  }
 };
 
 template <class Derived>
 struct AnyBase {
   template <class T>
     requires(std::is_base_of_v<T, Derived> && !std::is_same_v<T, Derived>)
-  operator T() const;
+  operator T() const {
+    std::terminate();
+  }
 };
 
 /// The number of initialisers that an aggregate takes, or one more than `most_fields` if that is too many.

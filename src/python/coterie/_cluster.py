@@ -14,6 +14,9 @@ ClusterLike: TypeAlias = "ClusterSpec | str | os.PathLike[str] | Mapping[str, Se
 class ClusterSpec:
     """Which tasks make up a cluster, and where each listens."""
 
+    # What runs its tasks, if that must be kept alive.
+    _owner: object = None
+
     def __init__(self, spec: "ClusterLike | None" = None) -> None:
         """Takes `{"worker": ["h1:7070", "h2:7070"]}`, the text `worker=h1:7070,h2:7070`, JSON, or a file of either."""
         text = str(spec) if isinstance(spec, ClusterSpec) else spec

@@ -93,9 +93,10 @@ class Context(ClusterView):
 
     _core: _native.Context
 
-    def __init__(self, core: _native.Context) -> None:
+    def __init__(self, core: _native.Context, workers: object = None) -> None:
         """For the package: `connect` gives you one."""
         self._core = core
+        self._workers = workers
         self._caller = _pickles.Caller()
         _process.close_when_dropped(self, core.close)
 
@@ -126,7 +127,9 @@ class Context(ClusterView):
         reconnect: bool = True,
     ) -> Pool:
         """A pool of the tasks that match, now or later. The keywords are the fields of C++'s `PoolOptions`."""
-        return Pool(_native.Pool.of(self._core, tasks, retries, in_flight, seconds(worker_timeout) or 0, reconnect), self)
+        return Pool(
+            _native.Pool.of(self._core, tasks, retries, in_flight, seconds(worker_timeout) or 0, reconnect), self
+        )
 
     def step(self) -> Step:
         """Opens a step."""
@@ -169,7 +172,9 @@ class Context(ClusterView):
         return self._core.update(to_core_cluster(cluster))
 
     @blocking
-    def add(self, job: str, index: int | None, address: str, *, timeout: float | None = None) -> "_native.Operation[str]":
+    def add(
+        self, job: str, index: int | None, address: str, *, timeout: float | None = None
+    ) -> "_native.Operation[str]":
         """Adds one task, or replaces it if it is lost, and gives its name. For `None` it chooses the index."""
         return self._core.add(job, index, address)
 
@@ -209,11 +214,14 @@ def connect(
     cluster: ClusterLike, *, timeout: float | None = None, **options: Unpack[ContextOptions]
 ) -> "_native.Operation[Context]":
     """Makes a context on every task of `cluster`, which is a `ClusterSpec` or anything that makes one."""
-    return _native.Context.connect(to_core_cluster(cluster), prepare(options)).then(Context)
+    connecting = _native.Context.connect(to_core_cluster(cluster), prepare(options))
+    return connecting.then(lambda core: Context(core, getattr(cluster, "_owner", None)))
 
 
 @blocking
-def follow(head: str, *, timeout: float | None = None, **options: Unpack[ContextOptions]) -> "_native.Operation[Context]":
+def follow(
+    head: str, *, timeout: float | None = None, **options: Unpack[ContextOptions]
+) -> "_native.Operation[Context]":
     """Makes a context on the workers that have joined the server at `head`, and follows them as they come and go."""
     return _native.Context.follow(head, prepare(options)).then(Context)
 

@@ -40,6 +40,7 @@ class Handle:
     """A tensor on some device, which may not have been computed yet. In asyncio, `await handle` fetches it."""
 
     __slots__ = ("_core", "_owner")
+    _is_handle = True
 
     def __init__(self, core: _native.Handle, owner: "Context") -> None:
         """For the package: `Device.run` and `Device.put` give you one."""

@@ -185,7 +185,7 @@ class Registry:
         return register
 
     def add_procedure(self, procedure: Procedure[..., Any]) -> None:
-        """Has the task run the procedure's body, with read-only arrays. As many calls run at once as it has `threads`."""
+        """Has the task run its body, with read-only arrays. As many calls run at once as the task has `threads`."""
 
         def run(opened: Opened) -> _native.View:
             result = procedure._apply(decode(opened, procedure._arguments, writable=False))

@@ -30,7 +30,9 @@ class Procedure(Generic[P, T]):
         self._result = value_type(hints["return"]) if "return" in hints else ANY
         is_typed = self._arguments.signature and self._result.signature
         # As the two sides compare it. It is empty, and fits any, if a type is not known.
-        self.signature = f"({', '.join(kind.signature for kind in kinds)}) -> {self._result.signature}" if is_typed else ""
+        self.signature = (
+            f"({', '.join(kind.signature for kind in kinds)}) -> {self._result.signature}" if is_typed else ""
+        )
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs its body here."""

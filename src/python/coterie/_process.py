@@ -55,7 +55,9 @@ class _Pool:
 
 
 _pools: dict[str, _Pool] = {}
-_open: set[Callable[[], object]] = set()
+_open: set["weakref.finalize[Any, Any]"] = set()
+# Waits that the exit makes before it closes anything.
+before_exit: list[Callable[[], object]] = []
 _closing: set["_native.Operation[None]"] = set()
 
 
@@ -89,8 +91,11 @@ def close_when_dropped(owner: object, close: Callable[[], "_native.Operation[Non
 
 def _finish() -> None:
     try:
+        for wait in list(before_exit):
+            wait()
         for finalizer in list(_open):
-            finalizer()
+            if attached := finalizer.detach():  # to call it would do nothing, now that the exit handlers have run
+                attached[1]()
         for operation in list(_closing):
             with contextlib.suppress(Error):
                 operation.wait(None)

@@ -83,7 +83,13 @@ class Store:
 
     @blocking
     def set_value(
-        self, key: str, value: object, of: object = Any, *, lifetime: KeyLifetime = "store", timeout: float | None = None
+        self,
+        key: str,
+        value: object,
+        of: object = Any,
+        *,
+        lifetime: KeyLifetime = "store",
+        timeout: float | None = None,
     ) -> "_native.Operation[None]":
         """`set` for a value of the type `of` that holds no array."""
         kind = value_type(of)
@@ -103,7 +109,7 @@ class Store:
     def barrier(
         self, name: str, tasks: str | Sequence[str] = (), *, timeout: float | None = None
     ) -> "_native.Operation[None]":
-        """Waits until the tasks that match, or else all workers or peers, wait at it. A timeout names who is missing."""
+        """Waits for the tasks that match, or else for all workers or peers. A timeout names who is missing."""
         return self._core.barrier(_bytes(name), [tasks] if isinstance(tasks, str) else tasks)
 
     set_async = in_background(set)

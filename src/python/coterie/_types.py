@@ -1,4 +1,4 @@
-"""Turns an annotation into the signature that C++ would give it, and into checked conversions to and from MessagePack."""
+"""Turns an annotation into its signature, as C++ has it, and into checked conversions to and from MessagePack."""
 
 import dataclasses
 import enum
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from . import _native
 from ._errors import Code, Error
 
 Convert = Callable[[Any], Any]
@@ -55,9 +54,13 @@ def _integer(dtype: "type[np.integer[Any]]") -> ValueType:
     return ValueType(f"{limits.kind}{limits.bits}", convert, convert)
 
 
+def is_handle(value: object) -> bool:
+    """By its class, since other objects may answer for any attribute."""
+    return hasattr(type(value), "_is_handle")
+
+
 def _tensor(value: object) -> object:
-    is_handle = isinstance(getattr(value, "_core", None), _native.Handle)
-    return value if is_handle or hasattr(value, "__dlpack__") else _refuse(value, "an array")
+    return value if is_handle(value) or hasattr(type(value), "__dlpack__") else _refuse(value, "an array")
 
 
 def _joined(name: str, parts: Iterable[ValueType]) -> str:
@@ -107,12 +110,23 @@ def _struct(struct: Any, outer: tuple[object, ...]) -> ValueType:  # noqa: ANN40
         return ValueType("...", lambda v: value_type(struct).write(v), lambda v: value_type(struct).read(v))
     names = [field.name for field in dataclasses.fields(struct)] if dataclasses.is_dataclass(struct) else struct._fields
     hints = typing.get_type_hints(struct, localns={struct.__name__: struct})  # type: ignore[union-attr, unused-ignore]
+    later = (
+        [field.name for field in dataclasses.fields(struct) if not field.init]
+        if dataclasses.is_dataclass(struct)
+        else []
+    )
+
+    def make(items: Iterable[Any]) -> object:
+        fields = dict(zip(names, items, strict=True))
+        made = struct(**{name: value for name, value in fields.items() if name not in later})
+        for name in later:
+            object.__setattr__(made, name, fields[name])
+        return made
+
     return tuple_of(
         [_type_of(hints.get(name, Any), (*outer, struct)) for name in names],
-        lambda items: struct(**dict(zip(names, items, strict=True))),  # type: ignore[operator, unused-ignore]
-        lambda value: (
-            [getattr(value, name) for name in names] if dataclasses.is_dataclass(value) else _items(value)
-        ),
+        make,
+        lambda value: [getattr(value, name) for name in names] if dataclasses.is_dataclass(value) else _items(value),
     )
 
 
@@ -138,7 +152,11 @@ def _variant(annotations: Sequence[Any], choices: Sequence[ValueType]) -> ValueT
 
     def read(value: object) -> object:
         index, held = tuple_of([ANY, ANY]).read(value)
-        return choices[index].read(held) if type(index) is int and 0 <= index < len(choices) else _refuse(value, "a variant")
+        return (
+            choices[index].read(held)
+            if type(index) is int and 0 <= index < len(choices)
+            else _refuse(value, "a variant")
+        )
 
     return ValueType(_joined("variant", choices), write, read)
 
@@ -183,7 +201,7 @@ def _type_of(annotation: Any, outer: tuple[object, ...]) -> ValueType:  # noqa: 
     if origin in (typing.Union, types.UnionType):
         is_optional = len(arguments) == 2 and type(None) in arguments
         return _optional(parts[arguments[0] is type(None)]) if is_optional else _variant(arguments, parts)
-    if origin is tuple and annotation is not tuple and ... not in arguments:
+    if origin is tuple and hasattr(annotation, "__args__") and ... not in arguments:
         return tuple_of(parts)
     if origin in (list, set, frozenset, tuple, Sequence):
         return _list(parts[0] if parts else ANY, list if origin is Sequence else origin)
@@ -194,8 +212,8 @@ def _type_of(annotation: Any, outer: tuple[object, ...]) -> ValueType:  # noqa: 
     if dataclasses.is_dataclass(origin) or hasattr(origin, "_fields"):
         return _struct(origin, outer)
     raise TypeError(
-        f"{getattr(annotation, '__name__', annotation)} is no value: that is a number, an enum, a str, bytes or an array; "
-        "a list, set, dict, tuple or union of values; or a dataclass or named tuple of values"
+        f"{getattr(annotation, '__name__', annotation)} is no value: that is a number, an enum, a str, bytes or an "
+        "array; a list, set, dict, tuple or union of values; or a dataclass or named tuple of values"
     )
 
 

@@ -1,6 +1,6 @@
 """Values as C++ has them: MessagePack, with tensors beside it. docs/protocol.md gives the format."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import msgpack  # type: ignore[import-not-found, import-untyped, unused-ignore]
@@ -9,7 +9,7 @@ import numpy as np
 from . import _native
 from ._arrays import readable
 from ._errors import Code, Error
-from ._types import ValueType, value_type
+from ._types import ValueType, is_handle, value_type
 
 # A value's signature, its MessagePack, the tensors inside it, and those of a call's handles.
 Opened: TypeAlias = tuple[bytes, bytes, list[_native.Part], list[_native.Part]]
@@ -28,10 +28,10 @@ def pack(value: object, signature: str, arrays: list[_native.View], handles: lis
     def replace(item: Any) -> object:  # noqa: ANN401
         if isinstance(item, np.generic) and item.dtype.kind in "biuf":
             return item.item()
-        if handles is not None and isinstance(getattr(item, "_core", None), _native.Handle):
+        if handles is not None and is_handle(item):
             handles.append(item._core)
             return reference(OPERAND, len(handles) - 1)
-        if isinstance(item, np.ndarray) or hasattr(item, "__dlpack__"):
+        if isinstance(item, np.ndarray) or hasattr(type(item), "__dlpack__"):
             arrays.append(readable(item))
             return reference(TENSOR, len(arrays) - 1)
         if isinstance(item, int):
@@ -45,8 +45,16 @@ def pack(value: object, signature: str, arrays: list[_native.View], handles: lis
     return (msgpack.packb(signature) if signature else NO_SIGNATURE) + packed  # type: ignore[no-any-return, unused-ignore]
 
 
-def unpack(opened: Opened, convert: Callable[[int, _native.Part], object], *, lists: bool) -> Any:  # noqa: ANN401
-    """`convert` is given each reference's kind and tensor. Without `lists` it makes tuples, which can be keys."""
+def _as_key(key: object) -> object:
+    return tuple(map(_as_key, key)) if type(key) is list else key
+
+
+def _to_dict(pairs: Iterable[tuple[object, object]]) -> dict[object, object]:
+    return {_as_key(key): value for key, value in pairs}
+
+
+def unpack(opened: Opened, convert: Callable[[int, _native.Part], object]) -> Any:  # noqa: ANN401
+    """`convert` is given each reference's kind and tensor."""
     _, packed, parts, operands = opened
 
     def resolve(kind: int, data: bytes) -> object:
@@ -57,7 +65,7 @@ def unpack(opened: Opened, convert: Callable[[int, _native.Part], object], *, li
 
     try:
         return msgpack.unpackb(
-            packed, ext_hook=resolve, use_list=lists, strict_map_key=False, unicode_errors="surrogateescape"
+            packed, ext_hook=resolve, object_pairs_hook=_to_dict, strict_map_key=False, unicode_errors="surrogateescape"
         )
     except (TypeError, ValueError) as error:
         raise Error(Code.invalid_argument, f"the value cannot be decoded: {error}") from error
@@ -75,7 +83,15 @@ def decode(opened: Opened, kind: ValueType, *, writable: bool = True) -> Any:  #
     if found and kind.signature and found != kind.signature:
         raise Error(Code.invalid_argument, f"the value is a {found}, and not a {kind.signature}")
 
-    def convert(reference: int, part: _native.Part) -> object:
-        return part.array(False).tolist() if reference == NUMBERS else part.array(writable)
+    lists: set[int] = set()
 
-    return kind.read(unpack(opened, convert, lists=not kind.signature))
+    def convert(reference: int, part: _native.Part) -> object:
+        if reference != NUMBERS:
+            return part.array(writable)
+        numbers = part.array(False)
+        if numbers.ndim != 1 or id(part) in lists:  # either would let a few bytes take any amount of memory
+            raise ValueError("a list of numbers has several axes, or is used twice")
+        lists.add(id(part))
+        return numbers.tolist()
+
+    return kind.read(unpack(opened, convert))

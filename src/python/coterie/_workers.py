@@ -22,7 +22,10 @@ def worker_main(ops: Registry | None = None, arguments: Sequence[str] | None = N
 
 
 class LocalWorkers:
-    """Worker processes on this host's loopback address. They end with a `with`, and with this process however it ends."""
+    """Worker processes on this host's loopback address.
+
+    They end with a `with`, once neither this object nor a context on its `cluster` is left, or with this process.
+    """
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class LocalWorkers:
         """The workers that have been neither stopped nor killed through this object."""
         spec = ClusterSpec()
         spec._core = self._core.cluster()
+        spec._owner = self
         return spec
 
     def add(self) -> tuple[str, int, str]:

@@ -33,10 +33,12 @@ class Baton {
 
   // For a driver that could not take it.
 
-  /// Makes the baton `wanted`. `take_unless` must follow.
+  /// Makes the baton `wanted`. One of the next two must follow.
   void join_queue() noexcept { ++waiting_drivers_; }
   /// Takes the baton and returns true, unless `done` is set first.
   bool take_unless(const bool& done);
+  /// Like `take_unless`, for a driver that has nothing to wait for after `close`.
+  bool take_unless_closed() { return take_unless(closed_); }
   /// Waits for `done`, and takes nothing.
   void await(const bool& done);
   /// Sets a flag that one of those two is waiting for.

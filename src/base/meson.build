@@ -15,6 +15,7 @@ sources += files(
   'recycler.cpp',
   'runtime.cpp',
   'scope.cpp',
+  'shared_loop.cpp',
   'strand.cpp',
   'threads.cpp',
   'version.cpp',

@@ -14,6 +14,7 @@
 
 #include "base/checked_mutex.hpp"
 #include "base/control_group.hpp"
+#include "base/shared_loop.hpp"
 
 namespace coterie {
 
@@ -91,28 +92,39 @@ std::size_t usable_cores() noexcept {
 
 class Threads::Pool : public std::enable_shared_from_this<Pool> {
  public:
-  void submit(Job job, std::size_t most_threads) {
+  void submit(Job job, std::size_t most_threads, bool brief) {
     std::unique_lock lock(mutex_);
     if (stopped_) return;
+    if (brief && !loop_) share_loop();
     if (jobs_.size() >= workers_.size() - busy_ && workers_.size() < most_threads) add_worker();
-    jobs_.push_back(std::move(job));
-    has_jobs_.store(true, std::memory_order_relaxed);
-    const bool is_seen = lingering_ && jobs_.size() == 1;
+    brief = brief && loop_;
+    jobs_.push_back({std::move(job), brief});
+    other_jobs_ += brief ? 0 : 1;
+    // The guest runs all brief jobs. For any other it stops being the guest, and counts as a thread like the rest.
+    const bool interrupts = guest_ != nullptr && (jobs_.size() == 1 || !brief);
+    if (!brief) guest_ = nullptr;
+    const bool wakes = guest_ == nullptr;
     lock.unlock();
-    if (!is_seen) wake_.notify_one();
+    if (interrupts) loop_->interrupt();
+    if (wakes) wake_.notify_one();
   }
 
   void stop() noexcept {
-    std::deque<Job> dropped;
+    std::deque<Queued> dropped;
     std::unique_lock lock(mutex_);
     if (std::exchange(stopping_, true)) return;
+    if (std::exchange(guest_, nullptr) != nullptr) {
+      lock.unlock();
+      loop_->interrupt();
+      lock.lock();
+    }
     // Kernels that have been told to stop, or have just reported their result, need only a moment more.
     idle_.wait_for(lock, grace, [this] { return busy_ == 0 && jobs_.empty(); });
     stopped_ = true;
     dropped.swap(jobs_);
     wake_.notify_all();
     for (Worker& worker : workers_) {
-      if (worker.busy) worker.thread.detach();
+      if (worker.busy || worker.visiting) worker.thread.detach();  // a guest may be this very thread
     }
     lock.unlock();
     for (Worker& worker : workers_) {
@@ -122,12 +134,47 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
 
  private:
   static constexpr std::chrono::milliseconds grace{20};
-  static constexpr std::chrono::microseconds linger_time{30};
 
   struct Worker {
     std::thread thread;
     bool busy = false;
+    bool visiting = false;
   };
+
+  struct Queued {
+    Job job;
+    bool brief = false;
+  };
+
+  void share_loop() {
+    SharedLoop* loop = SharedLoop::current();
+    if (loop == nullptr) return;
+    loop_ = loop->shared_from_this();
+    loop->on_taken_back([weak = weak_from_this()] {
+      if (const auto self = weak.lock()) self->dismiss_guest();
+    });
+  }
+
+  /// Its job may not be brief after all, so the others must not wait behind it.
+  void dismiss_guest() {
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(guest_, nullptr) != nullptr && !jobs_.empty()) wake_.notify_all();
+  }
+
+  /// Runs the loop until there is a job, or else for one turn.
+  void visit(Worker& worker, std::unique_lock<std::mutex>& lock) {
+    const auto has_work = [&] {
+      const std::lock_guard inner(mutex_);
+      return guest_ != &worker || !jobs_.empty();
+    };
+    worker.visiting = true;
+    lock.unlock();
+    const bool running = loop_->visit(std::cref(has_work));
+    lock.lock();
+    worker.visiting = false;
+    if (!running && guest_ == &worker) guest_ = nullptr;
+    if (guest_ != &worker) loop_->hand_back();
+  }
 
   void add_worker() {
     Worker& worker = workers_.emplace_back();
@@ -139,46 +186,49 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
     }
   }
 
-  /// Waking a thread costs more than a short kernel does, so one thread looks for the next job for a moment before it
-  /// sleeps. It yields meanwhile, since it may share its core with the loop that has that job.
-  void linger(std::unique_lock<std::mutex>& lock) {
-    lingering_ = true;
-    lock.unlock();
-    const auto until = std::chrono::steady_clock::now() + linger_time;
-    while (!has_jobs_.load(std::memory_order_relaxed) && std::chrono::steady_clock::now() < until)
-      std::this_thread::yield();
-    lock.lock();
-    lingering_ = false;
-  }
-
   void serve(Worker& worker) {
+    constexpr int most_jobs_between_visits = 32;
     std::unique_lock lock(mutex_);
-    for (;;) {
+    for (int left_before_visit = 0;;) {
+      if (guest_ == &worker && (jobs_.empty() || left_before_visit-- == 0)) {
+        visit(worker, lock);
+        left_before_visit = most_jobs_between_visits;
+        continue;
+      }
+      const bool was_guest = guest_ == &worker;
       wake_.wait(lock, [this] { return stopped_ || !jobs_.empty(); });
       if (stopped_) return;
-      Job job = std::move(jobs_.front());
+      Queued next = std::move(jobs_.front());
       jobs_.pop_front();
-      has_jobs_.store(!jobs_.empty(), std::memory_order_relaxed);
+      other_jobs_ -= next.brief ? 0 : 1;
       worker.busy = true;
       ++busy_;
       lock.unlock();
-      std::exchange(job, Job())();
+      std::exchange(next.job, Job())();
       lock.lock();
       worker.busy = false;
       --busy_;
       if (stopping_) idle_.notify_all();
-      if (jobs_.empty() && !lingering_ && !stopping_) linger(lock);
+      if (next.brief && guest_ == nullptr && !stopping_ && other_jobs_ == 0) {
+        guest_ = &worker;
+        left_before_visit = 0;  // the owner watches over a guest only once it has given up the loop
+      }
+      if (was_guest && guest_ != &worker) loop_->hand_back();
     }
   }
 
   std::mutex mutex_;
   std::condition_variable wake_;
   std::condition_variable idle_;
-  std::deque<Job> jobs_;
+  std::deque<Queued> jobs_;
+  /// Set once, at the first brief job that comes from such a loop.
+  std::shared_ptr<SharedLoop> loop_;
+  /// The thread that runs `loop_` whenever it has no job. While there is one, all queued jobs are brief.
+  Worker* guest_ = nullptr;
   std::list<Worker> workers_;
   std::size_t busy_ = 0;
-  std::atomic<bool> has_jobs_{false};
-  bool lingering_ = false;
+  /// The queued jobs that are not brief.
+  std::size_t other_jobs_ = 0;
   bool stopping_ = false;
   bool stopped_ = false;
 };
@@ -186,12 +236,12 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
 Threads::Threads(std::size_t count, Compute host)
     : count_(count != 0 ? count : usable_cores()), host_(std::move(host)), pool_(std::make_shared<Pool>()) {}
 
-void Threads::submit(Job job) {
+void Threads::submit(Job job, bool brief) {
   if (host_) {
     before_user_code("a host's scheduler");
     if (!stopped_) host_(std::move(job));
   } else {
-    pool_->submit(std::move(job), count_);
+    pool_->submit(std::move(job), count_, brief);
   }
 }
 

@@ -1,5 +1,5 @@
 #include <coterie/base/async.hpp>
-#include <coterie/base/runtime.hpp>
+
 #include <coterie/kernel/file_ops.hpp>
 #include <coterie/server/server.hpp>
 
@@ -11,6 +11,7 @@
 
 #include <asio/signal_set.hpp>
 
+#include "base/shared_loop.hpp"
 #include "cluster/place.hpp"
 #include "command/commands.hpp"
 #include "command/exporter.hpp"
@@ -128,7 +129,7 @@ int execute(const WorkerCommand& command, Registry ops, const std::string& name)
   try {
     ServerOptions options = options_for(command, std::move(ops));
     options.log = lines.sink();
-    sync_wait(serve_until_signalled(std::move(options), command.metrics, command.grace));
+    SharedLoop::run(serve_until_signalled(std::move(options), command.metrics, command.grace));
     return 0;
   } catch (...) {
     lines.log_fatal(name + ": " + to_error(std::current_exception()).what());

@@ -1,8 +1,21 @@
 // The executor's part in calls of procedures. Each `invoke` gets exactly one `Answer`, unless the session ends first.
 
+#include <algorithm>
+
 #include "dataflow/executor.hpp"
 
 namespace coterie::detail {
+
+namespace {
+
+constexpr std::uint64_t brief_nanoseconds = 5'000;
+constexpr int most_brevity = 16;
+
+}  // namespace
+
+bool Executor::is_brief(std::uint32_t procedure) const noexcept {
+  return procedure < brevity_.size() && brevity_[procedure] >= most_brevity / 2;
+}
 
 void Executor::open_call(Node* node, const CallDetails& details) {
   if (!calls_.insert(node->instruction.id, node)) throw Error(Code::data_loss, "two calls have the same id");
@@ -50,6 +63,10 @@ void Executor::end_call(Node* node, std::span<Tensor> outputs, FailurePtr failur
   const CallState& call = *node->call;
   calls_.take(instruction.id);
   if (call.stage == CallState::Stage::withdrawn) return;
+  // One slow call may only have lost its core for a moment, but a mistake stalls the loop, so two count for much.
+  brevity_.resize(device_set_->ops().size());
+  const int change = call.nanoseconds_run < brief_nanoseconds ? 1 : -most_brevity / 2;
+  brevity_[instruction.op] = static_cast<std::int8_t>(std::clamp(brevity_[instruction.op] + change, 0, most_brevity));
   if (call.must_stop()) {  // the kernel may have returned half a result
     const Error error = call.is_late() ? Error(Code::deadline_exceeded, "the call's timeout ran out")
                                        : Error(Code::cancelled, "the call was cancelled");

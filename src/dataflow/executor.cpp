@@ -148,6 +148,7 @@ void Executor::launch(Node* node, bool small) {
                 node->updates,
                 node->call,
                 node->shared_turn};
+  launch.brief = node->call && is_brief(node->instruction.op);
   launch.done = completion_for(node, stopwatch);
   if (launch.op->coroutine) {
     node->coroutine = start_coroutine(std::move(launch), strand_, small);

@@ -134,6 +134,7 @@ class Executor : public std::enable_shared_from_this<Executor> {
   // Procedures: calls.cpp.
   void open_call(Node* node, const CallDetails& details);
   bool decline(Node* node);
+  bool is_brief(std::uint32_t procedure) const noexcept;
   void end_call(Node* node, std::span<Tensor> outputs, FailurePtr failure);
 
   // Collectives: collective_op.cpp.
@@ -171,6 +172,8 @@ class Executor : public std::enable_shared_from_this<Executor> {
   IdMap<IntrusiveList<Node, &Node::in_turn_queue>>
       turn_queues_;  // for each variable or ordered name, its ops in the order of their arrival
   IdMap<Node*> calls_;
+  /// For each procedure, by its number: it rises with each brief call, and falls with any other.
+  std::vector<std::int8_t> brevity_;
   Node* first_ready_ = nullptr;
   Node* last_ready_ = nullptr;
   std::vector<Slot*> locals_;   // of the call being installed

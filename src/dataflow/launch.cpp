@@ -82,9 +82,9 @@ JobLabelPtr label_of(const Launch& launch) {
   return label_for(*launch.device_context, &launch.op->name, launch.step.get());
 }
 
-void submit(Threads& threads, Job job) noexcept {
+void submit(Threads& threads, Job job, bool brief = false) noexcept {
   try {
-    threads.submit(std::move(job));
+    threads.submit(std::move(job), brief);
   } catch (...) {  // NOLINT(bugprone-empty-catch): the job was dropped unrun, which has failed its op.
   }
 }
@@ -113,7 +113,8 @@ ComputeStrand compute_strand_for(const std::shared_ptr<Strand>& strand, Launch& 
 void start(Launch launch) noexcept {
   const std::shared_ptr<Threads> threads = launch.device_context->threads;
   JobLabelPtr label = label_of(launch);
-  submit(*threads, Job(std::make_shared<KernelWork>(std::move(launch)), std::move(label)));
+  const bool brief = launch.brief;
+  submit(*threads, Job(std::make_shared<KernelWork>(std::move(launch)), std::move(label)), brief);
 }
 
 std::unique_ptr<Scope> start_coroutine(Launch launch, const std::shared_ptr<Strand>& strand, bool on_strand) {

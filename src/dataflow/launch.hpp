@@ -46,6 +46,8 @@ struct Launch {
   std::uint64_t updates = 0;
   std::shared_ptr<CallState> call{};
   std::shared_ptr<void> shared_turn{};
+  /// See `Threads::submit`.
+  bool brief = false;
 };
 
 /// Hands a plain kernel to the device's threads. If they drop it, or refuse it, it ends with an error.

@@ -28,6 +28,8 @@ inline constexpr co::Procedure<Ran(co::Tensor)> where{"where"};
 inline constexpr co::Procedure<int(int)> square{"square"};
 /// Adds one to the store's key `KEY/began`, and waits until `KEY/go` is set.
 inline constexpr co::Procedure<Ran(std::string)> hold{"hold"};
+/// Takes no time, or keeps its thread for a minute, and heeds no request to stop.
+inline constexpr co::Procedure<void(bool)> stall{"stall"};
 /// Adds one to the key, and then takes so many microseconds.
 inline constexpr co::Procedure<void(std::string, int)> count_run{"count_run"};
 
@@ -56,6 +58,9 @@ inline co::Registry all() {
     if (n < 0) throw std::invalid_argument("it is negative");
     if (n == 666) kill(getpid(), SIGKILL);
     return n * n;
+  });
+  ops.add(stall, [](bool does) {
+    if (does) std::this_thread::sleep_for(std::chrono::minutes(1));
   });
   ops.add(hold, await_go).add(count_run, count_and_sleep);
   return ops;

@@ -65,6 +65,26 @@ TEST_CASE("a rolling restart under load fails no call, and runs none twice") {
   CHECK(std::cmp_equal(farm.counter("runs"), pool.stats().submitted));
 }
 
+TEST_CASE(
+    "a procedure that has always been brief, and then blocks, holds up neither other calls nor the worker's end") {
+  Farm farm;
+  co::LocalWorkers processes(1, {{POOL_WORKER}, {"--threads", "2", "--grace", "0"}});
+  farm.spec = processes.cluster();
+  farm.connect();
+  const co::Device worker = farm.worker(0);
+  for (int round = 0; round < 20; ++round) {
+    for (int i = 0; i < 20; ++i) farm.wait(worker.call(procedures::stall, false));
+    farm.wait(farm.ctx.pool().map(procedures::stall, std::vector<bool>(100)));
+    farm.wait(worker.call(procedures::count_run, "runs", 100));
+  }
+  for (int i = 0; i < 20; ++i) farm.wait(worker.call(procedures::stall, false));
+  Pending<> blocked = farm.start(worker.call(procedures::stall, true));
+  farm.wait(worker.call(procedures::stall, false));
+  for (int i = 0; i < 100; ++i) CHECK(farm.wait(worker.call(procedures::square, i)) == i * i);
+  CHECK(processes.stop(0) == 0);
+  CHECK(blocked.error().code() == co::Code::unavailable);
+}
+
 TEST_CASE("a draining worker finishes what runs, and takes nothing new") {
   const Farm farm(2);
   const co::Pool pool = farm.ctx.pool();

@@ -26,7 +26,8 @@ class Threads {
 
   std::size_t count() const noexcept { return count_; }
   bool hosted() const noexcept { return static_cast<bool>(host_); }
-  void submit(Job job);
+  /// A `brief` job is likely to take less time than waking a thread does: see `SharedLoop`.
+  void submit(Job job, bool brief = false);
 
   /// Calls `body(begin, end)` for disjoint pieces of `[0, size)`, none shorter than `grain` unless `size` is, and
   /// rethrows what the first of them threw. The caller runs pieces too and waits only for pieces that have started, so

@@ -8,7 +8,7 @@
 namespace coterie {
 
 /// `coterie worker` with your own ops: the whole of a `main`. It takes that command's flags, with or without the word
-/// `worker` before them, prints `listening on HOST:PORT`, and serves on this thread. SIGTERM drains it, and
+/// `worker` before them, prints `listening on HOST:PORT`, and serves until a signal: SIGTERM drains it, and
 /// SIGINT or a second signal stops it.
 ///
 /// Returns the exit code: 0 after a signal, 2 for a bad command line, and 1 for any other failure, which it prints.

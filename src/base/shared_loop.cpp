@@ -32,6 +32,7 @@ void SharedLoop::run(Async<> body) {
                    });
     const std::function<void()> first = [&] {
       if (self->on_taken_back_) self->on_taken_back_();
+      if (baton.wanted()) loop.pause();  // an earlier guest may have run the task that asks for it
     };
     for (self->run_once(first); !loop.stopped(); self->run_once(first)) {
       baton.put_down(!baton.wanted());

@@ -102,11 +102,12 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
     other_jobs_ += brief ? 0 : 1;
     // The guest runs all brief jobs. For any other it stops being the guest, and counts as a thread like the rest.
     const bool interrupts = guest_ != nullptr && (jobs_.size() == 1 || !brief);
-    if (!brief) guest_ = nullptr;
+    const bool dismisses = !brief && std::exchange(guest_, nullptr) != nullptr;
+    const bool others_wait = dismisses && jobs_.size() > 1;  // nobody was woken for those
     const bool wakes = guest_ == nullptr;
     lock.unlock();
     if (interrupts) loop_->interrupt();
-    if (wakes) wake_.notify_one();
+    if (wakes) others_wait ? wake_.notify_all() : wake_.notify_one();
   }
 
   void stop() noexcept {
@@ -114,6 +115,7 @@ class Threads::Pool : public std::enable_shared_from_this<Pool> {
     std::unique_lock lock(mutex_);
     if (std::exchange(stopping_, true)) return;
     if (std::exchange(guest_, nullptr) != nullptr) {
+      wake_.notify_all();
       lock.unlock();
       loop_->interrupt();
       lock.lock();

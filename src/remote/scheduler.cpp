@@ -17,6 +17,8 @@ constexpr Duration review_period = 10ms;
 /// How long a suspect waits for a worker that is idle, or for the pool to have a second one; and how long one that has
 /// been lost only once may keep threads idle.
 constexpr Duration suspect_patience = 1s;
+/// How long suspects take turns on two workers. After that they may be waiting for each other.
+constexpr Duration longest_turns = 1min;
 
 }  // namespace
 
@@ -146,6 +148,7 @@ void Scheduler::send(Worker& worker, const CallPtr& call, bool isolated) {
 
 /// Gives each suspect a worker that has no other. Returns false if the queue must wait, so that one becomes free.
 bool Scheduler::dispatch_suspects() {
+  bool has_place = true;
   for (auto suspect = suspects_.begin(); suspect != suspects_.end() && workers_.live() != 0;) {
     const CallPtr call = suspect->call;
     const bool patient = port_->now() - suspect->since < suspect_patience;
@@ -164,8 +167,16 @@ bool Scheduler::dispatch_suspects() {
       if (is_last_worker && !queue_.empty() && queue_.front()->id <= suspect->queued_through) return true;
       const bool lost_once = call->rare->lost_with.size() == 1;
       const bool isolated = patient || !lost_once;
-      Worker* worker = isolated ? workers_.choose(patient ? Load::idle : Load::has_thread) : place_among_others();
-      if (worker == nullptr) return !isolated && workers_.choose(Load::has_thread) != nullptr;
+      const bool takes_turns = !isolated && workers_.live() == 2 && port_->now() - suspect->since < longest_turns;
+      Worker* worker = !takes_turns ? workers_.choose(patient ? Load::idle : Load::has_thread)
+                       : has_place  ? without_suspect()
+                                    : nullptr;
+      if (worker == nullptr && (!takes_turns || workers_.choose(Load::has_thread) == nullptr)) return false;
+      if (worker == nullptr) {
+        has_place = false;
+        ++suspect;
+        continue;
+      }
       suspect = suspects_.erase(suspect);
       on_probation_ = on_probation_ || (isolated && lost_once && worker->threads > 1);
       send(*worker, call, isolated || worker->threads == 1);
@@ -174,16 +185,14 @@ bool Scheduler::dispatch_suspects() {
   return true;
 }
 
-/// A worker for a suspect that need not be alone. Of two workers each takes one suspect at a time: were one lost again,
-/// all its suspects would be kept from the other.
-Scheduler::Worker* Scheduler::place_among_others() {
-  if (workers_.live() != 2) return workers_.choose(Load::has_thread);
+/// Of two workers each takes one suspect at a time: were one lost again, all its suspects would be kept from the other.
+Scheduler::Worker* Scheduler::without_suspect() {
   const auto is_suspect = [](const PoolWorkers::Flight& flight) {
     return flight.call->rare && !flight.call->rare->lost_with.empty();
   };
   Worker* found = nullptr;
   workers_.for_each([&](Worker& worker) {
-    if (worker.load <= Load::has_thread && std::ranges::none_of(worker.flights, is_suspect)) found = &worker;
+    if (worker.load != Load::full && std::ranges::none_of(worker.flights, is_suspect)) found = &worker;
   });
   return found;
 }

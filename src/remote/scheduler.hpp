@@ -48,7 +48,7 @@ class Scheduler final : public CallListener, public std::enable_shared_from_this
   void requeue(CallPtr call);
   void dispatch(Worker* freed);
   bool dispatch_suspects();
-  Worker* place_among_others();
+  Worker* without_suspect();
   void feed(Worker& worker);
   CallPtr next_for(Worker& worker);
   void send(Worker& worker, const CallPtr& call, bool isolated = false);

@@ -62,8 +62,9 @@ Async<StoreCall::Reply> StoreHost::wait_at_barrier(std::shared_ptr<StoreHost> se
   arrival.spawn(arrive(self, std::move(call), passed.promise()));
   // Cancellation runs this function, and leaves the future to the holder's answer.
   Scope leaving(co_await asio::this_coro::executor);
+  bool is_leaving = false;
   std::function<void()> on_cancel = [&, promise = passed.promise()] {
-    leaving.spawn(leave_barrier(self, leave, state, promise));
+    if (!std::exchange(is_leaving, true)) leaving.spawn(leave_barrier(self, leave, state, promise));
   };
   co_await asio::this_coro::throw_if_cancelled(false);
   try {

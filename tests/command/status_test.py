@@ -85,7 +85,7 @@ class Tasks(Case):
             self.assertEqual(self.report(cluster_of(worker))["tasks"][0]["links"], [])
         eventually(lambda: descriptors() <= before)
         self.assertEqual(worker.end(), 0)
-        self.assertRegex(worker.log(), r"^\S+ info: stopping on SIGTERM\n$")
+        self.assertRegex(worker.log(), r"^\S+ info: stopping on SIGTERM, once drained\n$")
 
     def test_secret(self) -> None:
         (self.folder / "key").write_text("open-sesame")

@@ -38,7 +38,7 @@ class Logs(Case):
             self.assertEqual(list(line), ["time", "level", "message"])
             datetime.strptime(line["time"], "%Y-%m-%dT%H:%M:%S.%f%z")
         self.assertEqual({line["level"] for line in lines}, {"info", "warning"})
-        self.assertEqual(lines[-1]["message"], "stopping on SIGTERM")
+        self.assertEqual(lines[-1]["message"], "stopping on SIGTERM, once drained")
         self.assertNotIn("open-", worker.log())
 
     def test_a_failed_start_is_json_too(self) -> None:

@@ -372,7 +372,7 @@ TEST_CASE("a bad dtype, shape or length is refused before allocation", "[frames]
     check_refused(wire, "malformed");
   }
   SECTION("an unknown instruction") {
-    check_refused(wire_of({Batch{.program = {.instructions = {{.kind = Instruction::Kind{9}}}}}}), "no known kind");
+    check_refused(wire_of({Batch{.program = {.instructions = {{.kind = Instruction::Kind{10}}}}}}), "no known kind");
   }
   SECTION("a stage that is never sent") { check_refused(wire_of({Value{Value::Stage::announced}}), "stage"); }
   SECTION("a list that is longer than its frame") {

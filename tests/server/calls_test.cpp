@@ -171,22 +171,27 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
   const View::Member member{2, task(1), "h:1", 3, co::Error(co::Code::aborted, "lost", "t", "op"), {"GPU"}};
   const auto view = std::make_shared<const View>(View{3, {{0, client_task()}, member}, 4});
   const ViewDelta delta{6, 7, {member}, {1}, {{3, 4, 2}}};
-  const std::vector<Request> requests{CreateContext{{9, 1s, 2s, {}, co::Transport::tcp}, 2, 1, view},
-                                      Attach{1, 2, 3, 4},
-                                      Explain{1, 2, 3},
-                                      KeepAlive{},
-                                      UpdateView{delta},
-                                      GetStats{},
-                                      CloseContext{},
-                                      Greet{contact, task(0), 7, true, 2s, "10.0.0.1", true},
-                                      RegisterAddress{{contact}},
-                                      GetStepIds{{5, 6}, true},
-                                      AwaitGroupView{"group", 1, 2, 3, 4, 5, 6, {7, true}, true},
-                                      Ping{},
-                                      GetStatus{true},
-                                      Tracing{Tracing::Action::collect, 8, 0},
-                                      ResetLink{1, 2, "why"},
-                                      Retire{}};
+  const std::vector<Request> requests{
+      CreateContext{{9, 1s, 2s, {}, co::Transport::tcp}, 2, 1, view},
+      Attach{1, 2, 3, 4},
+      Explain{1, 2, 3},
+      KeepAlive{},
+      UpdateView{delta},
+      GetStats{},
+      CloseContext{},
+      Greet{contact, task(0), 7, true, 2s, "10.0.0.1", true},
+      RegisterAddress{{contact}},
+      GetStepIds{{5, 6}, true},
+      AwaitGroupView{"group", 1, 2, 3, 4, 5, 6, {7, true}, true},
+      Ping{},
+      GetStatus{true},
+      Tracing{Tracing::Action::collect, 8, 0},
+      ResetLink{1, 2, "why"},
+      Retire{},
+      StoreCall{StoreCall::Action::compare_set, "key", "new", "old", -3, true, {task(0)}},
+      Drain{true},
+      Enlist{{"worker", "h:1", 7}},
+      ListWorkers{5}};
   CHECK(requests.size() == std::variant_size_v<Request>);
   for (const Request& request : requests) {
     const auto bytes = encode_request(3, request);
@@ -206,7 +211,9 @@ TEST_CASE("every request and reply reads back as it was written", "[calls]") {
                                    GetStepIds::Reply{{1}},
                                    GroupView{1, named_group_bit + 2, {contact}, {{7, true}}, true},
                                    co::TaskStatus{.version = "1", .links = {{contact.task, 9}}, .waits = {wait}},
-                                   Tracing::Reply{1, {record}, {"Op"}, 2, true, "host"}};
+                                   Tracing::Reply{1, {record}, {"Op"}, 2, true, "host"},
+                                   StoreCall::Reply{true, "value", -4, {"a", "b"}},
+                                   ListWorkers::Reply{5, {{"worker", "h:1", 7}}}};
   CHECK(replies.size() == std::variant_size_v<Reply>);
   for (const Reply& reply : replies) {
     const auto bytes = encode_answer(3, reply);

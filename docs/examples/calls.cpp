@@ -88,9 +88,7 @@ co::Async<> run() {
 
 }  // namespace
 
-int main() try {
-  co::sync_wait(run());
-} catch (const std::exception& error) {
+int main() try { co::sync_wait(run()); } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;
 }

@@ -39,7 +39,7 @@ def test_the_stub_lists_what_the_extension_has():
 
     nodes = ast.parse(Path(coterie.__file__).with_name("_native.pyi").read_text()).body
     stubs = {node.name: node for node in nodes if hasattr(node, "name")}
-    assert public(stubs) | {"version"} == public(dir(_native))
+    assert public(stubs) | {"version", "pickle_procedure"} == public(dir(_native))
     for name in public(stubs):
         if inspect.isclass(real := getattr(_native, name)) and not hasattr(real, "__members__"):
             classes = [stubs[name], *(stubs[base.id] for base in stubs[name].bases if isinstance(base, ast.Name))]

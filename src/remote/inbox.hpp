@@ -56,7 +56,7 @@ class PoolInbox {
     const std::lock_guard lock(mutex_);
     if (stats_.unfinished() <= most) return std::nullopt;
     if (sweeps_.due(waiters_.size())) std::erase_if(waiters_, [](const auto& entry) { return !entry.second.wanted(); });
-    const Future<> reached;
+    Future<> reached;
     waiters_.emplace(most, reached.promise());
     return reached;
   }

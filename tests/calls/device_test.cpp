@@ -103,7 +103,8 @@ TEST_CASE("ordered calls run in the order of their issue, past one that fails") 
   for (int n = 0; n < 1000; ++n) std::ignore = actor.call(push, n);
   co::Async<> failing = actor.call(push, -1);
   CHECK(cluster.wait(cluster.worker(0).ordered("list").call(pushed)) == numbers_below(1000));
-  CHECK(cluster.error_of(std::move(failing)).code() == co::Code::invalid_argument);
+  const co::Error error = cluster.error_of(std::move(failing));
+  CHECK(error.code() == co::Code::invalid_argument);
 }
 
 TEST_CASE("an ordered call that waits for its turn, or is given up, holds up no other") {

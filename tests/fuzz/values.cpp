@@ -32,7 +32,7 @@ struct Record {
 using Inflating = std::vector<std::optional<std::array<double, 4096>>>;
 
 Tensor with_parts(std::string_view input) {
-  const Tensor head = Tensor::from_bytes(coterie::DType::u8, {input.size()}, std::as_bytes(std::span(input)));
+  Tensor head = Tensor::from_bytes(coterie::DType::u8, {input.size()}, std::as_bytes(std::span(input)));
   if (input.empty()) return head;
   return coterie::detail::make_bundle(head, {Tensor::zeros(coterie::DType::f64, {200}), Tensor::scalar(1)});
 }

@@ -49,7 +49,8 @@ class Procedure<R(Parameters...)> {
       (detail::check_value<R>() && ... && detail::check_value<std::remove_cvref_t<Parameters>>());
 
  private:
-  static_assert(is_valid || true, "this only makes the compiler check the types where the procedure is declared");
+  static_assert(std::is_class_v<std::bool_constant<is_valid>>,
+                "this only makes the compiler check the types where the procedure is declared");
 
   std::string_view name_;
 };

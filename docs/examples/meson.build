@@ -24,6 +24,26 @@ nearest_neighbour = executable(
 )
 alias_target('demo', nearest_neighbour, coterie_program)
 
+pcre2 = dependency('libpcre2-8', required: false, disabler: true, include_type: 'system')
+generate = executable(
+  'generate',
+  'generate.cpp',
+  'gpt2/tokeniser.cpp',
+  dependencies: [coterie_dep, pcre2, dependency('CLI11', include_type: 'system'), dependency('nlohmann_json', include_type: 'system')],
+  override_options: ['optimization=1'],
+)
+if get_option('tests').allowed() and get_option('python') != ''
+  test(
+    'generate',
+    python,
+    args: ['-m', 'pytest', '-q', '-p', 'no:cacheprovider', files('../../tests/python/generate_test.py')],
+    env: python_tests['env'] + {'GENERATE': generate.full_path()},
+    depends: [generate, python_package],
+    suite: 'python',
+    timeout: 600,
+  )
+endif
+
 # Its time goes into the library's kernels.
 training = executable(
   'training',
@@ -65,7 +85,7 @@ if get_option('tests').allowed()
 endif
 
 if get_option('tests').allowed()
-  foreach name : ['calls', 'groups', 'peers', 'tour']
+  foreach name : ['calls', 'groups', 'models', 'peers', 'tour']
     test(name, executable(name, name + '.cpp', dependencies: coterie_dep, override_options: test_options), timeout: 120)
   endforeach
 endif

@@ -18,8 +18,10 @@
 #include <coterie/client/status.hpp>
 #include <coterie/format.hpp>
 #include <coterie/kernel/file_ops.hpp>
+#include <coterie/kernel/local_ops.hpp>
 #include <coterie/remote/pool.hpp>
 #include <coterie/server/local_workers.hpp>
 #include <coterie/server/server.hpp>
 #include <coterie/server/worker_main.hpp>
+#include <coterie/tensor/inspect.hpp>
 #include <coterie/tensor/npy.hpp>

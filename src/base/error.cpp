@@ -20,15 +20,40 @@ std::string_view to_string(Code code) noexcept {
   return index < names.size() ? names[index] : names.back();
 }
 
-Error::Error(Code code, std::string message, std::string task, std::string op) {
-  std::string what = op;
-  if (!task.empty()) what += (op.empty() ? "" : " on ") + task;
-  if (!what.empty()) what += ": ";
-  what += message;
-  text_ = std::make_shared<const Text>(Text{code, std::move(message), std::move(task), std::move(op), std::move(what)});
+Error::Error(Code code, std::string message, std::string task, std::string op)
+    : Error(Text{code, std::move(message), std::move(task), std::move(op)}) {}
+
+Error::Error(Text text) {
+  text.what = text.op;
+  if (!text.task.empty()) text.what += (text.op.empty() ? "" : " on ") + text.task;
+  if (!text.what.empty()) text.what += ": ";
+  text.what += text.message;
+  if (!text.where.empty()) text.what += " (issued " + text.where + ")";
+  text_ = std::make_shared<const Text>(std::move(text));
 }
 
 namespace detail {
+
+Error ErrorAccess::with_site(const Error& error, std::uint32_t site) {
+  if (site == 0 || error.text_->site != 0) return error;
+  Error::Text text = *error.text_;
+  text.site = site;
+  return Error(std::move(text));
+}
+
+Error ErrorAccess::with_where(const Error& error, std::string where) {
+  Error::Text text = *error.text_;
+  text.where = std::move(where);
+  text.site = 0;  // it would mean another line to another context
+  return Error(std::move(text));
+}
+
+Error ErrorAccess::with_names(const Error& error, std::string_view task, std::string_view op) {
+  Error::Text text = *error.text_;
+  if (text.task.empty()) text.task = task;
+  if (text.op.empty()) text.op = op;
+  return Error(std::move(text));
+}
 
 Error to_error(const std::exception_ptr& thrown) {
   try {
@@ -52,8 +77,7 @@ Error to_error(const std::exception_ptr& thrown) {
 }
 
 Error blame(const Error& error, std::string_view task, std::string_view op) {
-  return {error.code(), error.message(), error.task().empty() ? std::string(task) : error.task(),
-          error.op().empty() ? std::string(op) : error.op()};
+  return ErrorAccess::with_names(error, task, op);
 }
 
 }  // namespace detail

@@ -149,7 +149,7 @@ void CallTable::on_answer(MemberId from, Answer&& answer) {
   if (known == nullptr || known->member != from) return;
   const CallPtr call = in_flight_.take(answer.id).call;
   call->ticket = 0;
-  const FailurePtr failure = answer.outcome.failure;
+  const FailurePtr failure = outbox_->locate(answer.outcome.failure);
   // Only with handles can a pool's call fail of an op whose error `sync` must report unless the caller sees it.
   const bool has_handles = !call->handles().empty() || (call->rare && call->rare->had_handles);
   if (call->listener) {

@@ -56,20 +56,20 @@ Device mailbox_device(const Device& device) {
 }
 
 Async<> post_to(Device device, std::string mailbox, Tensor tensor) {
-  const Handle posted = mailbox_device(device).run(builtin::post, tensor, attr("name", mailbox));
+  const Handle posted = mailbox_device(device).run({builtin::post, {}}, tensor, attr("name", mailbox));
   tensor = {};
   co_await posted.ready();
 }
 
 Async<bool> try_post_to(Device device, std::string mailbox, Tensor tensor) {
-  const Handle posted = mailbox_device(device).run(builtin::try_post, tensor, attr("name", mailbox));
+  const Handle posted = mailbox_device(device).run({builtin::try_post, {}}, tensor, attr("name", mailbox));
   tensor = {};
   const Tensor accepted = co_await posted.fetch();
   co_return accepted.item<bool>();
 }
 
 Async<std::vector<std::string>> list_on(Device device, Lifetime lifetime) {
-  const Handle listed = device.run(builtin::list_resources, attr("lifetime", static_cast<int>(lifetime)));
+  const Handle listed = device.run({builtin::list_resources, {}}, attr("lifetime", static_cast<int>(lifetime)));
   const Tensor packed = co_await listed.fetch();
   std::vector<std::string> names;
   std::uint64_t length = 0;

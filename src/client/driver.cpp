@@ -146,7 +146,7 @@ void Driver::fail_batch(OutgoingBatch& outgoing) {
 }
 
 void Driver::fail_wait(const Promise<Tensor>& wait, const FailurePtr& failure) {
-  if (wait.fail(failure->error)) unseen_failures_.mark_seen(failure->origin);
+  if (wait.fail(outbox_->locate(failure)->error)) unseen_failures_.mark_seen(failure->origin);
 }
 
 /// Fails `wait` with the loss of `member`. A broken link does not show whether the worker has restarted, so while that
@@ -181,7 +181,7 @@ Async<> Driver::ask_for_cause(std::shared_ptr<Driver> self, std::shared_ptr<Memb
 void Driver::on_report(MemberId from, const Report& report) {
   outbox_->on_progress(*members_.at(from), report.ended, report.drained);
   for (const FailurePtr& failure : report.failures) {
-    unseen_failures_.record(failure);
+    unseen_failures_.record(outbox_->locate(failure));
     if (failure->error.code() != Code::resource_exhausted) continue;
     Outbox::Writer writer(*outbox_);
     ++writer.exhaustions();

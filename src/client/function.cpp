@@ -84,10 +84,11 @@ class FunctionState {
 
       Arguments arguments = gather(node.attributes);
       arguments.turn = node.turn;
+      arguments.function = node.function;
       for (const std::uint32_t value : node.inputs)
         arguments.add(std::array{is_tensor(call, value) ? values[value].to(device) : values[value]});
       for (const std::uint32_t value : node.predecessors) arguments.predecessors.push_back(&values[value]);
-      issue_op(device, node.op, std::move(arguments), outputs);
+      issue_op(device, {node.op, node.site}, std::move(arguments), outputs);
     }
     for (std::size_t i = 0; i < results.size(); ++i) results[i] = values[graph_.outputs[i]];
   }

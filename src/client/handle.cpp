@@ -2,6 +2,7 @@
 
 #include "client/driver.hpp"
 #include "client/trace.hpp"
+#include "kernel/builtin.hpp"
 
 namespace coterie {
 namespace {
@@ -70,6 +71,20 @@ Async<> await_value(std::shared_ptr<HandleState> state) {
   ended.take();
 }
 
+Async<detail::Description> read_description(Handle described) {
+  const Tensor fetched = co_await described.fetch();
+  const std::span<const std::int64_t> numbers = fetched.values<std::int64_t>();
+  if (numbers.empty() || static_cast<std::uint64_t>(numbers[0]) >= detail::dtype_count)
+    throw Error(Code::data_loss, "the description of the tensor has no dtype");
+  co_return detail::Description{static_cast<DType>(numbers[0]), Shape(numbers.subspan(1))};
+}
+
+template <class T>
+Async<T> field_of(Async<detail::Description> wait, T detail::Description::* field) {
+  const detail::Description description = co_await std::move(wait);
+  co_return description.*field;
+}
+
 }  // namespace
 
 detail::HandleState::~HandleState() {
@@ -91,6 +106,15 @@ Async<> Handle::ready() const {
   check_not_tracing(state_);
   return await_value(state_);
 }
+
+Async<detail::Description> detail::describe(const Handle& handle) {
+  check_not_tracing(ClientAccess::state(handle));
+  return read_description(handle.device().run({builtin::describe, {}}, handle));
+}
+
+Async<DType> Handle::dtype() const { return field_of(detail::describe(*this), &detail::Description::dtype); }
+
+Async<Shape> Handle::shape() const { return field_of(detail::describe(*this), &detail::Description::shape); }
 
 Device Handle::device() const { return ClientAccess::make<Device>(checked(state_).device); }
 

@@ -14,8 +14,8 @@ constexpr std::size_t most_attribute_bytes = 1U << 20U;
 
 class Issue {
  public:
-  Issue(const DeviceState& device, std::string_view op, Arguments& arguments)
-      : device_(device), op_(op), arguments_(arguments) {}
+  Issue(const DeviceState& device, OpName op, Arguments& arguments)
+      : device_(device), op_(op.text), site_(op.site), arguments_(arguments) {}
 
   /// Checks all that does not depend on the cluster's state. Returns the bytes of the inputs that are tensors.
   std::size_t check_arguments(bool tracing) const {
@@ -69,6 +69,8 @@ class Issue {
                 .predecessors = static_cast<std::uint16_t>(arguments_.predecessors.size()),
                 .attributes = static_cast<std::uint16_t>(arguments_.attributes.size()),
                 .op = number,
+                .peer = arguments_.function.empty() ? writer.sites().number_of(site_)
+                                                    : writer.sites().number_in(arguments_.function, site_),
                 .id = id,
                 .step = device_.step_id(),
                 .amount = arguments_.turn},
@@ -109,6 +111,7 @@ class Issue {
 
   const DeviceState& device_;
   const std::string_view op_;
+  const CallSite site_;
   Arguments& arguments_;
 };
 
@@ -126,7 +129,7 @@ std::uint32_t check_op(const Member& member, const DeviceState& device, std::str
               member.task.str(), std::string(op));
 }
 
-void issue_op(const Device& place, std::string_view op, Arguments&& arguments, std::span<Handle> outputs) {
+void issue_op(const Device& place, OpName op, Arguments&& arguments, std::span<Handle> outputs) {
   const std::shared_ptr<const DeviceState>& device = state_of(place);
   if (arguments.turn == 0) arguments.turn = device->turn;
   Issue issue(*device, op, arguments);
@@ -134,7 +137,7 @@ void issue_op(const Device& place, std::string_view op, Arguments&& arguments, s
     issue.check_arguments(true);
     if (!device->trace) {
       const Outbox::Writer locked(*device->context->outbox);
-      check_op(*member_of(*device, locked), *device, op, arguments.inputs.size(), outputs.size());
+      check_op(*member_of(*device, locked), *device, op.text, arguments.inputs.size(), outputs.size());
     }
     return trace->run(device, op, std::move(arguments), outputs);
   }
@@ -144,7 +147,7 @@ void issue_op(const Device& place, std::string_view op, Arguments&& arguments, s
   if (issue.write(outputs, lines)) device->context->outbox->send_early();
   const LogSink& sink = device->context->placement_log;
   if (!sink) return;
-  lines.push_back(fmt::format("running {} on {}", op, device->name.str()));
+  lines.push_back(fmt::format("running {} on {}", op.text, device->name.str()));
   for (const std::string& line : lines) log(sink, LogLevel::info, line);
 }
 

@@ -177,6 +177,13 @@ std::shared_ptr<const ClusterSnapshot> Outbox::snapshot() const {
   return snapshot_;
 }
 
+FailurePtr Outbox::locate(const FailurePtr& failure) const {
+  if (!failure || ErrorAccess::site(failure->error) == 0) return failure;
+  const std::lock_guard lock(mutex_);
+  return make_failure(ErrorAccess::with_where(failure->error, sites_.text_of(ErrorAccess::site(failure->error))),
+                      failure->origin);
+}
+
 /// Ops wait for the loop's next turn, so that those issued together share a write. But a producer on the loop's thread
 /// may compute before that turn. So the first op on an idle link leaves at once, and after a turn that came late, so do
 /// the first few of the next round.

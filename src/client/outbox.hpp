@@ -14,6 +14,7 @@
 #include "base/strand.hpp"
 #include "base/sweeps.hpp"
 #include "client/member.hpp"
+#include "client/sites.hpp"
 #include "wire/messages.hpp"
 
 namespace coterie::detail {
@@ -88,6 +89,7 @@ class Outbox {
 
     /// Whether the caller, who has issued an op, should `send_early`.
     bool should_send() noexcept { return filled_ || (outbox_.eager_ops_ != 0 && outbox_.eager_ops_-- != 0); }
+    Sites& sites() const noexcept { return outbox_.sites_; }
     /// Counts the `resource_exhausted` failures that tasks have reported. After one, an earlier put may have failed.
     std::uint64_t& exhaustions() noexcept { return outbox_.exhaustions_; }
 
@@ -119,6 +121,8 @@ class Outbox {
 
   std::shared_ptr<const ClusterSnapshot> snapshot() const;
   Async<> throttle();
+  /// `failure`, with the line of the op that it comes from.
+  FailurePtr locate(const FailurePtr& failure) const;
 
   /// Calls `collect_early` if this is the strand. Use it after `Writer::should_send`, once the lock is released.
   void send_early();
@@ -166,6 +170,7 @@ class Outbox {
   std::size_t congested_ = 0;
   std::vector<Promise<>> producers_;
   Sweeps sweeps_;
+  Sites sites_;
   std::optional<Error> closed_;
 };
 

@@ -129,6 +129,7 @@ class Planner {
                                   .predecessors = static_cast<std::uint16_t>(node.predecessors.size()),
                                   .attributes = static_cast<std::uint16_t>(node.attributes.size()),
                                   .op = number,
+                                  .peer = locked_.sites().number_in(node.function, node.site),
                                   .id = plan_.span,
                                   .step = node.device->step ? node.device->step->id : 0,
                                   .amount = node.turn};

@@ -8,7 +8,9 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include "base/checked_mutex.hpp"
@@ -51,6 +53,10 @@ struct ContextState {
   std::atomic<std::size_t> traces_open{0};
   CheckedMutex traces_mutex;
   std::map<std::thread::id, Trace*> traces;
+
+  /// See `Context::variables`.
+  CheckedMutex variables_mutex;
+  std::set<std::tuple<std::string, DeviceName, Lifetime>> variables;
 };
 
 struct StepState {
@@ -133,6 +139,9 @@ struct ClientAccess {
   static auto& state(Public& object) noexcept {
     return object.state_;
   }
+  static Handle issue(const Variable& variable, OpName op, Arguments arguments) {
+    return variable.issue(op, std::move(arguments));
+  }
   template <class Public, class State>
   static Public make(State state) {
     Public object;
@@ -148,6 +157,12 @@ const std::shared_ptr<Member>& member_of(const DeviceState& device, const Outbox
 /// The op's number on that member. Throws if the device has no such op, or the counts do not fit.
 std::uint32_t check_op(const Member& member, const DeviceState& device, std::string_view op, std::size_t inputs,
                        std::size_t outputs);
+
+struct Description {
+  DType dtype = DType::f32;
+  Shape shape;
+};
+Async<Description> describe(const Handle& handle);
 
 Function trace_function(const std::shared_ptr<ContextState>& context, std::string name, std::size_t parameters,
                         const std::function<std::vector<Handle>(std::span<Handle>)>& body);

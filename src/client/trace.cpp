@@ -82,13 +82,17 @@ std::uint32_t Trace::add(Graph::Node node) {
   return graph_.nodes.emplace_back(std::move(node)).first_output;
 }
 
-void Trace::run(const std::shared_ptr<const DeviceState>& device, std::string_view op, Arguments arguments,
+void Trace::run(const std::shared_ptr<const DeviceState>& device, OpName op, Arguments arguments,
                 std::span<Handle> outputs) {
-  Graph::Node node{.device = device,
-                   .outputs = static_cast<std::uint32_t>(outputs.size()),
-                   .op = std::string(op),
-                   .attributes = std::move(arguments.attributes),
-                   .turn = arguments.turn};
+  if (op.site.file != nullptr) last_site_ = op.site;
+  Graph::Node node{
+      .device = device,
+      .outputs = static_cast<std::uint32_t>(outputs.size()),
+      .op = std::string(op.text),
+      .attributes = std::move(arguments.attributes),
+      .turn = arguments.turn,
+      .site = op.site.after && op.site.file == nullptr ? CallSite{last_site_.file, last_site_.line, true} : op.site,
+      .function = arguments.function.empty() ? graph_.name : std::string(arguments.function)};
   for (const Arguments::Input& input : arguments.inputs) {
     node.inputs.push_back(value_of(input.handle != nullptr ? *input.handle : put(device, *input.tensor)));
   }

@@ -26,6 +26,9 @@ struct Graph {
     std::string op{};
     std::vector<Attribute> attributes{};
     std::uint64_t turn = 0;
+    CallSite site{};
+    /// The innermost function that the op was written in.
+    std::string function{};
     Tensor tensor{};
     Handle captured{};
 
@@ -60,8 +63,7 @@ class Trace {
   [[noreturn]] static void refuse(const TraceTag& tag);
 
   std::span<Handle> parameters() noexcept { return parameters_; }
-  void run(const std::shared_ptr<const DeviceState>& device, std::string_view op, Arguments arguments,
-           std::span<Handle> outputs);
+  void run(const std::shared_ptr<const DeviceState>& device, OpName op, Arguments arguments, std::span<Handle> outputs);
   Handle put(const std::shared_ptr<const DeviceState>& device, Tensor tensor);
   Handle copy(const Handle& source, const std::shared_ptr<const DeviceState>& device);
   void collective(const CollectiveCall& call, std::span<Handle> results);
@@ -79,6 +81,7 @@ class Trace {
   const std::shared_ptr<const TraceTag> tag_;
   Trace* outer_ = nullptr;
   std::size_t depth_ = 1;
+  CallSite last_site_;
   Graph graph_;
   std::vector<Handle> parameters_;
   std::map<const HandleState*, std::uint32_t> captured_;

@@ -221,6 +221,14 @@ void declare(CLI::App& app, ClusterCommand& command) {
   add_log_option(app, command.log_level);
 }
 
+void declare(CLI::App& app, InspectCommand& command) {
+  app.description("Lists the names, dtypes and shapes of stored tensors.");
+  add_version_flag(app);
+  add_option(app, "FILE", "", "A .npy or .safetensors file, the folder of a model or a checkpoint, or its index",
+             [&](const std::string& text) { command.path = text; })
+      ->required();
+}
+
 void declare(CLI::App& app, LaunchCommand& command) {
   app.description("Runs N copies of the program after '--' on this host, and tells each its place.");
   app.footer(
@@ -298,6 +306,7 @@ int command_main(int argc, char** argv) {
   RunCommand run;
   StatusCommand status;
   ClusterCommand cluster;
+  InspectCommand inspect;
   LaunchCommand launch;
   Words words = arguments(argc, argv);
   launch.program = take_program(words);
@@ -308,6 +317,7 @@ int command_main(int argc, char** argv) {
   declare(*app.add_subcommand("run"), run);
   declare(*app.add_subcommand("status"), status);
   declare(*app.add_subcommand("cluster"), cluster);
+  declare(*app.add_subcommand("inspect"), inspect);
   declare(*app.add_subcommand("launch"), launch);
 
   return run_program(app, std::move(words), [&] {
@@ -317,6 +327,7 @@ int command_main(int argc, char** argv) {
     if (app.got_subcommand("launch")) return execute(launch);
     if (app.got_subcommand("run")) execute(run);
     if (app.got_subcommand("cluster")) execute(cluster);
+    if (app.got_subcommand("inspect")) execute(inspect);
     return 0;
   });
 }

@@ -75,6 +75,10 @@ struct ClusterCommand {
   LogLevel log_level = LogLevel::info;
 };
 
+struct InspectCommand {
+  std::string path;
+};
+
 struct LaunchCommand {
   int ranks = 0;
   int restarts = 0;  // the most restarts of each rank
@@ -89,6 +93,7 @@ void execute(const RunCommand& command);
 /// Returns 3 if a task gave no answer, and otherwise zero. With `--watch` it always returns zero.
 int execute(const StatusCommand& command);
 void execute(const ClusterCommand& command);
+void execute(const InspectCommand& command);
 /// Returns the exit code of the first rank that failed for good, or zero. The process must have one thread.
 int execute(const LaunchCommand& command);
 

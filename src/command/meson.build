@@ -3,6 +3,7 @@ sources += files(
   'command_line.cpp',
   'descendants.cpp',
   'exporter.cpp',
+  'inspect.cpp',
   'launch.cpp',
   'output_forwarder.cpp',
   'run.cpp',

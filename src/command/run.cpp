@@ -62,7 +62,7 @@ void check_output_count(const Device& device, const RunCommand& command) {
 Async<std::vector<Tensor>> run_and_fetch(Context context, RunCommand command, std::vector<Tensor> inputs) {
   const Device device = context.device(command.device);
   check_output_count(device, command);
-  const std::vector<Handle> handles = device.run_all(command.op, inputs, command.attributes);
+  const std::vector<Handle> handles = device.run_all({command.op, {}}, inputs, command.attributes);
   if (command.outputs.empty()) {
     co_await handles.front().ready();
     co_return std::vector<Tensor>();

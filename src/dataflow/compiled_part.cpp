@@ -58,14 +58,15 @@ class Fuser {
     const auto inputs = static_cast<std::uint32_t>(fused.operands.size());
     std::vector<FusedOps::Stage> stages;
     for (const Entry& entry : members) {
-      FusedOps::Stage& stage =
-          stages.emplace_back(FusedOps::Stage{ops_[entry.instruction.op], entry.instruction.op, entry.attributes, {}});
+      FusedOps::Stage& stage = stages.emplace_back(FusedOps::Stage{
+          ops_[entry.instruction.op], entry.instruction.op, entry.attributes, {}, entry.instruction.site()});
       for (const Id id : entry.operands) {
         const auto outer = static_cast<std::uint32_t>(std::ranges::find(fused.operands, id) - fused.operands.begin());
         stage.inputs.push_back(outer < inputs ? outer : inputs + made.at(id));
       }
     }
     fused.instruction.inputs = static_cast<std::uint16_t>(inputs);
+    fused.instruction.peer = 0;  // each stage has a site of its own
     fused.fused_ops = std::make_unique<const FusedOps>(inputs, std::move(stages));
     return fused;
   }
@@ -133,7 +134,7 @@ bool FusedOps::run(const DeviceContext& device_context, const Invocation& invoca
       if (!only_small && call.stop_requested()) throw Error(Code::cancelled, "the op was cancelled");
       invoke(*stage.op, device_context, one);
     } catch (...) {
-      throw blame(to_error(std::current_exception()), {}, stage.op->name);
+      throw ErrorAccess::with_site(blame(to_error(std::current_exception()), {}, stage.op->name), stage.site);
     }
     for (Tensor& spent : one.inputs) spent = {};
     next += one.outputs.size();

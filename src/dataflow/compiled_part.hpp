@@ -22,6 +22,7 @@ class FusedOps {
     std::span<const Attribute> attributes;
     /// The stage's inputs, as registers. The fused ops' inputs are numbered first, and then each stage's outputs.
     std::vector<std::uint32_t> inputs;
+    std::uint32_t site = 0;
   };
 
   FusedOps(std::size_t inputs, std::vector<Stage> stages);

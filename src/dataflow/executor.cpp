@@ -289,7 +289,9 @@ void Executor::report(const FailurePtr& failure) {
 }
 
 void Executor::fail_here(Node* node, const Error& error) {
-  const FailurePtr failure = make_failure(blame(error, task_, name_of(node->instruction)), node->instruction.id);
+  const Error blamed = blame(error, task_, name_of(node->instruction));
+  const FailurePtr failure =
+      make_failure(ErrorAccess::with_site(blamed, node->instruction.site()), node->instruction.id);
   if (!node->call) report(failure);  // a call's failure goes with its answer
   finish(node, {}, failure);
 }

@@ -69,6 +69,7 @@ Async<> run_coroutine(std::unique_ptr<Run> run) {
   std::optional<Error> error;
   try {
     const Invocation invocation = run->begin();
+    check_attributes(run->op(), invocation.attributes);
     Call call(run->device_context(), invocation);
     co_await run->op().coroutine->run(call, invocation.inputs, invocation.outputs);
     check_outputs(invocation.outputs);

@@ -1,100 +1,19 @@
 #include "kernel/builtin.hpp"
 
-#include <mutex>
-
-#include <fmt/format.h>
-
-#include "base/checked_mutex.hpp"
+#include "kernel/standard.hpp"
 #include "rendezvous/mailboxes.hpp"
 
 namespace coterie::detail::builtin {
 namespace {
 
-/// A variable's value is replaced, never written to, so a value once read never changes.
-class VariableValue {
- public:
-  explicit VariableValue(Tensor initial) : value_(std::move(initial)) {}
-
-  Tensor read() const {
-    const std::lock_guard lock(mutex_);
-    return value_;
-  }
-  /// With `expected`, replaces the value only if it is still that one, since contexts share a server's variables.
-  bool replace(Tensor value, const Tensor* expected = nullptr) {
-    const std::lock_guard lock(mutex_);
-    if (expected != nullptr && (!TensorAccess::share_bytes(*expected, value_) || expected->shape() != value_.shape())) {
-      return false;
-    }
-    std::swap(value_, value);
-    return true;
-  }
-
- private:
-  mutable CheckedMutex mutex_;
-  Tensor value_;
-};
-
-std::string name_of(const Call& call) { return call.attr<std::string>("name"); }
-
-Lifetime lifetime_of(const Call& call) {
-  const auto number = call.attr<std::uint8_t>("lifetime");
-  if (number > static_cast<std::uint8_t>(Lifetime::server)) throw Error(Code::invalid_argument, "an unknown lifetime");
-  return Lifetime{number};
+Tensor describe_kernel(const Tensor& tensor) {
+  std::vector<std::int64_t> numbers{static_cast<std::int64_t>(tensor.dtype())};
+  numbers.insert(numbers.end(), tensor.shape().begin(), tensor.shape().end());
+  return Tensor::of<std::int64_t>({numbers.size()}, numbers);
 }
 
-std::shared_ptr<VariableValue> variable_of(const Call& call) {
-  const std::string name = name_of(call);
-  const Lifetime lifetime = lifetime_of(call);
-  if (auto variable =
-          CallAccess::resources(call, lifetime).find({CallAccess::device(call), name, typeid(VariableValue)})) {
-    return std::static_pointer_cast<VariableValue>(variable);
-  }
-  throw Error(Code::not_found,
-              fmt::format("{} has no variable '{}' of {} lifetime", call.device(), name, to_string(lifetime)));
-}
-
-void check_dtype(const Call& call, const Tensor& present, const Tensor& given) {
-  if (present.dtype() == given.dtype()) return;
-  throw Error(Code::invalid_argument, fmt::format("variable '{}' holds {}, but was given {}", name_of(call),
-                                                  to_string(present.dtype()), to_string(given.dtype())));
-}
-
-void create(Call& call, Tensor initial) {
-  check_dtype(
-      call,
-      call.resource<VariableValue>(name_of(call), lifetime_of(call), [&] { return VariableValue(initial); })->read(),
-      initial);
-}
-
-Tensor read(Call& call) { return variable_of(call)->read(); }
-
-void assign(Call& call, Tensor value) {
-  const std::shared_ptr<VariableValue> variable = variable_of(call);
-  check_dtype(call, variable->read(), value);
-  variable->replace(std::move(value));
-}
-
-void accumulate(const Op& add, Call& call, const Tensor& delta) {
-  const std::shared_ptr<VariableValue> variable = variable_of(call);
-  for (bool replaced = false; !replaced;) {
-    const Tensor before = variable->read();
-    check_dtype(call, before, delta);
-    std::array terms{before, delta};
-    Tensor sum;
-    add.kernel(call, terms, std::span(&sum, 1));
-    if (sum.shape() != before.shape()) {
-      throw Error(Code::invalid_argument,
-                  fmt::format("variable '{}' has shape {}, to which {} cannot be added", name_of(call),
-                              to_string(before.shape()), to_string(delta.shape())));
-    }
-    replaced = variable->replace(std::move(sum), &before);
-  }
-}
-
-bool accumulation_is_small(const Call& call, std::span<const Tensor> inputs) {
-  constexpr std::size_t small = 4096;
-  const std::size_t present = variable_of(call)->read().size();
-  return present <= small && inputs[0].size() <= small && (present == inputs[0].size() || inputs[0].size() == 1);
+Tensor scalar_like_kernel(Call& call, const Tensor& other) {
+  return call.to_device(kernels::scalar_of(call, other.dtype()));
 }
 
 Tensor list(Call& call) {
@@ -125,24 +44,27 @@ Tensor post_if_room(Call& call, Tensor tensor) {
 
 }  // namespace
 
+std::string name_of(const Call& call) { return call.attr<std::string>("name"); }
+
+Lifetime lifetime_of(const Call& call) {
+  const auto number = call.attr<std::uint8_t>("lifetime");
+  if (number > static_cast<std::uint8_t>(Lifetime::server)) throw Error(Code::invalid_argument, "an unknown lifetime");
+  return Lifetime{number};
+}
+
 void add_to(Registry& registry, const Op* device_add) {
-  const auto define = [&](std::string_view name, auto kernel, Op::IsSmall is_small) {
-    Op op = make_op(std::string(name), std::move(kernel));
-    op.is_small = is_small;
-    RegistryAccess::insert(registry, std::move(op));
-  };
-  const Op add = device_add != nullptr ? *device_add : *RegistryAccess::find(Registry::standard(), "Add");
-  define(create_variable, create, Op::always);
-  define(read_variable, read, Op::always);
-  define(assign_variable, assign, Op::always);
-  define(
-      add_to_variable, [add](Call& call, const Tensor& delta) { accumulate(add, call, delta); },
-      device_add != nullptr ? nullptr : accumulation_is_small);
-  define(list_resources, list, Op::always);
-  define(drop_resource, drop, nullptr);  // it runs users' destructors
-  define(post, post_waiting, Op::always);
-  define(try_post, post_if_room, Op::always);
-  define(join, [] {}, Op::always);
+  add_variable_ops(registry, device_add);
+  define(registry, list_resources, list, Op::always);
+  define(registry, drop_resource, drop, nullptr);  // it runs users' destructors
+  define(registry, post, post_waiting, Op::always);
+  define(registry, try_post, post_if_room, Op::always);
+  define(registry, join, [] {}, Op::always);
+  define(registry, describe, describe_kernel, Op::always);
+
+  Op scalar = make_op(std::string(scalar_like), scalar_like_kernel);
+  scalar.pure = device_add == nullptr;
+  scalar.is_small = scalar.pure ? Op::always : nullptr;
+  RegistryAccess::insert(registry, std::move(scalar));
 }
 
 }  // namespace coterie::detail::builtin

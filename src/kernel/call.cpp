@@ -26,14 +26,20 @@ std::optional<Duration> Call::time_left() const {
   return std::max<Duration>(call->deadline - call->clock->now(), Duration::zero());
 }
 
-Rendezvous Call::rendezvous() const { return {device_context_.channels, step_id(), device_context_.index}; }
+Rendezvous Call::rendezvous() const {
+  if (!device_context_.channels) throw Error(Code::failed_precondition, "only an op of a context has a rendezvous");
+  return {device_context_.channels, step_id(), device_context_.index};
+}
 
 Async<Group> Call::group(std::string name, std::vector<DeviceName> members) const {
   if (!device_context_.form_group) throw Error(Code::failed_precondition, "only an op of a context can form a group");
   return device_context_.form_group(std::move(name), std::move(members), invocation_.updates, step_id());
 }
 
-Mailbox Call::mailbox(const std::string& name) const { return device_context_.mailboxes->open(name); }
+Mailbox Call::mailbox(const std::string& name) const {
+  if (!device_context_.mailboxes) throw Error(Code::failed_precondition, "only an op of a context has mailboxes");
+  return device_context_.mailboxes->open(name);
+}
 
 detail::Resources& Call::resources(Lifetime lifetime) const {
   if (lifetime == Lifetime::server) return *device_context_.server_resources;

@@ -13,6 +13,7 @@ constexpr std::size_t stage_length = 512;
 /// The rough cost of one element, in units of the simplest elementwise operation.
 constexpr std::size_t weight_of(Map map, DType dtype) {
   if (map == Map::pow) return 32;
+  if (map == Map::erf || map == Map::gelu) return 12;
   const bool slow = (map >= Map::sqrt && map <= Map::sigmoid) || (map == Map::div && is_integer(dtype));
   return (slow ? 3 : 1) + (is_half(dtype) ? 4 : 0);
 }
@@ -117,6 +118,8 @@ void define_map(Registry& registry, const char* name) {
       [](const Call&, ConstTensors inputs) { return is_little_work(inputs, weight_of(M, inputs[0].dtype())); });
 }
 
+Map gelu_of(const Call& call) { return call.attr("approximate", false) ? Map::gelu_by_tanh : Map::gelu; }
+
 void select(Call& call, Tensors inputs, Tensors outputs) {
   if (inputs[0].dtype() != DType::boolean) {
     refuse("the condition must be boolean, not {}", to_string(inputs[0].dtype()));
@@ -185,11 +188,23 @@ void add_elementwise_ops(Registry& registry) {
   define_map<Map::abs>(registry, "Abs");
   define_map<Map::square>(registry, "Square");
   define_map<Map::sqrt>(registry, "Sqrt");
+  define_map<Map::rsqrt>(registry, "Rsqrt");
   define_map<Map::exp>(registry, "Exp");
   define_map<Map::log>(registry, "Log");
+  define_map<Map::sin>(registry, "Sin");
+  define_map<Map::cos>(registry, "Cos");
+  define_map<Map::erf>(registry, "Erf");
   define_map<Map::tanh>(registry, "Tanh");
   define_map<Map::sigmoid>(registry, "Sigmoid");
   define_map<Map::relu>(registry, "Relu");
+  define_map<Map::silu>(registry, "Silu");
+  define(
+      registry, "Gelu", {1},
+      [](Call& call, Tensors inputs, Tensors outputs) { outputs[0] = map_elements(call, gelu_of(call), inputs); },
+      [](const Call& call, ConstTensors inputs) {
+        return is_little_work(inputs, weight_of(gelu_of(call), inputs[0].dtype()));
+      },
+      {"approximate"});
 
   define_map<Map::add>(registry, "Add");
   define_map<Map::sub>(registry, "Sub");

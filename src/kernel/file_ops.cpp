@@ -5,26 +5,29 @@
 #include <fmt/format.h>
 
 #include "base/text.hpp"
-#include "tensor/data_dir.hpp"
+#include "kernel/checkpoint_ops.hpp"
+#include "kernel/layout.hpp"
 #include "tensor/formats.hpp"
+#include "tensor/model_files.hpp"
 
 namespace coterie {
 namespace detail {
 namespace {
 
-enum class Format : std::uint8_t { npy, safetensors };
-
 /// `naming` is the attribute that names tensors, which only safetensors files allow.
-Format format_of(const Call& call, const std::string& given, std::string_view naming) {
-  const std::string path = lower_case(given);
-  if (path.ends_with(".safetensors.index.json")) {
-    throw Error(Code::invalid_argument,
-                "this is the index of a model in shards: load the shard that its weight_map gives for the tensor");
-  }
-  if (path.ends_with(".safetensors")) return Format::safetensors;
-  if (!path.ends_with(".npy")) throw Error(Code::invalid_argument, "the path must end in .npy or .safetensors");
-  if (!call.has_attr(naming)) return Format::npy;
-  throw Error(Code::invalid_argument, fmt::format("attribute '{}' is only for .safetensors files", naming));
+bool is_npy(const Call& call, const std::string& path, std::string_view naming) {
+  if (!lower_case(path).ends_with(".npy")) return false;
+  if (call.has_attr(naming)) refuse("attribute '{}' is only for .safetensors files", naming);
+  return true;
+}
+
+Box chosen_box(const Call& call, const Shape& whole) {
+  const bool slices = call.has_attr("begin") || call.has_attr("size");
+  const bool splits =
+      call.has_attr("axis") || call.has_attr("parts") || call.has_attr("sizes") || call.has_attr("index");
+  if (slices && splits) refuse("give the attributes of Slice or those of Split, not both");
+  if (slices) return kernels::slice_box(call, whole);
+  return splits ? kernels::split_box(call, whole) : Box::all_of(whole);
 }
 
 std::vector<std::string> split_names(std::string_view list) {
@@ -37,19 +40,22 @@ std::vector<std::string> split_names(std::string_view list) {
   return names;
 }
 
-Tensor load(const DataDir& folder, const Call& call, const std::string& path) {
-  const Format format = format_of(call, path, "name");
-  const File file = folder.open(path);
+Tensor load(const DataDir& folder, const Call& call) {
+  const auto path = call.attr<std::string>("path");
   const Allocate allocate = [&](DType dtype, const Shape& shape) { return call.allocate(dtype, shape); };
-  if (format == Format::npy) return read_npy_file(file.descriptor(), allocate);
+  const ChooseBox choose = [&](const Shape& whole) { return chosen_box(call, whole); };
+  if (naming_file(path, [&] { return is_npy(call, path, "name"); }))
+    return naming_file(path, [&] { return read_npy_file(folder.open(path).descriptor(), allocate, choose); });
   std::optional<std::string> name;
   if (call.has_attr("name")) name = call.attr<std::string>("name");
-  return read_safetensors(file.descriptor(), name, allocate);
+  const std::string file = ModelFiles(folder, path).file_of(name);
+  return naming_file(file, [&] { return read_safetensors(folder.open(file).descriptor(), name, allocate, choose); });
 }
 
 void save(const DataDir& folder, const Call& call, const std::string& path, std::span<const Tensor> inputs) {
   const FileImage image = [&] {
-    if (format_of(call, path, "names") == Format::safetensors) {
+    if (!is_npy(call, path, "names")) {
+      if (!lower_case(path).ends_with(".safetensors")) refuse("the path must end in .npy or .safetensors");
       return safetensors_image(split_names(call.attr<std::string>("names", "")), inputs);
     }
     if (inputs.size() == 1) return npy_image(inputs[0]);
@@ -61,39 +67,31 @@ void save(const DataDir& folder, const Call& call, const std::string& path, std:
   });
 }
 
-/// Calls `use` with the op's path, and names that path in whatever it throws.
-template <class Use>
-void with_path(const Call& call, const Use& use) {
-  constexpr std::size_t longest_shown = 300;
-  const auto path = call.attr<std::string>("path");
-  try {
-    use(path);
-  } catch (const Error& error) {
-    throw in_file(printable(path, longest_shown), error);
-  }
-}
-
 }  // namespace
 }  // namespace detail
 
 void add_file_ops(Registry& ops, const std::filesystem::path& data_dir) {
   const auto folder = std::make_shared<const detail::DataDir>(data_dir);
 
-  detail::Op load{.name = "Load", .attributes = std::vector<std::string>{"path", "name"}};
+  detail::Op load{
+      .name = "Load",
+      .attributes = std::vector<std::string>{"path", "name", "begin", "size", "axis", "parts", "sizes", "index"}};
   load.kernel = [folder](Call& call, std::span<Tensor> /*inputs*/, std::span<Tensor> outputs) {
-    detail::with_path(call, [&](const std::string& path) { outputs[0] = detail::load(*folder, call, path); });
+    outputs[0] = detail::load(*folder, call);
   };
   detail::Op save{.name = "Save",
                   .max_inputs = detail::Op::any_number,
                   .outputs = 0,
                   .attributes = std::vector<std::string>{"path", "names"}};
   save.kernel = [folder](Call& call, std::span<Tensor> inputs, std::span<Tensor> /*outputs*/) {
-    detail::with_path(call, [&](const std::string& path) { detail::save(*folder, call, path, inputs); });
+    const auto path = call.attr<std::string>("path");
+    detail::naming_file(path, [&] { detail::save(*folder, call, path, inputs); });
   };
 
-  Registry extended = ops;  // add to a copy, so that `ops` gets both ops or neither
+  Registry extended = ops;  // add to a copy, so that `ops` gets all the ops or none
   detail::RegistryAccess::insert(extended, std::move(load));
   detail::RegistryAccess::insert(extended, std::move(save));
+  detail::checkpoint::add_ops(extended, folder);
   ops = std::move(extended);
 }
 

@@ -1,7 +1,10 @@
 // The ops that move elements without looking at them.
 
+#include "kernel/layout.hpp"
+
 #include <bitset>
 #include <cstring>
+#include <numeric>
 
 #include <fmt/ranges.h>
 
@@ -131,50 +134,28 @@ void transpose(Call& call, Tensors inputs, Tensors outputs) {
   (far ? copy_tiles : copy_walk)(call, walk, data(x), outputs[0]);
 }
 
-struct Box {
-  Shape shape;
-  std::size_t offset = 0;
-};
+using FindBox = Box (*)(const Call& call, const Shape& whole);
 
-Box box_of(const Call& call, const Shape& whole) {
-  const auto begin = call.attr<Integers>("begin");
-  const auto size = call.attr<Integers>("size");
-  if (begin.size() != whole.rank() || size.size() != whole.rank()) {
-    refuse("begin {} and size {} need one entry for each axis of shape {}", listed(begin), listed(size),
-           to_string(whole));
-  }
-  const Strides strides = strides_of(whole);
-  Box box;
-  for (std::size_t axis = 0; axis < whole.rank(); ++axis) {
-    if (begin[axis] < 0 || begin[axis] > whole[axis] || size[axis] < -1 || size[axis] > whole[axis] - begin[axis]) {
-      refuse<Code::out_of_range>("begin {} and size {} do not lie within shape {}", listed(begin), listed(size),
-                                 to_string(whole));
-    }
-    box.shape.push_back(size[axis] == -1 ? whole[axis] - begin[axis] : size[axis]);
-    box.offset += static_cast<std::size_t>(begin[axis]) * strides[axis];
-  }
-  return box;
-}
-
-void slice(Call& call, Tensors inputs, Tensors outputs) {
+template <FindBox Find>
+void cut_out(Call& call, Tensors inputs, Tensors outputs) {
   const Tensor& x = inputs[0];
-  const Box box = box_of(call, x.shape());
+  const Box box = Find(call, x.shape());
   outputs[0] = box.shape == x.shape() ? x : call.allocate(x.dtype(), box.shape);
   if (box.shape == x.shape() || box.shape.elements() == 0) return;
 
   const Strides strides = strides_of(x.shape());
   Walk walk;
-  for (std::size_t axis = 0; axis < box.shape.rank(); ++axis)
+  std::size_t offset = 0;
+  for (std::size_t axis = 0; axis < box.shape.rank(); ++axis) {
     walk.push_back({extent(box.shape, axis), {strides[axis]}});
-  copy_walk(call, walk, data(x) + (box.offset * size_of(x.dtype())), outputs[0]);
+    offset += static_cast<std::size_t>(box.begin[axis]) * strides[axis];
+  }
+  copy_walk(call, walk, data(x) + (offset * size_of(x.dtype())), outputs[0]);
 }
 
-/// `shape` with `replacement` in the place of `axis`.
-Shape spliced(const Shape& shape, std::size_t axis, const Shape& replacement) {
-  Shape result(std::span(shape.begin(), axis));
-  for (const std::int64_t length : replacement) result.push_back(length);
-  for (std::size_t i = axis + 1; i < shape.rank(); ++i) result.push_back(shape[i]);
-  return result;
+template <FindBox Find>
+bool cut_is_small(const Call& call, ConstTensors inputs) {
+  return is_small_work(inputs[0].size(), 4) || is_small_work(Find(call, inputs[0].shape()).shape.elements(), 8);
 }
 
 Shape joined_shape(ConstTensors inputs, std::size_t axis) {
@@ -192,14 +173,69 @@ Shape joined_shape(ConstTensors inputs, std::size_t axis) {
 }
 
 void concat(Call& call, Tensors inputs, Tensors outputs) {
-  const std::size_t axis = resolve_axis(call.attr<std::int64_t>("axis", 0), inputs[0].shape());
-  if (inputs.size() == 1) {
-    outputs[0] = std::move(inputs[0]);
-    return;
+  outputs[0] = join_along(call, inputs, resolve_axis(call.attr<std::int64_t>("axis", 0), inputs[0].shape()));
+}
+
+bool concat_is_small(const Call& /*call*/, ConstTensors inputs) {
+  constexpr std::size_t steps_per_input = 16;
+  std::size_t steps = 0;
+  for (const Tensor& input : inputs) steps += input.size() + steps_per_input;
+  return is_small_work(steps, 4);
+}
+
+std::size_t gather_axis(const Call& call, const Tensor& x) {
+  return resolve_axis(call.attr<std::int64_t>("axis", 0), x.shape());
+}
+
+bool always_small(const Call& /*call*/, ConstTensors /*inputs*/) { return true; }
+
+}  // namespace
+
+Box slice_box(const Call& call, const Shape& whole) {
+  const auto begin = call.attr<Integers>("begin");
+  return Box::within(whole, begin, call.attr<Integers>("size"));
+}
+
+Box split_box(const Call& call, const Shape& whole) {
+  const std::size_t axis = resolve_axis(call.attr<std::int64_t>("axis", 0), whole);
+  if (call.has_attr("parts") == call.has_attr("sizes")) refuse("give either attribute 'parts' or attribute 'sizes'");
+  const auto sizes = call.attr<Integers>("sizes", {});
+  const auto parts = call.attr<std::int64_t>("parts", std::ssize(sizes));
+  const auto index = call.attr<std::int64_t>("index");
+  if (index < 0 || index >= parts) refuse<Code::out_of_range>("there is no part {} of {}", index, parts);
+  const std::int64_t length = whole[axis];
+  if (sizes.empty()) {
+    const std::int64_t longer = length % parts;
+    return Box::along(whole, axis, (index * (length / parts)) + std::min(index, longer),
+                      (length / parts) + (index < longer ? 1 : 0));
   }
-  outputs[0] = call.allocate(inputs[0].dtype(), joined_shape(inputs, axis));
-  const Tensor& result = outputs[0];
-  if (result.size() == 0) return;
+  std::int64_t left = length;
+  for (const std::int64_t size : sizes) left = size < 0 || size > left ? -1 : left - size;
+  if (left != 0) refuse("sizes {} do not add up to axis {} of shape {}", listed(sizes), axis, to_string(whole));
+  const auto own = sizes.begin() + index;
+  return Box::along(whole, axis, std::accumulate(sizes.begin(), own, std::int64_t{0}), *own);
+}
+
+Shape spliced(const Shape& shape, std::size_t axis, const Shape& replacement) {
+  Shape result(std::span(shape.begin(), axis));
+  for (const std::int64_t length : replacement) result.push_back(length);
+  for (std::size_t i = axis + 1; i < shape.rank(); ++i) result.push_back(shape[i]);
+  return result;
+}
+
+Tensor broadcast_to(const Call& call, const Tensor& x, const Shape& shape, std::string_view role) {
+  if (x.shape() == shape) return x;
+  if (broadcast(x.shape(), shape) != shape)
+    refuse("shape {} of the {} does not broadcast to {}", to_string(x.shape()), role, to_string(shape));
+  Tensor result = call.allocate(x.dtype(), shape);
+  if (result.size() != 0) copy_walk(call, broadcast_walk(shape, std::array{&x.shape()}), data(x), result);
+  return result;
+}
+
+Tensor join_along(const Call& call, ConstTensors inputs, std::size_t axis) {
+  if (inputs.size() == 1) return inputs[0];
+  Tensor result = call.allocate(inputs[0].dtype(), joined_shape(inputs, axis));
+  if (result.size() == 0) return result;
 
   // Each row of the result joins one row of every part. `end` is the byte offset in that row at which the part ends.
   struct Part {
@@ -228,17 +264,7 @@ void concat(Call& call, Tensors inputs, Tensors outputs) {
       ++row;
     }
   });
-}
-
-bool concat_is_small(const Call& /*call*/, ConstTensors inputs) {
-  constexpr std::size_t steps_per_input = 16;
-  std::size_t steps = 0;
-  for (const Tensor& input : inputs) steps += input.size() + steps_per_input;
-  return is_small_work(steps, 4);
-}
-
-std::size_t gather_axis(const Call& call, const Tensor& x) {
-  return resolve_axis(call.attr<std::int64_t>("axis", 0), x.shape());
+  return result;
 }
 
 void gather(Call& call, Tensors inputs, Tensors outputs) {
@@ -277,19 +303,12 @@ bool gather_is_small(const Call& call, ConstTensors inputs) {
   return is_small_work(inputs[1].size(), 32) && is_small_work(shape.elements(), 4);  // each index may miss the cache
 }
 
-bool always_small(const Call& /*call*/, ConstTensors /*inputs*/) { return true; }
-bool transpose_is_small(const Call& /*call*/, ConstTensors inputs) { return is_small_work(inputs[0].size(), 4); }
-bool slice_is_small(const Call& call, ConstTensors inputs) {
-  return is_small_work(inputs[0].size(), 4) || is_small_work(box_of(call, inputs[0].shape()).shape.elements(), 8);
-}
-
-}  // namespace
-
 void add_layout_ops(Registry& registry) {
   define(registry, "Identity", {1}, identity, always_small);
   define(registry, "Reshape", {1}, reshape, always_small, {"shape"});
-  define(registry, "Transpose", {1}, transpose, transpose_is_small, {"perm"});
-  define(registry, "Slice", {1}, slice, slice_is_small, {"begin", "size"});
+  define(registry, "Transpose", {1}, transpose, input_is_small<4>, {"perm"});
+  define(registry, "Slice", {1}, cut_out<slice_box>, cut_is_small<slice_box>, {"begin", "size"});
+  define(registry, "Split", {1}, cut_out<split_box>, cut_is_small<split_box>, {"axis", "parts", "sizes", "index"});
   define(registry, "Concat", {1, Op::any_number}, concat, concat_is_small, {"axis"});
   define(registry, "Gather", {2}, gather, gather_is_small, {"axis"});
 }

@@ -23,7 +23,7 @@ struct LoopArgs {
 
 // clang-format off
 enum class Map : std::uint8_t {
-  neg, abs, square, sqrt, exp, log, tanh, sigmoid, relu,
+  neg, abs, square, sqrt, rsqrt, exp, log, sin, cos, tanh, erf, gelu, gelu_by_tanh, silu, sigmoid, relu,
   add, sub, mul, div, pow, maximum, minimum,
   equal, less, greater,
 };
@@ -57,6 +57,22 @@ using CastLoop = void (*)(const std::byte* in, std::size_t count, std::byte* out
 CastLoop cast_loop(DType from, DType to);
 /// The cast loops that are written with Highway: f16 and bf16, to and from f32.
 CastLoop vector_cast_loop(DType from, DType to);
+
+/// `c = a b`, for an `a` of a few contiguous rows. `b` is read once, in its own dtype, and the others are in the dtype
+/// in which arithmetic on that is done. A leading is the number of elements between rows as they are stored.
+struct ThinProduct {
+  const std::byte* a;
+  const std::byte* b;
+  std::byte* c;
+  std::size_t a_leading, b_leading, c_leading;
+  std::size_t m, n, k;
+};
+using ThinLoop = void (*)(const ThinProduct& product);
+/// For a `b` of reals. Cutting `n` at multiples of `thin_cut` changes no bit of the result.
+ThinLoop thin_loop(DType dtype, bool transposed);
+inline constexpr std::size_t thin_cut = 64;
+/// With more rows than this, BLAS is faster although it first copies `b`.
+inline constexpr std::size_t most_thin_rows = 8;
 
 /// Writes `count` copies of the `width` bytes at `element`.
 void repeat(const std::byte* element, std::size_t width, std::size_t count, std::byte* out);

@@ -52,28 +52,26 @@ Tensor generate(const Call& call, DType dtype, Shape shape, std::size_t weight, 
   return result;
 }
 
-template <class T>
-Tensor filled(const Call& call, T value, DType usual) {
-  const auto dtype = call.attr("dtype", usual);
-  const AnyElement element = element_of(value, dtype);
-  Tensor result = call.allocate(dtype, call.attr<Shape>("shape"));
-  for_each_chunk(call, result.size(), chunk_steps, [&](std::size_t begin, std::size_t end) {
-    repeat(element.data(), size_of(dtype), end - begin, data(result) + (begin * size_of(dtype)));
-  });
-  return result;
+/// Calls `use(value, usual)` with the attribute `value`, and the dtype that it has unless another is asked for.
+template <class Use>
+Tensor with_value(const Call& call, const Use& use) {
+  const auto value = call.attr<AttributeValue>("value");
+  if (const auto* truth = std::get_if<bool>(&value)) return use(std::int64_t{*truth ? 1 : 0}, DType::boolean);
+  if (const auto* integer = std::get_if<std::int64_t>(&value)) return use(*integer, DType::i64);
+  if (const auto* large = std::get_if<std::uint64_t>(&value)) return use(*large, DType::u64);
+  return use(call.attr<double>("value"), DType::f32);
 }
 
 void fill(Call& call, Tensors /*inputs*/, Tensors outputs) {
-  const auto value = call.attr<AttributeValue>("value");
-  if (const auto* truth = std::get_if<bool>(&value)) {
-    outputs[0] = filled(call, std::int64_t{*truth ? 1 : 0}, DType::boolean);
-  } else if (const auto* integer = std::get_if<std::int64_t>(&value)) {
-    outputs[0] = filled(call, *integer, DType::i64);
-  } else if (const auto* large = std::get_if<std::uint64_t>(&value)) {
-    outputs[0] = filled(call, *large, DType::u64);
-  } else {
-    outputs[0] = filled(call, call.attr<double>("value"), DType::f32);
-  }
+  outputs[0] = with_value(call, [&](auto value, DType usual) {
+    const auto dtype = call.attr("dtype", usual);
+    const AnyElement element = element_of(value, dtype);
+    Tensor result = call.allocate(dtype, call.attr<Shape>("shape"));
+    for_each_chunk(call, result.size(), chunk_steps, [&](std::size_t begin, std::size_t end) {
+      repeat(element.data(), size_of(dtype), end - begin, data(result) + (begin * size_of(dtype)));
+    });
+    return result;
+  });
 }
 
 /// The terms of a `Range`, as `std::int64_t` or `double`.
@@ -241,6 +239,13 @@ bool one_hot_is_small(const Call& call, ConstTensors inputs) {
 }
 
 }  // namespace
+
+Tensor scalar_of(const Call& call, DType dtype) {
+  return with_value(call, [dtype](auto value, DType /*usual*/) {
+    const AnyElement element = element_of(value, dtype);
+    return Tensor::from_bytes(dtype, {}, std::span(element.data(), size_of(dtype)));
+  });
+}
 
 void add_making_ops(Registry& registry) {
   define(registry, "Fill", {0}, fill, shape_is_small<1>, {"shape", "value", "dtype"});

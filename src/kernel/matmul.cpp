@@ -150,6 +150,56 @@ void multiply(const Call& call, const Problem& problem, const Tensor& a, const T
   for_each_chunk(call, count, chunk_of(static_cast<std::size_t>(std::min(steps, double{chunk_steps}))), multiply_tiles);
 }
 
+/// Whether the product is of a few rows and a matrix, or of a matrix and one column, and wide enough for vectors.
+bool is_thin(const Problem& problem) {
+  constexpr std::size_t narrowest = 16;
+  const bool few_rows = problem.a.rows <= (problem.a.transposed ? 1 : most_thin_rows) && problem.b.columns >= narrowest;
+  const bool one_column = problem.b.columns == 1 && problem.a.rows >= narrowest;
+  return (few_rows || one_column) && problem.a.columns >= narrowest && problem.work() > most_plain_work;
+}
+
+/// Reads the matrix as it is stored, where BLAS would need a copy of it in f32. One column is done as one row.
+void multiply_thin(const Call& call, const Problem& problem, Tensors inputs, const Tensor& result) {
+  const bool flipped = problem.b.columns == 1;
+  const std::size_t left = flipped ? 1 : 0;
+  const Tensor vectors = cast(call, std::move(inputs[left]), result.dtype());
+  const Tensor& matrix = inputs[1 - left];
+  const bool transposed = flipped ? !problem.a.transposed : problem.b.transposed;
+  const std::size_t m = flipped ? 1 : problem.a.rows;
+  const std::size_t n = flipped ? problem.a.rows : problem.b.columns;
+  const std::size_t k = problem.a.columns;
+
+  // Pieces across the stored rows break up the runs of memory, so those are as wide as the L1 cache and the threads
+  // allow.
+  constexpr std::size_t widest = 4096;
+  const std::size_t worth_a_thread = chunk_of(m * k / 4);
+  const std::size_t wanted =
+      transposed ? worth_a_thread : std::min(widest, std::max(worth_a_thread, divide_up(n, call.threads())));
+  const std::size_t width = divide_up(wanted, thin_cut) * thin_cut;
+  const std::size_t pieces = divide_up(n, width);
+
+  const ThinLoop loop = thin_loop(matrix.dtype(), transposed);
+  const Walk batch = broadcast_walk(problem.batch, std::array{&problem.a.batch, &problem.b.batch});
+  const std::size_t wide = size_of(result.dtype());
+  const std::size_t chunk = chunk_of(std::min(width, n) * m * k / 4);
+  for_each_chunk(call, batch.size() * pieces, chunk, [&](std::size_t begin, std::size_t end) {
+    for (std::size_t piece = begin; piece < end; ++piece) {
+      const Offsets which = batch.offsets_of(piece / pieces);
+      const std::size_t first = piece % pieces * width;
+      loop(
+          {.a = data(vectors) + (which[left] * m * k * wide),
+           .b = data(matrix) + (((which[1 - left] * k * n) + (first * (transposed ? k : 1))) * size_of(matrix.dtype())),
+           .c = data(result) + (((piece / pieces * m * n) + first) * wide),
+           .a_leading = k,
+           .b_leading = transposed ? k : n,
+           .c_leading = n,
+           .m = m,
+           .n = std::min(width, n - first),
+           .k = k});
+    }
+  });
+}
+
 void matmul(Call& call, Tensors inputs, Tensors outputs) {
   expect_same_dtype(inputs[0], inputs[1]);
   const DType dtype = inputs[0].dtype();
@@ -167,6 +217,11 @@ void matmul(Call& call, Tensors inputs, Tensors outputs) {
 
   const DType working = working_dtype(dtype);
   Tensor result = call.allocate(working, std::move(problem.result));
+  if (is_real(dtype) && is_thin(problem)) {
+    multiply_thin(call, problem, inputs, result);
+    outputs[0] = cast(call, std::move(result), dtype);
+    return;
+  }
   const Tensor a = cast(call, std::move(inputs[0]), working);
   const Tensor b = cast(call, std::move(inputs[1]), working);
   const auto multiply_as = [&]<class T>(std::type_identity<T>) { multiply<T>(call, problem, a, b, result); };

@@ -1,24 +1,32 @@
 sources += files(
+  'attention.cpp',
   'blas.cpp',
   'builtin.cpp',
   'call.cpp',
   'cast_loops.cpp',
+  'checkpoint_ops.cpp',
   'combine.cpp',
   'elementwise.cpp',
+  'erf_series.cpp',
   'file_ops.cpp',
   'layout.cpp',
+  'local_ops.cpp',
   'loops.cpp',
   'making.cpp',
   'matmul.cpp',
+  'normalising.cpp',
   'ranking.cpp',
   'reducing.cpp',
   'registry.cpp',
+  'sequences.cpp',
   'standard.cpp',
+  'updating.cpp',
+  'variables.cpp',
   'walk.cpp',
 )
 
-# Highway includes it once for each instruction set.
-lone_sources += files('vector_loops.cpp')
+# Highway includes these once for each instruction set.
+lone_sources += files('vector_loops.cpp', 'vector_products.cpp')
 
 highway = dependency('libhwy', version: '>=1.0.3', kwargs: needed)
 

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "kernel/elementwise.hpp"
+#include "kernel/entry.hpp"
 #include "kernel/reducing.hpp"
 
 namespace coterie::detail::kernels {
@@ -94,29 +95,6 @@ void locate_extreme(Call& call, Tensors inputs, Tensors outputs) {
   const DType dtype = working_dtype(inputs[0].dtype());
   const Tensor x = cast(call, std::move(inputs[0]), dtype);
   (parts.inner == 1 ? locate_in_rows : locate_in_columns)(call, F, x, parts, data_as<std::int64_t>(outputs[0]));
-}
-
-/// An element of any dtype, as an integer `key` that sorts as the element does, and its `index`.
-struct Entry {
-  std::uint64_t key;
-  std::size_t index;
-
-  /// Whether `a` ranks before `b`.
-  friend bool operator<(const Entry& a, const Entry& b) { return a.key != b.key ? a.key > b.key : a.index < b.index; }
-};
-
-template <class T>
-std::uint64_t key_of(T value) {
-  constexpr std::uint64_t sign = std::uint64_t{1} << 63U;
-  if constexpr (std::is_unsigned_v<T>) {
-    return value;
-  } else if constexpr (std::is_integral_v<T>) {
-    return static_cast<std::uint64_t>(std::int64_t{value}) ^ sign;
-  } else {
-    const auto bits = std::bit_cast<std::uint64_t>(static_cast<double>(value) + 0.0);  // -0 + 0 is +0
-    if (std::isnan(static_cast<double>(value))) return std::numeric_limits<std::uint64_t>::max();
-    return bits ^ ((0 - (bits >> 63U)) | sign);
-  }
 }
 
 /// Keeps the `k` best of the elements that it is offered, which must come in order of index. The selector gathers more
@@ -230,11 +208,6 @@ void top_k(Call& call, Tensors inputs, Tensors outputs) {
       std::memcpy(data(outputs[0]) + (i * width), data(x) + (place * width), width);
     }
   });
-}
-
-template <std::size_t Weight>
-bool input_is_small(const Call& /*call*/, ConstTensors inputs) {
-  return is_small_work(inputs[0].size(), Weight);
 }
 
 }  // namespace

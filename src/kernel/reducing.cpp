@@ -160,59 +160,6 @@ bool reduction_is_small(const Call& call, ConstTensors inputs) {
   return is_small_work(reduced_shape(call, shape, chosen_axes(call, shape)).elements());
 }
 
-/// Runs all five passes of softmax over each row while the row is in the L1 cache.
-Tensor softmax_of_short_rows(const Call& call, const Tensor& x, std::size_t length) {
-  const DType dtype = x.dtype();
-  const FoldLoop max = fold_loop(Fold::max, dtype);
-  const FoldLoop sum = fold_loop(Fold::sum, dtype);
-  const MapLoop sub = map_loop(Map::sub, dtype);
-  const MapLoop exp = map_loop(Map::exp, dtype);
-  const MapLoop div = map_loop(Map::div, dtype);
-  Tensor result = reuse_or_allocate(call, {&x, 1}, dtype, x.shape());
-  for_each_chunk(call, x.size() / length, chunk_of((4 * length) + 64), [&](std::size_t begin, std::size_t end) {
-    alignas(double) std::array<std::byte, sizeof(double)> scalar{};
-    for (std::size_t row = begin; row < end; ++row) {
-      const std::byte* in = data(x) + (row * length * size_of(dtype));
-      std::byte* out = data(result) + (row * length * size_of(dtype));
-      max(in, length, scalar.data());
-      sub({.in = {in, scalar.data()}, .out = out, .count = length, .step = {1, 0, 1}});
-      exp({.in = {out}, .out = out, .count = length});
-      sum(out, length, scalar.data());
-      div({.in = {out, scalar.data()}, .out = out, .count = length, .step = {1, 0, 1}});
-    }
-  });
-  return result;
-}
-
-/// Runs each pass of softmax over the whole tensor, so that threads can share even a single row.
-Tensor softmax_of_long_rows(const Call& call, Tensor x, std::size_t length) {
-  const Shape shape = x.shape();
-  const AxisSplit parts{.outer = x.size() / length, .length = length};
-  x = x.reshaped({parts.outer, length});
-  const auto against_own = [&](Map map, Fold fold) {
-    Tensor folded = fold_axis(call, fold, x, parts).reshaped({parts.outer, 1});
-    std::array operands{std::move(x), std::move(folded)};
-    x = map_elements(call, map, operands);
-  };
-  against_own(Map::sub, Fold::max);
-  x = map_elements(call, Map::exp, {&x, 1});
-  against_own(Map::div, Fold::sum);
-  return x.reshaped(shape);
-}
-
-void softmax(Call& call, Tensors inputs, Tensors outputs) {
-  const DType dtype = inputs[0].dtype();
-  if (!is_real(dtype)) refuse_dtype(dtype, "floating-point numbers");
-  const std::size_t length = extent(inputs[0].shape(), resolve_axis(-1, inputs[0].shape()));
-  Tensor x = cast(call, std::move(inputs[0]), working_dtype(dtype));
-  if (x.size() != 0) {
-    x = length <= row_block ? softmax_of_short_rows(call, x, length) : softmax_of_long_rows(call, std::move(x), length);
-  }
-  outputs[0] = cast(call, std::move(x), dtype);
-}
-
-bool softmax_is_small(const Call& /*call*/, ConstTensors inputs) { return is_small_work(inputs[0].size(), 16); }
-
 }  // namespace
 
 Shape reduced_shape(const Call& call, const Shape& shape, Axes axes) {
@@ -246,7 +193,6 @@ void add_reducing_ops(Registry& registry) {
   define(registry, "Mean", {1}, mean, reduction_is_small, {"axis", "keep_dims"});
   define(registry, "Max", {1}, reduce<Fold::max>, reduction_is_small, {"axis", "keep_dims"});
   define(registry, "Min", {1}, reduce<Fold::min>, reduction_is_small, {"axis", "keep_dims"});
-  define(registry, "Softmax", {1}, softmax, softmax_is_small);
 }
 
 }  // namespace coterie::detail::kernels

@@ -22,6 +22,7 @@ void Registry::add_own(detail::Op op, KernelOptions options) {
     throw Error(Code::invalid_argument, fmt::format("'{}': names that begin so are the library's own", op.name));
   }
   if (options.run_inline) op.is_small = detail::Op::always;
+  if (!options.attributes.empty()) op.attributes = std::move(options.attributes);
   insert(std::move(op));
 }
 
@@ -38,13 +39,17 @@ const detail::Op* Registry::find(std::string_view name) const noexcept {
   return found != by_name_.end() ? found->second : nullptr;
 }
 
-void detail::invoke(const Op& op, const DeviceContext& device_context, Invocation invocation) {
-  before_user_code("a kernel");
-  for (const Attribute& given : invocation.attributes) {
+void detail::check_attributes(const Op& op, std::span<const Attribute> attributes) {
+  for (const Attribute& given : attributes) {
     if (!op.attributes || std::ranges::find(*op.attributes, given.name) != op.attributes->end()) continue;
     const std::string known = op.attributes->empty() ? "none" : fmt::format("{}", fmt::join(*op.attributes, ", "));
     throw Error(Code::invalid_argument, fmt::format("there is no attribute '{}'; the op takes {}", given.name, known));
   }
+}
+
+void detail::invoke(const Op& op, const DeviceContext& device_context, Invocation invocation) {
+  before_user_code("a kernel");
+  check_attributes(op, invocation.attributes);
   invocation.op = &op.name;
   Call call(device_context, invocation);
   op.kernel(call, invocation.inputs, invocation.outputs);

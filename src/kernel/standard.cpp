@@ -14,6 +14,10 @@ Registry Registry::standard() {
   detail::kernels::add_reducing_ops(registry);
   detail::kernels::add_ranking_ops(registry);
   detail::kernels::add_matmul(registry);
+  detail::kernels::add_normalising_ops(registry);
+  detail::kernels::add_sequence_ops(registry);
+  detail::kernels::add_updating_ops(registry);
+  detail::kernels::add_attention(registry);
   return registry;
 }
 

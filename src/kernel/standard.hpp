@@ -28,6 +28,10 @@ void add_elementwise_ops(Registry& registry);
 void add_reducing_ops(Registry& registry);
 void add_ranking_ops(Registry& registry);
 void add_matmul(Registry& registry);
+void add_normalising_ops(Registry& registry);
+void add_sequence_ops(Registry& registry);
+void add_updating_ops(Registry& registry);
+void add_attention(Registry& registry);
 
 using Tensors = std::span<Tensor>;
 using ConstTensors = std::span<const Tensor>;
@@ -72,6 +76,11 @@ AxisSplit split_at_axis(const Shape& shape, std::size_t axis);
 /// Whether `count` steps, each costing as much as `weight` of the simplest elementwise steps, take only microseconds.
 constexpr bool is_small_work(std::size_t count, std::size_t weight = 1) { return count <= 16384 / weight; }
 
+template <std::size_t Weight>
+bool input_is_small(const Call& /*call*/, ConstTensors inputs) {
+  return is_small_work(inputs[0].size(), Weight);
+}
+
 /// The amount of work, in simplest elementwise steps, that is worth waking a thread for.
 inline constexpr std::size_t chunk_steps = std::size_t{1} << 17U;
 /// How many items of `steps` steps each make a chunk.
@@ -91,6 +100,9 @@ void for_each_chunk(const Call& call, std::size_t size, std::size_t chunk, const
     body(std::size_t{0}, size);
   }
 }
+
+/// A scalar of `dtype`, in the host's memory, that holds the attribute `value` by the rule of `Fill`.
+Tensor scalar_of(const Call& call, DType dtype);
 
 /// A tensor in which every byte is zero.
 Tensor zeros(const Call& call, DType dtype, Shape shape);

@@ -5,12 +5,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numbers>
 
-// On x86 `HWY_DISABLED_TARGETS` leaves the baseline, AVX2 and AVX-512. The variants between and beyond them add nothing
-// to these loops.
-#ifndef HWY_DISABLED_TARGETS
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | (HWY_AVX3 - 1))
-#endif
+#include "kernel/erf_series.hpp"
+#include "kernel/vector_targets.hpp"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernel/vector_loops.cpp"
 #include <hwy/foreach_target.h>
@@ -63,7 +62,81 @@ HWY_INLINE V sigmoid_of(D d, V x) {
 }
 
 template <Map M, class D, class V>
-HWY_INLINE V apply([[maybe_unused]] D d, V x) {
+HWY_INLINE V wave_of(D d, V x) {
+  using T = hn::TFromD<D>;
+  constexpr T bound = 39000;
+  const auto ordinary = hn::Lt(hn::Abs(x), hn::Set(d, bound));
+  const V tame = hn::IfThenElseZero(ordinary, x);
+  const V y = M == Map::sin ? hn::Sin(d, tame) : hn::Cos(d, tame);
+  if (hn::AllTrue(d, ordinary)) return y;
+  std::array<T, hn::MaxLanes(D())> lanes{};
+  hn::StoreU(x, d, lanes.data());
+  for (T& lane : lanes) lane = M == Map::sin ? std::sin(lane) : std::cos(lane);
+  return hn::IfThenElse(ordinary, y, hn::LoadU(d, lanes.data()));
+}
+
+/// Sums a Chebyshev series at `t`, from -1 to 1, by Clenshaw's recurrence.
+template <class D, class V, class Terms>
+HWY_INLINE V sum_series(D d, const Terms& terms, V t) {
+  const V twice = hn::Add(t, t);
+  V next = hn::Zero(d);
+  V later = next;
+  for (std::size_t i = terms.size() - 1; i > 0; --i) {
+    const V present = hn::MulAdd(twice, next, hn::Sub(hn::Set(d, terms[i]), later));
+    later = next;
+    next = present;
+  }
+  return hn::MulAdd(t, next, hn::Sub(hn::Set(d, terms[0]), later));
+}
+
+/// `erfc(|x|)`; zero for a NaN.
+template <class D, class V, class Series>
+HWY_INLINE V erfc_of(D d, V x, const Series& series) {
+  using T = hn::TFromD<D>;
+  const V z = clamp_to(d, hn::Abs(x), Series::last);
+  const V u = hn::Div(hn::Set(d, T{2}), hn::Add(hn::Set(d, T{2}), z));
+  const V t = hn::MulAdd(hn::Sub(u, hn::Set(d, T{1})), hn::Set(d, 2 / (1 - Series::least_u)), hn::Set(d, T{1}));
+  return hn::Mul(hn::Mul(u, sum_series(d, series.far, t)), exp_of(d, hn::Neg(hn::Mul(z, z))));
+}
+
+template <class D, class V, class Series>
+HWY_INLINE V erf_of(D d, V x, const Series& series) {
+  const V one = hn::Set(d, hn::TFromD<D>{1});
+  const V near = hn::Mul(x, sum_series(d, series.near, hn::MulSub(hn::Add(x, x), x, one)));
+  return hn::IfThenElse(hn::Ge(hn::Abs(x), one), hn::CopySign(hn::Sub(one, erfc_of(d, x, series)), x), near);
+}
+
+/// `x * share`, but zero where `share` is, even for an infinite `x`.
+template <class D, class V>
+HWY_INLINE V gated(D d, V x, V share) {
+  return hn::IfThenZeroElse(hn::Eq(share, hn::Zero(d)), hn::Mul(x, share));
+}
+
+template <class D, class V, class Series>
+HWY_INLINE V gelu_of(D d, V x, const Series& series) {
+  using T = hn::TFromD<D>;
+  const V tail = hn::Mul(hn::Set(d, T{0.5}), erfc_of(d, hn::Mul(x, hn::Set(d, std::numbers::sqrt2_v<T> / 2)), series));
+  return gated(d, x, hn::IfThenElse(hn::Lt(x, hn::Zero(d)), tail, hn::Sub(hn::Set(d, T{1}), tail)));
+}
+
+/// `(1 + tanh(y)) / 2` is the sigmoid of `2 y`, which keeps its precision in the left tail.
+template <class D, class V>
+HWY_INLINE V gelu_by_tanh_of(D d, V x) {
+  using T = hn::TFromD<D>;
+  constexpr double slope = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  const V factor =
+      hn::MulAdd(hn::Mul(x, x), hn::Set(d, static_cast<T>(slope * 0.044715)), hn::Set(d, static_cast<T>(slope)));
+  return gated(d, x, sigmoid_of(d, hn::Mul(x, factor)));
+}
+
+template <Map M, class D, class V>
+HWY_INLINE V apply([[maybe_unused]] D d, V x, [[maybe_unused]] const ErfSeries<hn::TFromD<D>>* series) {
+  if constexpr (M == Map::rsqrt) return hn::Div(hn::Set(d, hn::TFromD<D>{1}), hn::Sqrt(x));
+  if constexpr (M == Map::sin || M == Map::cos) return wave_of<M>(d, x);
+  if constexpr (M == Map::erf) return erf_of(d, x, *series);
+  if constexpr (M == Map::gelu) return gelu_of(d, x, *series);
+  if constexpr (M == Map::gelu_by_tanh) return gelu_by_tanh_of(d, x);
+  if constexpr (M == Map::silu) return gated(d, x, sigmoid_of(d, x));
   if constexpr (M == Map::neg) return hn::Neg(x);
   if constexpr (M == Map::abs) return hn::Abs(x);
   if constexpr (M == Map::square) return hn::Mul(x, x);
@@ -101,12 +174,14 @@ void unary(const LoopArgs& args) {
   const auto* in = reinterpret_cast<const T*>(args.in[0]);
   auto* out = reinterpret_cast<T*>(args.out);
 
+  const ErfSeries<T>* series = M == Map::erf || M == Map::gelu ? &ErfSeries<T>::get() : nullptr;
+
   std::size_t i = 0;
-  for (; i + lanes <= count; i += lanes) hn::StoreU(apply<M>(d, hn::LoadU(d, in + i)), d, out + i);
+  for (; i + lanes <= count; i += lanes) hn::StoreU(apply<M>(d, hn::LoadU(d, in + i), series), d, out + i);
   if (i == count) return;
   std::array<T, hn::MaxLanes(hn::ScalableTag<T>())> tail{};
   std::copy(in + i, in + count, tail.data());
-  hn::StoreU(apply<M>(d, hn::LoadU(d, tail.data())), d, tail.data());
+  hn::StoreU(apply<M>(d, hn::LoadU(d, tail.data()), series), d, tail.data());
   std::copy_n(tail.data(), count - i, out + i);
 }
 
@@ -302,6 +377,13 @@ MapLoop map_loop_of(Map map) {
     case Map::abs: return unary<Map::abs, T>;
     case Map::square: return unary<Map::square, T>;
     case Map::sqrt: return unary<Map::sqrt, T>;
+    case Map::rsqrt: return unary<Map::rsqrt, T>;
+    case Map::sin: return unary<Map::sin, T>;
+    case Map::cos: return unary<Map::cos, T>;
+    case Map::erf: return unary<Map::erf, T>;
+    case Map::gelu: return unary<Map::gelu, T>;
+    case Map::gelu_by_tanh: return unary<Map::gelu_by_tanh, T>;
+    case Map::silu: return unary<Map::silu, T>;
     case Map::exp: return unary<Map::exp, T>;
     case Map::log: return unary<Map::log, T>;
     case Map::tanh: return unary<Map::tanh, T>;

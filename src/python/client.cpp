@@ -31,7 +31,7 @@ std::vector<Owned<Handle>> run_op(DeviceRef self, std::string_view op, const Han
   attributes.reserve(given.size());
   for (const auto& [name, value] : given)
     attributes.push_back({name, std::visit([](const auto& plain) { return AttributeValue(plain); }, value)});
-  return own_all(self->run_all(op, unwrap(inputs), unwrap<After>(after), attributes));
+  return own_all(self->run_all({op, {}}, unwrap(inputs), unwrap<After>(after), attributes));
 }
 
 std::vector<Handle> call_traced(nb::handle body, std::vector<Handle> parameters) {
@@ -58,6 +58,18 @@ void bind_device(nb::module_& module) {
   nb::class_<Owned<Handle>>(module, "Handle")
       .def("fetch", [](HandleRef self) { return Operation::of(self->fetch(), to_array); })
       .def("ready", [](HandleRef self) { return Operation(self->ready()); })
+      .def("dtype",
+           [](HandleRef self) {
+             return Operation::of(self->dtype(), [](DType dtype) {
+               return nb::object(to_array(Tensor::empty(dtype, {0})).attr("dtype"));
+             });
+           })
+      .def("shape",
+           [](HandleRef self) {
+             return Operation::of(self->shape(), [](const Shape& shape) {
+               return nb::tuple(nb::cast(std::vector(shape.begin(), shape.end())));
+             });
+           })
       .def("to", [](HandleRef self, DeviceRef device) { return own(self->to(*device)); })
       .def("device", [](HandleRef self) { return own(self->device()); });
 
@@ -65,7 +77,13 @@ void bind_device(nb::module_& module) {
   nb::class_<Owned<Variable>>(module, "Variable")
       .def("read", [](Cell self) { return own(self->read()); })
       .def("assign", [](Cell self, HandleRef value) { return own(self->assign(*value)); })
-      .def("add", [](Cell self, HandleRef delta) { return own(self->add(*delta)); });
+      .def("add", [](Cell self, HandleRef delta) { return own(self->add(*delta)); })
+      .def("gather", [](Cell self, HandleRef indices) { return own(self->gather({*indices, {}})); })
+      .def("scatter_add", [](Cell self, HandleRef indices,
+                             HandleRef updates) { return own(self->scatter_add({*indices, {}}, *updates)); })
+      .def("assign_slice", [](Cell self, const std::vector<std::int64_t>& begin, HandleRef value) {
+        return own(self->assign_slice(begin, {*value, {}}));
+      });
 
   using Text = const std::string&;
   nb::class_<Owned<Device>>(module, "Device")
@@ -153,6 +171,8 @@ void bind_client(nb::module_& module) {
       .def("step", [](Self self) { return own(self->step()); })
       .def("trace", [](Self self, Text name, std::size_t inputs,
                        nb::handle body) { return own(trace<>(*self, name, inputs, body)); })
+      .def("save", [](Self self, Text path) { return Operation(self->save(path)); })
+      .def("restore", [](Self self, Text path) { return Operation(self->restore(path)); })
       .def("sync", [](Self self) { return Operation(self->sync()); })
       .def("throttle", [](Self self) { return Operation(self->throttle()); })
       .def("stats", [](Self self, Text task) { return Operation::of(self->stats(task), to_dict); })

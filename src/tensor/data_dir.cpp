@@ -4,11 +4,13 @@
 
 #include "tensor/data_dir.hpp"
 
+#include <dirent.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
 #include <climits>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -55,11 +57,14 @@ class PathWalk {
         return;
       }
     }
-    throw file_error("open the file", EISDIR);
   }
 
   int folder() const noexcept { return entered_.empty() ? root_ : entered_.back().descriptor(); }
-  const std::string& name() const noexcept { return name_; }
+  /// Throws if the path ends at a folder.
+  const std::string& name() const {
+    if (name_.empty()) throw file_error("open the file", EISDIR);
+    return name_;
+  }
 
  private:
   void insert(std::string_view path) {
@@ -120,16 +125,36 @@ File open_root(const std::string& path) {
 
 }  // namespace
 
-DataDir::DataDir(const std::string& path) : root_(open_root(path)) {}
-
-File DataDir::open(const std::string& path) const {
-  const PathWalk walk(root_.descriptor(), path, MissingFolders::refuse);
+File open_regular(int folder, const std::string& name, int flags) {
   // Opening a pipe would otherwise wait for a writer.
-  File file(walk.folder(), walk.name(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY);
+  File file(folder, name, O_RDONLY | O_NONBLOCK | O_NOCTTY | flags);
   struct stat status{};
   if (fstat(file.descriptor(), &status) != 0) throw file_error("open the file");
   if (!S_ISREG(status.st_mode)) throw Error(Code::invalid_argument, "this is not a regular file");
   return file;
+}
+
+std::vector<std::string> names_in(File folder) {
+  const std::unique_ptr<DIR, int (*)(DIR*)> stream(fdopendir(folder.descriptor()), closedir);
+  if (!stream) throw file_error("read the folder");
+  folder.release();
+  std::vector<std::string> names;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has this stream.
+  while (const dirent* entry = readdir(stream.get())) names.emplace_back(static_cast<const char*>(entry->d_name));
+  std::ranges::sort(names);
+  return names;
+}
+
+DataDir::DataDir(const std::string& path) : root_(open_root(path)) {}
+
+File DataDir::open(const std::string& path) const {
+  const PathWalk walk(root_.descriptor(), path, MissingFolders::refuse);
+  return open_regular(walk.folder(), walk.name(), O_NOFOLLOW);
+}
+
+File DataDir::open_folder(const std::string& path) const {
+  const PathWalk walk(root_.descriptor(), path.empty() ? "." : path + "/.", MissingFolders::refuse);
+  return {walk.folder(), ".", O_RDONLY | O_DIRECTORY};
 }
 
 void DataDir::replace(const std::string& path, const WriteFile& write) const {

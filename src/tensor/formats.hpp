@@ -2,6 +2,7 @@
 
 // Whole files of tensors, read from and written to open descriptors.
 
+#include <coterie/tensor/inspect.hpp>
 #include <coterie/tensor/npy.hpp>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "base/file.hpp"
+#include "tensor/box.hpp"
 
 namespace coterie::detail {
 
@@ -37,20 +39,44 @@ inline void swap_bytes(Tensor& tensor) {
   });
 }
 
+/// Reads `box` of the row-major tensor of shape `whole` that begins at byte `start` of a regular file, and no other
+/// byte.
+inline Tensor read_box(int descriptor, std::uint64_t start, DType dtype, const Shape& whole, const Box& box,
+                       const Allocate& allocate) {
+  Tensor tensor = allocate(dtype, box.shape);
+  std::span<std::byte> rest = tensor.mutable_bytes();
+  box.for_each_run(whole, [&](std::size_t offset, std::size_t count) {
+    const std::span<std::byte> run = rest.first(count * size_of(dtype));
+    if (lseek(descriptor, static_cast<off_t>(start + (offset * size_of(dtype))), SEEK_SET) < 0)
+      throw file_error("read the file");
+    if (read_fully(descriptor, run) < run.size())
+      throw Error(Code::data_loss, "the file was truncated while it was read");
+    rest = rest.subspan(run.size());
+  });
+  return tensor;
+}
+
 /// Throws if the first eight bytes of a file are those of a pointer that Git LFS has left in its place.
 inline void refuse_lfs_pointer(std::string_view start) {
   if (!start.starts_with("version ")) return;
   throw Error(Code::data_loss, "this is a Git LFS pointer, and not the data: run 'git lfs pull' in its repository");
 }
 
-/// Reads one array from a file or a pipe. Refuses any bytes after it, unless they begin another array.
-Tensor read_npy_file(int descriptor, const Allocate& allocate);
+/// Reads one array from a file or a pipe. Refuses any bytes after it, unless they begin another array. With
+/// `choose`, it must be a file.
+Tensor read_npy_file(int descriptor, const Allocate& allocate, const ChooseBox& choose = {});
+StoredTensor describe_npy_file(int descriptor);
 FileImage npy_image(const Tensor& tensor, NpyOptions options = {});
 
 /// Reads the tensor `name` from a regular file, or its only tensor if no name is given. Throws `data_loss` unless the
 /// whole header agrees with itself and with the file's size, `not_found` for an unknown name, and `unimplemented` for a
 /// dtype that tensors lack.
-Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, const Allocate& allocate);
+Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, const Allocate& allocate,
+                        const ChooseBox& choose = Box::all_of);
+std::vector<StoredTensor> list_safetensors(int descriptor);
+/// Throws the error for a `name` that is missing, or not among the `names` that `holder` has.
+[[noreturn]] void refuse_name(const std::optional<std::string>& name, std::span<const std::string> names,
+                              std::string_view holder);
 /// Throws `invalid_argument` unless each tensor has a name of its own, in UTF-8.
 FileImage safetensors_image(std::span<const std::string> names, std::span<const Tensor> tensors);
 

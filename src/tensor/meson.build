@@ -1,9 +1,11 @@
 sources += files(
   'attribute.cpp',
+  'box.cpp',
   'bundle.cpp',
   'data_dir.cpp',
   'device_tensor.cpp',
   'dtype.cpp',
+  'model_files.cpp',
   'npy.cpp',
   'npy_header.cpp',
   'replace_file.cpp',

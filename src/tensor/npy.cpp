@@ -39,28 +39,33 @@ std::optional<std::size_t> bytes_left(int descriptor) {
 
 std::size_t data_size(const NpyHeader& header) { return header.shape.elements() * size_of(header.dtype); }
 
-/// Reads the array's data in the file's own layout. The tensor is allocated only once the bytes are known to exist.
-Tensor read_data(int descriptor, const NpyHeader& header, const Allocate& allocate) {
+void expect_data(const NpyHeader& header, std::size_t found) {
+  if (found >= data_size(header)) return;
+  refuse<Code::data_loss>("the file is truncated: shape {} of {} needs {} bytes, but it has {}",
+                          to_string(header.shape), to_string(header.dtype), data_size(header), found);
+}
+
+Shape reversed(const Shape& shape) {
+  return std::vector(std::reverse_iterator(shape.end()), std::reverse_iterator(shape.begin()));
+}
+
+/// Reads `box` of the array whose data is next in a regular file, in the file's own layout.
+Tensor read_from_file(int descriptor, const NpyHeader& header, const Box& box, const Allocate& allocate) {
+  const auto start = static_cast<std::uint64_t>(lseek(descriptor, 0, SEEK_CUR));
+  if (header.order == Order::row_major) return read_box(descriptor, start, header.dtype, header.shape, box, allocate);
+  const Box mirrored{{box.begin.rbegin(), box.begin.rend()}, reversed(box.shape)};
+  return read_box(descriptor, start, header.dtype, reversed(header.shape), mirrored, allocate).reshaped(box.shape);
+}
+
+/// Like `read_from_file`, for all of the array. The tensor is allocated only once the bytes are known to exist.
+Tensor read_from_pipe(int descriptor, const NpyHeader& header, const Allocate& allocate) {
   const std::size_t size = data_size(header);
-  const auto expect_all = [&](std::size_t found) {
-    if (found >= size) return;
-    refuse<Code::data_loss>("the file is truncated: shape {} of {} needs {} bytes, but it has {}",
-                            to_string(header.shape), to_string(header.dtype), size, found);
-  };
-
-  if (const std::optional<std::size_t> left = bytes_left(descriptor)) {
-    expect_all(*left);
-    Tensor data = allocate(header.dtype, header.shape);
-    expect_all(read_fully(descriptor, data.mutable_bytes()));
-    return data;
-  }
-
   constexpr std::size_t chunk_size = std::size_t{1} << 20U;
   std::vector<Tensor> chunks;
   for (std::size_t done = 0; done < size; done += chunk_size) {
     Tensor& chunk = chunks.emplace_back(allocate(DType::u8, {std::min(chunk_size, size - done)}));
     const std::size_t count = read_fully(descriptor, chunk.mutable_bytes());
-    if (count < chunk.size()) expect_all(done + count);
+    if (count < chunk.size()) expect_data(header, done + count);
   }
   Tensor data = allocate(header.dtype, header.shape);
   for (std::size_t i = 0; i < chunks.size(); ++i) {
@@ -70,13 +75,12 @@ Tensor read_data(int descriptor, const NpyHeader& header, const Allocate& alloca
   return data;
 }
 
-Tensor read_array(int descriptor, const NpyHeader& header, const Allocate& allocate) {
-  Tensor data = read_data(descriptor, header, allocate);
+Tensor in_native_form(Tensor data, const NpyHeader& header, const Allocate& allocate) {
   if (header.endian != std::endian::native) swap_bytes(data);
   if (header.dtype == DType::boolean) normalise_booleans(data.mutable_bytes());
-  if (header.order == Order::row_major || header.shape.rank() < 2) return data;
-  Tensor rows = allocate(header.dtype, header.shape);
-  copy_from_column_major(header.dtype, header.shape, data.bytes().data(), rows.mutable_bytes().data());
+  if (header.order == Order::row_major || data.shape().rank() < 2) return data;
+  Tensor rows = allocate(header.dtype, data.shape());
+  copy_from_column_major(header.dtype, data.shape(), data.bytes().data(), rows.mutable_bytes().data());
   return rows;
 }
 
@@ -107,19 +111,28 @@ fs::path follow_links(fs::path path) {
 
 }  // namespace
 
-Tensor read_npy_file(int descriptor, const Allocate& allocate) {
+Tensor read_npy_file(int descriptor, const Allocate& allocate, const ChooseBox& choose) {
   const NpyHeader header = read_header(descriptor);
   const std::optional<std::size_t> left = bytes_left(descriptor);
-  if (left && *left > data_size(header)) {
-    // Check the bytes after the array now, so that a wrong header is found before the allocation.
-    const off_t data_begin = lseek(descriptor, 0, SEEK_CUR);
-    seek(descriptor, static_cast<off_t>(data_size(header)), SEEK_CUR);
+  if (!left) {
+    Tensor data = read_from_pipe(descriptor, header, allocate);
     expect_end(descriptor, header);
-    seek(descriptor, data_begin, SEEK_SET);
+    return in_native_form(std::move(data), header, allocate);
   }
-  Tensor tensor = read_array(descriptor, header, allocate);
-  if (!left) expect_end(descriptor, header);
-  return tensor;
+  // Check the bytes after the array now, so that a wrong header is found before the allocation.
+  expect_data(header, *left);
+  const off_t data_begin = lseek(descriptor, 0, SEEK_CUR);
+  seek(descriptor, static_cast<off_t>(data_size(header)), SEEK_CUR);
+  expect_end(descriptor, header);
+  seek(descriptor, data_begin, SEEK_SET);
+  const Box box = choose ? choose(header.shape) : Box::all_of(header.shape);
+  return in_native_form(read_from_file(descriptor, header, box, allocate), header, allocate);
+}
+
+StoredTensor describe_npy_file(int descriptor) {
+  const NpyHeader header = read_header(descriptor);
+  if (const std::optional<std::size_t> left = bytes_left(descriptor)) expect_data(header, *left);
+  return {{}, header.dtype, std::string(to_string(header.dtype)), header.shape};
 }
 
 FileImage npy_image(const Tensor& tensor, NpyOptions options) {
@@ -130,9 +143,7 @@ FileImage npy_image(const Tensor& tensor, NpyOptions options) {
   Tensor data = tensor;
   if (options.order == Order::column_major) {
     // Rows are the columns of the reversed shape, so reading them as such gives the transpose.
-    std::vector<std::int64_t> reversed(tensor.shape().begin(), tensor.shape().end());
-    std::reverse(reversed.begin(), reversed.end());
-    data = Tensor::from_bytes(tensor.dtype(), reversed, tensor.bytes(), Order::column_major);
+    data = Tensor::from_bytes(tensor.dtype(), reversed(tensor.shape()), tensor.bytes(), Order::column_major);
   }
   if (options.endian != std::endian::native) swap_bytes(data);
   return {std::move(header), {std::move(data)}};

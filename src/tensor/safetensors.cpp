@@ -209,19 +209,12 @@ void check_layout(const Entries& entries, std::uint64_t data_size) {
   refuse<Code::data_loss>("the file has {} bytes of data, but its tensors need only {}", data_size, filled);
 }
 
-const Entries::value_type& choose(const Entries& entries, const std::optional<std::string>& name) {
+const Entries::value_type& entry_named(const Entries& entries, const std::optional<std::string>& name) {
   if (!name && entries.size() == 1) return *entries.begin();
   if (const auto found = name ? entries.find(*name) : entries.end(); found != entries.end()) return *found;
-
-  constexpr std::size_t most_shown = 8;
-  std::vector<std::string> shown;
-  for (auto entry = entries.begin(); entry != entries.end() && shown.size() < most_shown; ++entry) {
-    shown.push_back(quote(entry->first));
-  }
-  std::string held = entries.empty() ? "none" : fmt::format("{}", fmt::join(shown, ", "));
-  if (entries.size() > most_shown) held += fmt::format(" and {} more", entries.size() - most_shown);
-  if (name) refuse<Code::not_found>("there is no tensor {}; the file holds {}", quote(*name), held);
-  throw Error(Code::invalid_argument, "attribute 'name' must say which tensor to load; the file holds " + held);
+  std::vector<std::string> names;
+  for (const auto& [held, entry] : entries) names.push_back(held);
+  refuse_name(name, names, "file");
 }
 
 std::string json_name(const std::string& name) {
@@ -233,9 +226,8 @@ std::string json_name(const std::string& name) {
   }
 }
 
-}  // namespace
-
-Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, const Allocate& allocate) {
+/// The entries, and the offset at which their data begins.
+std::pair<Entries, std::uint64_t> read_entries(int descriptor) {
   struct stat status{};
   if (fstat(descriptor, &status) != 0) throw file_error("read the file");
   std::array<std::byte, length_bytes> prefix{};
@@ -252,20 +244,45 @@ Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, 
   std::istream stream(&text);
   EntryReader reader;
   Json::sax_parse(stream, &reader);
-  const Entries entries = reader.take();
+  Entries entries = reader.take();
   check_layout(entries, file_size - data_begin);
 
-  const auto& [chosen, entry] = choose(entries, name);
+  return {std::move(entries), data_begin};
+}
+
+}  // namespace
+
+void refuse_name(const std::optional<std::string>& name, std::span<const std::string> names, std::string_view holder) {
+  constexpr std::size_t most_shown = 8;
+  std::vector<std::string> shown;
+  for (const std::string& held : names.first(std::min(names.size(), most_shown))) shown.push_back(quote(held));
+  std::string held = names.empty() ? "none" : fmt::format("{}", fmt::join(shown, ", "));
+  if (names.size() > most_shown) held += fmt::format(" and {} more", names.size() - most_shown);
+  if (name) refuse<Code::not_found>("there is no tensor {}; the {} holds {}", quote(*name), holder, held);
+  refuse("attribute 'name' must say which tensor to load; the {} holds {}", holder, held);
+}
+
+std::vector<StoredTensor> list_safetensors(int descriptor) {
+  const Entries entries = read_entries(descriptor).first;
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, entry] : entries) {
+    const std::optional<DType> dtype = entry.dtype();
+    tensors.push_back({name, dtype, dtype ? std::string(to_string(*dtype)) : entry.dtype_name, entry.shape});
+  }
+  return tensors;
+}
+
+Tensor read_safetensors(int descriptor, const std::optional<std::string>& name, const Allocate& allocate,
+                        const ChooseBox& choose) {
+  const auto [entries, data_begin] = read_entries(descriptor);
+  const auto& [chosen, entry] = entry_named(entries, name);
   const std::optional<DType> dtype = entry.dtype();
   if (!dtype) {
     throw Error(Code::unimplemented, fmt::format("tensor {} has dtype {}, but a tensor holds only {}", quote(chosen),
                                                  quote(entry.dtype_name), fmt::join(dtype_names, ", ")));
   }
-  if (lseek(descriptor, static_cast<off_t>(data_begin + entry.offsets[0]), SEEK_SET) < 0) {
-    throw file_error("read the file");
-  }
-  Tensor tensor = allocate(*dtype, entry.shape);
-  read_exactly(descriptor, tensor.mutable_bytes(), "the tensor");
+  Tensor tensor =
+      read_box(descriptor, data_begin + entry.offsets[0], *dtype, entry.shape, choose(entry.shape), allocate);
   if (std::endian::native != std::endian::little) swap_bytes(tensor);
   if (*dtype == DType::boolean) normalise_booleans(tensor.mutable_bytes());
   return tensor;

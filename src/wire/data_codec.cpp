@@ -117,7 +117,7 @@ class Packer {
     std::visit([this](const auto& held) { this->put(held); }, value);
   }
   void put_struct(const Failure& failure) {
-    (*this)(failure.error.code(), failure.origin);
+    (*this)(failure.error.code(), failure.origin, ErrorAccess::site(failure.error));
     short_text(failure.error.message());
     short_text(failure.error.task());
     short_text(failure.error.op());
@@ -281,9 +281,11 @@ class Unpacker {
   void get_struct(FailurePtr& failure) {
     const Code code = std::min(Code{get_byte()}, Code::unknown);
     const std::uint64_t origin = get_number();
+    const auto site = static_cast<std::uint32_t>(get_number());
     std::array<std::string, 3> texts;
     for (std::string& text : texts) short_text(text);
-    failure = make_failure(Error(code, std::move(texts[0]), std::move(texts[1]), std::move(texts[2])), origin);
+    const Error error(code, std::move(texts[0]), std::move(texts[1]), std::move(texts[2]));
+    failure = make_failure(ErrorAccess::with_site(error, site), origin);
   }
   /// The tensor's description goes to `payload_`, and the caller fills in `outcome.tensor` from the bytes that follow.
   void get_struct(Outcome& outcome) {

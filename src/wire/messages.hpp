@@ -48,6 +48,7 @@ struct Instruction {
   std::uint16_t predecessors = 0;
   std::uint16_t attributes = 0;
   std::uint32_t op = 0;
+  /// For a `run`, this is its `site`.
   MemberId peer = 0;
   Id id = 0;
   StepId step = 0;
@@ -59,6 +60,8 @@ struct Instruction {
   bool is_op() const noexcept { return runs_kernel() || kind == Kind::collective; }
   bool runs_kernel() const noexcept { return kind == Kind::run || kind == Kind::invoke; }
   std::uint64_t turn() const noexcept { return amount | shared_turn_bit; }
+  /// The client's number for the line that issued the op, which its failure carries; zero for none.
+  std::uint32_t site() const noexcept { return kind == Kind::run ? peer : 0; }
   /// Whether the program asked for it, so that it is missed if its task is lost. The rest keep the context in order.
   bool is_work() const noexcept { return kind <= Kind::receive || kind == Kind::call || kind == Kind::invoke; }
 };

@@ -1,6 +1,6 @@
 """usage: refused_test.py BUILD_DIRECTORY
 
-Each wrong use of a procedure gives one compile error, which says what is right.
+Each wrong use of a procedure or an op gives one compile error, which says what is right.
 """
 
 import json
@@ -15,6 +15,12 @@ WRONG = {
     "device.call(twice);": "one argument for each parameter",
     'pool.submit(twice, "text");': "each argument must convert",
     "ops.add(twice, [](std::string) { return 1; });": "the body of a procedure",
+    'device.run("Add", device.put({}), 2);': "a number is no input",
+    'device.run("Neg", device.variable("w"));': "pass variable.read()",
+    'device.run("Load", "path");': "an op's arguments are",
+    'co::attr("value", co::Tensor());': "a tensor or a handle is an input",
+    'co::LocalOps().run("Neg", device.put({}));': "a local op's arguments",
+    "co::Tensor::adopt(std::vector<bool>());": "packs its bits",
 }
 SOURCE = """#include <coterie/coterie.hpp>
 namespace co = coterie;

@@ -40,6 +40,18 @@ TEST_CASE("a worker saves and loads both formats under its data directory", "[co
   CHECK(shell.load("out.npy") == shell.load("m.npy"));
 }
 
+TEST_CASE("inspect lists names, dtypes and shapes", "[command][files]") {
+  const Shell shell;
+  co::save_npy(shell.path("n.npy"), Tensor::scalar(7));
+  const Worker worker(shell, "coterie worker --data-dir .");
+  shell.check_succeeds(worker.run("Save m.npy n.npy --attr path=model/model.safetensors --attr names=w,steps"));
+  shell.check_succeeds("coterie inspect model >listed && coterie inspect n.npy >>listed");
+  CHECK(shell.read("listed") == "steps  i32  []\nw      f32  [2,2]\n-  i32  []\n");
+  shell.check_fails("coterie inspect none.safetensors", 1, "none.safetensors: cannot open");
+  shell.check_fails("coterie inspect listed", 1, "a model's folder");
+  shell.check_fails("coterie inspect", 2, "FILE");
+}
+
 TEST_CASE("a wrong file op says why, and leaves nothing", "[command][files][limits]") {
   const Shell shell;
   fs::create_directory(shell.path("data"));
@@ -67,6 +79,7 @@ TEST_CASE("a model's folder, as people download it, gives the cause and the reme
   const auto load = [&](const std::string& path) { return worker.run("Load -o out.npy --attr path=" + path); };
   shell.check_fails(load("lfs.npy"), 1, "git lfs pull");
   shell.check_fails(load("lfs.safetensors"), 1, "git lfs pull");
+  std::ofstream(shell.path("data/model.safetensors.index.json")) << "{}";
   shell.check_fails(load("model.safetensors.index.json"), 1, "shard");
   shell.check_fails(load("model.safetensors"), 1, "(to '../blobs/abc'): copy the file in");
   shell.check_succeeds(load("UP.NPY"));

@@ -3,7 +3,7 @@ rapidcheck = cpp.find_library('rapidcheck', has_headers: ['rapidcheck.h'])
 
 kernel_test = executable(
   'kernel_test',
-  files('combine_test.cpp', 'elementwise_test.cpp', 'harness.cpp', 'reduction_test.cpp', 'rules_test.cpp', 'scale_test.cpp'),
+  files('combine_test.cpp', 'elementwise_test.cpp', 'harness.cpp', 'model_ops_test.cpp', 'reduction_test.cpp', 'rules_test.cpp', 'scale_test.cpp'),
   cpp_args: '-DCOTERIE_OPS_REFERENCE="@0@"'.format(meson.project_source_root() / 'docs' / 'ops.md'),
   dependencies: test_deps + [highway, rapidcheck, xtensor, dependency('dl')],
   override_options: test_options,

@@ -5,7 +5,7 @@ python_tests = {
   'suite': 'python',
   'timeout': 600,
 }
-foreach name : ['arrays', 'client', 'calls', 'peers', 'waits', 'life', 'torch_calls', 'torch_models', 'examples']
+foreach name : ['arrays', 'client', 'calls', 'model', 'peers', 'waits', 'life', 'torch_calls', 'torch_models', 'examples']
   test('python_' + name, python, args: ['-m', 'pytest', '-q', '-p', 'no:cacheprovider', files(name + '_test.py')], kwargs: python_tests)
 endforeach
 

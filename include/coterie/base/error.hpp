@@ -36,6 +36,10 @@ enum class Code : std::uint8_t {
 /// The enumerator's own spelling, such as `not_found`.
 std::string_view to_string(Code code) noexcept;
 
+namespace detail {
+struct ErrorAccess;
+}
+
 /// The only exception type that Coterie throws. Immutable, and cheap to copy between threads.
 class Error : public std::exception {
  public:
@@ -54,18 +58,35 @@ class Error : public std::exception {
   const std::string& task() const noexcept { return text_->task; }
   /// The op that failed first; empty if the cause was no op.
   const std::string& op() const noexcept { return text_->op; }
-  /// `OP on TASK: MESSAGE`, without the parts that are empty.
+  /// Where the program issued that op, such as `at model.cpp:12 in function 'step'`; empty if that is not known.
+  const std::string& where() const noexcept { return text_->where; }
+  /// `OP on TASK: MESSAGE (issued WHERE)`, without the parts that are empty.
   const char* what() const noexcept override { return text_->what.c_str(); }
 
  private:
+  friend struct detail::ErrorAccess;
+
   struct Text {
     Code code;
-    std::string message, task, op, what;
+    std::string message, task, op, where{}, what{};
+    std::uint32_t site = 0;
   };
+
+  explicit Error(Text text);
+
   std::shared_ptr<const Text> text_;
 };
 
 namespace detail {
+
+/// A task knows where an op was issued only by a number, which the client that issued it turns into `Error::where`.
+struct ErrorAccess {
+  static std::uint32_t site(const Error& error) noexcept { return error.text_->site; }
+  /// Keeps the number that `error` has, if any.
+  static Error with_site(const Error& error, std::uint32_t site);
+  static Error with_where(const Error& error, std::string where);
+  static Error with_names(const Error& error, std::string_view task, std::string_view op);
+};
 
 /// Converts any exception to an `Error`: Asio's cancellation becomes `cancelled`, `std::bad_alloc`
 /// `resource_exhausted`.

@@ -5,6 +5,7 @@
 
 #include <coterie/client/context_options.hpp>
 #include <coterie/client/function.hpp>
+#include <coterie/client/operators.hpp>
 #include <coterie/client/variable.hpp>
 #include <coterie/cluster/cluster_spec.hpp>
 #include <coterie/cluster/event.hpp>
@@ -129,6 +130,24 @@ class Context {
   /// whatever the tasks do. It does not wait for ops; `sync` first for that. Errors that nobody saw and ops that had
   /// not ended are logged. It may be called again.
   Async<> close() const;
+
+  /// The variables to which this context has given an initial value, by name and then by device, but for those of a
+  /// step, those that it has dropped, and those on tasks that have been removed.
+  std::vector<Variable> variables() const;
+  /// Writes all `variables()`, as they are at this point of their order, to the folder `path` in the workers' data
+  /// directory, which they must share. Each worker writes its own as a safetensors file, and then one rename puts them
+  /// in the place of the checkpoint that was there. Variables of one name on several devices are saved as its parts.
+  /// The save starts at once, and cancelling ends only the wait.
+  Async<> save(const std::string& path) const;
+  /// Like the overload above, for these variables alone.
+  Async<> save(const std::string& path, const std::vector<Variable>& variables) const;
+  /// Assigns all `variables()` their values from a checkpoint, or from any model that `Load` opens. They may be on
+  /// other workers than when they were saved, and the parts of one name may be cut anew along one axis. Throws
+  /// `not_found` for a missing checkpoint or name, and `invalid_argument` for another dtype or shape, and then has
+  /// changed nothing.
+  Async<> restore(const std::string& path) const;
+  /// Like the overload above, for these variables alone.
+  Async<> restore(const std::string& path, const std::vector<Variable>& variables) const;
 
   explicit operator bool() const noexcept { return state_ != nullptr; }
 

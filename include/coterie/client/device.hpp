@@ -46,27 +46,27 @@ class Device {
   /// Sends `tensor` here. The caller may change or drop its own copy at once.
   Handle put(Tensor tensor) const;
 
-  /// Runs an op here, even if its handle is dropped. The arguments are handles, tensors and ranges of them, which are
-  /// its inputs; `attr(name, value)`; and `after(handle)`. An op with no output gives a handle to wait on.
-  /// Throws `not_found` for an unknown op, and `invalid_argument` for a wrong number of inputs or outputs.
+  /// Runs the op of that name here, even if its handle is dropped. The arguments are handles, tensors and ranges of
+  /// them, which are its inputs; `attr(name, value)`; and `after(handle)`. An op with no output gives a handle to wait
+  /// on. Throws `not_found` for an unknown op, and `invalid_argument` for a wrong number of inputs or outputs.
   template <class... Args>
-  Handle run(std::string_view op, Args&&... args) const {
+  Handle run(detail::OpName op, Args&&... args) const {
     Handle output;
     detail::issue_op(*this, op, detail::gather(std::forward<Args>(args)...), std::span(&output, 1));
     return output;
   }
   /// `run` for an op with `N` outputs.
   template <std::size_t N, class... Args>
-  std::array<Handle, N> run(std::string_view op, Args&&... args) const {
+  std::array<Handle, N> run(detail::OpName op, Args&&... args) const {
     std::array<Handle, N> outputs;
     detail::issue_op(*this, op, detail::gather(std::forward<Args>(args)...), outputs);
     return outputs;
   }
   /// Like `run`, but gives one handle for each output that the op has, and at least one.
   template <class... Args>
-  std::vector<Handle> run_all(std::string_view op, Args&&... args) const {
+  std::vector<Handle> run_all(detail::OpName op, Args&&... args) const {
     detail::Arguments arguments = detail::gather(std::forward<Args>(args)...);
-    std::vector<Handle> outputs(count_outputs(op, arguments.inputs.size()));
+    std::vector<Handle> outputs(count_outputs(op.text, arguments.inputs.size()));
     detail::issue_op(*this, op, std::move(arguments), outputs);
     return outputs;
   }

@@ -28,6 +28,10 @@ class Handle {
   Async<Tensor> fetch() const;
   /// Waits like `fetch`, but does not transfer the value.
   Async<> ready() const;
+  /// The value's dtype. It waits like `ready`, and transfers no element.
+  Async<DType> dtype() const;
+  /// The value's shape, in the same way.
+  Async<Shape> shape() const;
   /// A copy on `device`, sent straight from where this one lives. It returns at once.
   Handle to(const Device& device) const;
   /// Where the tensor lives, or will.

@@ -4,6 +4,7 @@
 #endif
 
 #include <coterie/client/device.hpp>
+#include <coterie/client/integers.hpp>
 
 #include <string>
 #include <string_view>
@@ -26,6 +27,17 @@ class Variable {
   Handle add(const Handle& delta) const;
   Handle add(const Tensor& delta) const;
 
+  // These touch only the rows or the block that they name, and take handles or tensors. The two that write do so in
+  // place, unless a result of `read` is still held: then they first copy the whole value. They need a CPU device.
+
+  /// The rows at `indices`, as `Gather` gives them.
+  Handle gather(detail::Input indices) const;
+  /// Adds each row of `updates` to the row at its index, as `ScatterAdd` does. Rows with one index are all added, so
+  /// this is a segment sum too. If any index is out of range, nothing changes.
+  Handle scatter_add(detail::Input indices, detail::Input updates) const;
+  /// Replaces the block that starts at `begin` and is as large as `value`.
+  Handle assign_slice(const ops::Integers& begin, detail::Input value) const;
+
   /// Its name, device and lifetime, which together tell it from other variables.
   std::string name() const { return name_; }
   Device device() const { return device_; }
@@ -35,8 +47,9 @@ class Variable {
 
  private:
   friend class Device;
+  friend struct detail::ClientAccess;
 
-  Handle issue(std::string_view op, detail::Arguments::Input input) const;
+  Handle issue(detail::OpName op, detail::Arguments arguments) const;
 
   Device device_;
   std::string name_;

@@ -10,7 +10,8 @@
 namespace coterie {
 
 /// Adds `Load` and `Save`, which read and write `.npy` and `.safetensors` files under `data_dir` and nowhere else.
-/// Every client of the server can then read and replace those files.
+/// `Context::save` and `Context::restore` need this too. Every client of the server can then read and replace those
+/// files.
 ///
 /// The folder is opened now and kept, so a later change of its name or of the working directory does not matter. Throws
 /// `not_found` or `permission_denied` if it cannot be opened, and `already_exists` if either op's name is taken.

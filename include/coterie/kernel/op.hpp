@@ -51,6 +51,8 @@ struct Op {
 
 /// Runs the kernel on this thread, after checking the attributes' names and before checking that it set every output.
 void invoke(const Op& op, const DeviceContext& device_context, Invocation invocation);
+/// Throws `invalid_argument` for an attribute that the op has not declared.
+void check_attributes(const Op& op, std::span<const Attribute> attributes);
 /// Throws `internal` if a kernel left one of `outputs` unset.
 void check_outputs(std::span<const Tensor> outputs);
 

@@ -23,6 +23,9 @@ struct KernelOptions {
   /// Runs the kernel on the I/O strand, which saves two thread hops. Only for kernels that take microseconds and never
   /// block: nothing else on that loop moves meanwhile.
   bool run_inline = false;
+  /// The names of the op's attributes. Any other is then refused with `invalid_argument`, so that a misspelt one is not
+  /// passed over. If this is empty, all are taken.
+  std::vector<std::string> attributes{};
 };
 
 /// The ops that a task can run. A registry is a value: a server or a context keeps a copy of the one that it is given.
@@ -45,7 +48,8 @@ class Registry {
         "a kernel is a copyable function, without `auto` parameters, that takes an optional coterie::Call&, then "
         "coterie::Tensors, and last perhaps a std::vector or std::span of them; it returns void, a "
         "coterie::Tensor or a std::tuple of them, or a coterie::Async of one of those");
-    if constexpr (detail::FittingKernel<Kernel>) add_own(detail::make_op(std::move(name), std::move(kernel)), options);
+    if constexpr (detail::FittingKernel<Kernel>)
+      add_own(detail::make_op(std::move(name), std::move(kernel)), std::move(options));
     return *this;
   }
 
@@ -59,7 +63,7 @@ class Registry {
                   "procedure's parameters; it returns the procedure's result, or a coterie::Async of that");
     if constexpr (fits && Procedure<R(Parameters...)>::is_valid) {
       using Kernel = detail::ProcedureKernel<R, std::remove_cvref_t<Parameters>...>;
-      add_own(Kernel::make(procedure.name(), procedure.signature(), std::move(body)), options);
+      add_own(Kernel::make(procedure.name(), procedure.signature(), std::move(body)), std::move(options));
     }
     return *this;
   }

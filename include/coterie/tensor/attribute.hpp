@@ -60,8 +60,13 @@ Attribute attr(std::string name, const T& value) {
     return {std::move(name), std::string(std::string_view(value))};
   } else if constexpr (detail::IntegerRange<T>) {
     return {std::move(name), std::vector<std::int64_t>(std::begin(value), std::end(value))};
-  } else {
+  } else if constexpr (requires { static_cast<double>(*std::begin(value)); }) {
     return {std::move(name), std::vector<double>(std::begin(value), std::end(value))};
+  } else {
+    static_assert(sizeof(T) == 0,
+                  "an attribute is a bool, a number, a string, a DType, a Shape or a range of numbers; a tensor or a "
+                  "handle is an input");
+    return {};
   }
 }
 

@@ -11,10 +11,13 @@
 #include <cstddef>
 #include <functional>
 #include <initializer_list>
+#include <iosfwd>
 #include <memory>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <utility>
+#include <vector>
 
 namespace coterie {
 
@@ -69,6 +72,26 @@ class Tensor {
   /// or 1.
   static Tensor wrap(DType dtype, Shape shape, std::span<const std::byte> bytes, std::function<void()> release);
 
+  /// Takes over the memory of `values`, with no copy. Throws `invalid_argument`, and leaves them with the caller,
+  /// unless they fill `shape` exactly.
+  template <Element T>
+  static Tensor adopt(Shape shape, std::vector<T>&& values) {
+    static_assert(!std::is_same_v<T, bool>,
+                  "a std::vector<bool> packs its bits: use Tensor::of, or std::uint8_t and Cast");
+    if constexpr (!std::is_same_v<T, bool>) {
+      if (values.empty() || values.size() != shape.elements()) return of<T>(std::move(shape), values);
+      const auto owner = std::make_shared<std::vector<T>>(std::move(values));
+      return {dtype_of<T>, std::move(shape), detail::Buffer::adopt(owner->data(), owner->size() * sizeof(T), owner)};
+    }
+    return {};
+  }
+  /// `adopt`, for a tensor of one axis.
+  template <Element T>
+  static Tensor adopt(std::vector<T>&& values) {
+    const Shape shape{values.size()};
+    return adopt(shape, std::move(values));
+  }
+
   explicit operator bool() const noexcept { return static_cast<bool>(buffer_); }
   DType dtype() const noexcept { return dtype_; }
   const Shape& shape() const& noexcept { return shape_; }
@@ -86,6 +109,12 @@ class Tensor {
   }
   template <Element T>
   std::span<const T> values() const&& = delete;
+
+  /// A copy of `values`.
+  template <Element T>
+  std::vector<T> to_vector() const {
+    return {values<T>().begin(), values<T>().end()};
+  }
 
   /// Like `values`, but writable. Shared bytes are copied first. Copying or sending the tensor invalidates the span.
   template <Element T>
@@ -158,6 +187,13 @@ class Tensor {
 /// Formats a tensor, as in `f32[2,2] [[1, 2], [3, 4]]`. A large tensor shows only the ends of each axis, and one on a
 /// device no elements.
 std::string to_string(const Tensor& tensor);
+
+/// Writes `to_string` of a tensor, a shape or a dtype.
+template <class Traits, class T>
+  requires std::is_same_v<T, Tensor> || std::is_same_v<T, Shape> || std::is_same_v<T, DType>
+std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& stream, const T& value) {
+  return stream << to_string(value);
+}
 
 namespace detail {
 

@@ -157,6 +157,16 @@ class Context(ClusterView):
         return self._core.sync()
 
     @blocking
+    def save(self, path: str, *, timeout: float | None = None) -> "_native.Operation[None]":
+        """Writes all variables, atomically, to the folder `path` in the data directory that the workers share."""
+        return self._core.save(path)
+
+    @blocking
+    def restore(self, path: str, *, timeout: float | None = None) -> "_native.Operation[None]":
+        """Assigns all variables their values from a checkpoint. If one is missing or does not fit, none changes."""
+        return self._core.restore(path)
+
+    @blocking
     def throttle(self, *, timeout: float | None = None) -> "_native.Operation[None]":
         """Waits while some task is far behind the ops that it was given."""
         return self._core.throttle()
@@ -189,6 +199,8 @@ class Context(ClusterView):
         return self._core.close()
 
     sync_async = in_background(sync)
+    save_async = in_background(save)
+    restore_async = in_background(restore)
     throttle_async = in_background(throttle)
     stats_async = in_background(stats)
     update_async = in_background(update)

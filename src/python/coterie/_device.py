@@ -41,6 +41,7 @@ class Handle:
 
     __slots__ = ("_core", "_owner")
     _is_handle = True
+    __array_ufunc__ = None  # so that an array on the left of an operator leaves it to the handle
 
     def __init__(self, core: _native.Handle, owner: "Context") -> None:
         """For the package: `Device.run` and `Device.put` give you one."""
@@ -62,6 +63,16 @@ class Handle:
         """Waits like `fetch`, but does not transfer the value."""
         return self._core.ready()
 
+    @blocking
+    def dtype(self, *, timeout: float | None = None) -> "_native.Operation[np.dtype[Any]]":
+        """The value's dtype. It waits like `ready`, and transfers no element."""
+        return self._core.dtype()
+
+    @blocking
+    def shape(self, *, timeout: float | None = None) -> "_native.Operation[tuple[int, ...]]":
+        """The value's shape, in the same way."""
+        return self._core.shape()
+
     def to(self, device: "Device | str") -> "Handle":
         """A copy on `device`, sent straight from where this one lives. It returns at once."""
         found = self._owner.device(device) if isinstance(device, str) else device
@@ -69,6 +80,45 @@ class Handle:
 
     fetch_async = in_background(fetch)
     ready_async = in_background(ready)
+    dtype_async = in_background(dtype)
+    shape_async = in_background(shape)
+
+    def _like(self, other: "Input | float") -> Input:
+        """A plain number takes this handle's dtype."""
+        return self.device.run("coterie.ScalarLike", self, value=other) if isinstance(other, int | float) else other
+
+    def __neg__(self) -> "Handle":
+        return self.device.run("Neg", self)
+
+    def __add__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Add", self, self._like(other))
+
+    def __radd__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Add", self._like(other), self)
+
+    def __sub__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Sub", self, self._like(other))
+
+    def __rsub__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Sub", self._like(other), self)
+
+    def __mul__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Mul", self, self._like(other))
+
+    def __rmul__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Mul", self._like(other), self)
+
+    def __truediv__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Div", self, self._like(other))
+
+    def __rtruediv__(self, other: "Input | float") -> "Handle":
+        return self.device.run("Div", self._like(other), self)
+
+    def __matmul__(self, other: "Input | float") -> "Handle":
+        return self.device.run("MatMul", self, self._like(other))
+
+    def __rmatmul__(self, other: "Input | float") -> "Handle":
+        return self.device.run("MatMul", self._like(other), self)
 
     def __array__(self, *_: object, **__: object) -> Array:
         raise TypeError("a Handle is no array: call its fetch() for one")
@@ -99,6 +149,18 @@ class Variable:
     def add(self, delta: Input) -> Handle:
         """Adds a value of the same dtype that broadcasts to the variable's shape."""
         return Handle(self._core.add(self._device._input(delta)), self._device._owner)
+
+    def gather(self, indices: Input) -> Handle:
+        """The rows at `indices`."""
+        return Handle(self._core.gather(self._device._input(indices)), self._device._owner)
+
+    def scatter_add(self, indices: Input, updates: Input) -> Handle:
+        """Adds each row of `updates` to the row at its index, in place, as `numpy.add.at` does."""
+        return Handle(self._core.scatter_add(*map(self._device._input, (indices, updates))), self._device._owner)
+
+    def assign_slice(self, begin: Sequence[int], value: Input) -> Handle:
+        """Replaces the block that starts at `begin` and is as large as `value`, in place."""
+        return Handle(self._core.assign_slice(begin, self._device._input(value)), self._device._owner)
 
 
 class Device:

@@ -123,7 +123,9 @@ def compare(given: argparse.Namespace, scratch: Path) -> None:
         bandwidths.append(read_bandwidth(memory))
 
     bandwidth = statistics.median(bandwidths)
-    print(f"{given.dtype}, {CORES} cores, {weights / 1e6:.0f} MB for a token, memory read at {bandwidth / 1e9:.1f} GB/s")
+    print(
+        f"{given.dtype}, {CORES} cores, {weights / 1e6:.0f} MB for a token, memory read at {bandwidth / 1e9:.1f} GB/s"
+    )
     for name, samples in rates.items():
         median = statistics.median(samples)
         ratio = statistics.median(ours / theirs for ours, theirs in zip(rates["coterie"], samples, strict=True))

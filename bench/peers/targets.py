@@ -81,7 +81,10 @@ TARGETS = [
         for ours in (SHM, TCP)
         for load in ("idle", "put", "fetch")
     ),
-    *(Target(f"kernel_{op}", "coterie-local", ("numpy",), faster=1) for op in ("add", "exp", "sum", "softmax", "topk", "sin", "sort", "layer_norm", "matvec_f32", "push")),
+    *(
+        Target(f"kernel_{op}", "coterie-local", ("numpy",), faster=1)
+        for op in ("add", "exp", "sum", "softmax", "topk", "sin", "sort", "layer_norm", "matvec_f32", "push")
+    ),
     # Keep-alives and the counting itself make a few calls, so "none" is a bound.
     *(Target(f"{op}_syscalls", SHM, under=0.01) for op in COUNTED),
     *(Target(f"{op}_mallocs", SHM) for op in COUNTED),

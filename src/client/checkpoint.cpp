@@ -11,6 +11,7 @@
 #include "base/text.hpp"
 #include "client/state.hpp"
 #include "kernel/checkpoint_ops.hpp"
+#include "tensor/model_files.hpp"
 
 namespace coterie {
 namespace detail::checkpoint {
@@ -19,7 +20,7 @@ namespace {
 using Extents = std::vector<std::int64_t>;
 using Listing = std::map<std::string, Saved>;
 
-/// The variables that have each name, in the order given.
+/// The variables that have each name, in the order of their devices.
 std::map<std::string, std::vector<Variable>> by_name(const Context& context, const std::vector<Variable>& variables) {
   if (variables.empty()) refuse<Code::failed_precondition>("there are no variables to save or restore");
   std::map<std::string, std::vector<Variable>> groups;
@@ -28,8 +29,34 @@ std::map<std::string, std::vector<Variable>> by_name(const Context& context, con
       refuse("a variable is empty, or belongs to another context");
     groups[variable.name()].push_back(variable);
   }
+  const auto place = [](const Variable& variable) { return std::pair(variable.device().name(), variable.lifetime()); };
+  for (auto& [name, group] : groups) {
+    std::ranges::sort(group, {}, place);
+    if (std::ranges::adjacent_find(group, {}, place) != group.end()) refuse("variable {} is given twice", quote(name));
+  }
   return groups;
 }
+
+/// The variables to which a context has given an initial value, and apart from them those whose task it has removed.
+struct Census {
+  explicit Census(const Context& context) {
+    std::vector<DeviceName> tasks = context.tasks();
+    tasks.push_back(context.local().name().task_name());
+    std::unique_lock lock(ClientAccess::state(context)->variables_mutex);
+    const std::set<VariableKey> listed = ClientAccess::state(context)->variables;
+    lock.unlock();
+    for (const auto& [name, place, lifetime] : listed) {
+      if (std::ranges::find(tasks, place.task_name()) != tasks.end()) {
+        present.push_back(context.device(place).variable(name, lifetime));
+      } else {
+        gone.emplace_back(name, place, lifetime);
+      }
+    }
+  }
+
+  std::vector<Variable> present;
+  std::vector<VariableKey> gone;
+};
 
 std::string part_name(const std::string& name, std::size_t index, std::size_t count) {
   return count == 1 ? name : fmt::format("{}[{}/{}]", name, index, count);
@@ -178,6 +205,13 @@ Async<> restore(Context context, std::string path, std::vector<Variable> variabl
   co_await wait_for_all(std::move(handles));
 }
 
+/// Once the rest have been restored, the variables that went with their tasks are no longer missed.
+Async<> restore_all(Context context, std::string path, Census census) {
+  co_await restore(context, std::move(path), census.present);
+  const std::lock_guard lock(ClientAccess::state(context)->variables_mutex);
+  for (const VariableKey& key : census.gone) ClientAccess::state(context)->variables.erase(key);
+}
+
 struct Shard {
   Device clerk;
   std::vector<std::string> names{};
@@ -203,12 +237,23 @@ std::vector<Shard> read_into_shards(const Context& context, const std::vector<Va
 }  // namespace
 }  // namespace detail::checkpoint
 
-Async<> Context::save(const std::string& path) const { return save(path, variables()); }
+std::vector<Variable> Context::variables() const { return detail::checkpoint::Census(*this).present; }
+
+Async<> Context::save(const std::string& path) const {
+  const detail::checkpoint::Census census(*this);
+  if (census.gone.empty()) return save(path, census.present);
+  const auto& [name, place, lifetime] = census.gone.front();
+  throw Error(Code::failed_precondition,
+              fmt::format("variable {} went with its task, and the checkpoint would lack it: restore first, or list "
+                          "the variables to save",
+                          detail::quote(name)),
+              place.task_name().str());
+}
 
 Async<> Context::save(const std::string& path, const std::vector<Variable>& variables) const {
   namespace checkpoint = detail::checkpoint;
   const std::vector<checkpoint::Shard> shards = checkpoint::read_into_shards(*this, variables);
-  const std::array save{attr("path", path), attr("stamp", std::chrono::system_clock::now().time_since_epoch().count())};
+  const std::array save{attr("path", path), attr("stamp", detail::stamp_now())};
   std::vector<Handle> written;
   std::vector<After> all_written;
   for (const checkpoint::Shard& shard : shards) {
@@ -216,12 +261,16 @@ Async<> Context::save(const std::string& path, const std::vector<Variable>& vari
                                               save, attr("number", written.size())));
     all_written.push_back(after(written.back()));
   }
+  // In order, so that a save which is issued while the last is under way does not overtake it.
+  const Device committer = shards[0].clerk.ordered(std::string(checkpoint::commit) + path);
   written.push_back(
-      checkpoint::run_file_op(shards[0].clerk, checkpoint::commit, save, attr("count", shards.size()), all_written));
+      checkpoint::run_file_op(committer, checkpoint::commit, save, attr("count", shards.size()), all_written));
   return checkpoint::wait_for_all(std::move(written));
 }
 
-Async<> Context::restore(const std::string& path) const { return restore(path, variables()); }
+Async<> Context::restore(const std::string& path) const {
+  return detail::checkpoint::restore_all(*this, path, detail::checkpoint::Census(*this));
+}
 
 Async<> Context::restore(const std::string& path, const std::vector<Variable>& variables) const {
   return detail::checkpoint::restore(*this, path, variables);

@@ -27,6 +27,8 @@ struct TraceTag {
   std::string function;
 };
 
+using VariableKey = std::tuple<std::string, DeviceName, Lifetime>;
+
 struct ContextState {
   ContextState(const asio::any_io_executor& executor, const ContextOptions& options);
   ContextState(const ContextState&) = delete;
@@ -56,7 +58,7 @@ struct ContextState {
 
   /// See `Context::variables`.
   CheckedMutex variables_mutex;
-  std::set<std::tuple<std::string, DeviceName, Lifetime>> variables;
+  std::set<VariableKey> variables;
 };
 
 struct StepState {

@@ -93,23 +93,8 @@ Device Device::ordered(const std::string& name, Lifetime lifetime) const {
 
 Handle Device::drop_resource(const std::string& name, Lifetime lifetime) const {
   Handle dropped = run_in_order(*this, {builtin::drop_resource, {}}, name, lifetime, {});
-  list_variable(*this, name, lifetime, false);
+  if (detail::Trace::of(*state_->context) == nullptr) list_variable(*this, name, lifetime, false);
   return dropped;
-}
-
-std::vector<Variable> Context::variables() const {
-  const std::vector<DeviceName> present = tasks();
-  const DeviceName own = local().name().task_name();
-  std::unique_lock lock(state_->variables_mutex);
-  const auto listed = state_->variables;
-  lock.unlock();
-  std::vector<Variable> found;
-  for (const auto& [name, place, lifetime] : listed) {
-    const DeviceName task = place.task_name();
-    if (task == own || std::ranges::find(present, task) != present.end())
-      found.push_back(device(place).variable(name, lifetime));
-  }
-  return found;
 }
 
 Handle Variable::issue(detail::OpName op, detail::Arguments arguments) const {

@@ -19,9 +19,15 @@ struct Heads {
   std::size_t count = 1, group = 1;
   std::size_t depth = 0, value_depth = 0;
   Shape result{};
+  bool causal = true;
+  double scale = 1;
 
   std::size_t key_width() const { return count / group * depth; }
   std::size_t value_width() const { return count / group * value_depth; }
+  void expect_keys(std::size_t visible) const {
+    if (queries != 0 && visible < (causal ? queries : 1))
+      refuse("of {} queries, some would see none of the {} keys", queries, visible);
+  }
   bool is_small(std::size_t visible) const {
     const double steps = static_cast<double>(batch * queries) * static_cast<double>(count) *
                          static_cast<double>(visible) * static_cast<double>(depth + value_depth + 32);
@@ -55,6 +61,8 @@ Heads heads_of(const Call& call, ConstTensors inputs) {
     misfit(fmt::format("the keys and values have no number of heads that divides {}, with {} elements in a key's",
                        heads.count, heads.depth));
   heads.group = heads.count / shared;
+  heads.causal = call.attr("causal", true);
+  heads.scale = call.attr("scale", 1 / std::sqrt(static_cast<double>(heads.depth)));
   heads.value_depth = extent(v, rank - 1) / shared;
   heads.result = Shape(std::span(q.begin(), rank - 1));
   heads.result.push_back(static_cast<std::int64_t>(Shape{heads.count, heads.value_depth}.elements()));
@@ -72,18 +80,13 @@ struct KeysAndValues {
 template <class T>
 class Attender {
  public:
-  Attender(const Call& call, const Heads& heads, const KeysAndValues& memory)
+  Attender(const Heads& heads, const KeysAndValues& memory)
       : heads_(heads),
         memory_(memory),
-        scale_(call.attr("scale", 1 / std::sqrt(static_cast<T>(heads.depth)))),
-        causal_(call.attr("causal", true)),
         by_blas_(!is_half(memory.dtype) && heads.queries > most_thin_rows &&
                  std::max({memory.visible, heads.count * heads.depth, heads.count * heads.value_depth}) <= blas_limit),
         block_(std::min<std::size_t>(heads.queries, by_blas_ ? 64 : most_thin_rows)),
-        blocks_(divide_up(heads.queries, block_)) {
-    if (memory.visible < (causal_ ? heads.queries : 1))
-      refuse("of {} queries, some would see none of the {} keys", heads.queries, memory.visible);
-  }
+        blocks_(divide_up(heads.queries, block_)) {}
 
   void run(const Call& call, const Tensor& queries, const Tensor& result) const {
     const auto attend_blocks = [&](std::size_t begin, std::size_t end) {
@@ -115,7 +118,7 @@ class Attender {
     const std::size_t sample = item / blocks_ / h.count, head = item / blocks_ % h.count;
     const std::size_t top = item % blocks_ * block_, rows = std::min(block_, h.queries - top);
     // The last query goes with the last key.
-    const auto seen_by = [&](std::size_t row) { return memory_.visible - (causal_ ? h.queries - 1 - top - row : 0); };
+    const auto seen_by = [&](std::size_t row) { return memory_.visible - (h.causal ? h.queries - 1 - top - row : 0); };
     const std::size_t seen = seen_by(rows - 1);
     const std::size_t own = (((sample * h.queries) + top) * h.count) + head;
     const std::size_t shared =
@@ -134,7 +137,7 @@ class Attender {
              true);
     for (std::size_t row = 0; row < rows; ++row) {
       T* line = scores + (row * seen);
-      loops_.apply(loops_.mul, line, scale_, line, seen_by(row));
+      loops_.apply(loops_.mul, line, static_cast<T>(h.scale), line, seen_by(row));
       loops_.softmax(line, line, seen_by(row));
       std::fill(line + seen_by(row), line + seen, T{0});
     }
@@ -153,8 +156,7 @@ class Attender {
   const Heads& heads_;
   const KeysAndValues& memory_;
   RowLoops<T> loops_;
-  T scale_;
-  bool causal_, by_blas_;
+  bool by_blas_;
   std::size_t block_, blocks_;
 };
 
@@ -164,15 +166,16 @@ Tensor attend(const Call& call, const Heads& heads, Tensor queries, const KeysAn
   queries = cast(call, std::move(queries), working);
   Tensor result = call.allocate(working, heads.result);
   if (working == DType::f32) {
-    Attender<float>(call, heads, memory).run(call, queries, result);
+    Attender<float>(heads, memory).run(call, queries, result);
   } else {
-    Attender<double>(call, heads, memory).run(call, queries, result);
+    Attender<double>(heads, memory).run(call, queries, result);
   }
   return cast(call, std::move(result), memory.dtype);
 }
 
 void attention(Call& call, Tensors inputs, Tensors outputs) {
   const Heads heads = heads_of(call, inputs);
+  heads.expect_keys(heads.keys);
   outputs[0] = attend(call, heads, std::move(inputs[0]),
                       {data(inputs[1]), data(inputs[2]), inputs[1].dtype(), heads.keys, heads.keys});
 }
@@ -197,6 +200,7 @@ std::size_t position_in(const Call& call, const Tensor& cache, const Heads& head
   const std::int64_t capacity = cache.shape()[axis];
   if (position < 0 || position > capacity - keys[axis - 1])
     refuse<Code::out_of_range>("{} keys from position {} on do not fit a cache for {}", heads.keys, position, capacity);
+  heads.expect_keys(static_cast<std::size_t>(position) + heads.keys);
   return static_cast<std::size_t>(position);
 }
 

@@ -41,6 +41,8 @@ std::set<std::string> present_shards(const DataDir& files, const std::string& pa
 void write_shard(const DataDir& files, const Call& call, std::span<const Tensor> inputs) {
   const auto folder = call.attr<std::string>("path");
   const FileImage image = safetensors_image(decode<std::vector<std::string>>(inputs[0]), inputs.subspan(1));
+  if (names_model_file(folder))
+    refuse("{}: a checkpoint is a folder, whose name must not end as a file's does", printable(folder));
   present_shards(files, folder);
   const std::string path =
       join_path(folder, shard_name(call.attr<std::uint64_t>("stamp"), call.attr<std::size_t>("number")));
@@ -75,6 +77,10 @@ void commit_shards(const DataDir& files, const Call& call) {
   const File folder = naming_file(path, [&] { return files.open_folder(path); });
   const File lock = naming_file(path, [&] { return lock_folder(call, folder); });
   const std::set<std::string> replaced = present_shards(files, path);
+  // A stamp that is still to come is from a clock that was wrong.
+  const std::uint64_t last = replaced.empty() ? 0 : stamp_of(*replaced.begin()).value_or(0);
+  if (last > stamp && last <= stamp_now())
+    refuse<Code::failed_precondition>("{}: a later save has overtaken this one", printable(path));
 
   std::vector<StoredTensor> tensors;
   for (std::size_t number = 0, count = call.attr<std::size_t>("count"); number < count; ++number) {
@@ -110,7 +116,7 @@ Tensor follow_recipe(const DataDir& files, const Call& call, const Recipe& recip
       return recipe.axis ? Box::along(whole, kernels::resolve_axis(*recipe.axis, whole), piece.begin, piece.size)
                          : Box::all_of(whole);
     };
-    Tensor part = naming_file(piece.file, [&] {
+    Tensor part = reading_shard(piece.file, [&] {
       return read_safetensors(files.open(piece.file).descriptor(), piece.name, allocate, choose);
     });
     if (recipe.axis || parts.empty()) {

@@ -1,5 +1,6 @@
-// Products of a matrix and a few vectors, whose speed is that of reading the matrix. Highway includes this file again
-// for each instruction set.
+// Products of a matrix and a few vectors, whose speed is that of reading the matrix. The rows that are read together
+// lie far apart, so that each is part of a long run: a processor fetches ahead along those, and not along short
+// neighbouring rows, which take up to twice as long. Highway includes this file again for each instruction set.
 
 #include <algorithm>
 
@@ -37,12 +38,13 @@ HWY_INLINE hn::Vec<D> load_widened(D d, const Stored* from) {
   }
 }
 
-/// Adds `Rows` rows of `b`, each times its element of `a`, to `c`.
+/// Adds `Rows` rows of `b`, which are `apart` rows apart, each times its element of `a`, to `c`.
 template <std::size_t Rows, class T, class Stored>
-HWY_INLINE void add_rows(const T* a, const Stored* b, std::size_t leading, T* c, std::size_t n) {
+HWY_INLINE void add_rows(const T* a, const Stored* b, std::size_t b_leading, std::size_t apart, T* c, std::size_t n) {
+  const std::size_t leading = apart * b_leading;
   const hn::ScalableTag<T> d;
   std::array<T, Rows> scales;  // a copy, which the stores to `c` cannot change
-  std::copy_n(a, Rows, scales.data());
+  for (std::size_t i = 0; i < Rows; ++i) scales[i] = a[i * apart];
   std::size_t j = 0;
   for (const std::size_t lanes = hn::Lanes(d); j + lanes <= n; j += lanes) {
     auto total = hn::LoadU(d, c + j);
@@ -62,16 +64,15 @@ void combine_rows(const ThinProduct& p) {
   const auto* b = reinterpret_cast<const Stored*>(p.b);
   auto* c = reinterpret_cast<T*>(p.c);
   for (std::size_t i = 0; i < p.m; ++i) std::fill_n(c + (i * p.c_leading), p.n, T{0});
-  for (std::size_t l = 0, rows = 0; l < p.k; l += rows) {
-    rows = p.k - l >= together ? together : 1;
-    for (std::size_t i = 0; i < p.m; ++i) {
-      const T* scales = a + (i * p.a_leading) + l;
-      if (rows == together) {
-        add_rows<together>(scales, b + (l * p.b_leading), p.b_leading, c + (i * p.c_leading), p.n);
-      } else {
-        add_rows<1>(scales, b + (l * p.b_leading), p.b_leading, c + (i * p.c_leading), p.n);
-      }
-    }
+  const std::size_t apart = p.k / together;
+  for (std::size_t l = 0; l < apart; ++l) {
+    for (std::size_t i = 0; i < p.m; ++i)
+      add_rows<together>(a + (i * p.a_leading) + l, b + (l * p.b_leading), p.b_leading, apart, c + (i * p.c_leading),
+                         p.n);
+  }
+  for (std::size_t l = apart * together; l < p.k; ++l) {
+    for (std::size_t i = 0; i < p.m; ++i)
+      add_rows<1>(a + (i * p.a_leading) + l, b + (l * p.b_leading), p.b_leading, 0, c + (i * p.c_leading), p.n);
   }
 }
 
@@ -99,8 +100,7 @@ HWY_INLINE std::array<T, 4> dot_four(const T* a, const std::array<const Stored*,
   return sums;
 }
 
-/// Each of the four sums follows a quarter of `b` from its start to its end, since a processor fetches ahead best along
-/// long runs. Where the last quarter is short, the last row is done more than once.
+/// Each of the four sums follows a quarter of `b`. Where the last is short, the last row is done more than once.
 template <class T, class Stored>
 void dot_rows(const ThinProduct& p) {
   const std::size_t quarter = (p.n + 3) / 4;

@@ -1,6 +1,7 @@
 #include "tensor/model_files.hpp"
 
 #include <charconv>
+#include <chrono>
 
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
@@ -79,7 +80,7 @@ class AnyFolder final : public Folders {
 }  // namespace
 
 ModelFiles::ModelFiles(const Folders& folders, const std::string& path) : folders_(folders), file_(path) {
-  if (!is_index(path) && !is_safetensors(path))
+  if (!names_model_file(path))
     file_ = join_path(path, naming_file(path, [&] { return model_among(names_at(folders, path)); }));
   indexed_ = is_index(file_);
   if (indexed_) shards_ = naming_file(file_, [&] { return read_index(folders.open(file_)); });
@@ -97,8 +98,8 @@ std::string ModelFiles::file_of(const std::optional<std::string>& name) const {
 
 std::vector<StoredTensor> ModelFiles::list() const {
   const auto list_file = [&](const std::string& path) {
-    std::vector<StoredTensor> tensors =
-        naming_file(path, [&] { return list_safetensors(folders_.open(path).descriptor()); });
+    const auto read = [&] { return list_safetensors(folders_.open(path).descriptor()); };
+    std::vector<StoredTensor> tensors = indexed_ ? reading_shard(path, read) : naming_file(path, read);
     for (StoredTensor& tensor : tensors) tensor.file = path;
     return tensors;
   };
@@ -116,6 +117,8 @@ std::vector<StoredTensor> ModelFiles::list() const {
   return tensors;
 }
 
+bool names_model_file(const std::string& path) { return is_index(path) || is_safetensors(path); }
+
 std::string join_path(const std::string& folder, std::string_view name) {
   return folder + (folder.empty() || folder.ends_with('/') ? "" : "/") + std::string(name);
 }
@@ -132,6 +135,11 @@ std::string index_text(std::span<const StoredTensor> tensors) {
 
 std::string shard_name(std::uint64_t stamp, std::size_t number) {
   return fmt::format("saved-{:016x}-{:05}.safetensors", stamp, number);
+}
+
+std::uint64_t stamp_now() {
+  return static_cast<std::uint64_t>(
+      std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count());
 }
 
 std::optional<std::uint64_t> stamp_of(std::string_view name) {

@@ -39,6 +39,8 @@ class ModelFiles {
   std::map<std::string, std::string> shards_;
 };
 
+/// Whether `ModelFiles` takes `path` for a file, and not a folder.
+bool names_model_file(const std::string& path);
 std::string join_path(const std::string& folder, std::string_view name);
 
 /// Calls `use`, and names `path` in whatever it throws.
@@ -52,11 +54,23 @@ decltype(auto) naming_file(const std::string& path, const Use& use) {
   }
 }
 
+/// `naming_file`, for a shard that an index names. Its absence must not pass for that of the whole checkpoint.
+template <class Use>
+decltype(auto) reading_shard(const std::string& path, const Use& use) {
+  try {
+    return naming_file(path, use);
+  } catch (const Error& error) {
+    if (error.code() != Code::not_found) throw;
+    throw Error(Code::data_loss, error.message() + "; the model is incomplete, or a save has just replaced it");
+  }
+}
+
 /// The text of an index of `tensors`, whose files are names in the index's folder.
 std::string index_text(std::span<const StoredTensor> tensors);
 
 /// A checkpoint's shards carry the time of their save, so that they never replace those of the last one.
 std::string shard_name(std::uint64_t stamp, std::size_t number);
+std::uint64_t stamp_now();
 /// Nothing unless `name` is from `shard_name`.
 std::optional<std::uint64_t> stamp_of(std::string_view name);
 

@@ -1,6 +1,7 @@
 #include <coterie/tensor/tensor.hpp>
 
 #include <iterator>
+#include <ostream>
 
 #include <fmt/format.h>
 
@@ -52,6 +53,8 @@ class Printer {
 };
 
 }  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const detail::Printed& value) { return stream << value.text; }
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor) return "no tensor";

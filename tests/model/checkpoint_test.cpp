@@ -13,6 +13,11 @@ std::size_t shards_in(const std::string& folder) {
       begin(files), end(files), [](const auto& file) { return file.path().extension() == ".safetensors"; }));
 }
 
+co::Async<Tensor> await_mail(co::Call& call) {
+  const co::Message message = co_await call.mailbox("box").recv();
+  co_return message.tensor;
+}
+
 /// Gives each worker its columns of `table` and a copy of `bias`, and the last one `steps`.
 std::vector<co::Variable> lay_out(const co::Context& ctx, const Tensor& table, const Tensor& bias, int steps) {
   const std::vector<co::Device> devices = ctx.devices();
@@ -89,6 +94,13 @@ TEST_CASE("a save replaces only a checkpoint, and only with a whole one") {
   cluster.worker(1).variable("b", number(1));
   check_error(cluster.error_of(cluster.ctx.save("saved")), Code::failed_precondition, "do not share");
   cluster.wait(cluster.ctx.remove(task(1)));
+  check_error(error_of([&] { std::ignore = cluster.ctx.save("saved"); }), Code::failed_precondition,
+              "'b' went with its task");
+  cluster.wait(cluster.ctx.restore("saved"));
+  a.assign(number(2));
+  check_error(error_of([&] { std::ignore = cluster.ctx.save("saved", {a, a}); }), Code::invalid_argument,
+              "given twice");
+  check_error(cluster.error_of(cluster.ctx.save("saved.safetensors")), Code::invalid_argument, "is a folder");
   cluster.wait(cluster.ctx.add("worker", 2, cluster.add_server().address()));
   cluster.worker(2).variable("c", number(1));
   check_error(error_of([&] { std::ignore = cluster.ctx.save("saved"); }), Code::permission_denied, "--data-dir",
@@ -105,6 +117,36 @@ TEST_CASE("a save replaces only a checkpoint, and only with a whole one") {
   CHECK(shards_in(scratch.path("model")) == 1);
   cluster.wait(cluster.ctx.restore("model"));
   CHECK(cluster.fetch(a.read()) == number(5));
+}
+
+TEST_CASE("of two saves under way, the later one stays") {
+  const Scratch scratch;
+  co::Registry ops = ops_with_files(scratch);
+  ops.add("Await", await_mail);
+  const Cluster cluster(2, {}, {.ops = ops});
+  const co::Variable slow = cluster.worker(0).variable("x", number(0)),
+                     other = cluster.worker(1).variable("x", number(5));
+  SECTION("in two contexts") {
+    const co::Context second = cluster.wait(co::Context::connect(cluster.spec));
+    second.device(task(0)).variable("x", second.device(task(0)).run("Await"));
+    Pending<> earlier = cluster.start(second.save("saved"));
+    slow.assign(number(7));
+    cluster.wait(cluster.ctx.save("saved"));
+    cluster.wait(cluster.worker(0).post("box", number(1)));
+    check_error(earlier.error(), Code::failed_precondition, "overtaken");
+  }
+  SECTION("in one context") {
+    slow.assign(ramp(8U << 20U));
+    Pending<> earlier = cluster.start(cluster.ctx.save("saved"));
+    slow.assign(number(7));
+    cluster.wait(cluster.ctx.save("saved"));
+    earlier.get();
+  }
+  cluster.wait(cluster.ctx.restore("saved", {other, slow}));
+  CHECK(cluster.fetch(slow.read()) == number(7));
+
+  for (const co::StoredTensor& tensor : co::inspect(scratch.path("saved"))) std::filesystem::remove(tensor.file);
+  check_error(cluster.error_of(cluster.ctx.restore("saved")), Code::data_loss, "incomplete");
 }
 
 TEST_CASE("a kill at any moment leaves the last whole checkpoint") {

@@ -43,6 +43,9 @@ TEST_CASE("the typed ops can still be taken by address") {
   const std::function<Handle(const Handle&)> relu = co::ops::relu;
   CHECK(cluster.fetch(relu(add(x, neg(x)))) == Tensor::zeros(DType::f32, {2, 2}));
   CHECK(cluster.fetch(matmul(x, matrix_m(), {})) == m_times_m());
+  const std::vector terms{x, x};
+  CHECK(cluster.fetch(std::accumulate(terms.begin(), terms.end(), x, co::ops::sub<Handle>)) == cluster.fetch(-x));
+  CHECK(cluster.fetch(co::ops::matmul<Handle>(x, x)) == m_times_m());
 }
 
 TEST_CASE("each typed op of models runs its op") {

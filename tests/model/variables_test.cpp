@@ -79,6 +79,8 @@ TEST_CASE("attention with a cache gives what attention to the whole sequence doe
   attend(20, 9, 0);  // another sequence, which the next overwrites
   const Handle pieces = ops::concat({attend(0, 1, 0), attend(1, 30, 1), attend(31, 1, 31), attend(32, 8, 32)}, 1);
   CHECK(cluster.fetch(ops::max(ops::abs(pieces - ops::attention(q, k, v, {.heads = 4})))).item<double>() < 1e-13);
+  const Handle one = ops::slice(k, {0, 0, 0}, {-1, 1, -1});
+  check_error(cluster.error_of(step(q, one, one, number(0)).ready()), Code::invalid_argument, "would see none");
   CHECK(cluster.fetch(cache.gather(number(1))) == cluster.fetch(v));
 
   check_error(cluster.error_of(attend(0, 2, 39).ready()), Code::out_of_range, "from position 39", "cache for 40");

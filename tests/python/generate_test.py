@@ -58,7 +58,9 @@ def compare(folder, prompt, scratch, *flags, tolerance=1e-3):
     given = tokeniser(prompt)["input_ids"] or [tokeniser.eos_token_id]
     chosen = logits.argmax(axis=1).tolist()
     with torch.no_grad():
-        expected = GPT2LMHeadModel.from_pretrained(folder)(torch.tensor([given + chosen[:-1]])).logits[0, len(given) - 1 :]
+        expected = GPT2LMHeadModel.from_pretrained(folder)(torch.tensor([given + chosen[:-1]])).logits[
+            0, len(given) - 1 :
+        ]
     np.testing.assert_allclose(logits, expected.numpy(), rtol=0, atol=tolerance)
     if tolerance == 1e-3:
         assert chosen == expected.argmax(dim=1).tolist()

@@ -3,17 +3,21 @@
 import json
 import math
 
-import coterie
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+
+import coterie
 
 random = np.random.default_rng(0)
 
 
 @pytest.fixture
 def ctx(tmp_path):
-    with coterie.LocalWorkers(2, flags=["--data-dir", str(tmp_path)]) as workers, coterie.connect(workers.cluster()) as ctx:
+    with (
+        coterie.LocalWorkers(2, flags=["--data-dir", str(tmp_path)]) as workers,
+        coterie.connect(workers.cluster()) as ctx,
+    ):
         yield ctx
 
 

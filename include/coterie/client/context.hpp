@@ -137,7 +137,8 @@ class Context {
   /// Writes all `variables()`, as they are at this point of their order, to the folder `path` in the workers' data
   /// directory, which they must share. Each worker writes its own as a safetensors file, and then one rename puts them
   /// in the place of the checkpoint that was there. Variables of one name on several devices are saved as its parts.
-  /// The save starts at once, and cancelling ends only the wait.
+  /// The save starts at once, and cancelling ends only the wait. Throws `failed_precondition` if a variable has
+  /// gone with its task since the last `restore`.
   Async<> save(const std::string& path) const;
   /// Like the overload above, for these variables alone.
   Async<> save(const std::string& path, const std::vector<Variable>& variables) const;

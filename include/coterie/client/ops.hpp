@@ -86,6 +86,7 @@ inline Handle concat(const std::vector<Handle>& parts, std::int64_t axis = 0) {
   return parts.front().device().run({"Concat", detail::CallSite::unknown()}, parts, attr("axis", axis));
 }
 /// The slices at `indices`, whose shape takes the axis's place. A negative index is an error.
+template <int = 0>
 Handle gather(const Handle& x, const detail::OpInput auto& indices, std::int64_t axis = 0,
               detail::CallSite site = detail::CallSite::here()) {
   return x.device().run({"Gather", site}, x, indices, attr("axis", axis));
@@ -113,46 +114,57 @@ inline Handle sigmoid(const Handle& x) { return x.device().run({"Sigmoid", detai
 inline Handle relu(const Handle& x) { return x.device().run({"Relu", detail::CallSite::unknown()}, x); }
 
 /// `a + b`. Here and below, the two have one dtype, which a plain number `b` takes, and broadcast by NumPy's rule.
+template <int = 0>
 Handle add(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Add", {a, site}, b);
 }
 /// `a - b`.
+template <int = 0>
 Handle sub(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Sub", {a, site}, b);
 }
 /// `a * b`.
+template <int = 0>
 Handle mul(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Mul", {a, site}, b);
 }
 /// `a / b`. Integers round towards zero, and dividing one by zero is an error.
+template <int = 0>
 Handle div(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Div", {a, site}, b);
 }
 /// `a` to the power `b`. A negative integer exponent is an error.
+template <int = 0>
 Handle pow(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Pow", {a, site}, b);
 }
 /// The greater of the two; NaN if either is.
+template <int = 0>
 Handle maximum(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Maximum", {a, site}, b);
 }
 /// The lesser of the two; NaN if either is.
+template <int = 0>
 Handle minimum(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Minimum", {a, site}, b);
 }
 /// `a == b`, as booleans.
+template <int = 0>
 Handle equal(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Equal", {a, site}, b);
 }
 /// `a < b`, as booleans.
+template <int = 0>
 Handle less(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Less", {a, site}, b);
 }
 /// `a > b`, as booleans.
+template <int = 0>
 Handle greater(const Handle& a, const detail::OpOperand auto& b, detail::CallSite site = detail::CallSite::here()) {
   return detail::combine("Greater", {a, site}, b);
 }
 /// `if_true` where the boolean `condition` holds, and `if_false` elsewhere. All three broadcast.
+template <int = 0>
 Handle select(const Handle& condition, const detail::OpInput auto& if_true, const detail::OpInput auto& if_false,
               detail::CallSite site = detail::CallSite::here()) {
   return condition.device().run({"Select", site}, condition, if_true, if_false);
@@ -206,6 +218,7 @@ struct MatMulOptions {
 };
 
 /// Multiplies the last two axes; those before them broadcast. A vector is a row on the left, and a column on the right.
+template <int = 0>
 Handle matmul(const Handle& a, const detail::OpInput auto& b, MatMulOptions options = {},
               detail::CallSite site = detail::CallSite::here()) {
   if (!options.transpose_a && !options.transpose_b) return a.device().run({"MatMul", site}, a, b);
@@ -214,57 +227,58 @@ Handle matmul(const Handle& a, const detail::OpInput auto& b, MatMulOptions opti
 }
 
 /// @cond
-// A pointer to one of these functions has no room for `site`. A call never picks them, since they are less specialised.
-template <detail::OpInput B, std::same_as<Handle> A>
+// A pointer to one of these functions has no room for `site`. A plain call never picks these twins, which are less
+// specialised, and `add<Handle>` names only them, since the first template parameter of those above is no type.
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle add(const A& a, const B& b) {
   return add(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle sub(const A& a, const B& b) {
   return sub(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle mul(const A& a, const B& b) {
   return mul(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle div(const A& a, const B& b) {
   return div(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle pow(const A& a, const B& b) {
   return pow(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle maximum(const A& a, const B& b) {
   return maximum(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle minimum(const A& a, const B& b) {
   return minimum(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle equal(const A& a, const B& b) {
   return equal(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle less(const A& a, const B& b) {
   return less(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
 Handle greater(const A& a, const B& b) {
   return greater(a, b, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
-Handle gather(const A& x, const B& indices, std::int64_t axis) {
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
+Handle gather(const A& x, const B& indices, std::int64_t axis = 0) {
   return gather(x, indices, axis, detail::CallSite::unknown());
 }
-template <detail::OpInput B, detail::OpInput C, std::same_as<Handle> A>
+template <detail::OpInput B, detail::OpInput C, std::same_as<Handle> A = Handle>
 Handle select(const A& condition, const B& if_true, const C& if_false) {
   return select(condition, if_true, if_false, detail::CallSite::unknown());
 }
-template <detail::OpInput B, std::same_as<Handle> A>
-Handle matmul(const A& a, const B& b, MatMulOptions options) {
+template <detail::OpInput B, std::same_as<Handle> A = Handle>
+Handle matmul(const A& a, const B& b, MatMulOptions options = {}) {
   return matmul(a, b, options, detail::CallSite::unknown());
 }
 /// @endcond

@@ -188,12 +188,21 @@ class Tensor {
 /// device no elements.
 std::string to_string(const Tensor& tensor);
 
+namespace detail {
+
+/// As a parameter it needs a conversion, so a program's own `operator<<` is preferred.
+struct Printed {
+  template <class T>
+    requires std::is_same_v<T, Tensor> || std::is_same_v<T, Shape> || std::is_same_v<T, DType>
+  Printed(const T& value) : text(to_string(value)) {}
+
+  std::string text;
+};
+
+}  // namespace detail
+
 /// Writes `to_string` of a tensor, a shape or a dtype.
-template <class Traits, class T>
-  requires std::is_same_v<T, Tensor> || std::is_same_v<T, Shape> || std::is_same_v<T, DType>
-std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& stream, const T& value) {
-  return stream << to_string(value);
-}
+std::ostream& operator<<(std::ostream& stream, const detail::Printed& value);
 
 namespace detail {
 

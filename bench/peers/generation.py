@@ -92,7 +92,7 @@ def read_bandwidth(memory: torch.Tensor) -> float:
         start = time.perf_counter()
         memory.sum()
         times.append(time.perf_counter() - start)
-    return memory.nbytes / min(times)
+    return int(memory.nbytes) / min(times)
 
 
 def compare(given: argparse.Namespace, scratch: Path) -> None:

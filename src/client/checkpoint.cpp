@@ -64,7 +64,7 @@ std::string part_name(const std::string& name, std::size_t index, std::size_t co
 
 /// The device that reads and writes files for `variable`: its task's first CPU, or a worker's for one of the client.
 Device clerk_of(const Context& context, const Variable& variable) {
-  const Device own = context.device(variable.device().name().with_device("CPU", 0));
+  Device own = context.device(variable.device().name().with_device("CPU", 0));
   if (own != context.local()) return own;
   const std::vector<Device> workers = context.devices();
   const auto live = std::ranges::find_if(workers, &Device::alive);
@@ -198,6 +198,7 @@ Async<> restore(Context context, std::string path, std::vector<Variable> variabl
 
   // Nothing is assigned until everything has been loaded.
   std::vector<Handle> handles;
+  handles.reserve(plan.size());
   for (const auto& [variable, recipe] : plan)
     handles.push_back(run_file_op(clerk_of(context, variable), assemble, encode(recipe)).to(variable.device()));
   co_await wait_for_all(handles);

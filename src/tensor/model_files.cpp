@@ -92,6 +92,7 @@ std::string ModelFiles::file_of(const std::optional<std::string>& name) const {
   if (const auto found = name ? shards_.find(*name) : shards_.end(); found != shards_.end())
     return beside(file_, found->second);
   std::vector<std::string> names;
+  names.reserve(shards_.size());
   for (const auto& [held, shard] : shards_) names.push_back(held);
   return naming_file(file_, [&]() -> std::string { refuse_name(name, names, "model"); });
 }

@@ -121,11 +121,12 @@ class Share {
 inline co::Function load(const co::Context& ctx, const Config& config) {
   const std::vector<co::Device> devices = ctx.devices();
   std::vector<Share> shares;
+  shares.reserve(devices.size());
   for (const co::Device& device : devices) shares.emplace_back(config, device, std::ssize(shares), std::ssize(devices));
 
   const auto on_each = [&](const auto& work) {
-    std::vector<Handle> results;
-    for (std::size_t rank = 0; rank < shares.size(); ++rank) results.push_back(work(rank));
+    std::vector<Handle> results(shares.size());
+    for (std::size_t rank = 0; rank < shares.size(); ++rank) results[rank] = work(rank);
     return results;
   };
   return ctx.trace("gpt2", [&](const Handle& tokens, const Handle& positions) {

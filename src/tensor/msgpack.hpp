@@ -2,6 +2,8 @@
 
 #define MSGPACK_NO_BOOST
 
-#include <msgpack/null_visitor.hpp>
 #include <msgpack/pack.hpp>
 #include <msgpack/unpack.hpp>
+
+// It needs the integer types that those bring.
+#include <msgpack/null_visitor.hpp>

@@ -1,5 +1,7 @@
 // Changing a part of a variable.
 
+#include <cmath>
+
 #include "model/tensors.hpp"
 
 TEST_CASE("a variable's rows are read and changed in their order, and a value once read stays") {

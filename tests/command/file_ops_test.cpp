@@ -45,11 +45,11 @@ TEST_CASE("inspect lists names, dtypes and shapes", "[command][files]") {
   co::save_npy(shell.path("n.npy"), Tensor::scalar(7));
   const Worker worker(shell, "coterie worker --data-dir .");
   shell.check_succeeds(worker.run("Save m.npy n.npy --attr path=model/model.safetensors --attr names=w,steps"));
-  shell.check_succeeds("coterie inspect model >listed");
-  shell.check_succeeds("coterie inspect n.npy >>listed");
-  CHECK(shell.read("listed") == "steps  i32  []\nw      f32  [2,2]\n-  i32  []\n");
+  CHECK(shell.run("coterie inspect model").output == "steps  i32  []\nw      f32  [2,2]\n");
+  const Outcome single = shell.run("coterie inspect n.npy");
+  CHECK((single.code == 0 && single.output == "-  i32  []\n"));
   shell.check_fails("coterie inspect none.safetensors", 1, "none.safetensors: cannot open");
-  shell.check_fails("coterie inspect listed", 1, "a model's folder");
+  shell.check_fails("coterie inspect worker.log", 1, "a model's folder");
   shell.check_fails("coterie inspect", 2, "FILE");
 }
 
